@@ -1,0 +1,23 @@
+"""Tuned Triton kernels under PyTorch's operators: `opreg.enable()`, or `with opreg.use():`."""
+
+from opreg.direct.cat import cat, vstack
+from opreg.direct.gather import gather
+from opreg.direct.moe_sum import moe_sum
+from opreg.runtime.report import record
+from opreg.runtime.scopes import disable, enable, ops, use
+from opreg.tuning.document import ConfigError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConfigError",
+    "cat",
+    "disable",
+    "enable",
+    "gather",
+    "moe_sum",
+    "ops",
+    "record",
+    "use",
+    "vstack",
+]

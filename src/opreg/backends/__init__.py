@@ -1,0 +1,1 @@
+"""One package a vendor, each with a `BACKEND`. They are found by listing this folder."""

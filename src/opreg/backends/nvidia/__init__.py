@@ -1,0 +1,30 @@
+"""NVIDIA GPUs. The portable kernels serve as they are."""
+
+import torch
+
+from opreg.core.backend import Backend, Evidence
+from opreg.core.device import Device
+
+
+def _probe() -> Evidence:
+    if torch.version.cuda is None:
+        return Evidence(False, f"torch {torch.__version__} is not a CUDA build")
+    # Unlike `is_available`, this leaves the driver uninitialised, so the process can still fork.
+    count = torch.cuda.device_count()
+    return Evidence(count > 0, f"torch is built for CUDA {torch.version.cuda}; GPUs found: {count}")
+
+
+def _open(device: torch.device) -> Device:
+    from opreg.core.compiler import cuda_launcher
+    from opreg.core.gpu import GpuDevice
+
+    return GpuDevice(device, cuda_launcher)
+
+
+def _simulate() -> Device:
+    from opreg.core.interpreter import SimulatedDevice
+
+    return SimulatedDevice("NVIDIA H100 80GB HBM3", cores=132)
+
+
+BACKEND = Backend("nvidia", __name__, "cuda", "CUDA", _probe, _open, _simulate)

@@ -1,0 +1,1 @@
+"""What ops and back ends are written with. Nothing here knows a vendor or an op."""

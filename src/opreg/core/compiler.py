@@ -1,0 +1,105 @@
+"""Compile and launch through Triton's compiler interface, the private parts of which stay here.
+
+`kernel[grid](...)` would specialise on every integer's value, so that new sizes compile new
+kernels, and it spends about 15 µs a call working that out. Here a `Launch` fixes the signature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from opreg.core.device import TRITON_LOCK, Launcher
+from opreg.core.plan import Launch
+
+TRITON_TYPES = {
+    torch.bool: tl.uint8,
+    torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map_leaves(function, item) for item in value)
+    return function(value)
+
+
+def split_constants(launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The launch's constexprs, and its launch options."""
+    options = dict(launch.constants)
+    names = launch.kernel.arg_names[len(launch.pointers) + len(launch.scalars) :]
+    return {name: options.pop(name) for name in names}, options
+
+
+def current_target() -> GPUTarget:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def compile_launch(launch: Launch, target: GPUTarget) -> Any:
+    """Compile the launch's variant. No device is needed."""
+    constexprs, options = split_constants(launch)
+    integer = "i64" if launch.wide else "i32"
+    types = [
+        *map(_pointer_types, launch.pointers, launch.dtypes),
+        *map_leaves(lambda _: integer, launch.scalars),
+        *["constexpr"] * len(constexprs),
+    ]
+    signature = dict(zip(launch.kernel.arg_names, types, strict=True))
+    # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
+    options |= {"debug": bool(launch.kernel.debug), "sanitize_overflow": False}
+    with TRITON_LOCK:
+        return triton.compile(ASTSource(launch.kernel, signature, constexprs), target, options)
+
+
+def _pointer_types(positions: Any, dtype: torch.dtype) -> Any:
+    name = TRITON_TYPES[dtype].name.replace("uint", "u").replace("int", "i")
+    return map_leaves(lambda _: f"*{name}", positions)
+
+
+def standard_launcher(
+    launch: Launch, compiled: Any, stream_of: Callable[[int], int], index: int
+) -> Launcher:
+    """Launch through the compiled kernel's own entry point, on any Triton and GPU."""
+    constexprs = tuple(split_constants(launch)[0].values())
+    compiled[1, 1, 1]  # loads the binary, so that a kernel which does not fit fails now
+
+    def run(programs: int, pointers: Sequence[Any], scalars: Sequence[Any]) -> None:
+        compiled[programs, 1, 1](*pointers, *scalars, *constexprs, stream=stream_of(index))
+
+    return run
+
+
+def cuda_launcher(
+    launch: Launch, compiled: Any, stream_of: Callable[[int], int], index: int
+) -> Launcher:
+    """Call the C entry point directly where its argument list is known: Triton 3.6 on CUDA."""
+    if not triton.__version__.startswith("3.6."):
+        return standard_launcher(launch, compiled, stream_of, index)
+    stub = compiled.run
+    if stub.global_scratch_size or stub.profile_scratch_size:
+        return standard_launcher(launch, compiled, stream_of, index)
+    constexprs = tuple(split_constants(launch)[0].values())
+    flags = (stub.launch_cooperative_grid, stub.launch_pdl)
+    scratch, hooks = (None, None), (None, None, None)
+    head = (compiled.function, *flags, *scratch, compiled.packed_metadata, *hooks)
+    entry = stub.launch
+
+    def run(programs: int, pointers: Sequence[Any], scalars: Sequence[Any]) -> None:
+        entry(programs, 1, 1, stream_of(index), *head, *pointers, *scalars, *constexprs)
+
+    run.compiled = compiled  # type: ignore[attr-defined]  # owns the loaded binary
+    return run

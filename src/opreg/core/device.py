@@ -1,0 +1,72 @@
+"""What the runtime needs of one accelerator. A back end subclasses `Device`."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from opreg.core.plan import Launch, Plan
+
+# Called with the number of programs, the pointers as addresses, and the scalars.
+Launcher = Callable[[int, Sequence[Any], Sequence[Any]], None]
+
+# The interpreter patches `triton.language` for the whole process, so it cannot run beside another
+# interpreted launch, nor beside a compile.
+TRITON_LOCK = threading.RLock()
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile or load."""
+
+
+class Device(ABC):
+    def __init__(self, device: torch.device, name: str, cores: int) -> None:
+        self.device = device
+        self.name = name
+        self.cores = cores
+        self.variants: dict[tuple[Any, ...], Launcher | str] = {}
+
+    @abstractmethod
+    def load(self, launch: Launch) -> Launcher:
+        """Compile the launch's variant. The launcher uses the stream current at each call."""
+
+    @abstractmethod
+    def guard(self) -> AbstractContextManager[Any]:
+        """Make this the current device."""
+
+    @abstractmethod
+    def is_current(self) -> bool: ...
+
+    @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether the current stream is being recorded into a graph."""
+
+    def empty(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Allocate a result. This device is current."""
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+    def admit(self, plan: Plan) -> None:  # noqa: B027 - most devices take every plan
+        """Raise `Decline` for a plan that is past this device's limits."""
+
+    def launcher(self, launch: Launch) -> Launcher:
+        """The variant's launcher. A failure is remembered too, so it costs one compile."""
+        variant = launch.variant
+        found = self.variants.get(variant)
+        if found is None:
+            with TRITON_LOCK, self.guard():
+                try:
+                    found = self.variants[variant] = self.load(launch)
+                except Exception as error:
+                    message = f"{launch.kernel.fn.__name__} failed to compile: {error}"
+                    self.variants[variant] = message
+                    raise CompileError(message) from error
+        if isinstance(found, str):
+            raise CompileError(found)
+        return found

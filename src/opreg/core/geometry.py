@@ -1,0 +1,86 @@
+"""Shape and stride arithmetic for planners. It runs at every new size, so it is kept lean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import gcd
+
+import torch
+
+from opreg.core.plan import TensorSpec
+
+# A dimension's size, and its stride in each tensor. Lists of these run innermost first.
+Dim = tuple[int, tuple[int, ...]]
+Divider = tuple[int, int, int]
+
+VECTOR_BYTES = 16
+
+# Kernels that only move data see integers of the same width: every dtype works, bit for bit.
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def cdiv(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> tuple[int, ...]:
+    """Strides with no gaps. `order` lists dims innermost first; the default is row-major."""
+    strides = [0] * len(shape)
+    step = 1
+    for dim in range(len(shape) - 1, -1, -1) if order is None else order:
+        strides[dim] = step
+        step *= shape[dim] or 1
+    return tuple(strides)
+
+
+def merge_dims(dims: Iterable[Dim]) -> list[Dim]:
+    """Drop dims of size 1, and join neighbours that every tensor walks as one."""
+    merged: list[Dim] = []
+    for size, strides in dims:
+        if size == 1:
+            continue
+        if merged:
+            inner_size, inner = merged[-1]
+            if strides == tuple([inner_size * stride for stride in inner]):
+                merged[-1] = (inner_size * size, inner)
+                continue
+        merged.append((size, strides))
+    return merged
+
+
+def is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether an element's offset equals its flat position. Dims run innermost first."""
+    step = 1
+    for size, stride in zip(sizes, strides, strict=True):
+        if stride != step:
+            return False
+        step *= size
+    return True
+
+
+def is_aligned(tensor: TensorSpec, elements: int, *counts: int) -> bool:
+    """Whether the tensor's address and all `counts` are multiples of `elements`."""
+    width = min(VECTOR_BYTES, elements * tensor.dtype.itemsize)
+    return tensor.misalignment % width == 0 and gcd(elements, *counts) == elements
+
+
+def divider(size: int, wide: bool) -> Divider:
+    """`size`, with the multiplier and shift by which `lanes.divide` divides by it.
+
+    Granlund and Montgomery's round-up method, exact for every non-negative signed value.
+    """
+    bits = 64 if wide else 32
+    shift = (size - 1).bit_length()
+    multiplier = (((1 << shift) - size) << bits) // size + 1
+    if multiplier >> (bits - 1):
+        multiplier -= 1 << bits  # kernels take signed scalars
+    return size, multiplier, shift
+
+
+def dividers(sizes: Sequence[int], wide: bool) -> tuple[Divider, ...]:
+    """The `shape` argument of `lanes.unravel`, which never divides by the outermost size."""
+    return (*[divider(size, wide) for size in sizes[:-1]], (sizes[-1], 0, 0))

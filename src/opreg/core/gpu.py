@@ -1,0 +1,36 @@
+"""A card that PyTorch drives through `torch.cuda`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from opreg.core import compiler, torch_private
+from opreg.core.device import Device, Launcher
+from opreg.core.plan import Launch
+
+
+class GpuDevice(Device):
+    def __init__(self, device: torch.device, make_launcher: Callable[..., Launcher]) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        super().__init__(device, properties.name, properties.multi_processor_count)
+        self._index = device.index
+        self._make_launcher = make_launcher
+        empty, self._current_index, self._stream_of = torch_private.cuda_shortcuts()
+        self.empty = empty  # type: ignore[method-assign]  # half the cost of torch.empty
+
+    def load(self, launch: Launch) -> Launcher:
+        compiled = compiler.compile_launch(launch, compiler.current_target())
+        return self._make_launcher(launch, compiled, self._stream_of, self._index)
+
+    def guard(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device)
+
+    def is_current(self) -> bool:
+        return self._current_index() == self._index
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,114 @@
+"""Run kernels on CPU memory under Triton's interpreter, the private parts of which stay here.
+
+`TRITON_INTERPRET=1` would turn every kernel in the process into an interpreted one. This patches
+the language for one launch at a time, and mends what the interpreter gets wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language import core
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from opreg.core.compiler import TRITON_TYPES, map_leaves, split_constants
+from opreg.core.device import TRITON_LOCK, Device, Launcher
+from opreg.core.plan import Decline, Launch, Plan
+
+MAX_ELEMENTS = 2**26  # about a minute of interpreting
+
+_builder = interpreter.interpreter_builder
+_stock_cast = _builder.cast_impl
+_rewritten: dict[Any, Any] = {}
+
+
+class SimulatedDevice(Device):
+    """The CPU, standing in for a card."""
+
+    def __init__(self, name: str, cores: int) -> None:
+        super().__init__(torch.device("cpu"), name, cores)
+
+    def load(self, launch: Launch) -> Launcher:
+        return partial(_interpret, launch)
+
+    def guard(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def is_current(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def admit(self, plan: Plan) -> None:
+        if plan.result.numel > MAX_ELEMENTS:
+            raise Decline(f"the interpreter takes results of up to {MAX_ELEMENTS:,} elements")
+
+
+def _interpret(
+    launch: Launch, programs: int, pointers: Sequence[Any], scalars: Sequence[Any]
+) -> None:
+    integer = (tl.int64, np.int64) if launch.wide else (tl.int32, np.int32)
+    arguments = [
+        map_leaves(partial(_scalar, tl.pointer_type(TRITON_TYPES[dtype]), np.uint64), address)
+        for address, dtype in zip(pointers, launch.dtypes, strict=True)
+    ]
+    arguments += map_leaves(partial(_scalar, *integer), tuple(scalars))
+    constexprs, _ = split_constants(launch)
+    with TRITON_LOCK, _interpreted_language(), np.errstate(all="ignore"):
+        _builder.set_grid_dim(programs, 1, 1)
+        for program in range(programs):
+            _builder.set_grid_idx(program, 0, 0)
+            _call(launch.kernel, *arguments, **constexprs)
+
+
+def _scalar(dtype: Any, storage: Any, value: int) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
+
+
+@contextmanager
+def _interpreted_language() -> Iterator[None]:
+    # Triton patches the language modules that the function's file imports: `tl` and `core`.
+    patches = interpreter._patch_lang(_interpret)
+    try:
+        patches.set_attr(JITFunction, "__call__", _call)
+        patches.set_attr(_builder, "cast_impl", _cast)
+        patches.set_attr(tl, "device_assert", _device_assert)
+        # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
+        patches.set_attr(core.tensor, "__index__", lambda self: self.handle.data.item())
+        yield
+    finally:
+        patches.restore()
+
+
+def _call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    if kernel.fn not in _rewritten:
+        _rewritten[kernel.fn] = interpreter.InterpretedFunction(kernel.fn).rewrite()
+    return _rewritten[kernel.fn](*args, **kwargs)
+
+
+def _device_assert(condition: Any, message: str = "") -> None:
+    """The stock one does nothing. Declining lets the native kernel raise its own error."""
+    if not condition.handle.data.all():
+        raise Decline(message)
+
+
+def _cast(source: Any, to: Any) -> Any:
+    """The stock cast truncates to bf16, and mistakes its bits for an integer."""
+    if source.dtype.scalar == tl.bfloat16:
+        widened = (source.data.astype(np.uint32) << 16).view(np.float32)
+        source = interpreter.TensorHandle(widened, tl.float32)
+    if to.scalar != tl.bfloat16:
+        return _stock_cast(source, to)
+    value = source.data.astype(np.float32)
+    bits = value.view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    rounded = np.where(np.isnan(value), 0x7FC0, nearest_even)
+    return interpreter.TensorHandle(rounded.astype(np.uint16), tl.bfloat16)

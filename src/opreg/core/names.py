@@ -1,0 +1,17 @@
+"""Match what a user typed to a valid name, or say which was probably meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def match_name(typed: object, names: Iterable[str], kind: str) -> str:
+    """The name that `typed` spells in any letter case. Raises `ValueError` with the nearest."""
+    by_spelling = {name.casefold(): name for name in names}
+    spelling = str(typed).strip().casefold()
+    if spelling in by_spelling:
+        return by_spelling[spelling]
+    nearest = by_spelling[get_close_matches(spelling, by_spelling, n=1, cutoff=0)[0]]
+    valid = ", ".join(by_spelling.values())
+    raise ValueError(f"unknown {kind} {typed!r}; did you mean {nearest!r}? Valid names: {valid}")

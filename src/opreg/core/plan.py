@@ -1,0 +1,101 @@
+"""What a planner is given, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from operator import mul
+from typing import Any, NamedTuple
+
+import torch
+
+Config = Mapping[str, Any]
+
+# A launch names its pointers by position among the call's tensors; these two count from the end.
+OUT = -1
+TABLE = -2
+
+# Short of 2**31, so that the masked lanes of a last block cannot wrap either.
+INT32_LIMIT = 2**31 - 2**24
+
+
+class TensorSpec(NamedTuple):
+    """All that a planner may know of a tensor. It is also the plan cache's key."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int = 0  # bytes past a 16-byte boundary
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first that the tensor touches to the last."""
+        shape, strides = self[:2]
+        return 0 if 0 in shape else sum(map(mul, shape, strides)) - sum(strides) + 1
+
+
+class Launch(NamedTuple):
+    """One kernel launch. The kernel takes `pointers`, then `scalars`, then its constexprs."""
+
+    kernel: Any
+    programs: int
+    pointers: tuple[int | tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]  # what each pointer points to
+    scalars: tuple[Any, ...]  # integers, or tuples of them
+    constants: dict[str, Any]  # constexprs, and launch options such as num_warps
+    wide: bool  # scalars are int64, not int32
+
+    @property
+    def variant(self) -> tuple[Any, ...]:
+        """What selects a compiled kernel. Sizes and strides never do."""
+        ranks = [len(scalar) for scalar in self.scalars if type(scalar) is tuple]
+        return (self.kernel.fn, self.dtypes, self.wide, *self.constants.items(), *ranks)
+
+
+class PointerTable(NamedTuple):
+    """Uploaded on each call: the int64 addresses of `tensors`, followed by `tail`."""
+
+    tensors: Sequence[int]
+    tail: bytes
+
+
+class Plan(NamedTuple):
+    """How to run every call that has the same metadata. An empty result needs no launch."""
+
+    result: TensorSpec
+    launches: tuple[Launch, ...] = ()
+    shape_class: str = ""
+    size: int = 0  # bytes, as the class's `native_below` and `native_above` count them
+    table: PointerTable | None = None
+
+
+class Decline(Exception):
+    """Sends a call to the native kernel. The message is the reason that `record()` shows."""
+
+
+class Resize(Exception):
+    """Asks for an empty `out=` to be given the result's layout, and for the call to be replanned."""
+
+    def __init__(self, result: TensorSpec) -> None:
+        self.result = result
+
+
+def destination(result: TensorSpec, out: TensorSpec | None) -> TensorSpec:
+    """The tensor that the kernel writes: the caller's `out=`, or else a new one."""
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        if out.numel == 0:
+            raise Resize(result)
+        raise Decline("out has another shape than the result")
+    reach = 0
+    for stride, size in sorted(zip(out.strides, out.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise Decline("elements of out may share memory")
+        reach += (size - 1) * stride
+    return out

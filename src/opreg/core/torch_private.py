@@ -1,0 +1,77 @@
+"""Every private PyTorch API that opreg uses. `tests/test_private_apis.py` pins each down."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import or_
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_C: Any = torch._C
+
+
+def keyset(key: str) -> Any:
+    return _C.DispatchKeySet(getattr(_C.DispatchKey, key))
+
+
+def is_composite(overload: str) -> bool:
+    """Whether autograd sees through the aten overload, and so has no derivative for it."""
+    key = "CompositeImplicitAutograd"
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key))
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def hide_from_dynamo(function: Function) -> Function:
+    """`torch.compiler.disable`, without its 2 µs a call and its import of all of Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _bits(*keys: str) -> int:
+    return int(reduce(or_, map(keyset, keys)).raw_repr())
+
+
+_UNUSUAL_TENSOR = ~reduce(
+    or_,
+    (
+        _bits(device, f"Autograd{device}", f"Autocast{device}", "ADInplaceOrView")
+        for device in ("CPU", "CUDA", "PrivateUse1")
+    ),
+)
+_INTERCEPTED = ~_bits("BackendSelect", "ADInplaceOrView")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def can_bypass_dispatcher(tensors: Iterable[Any]) -> bool:
+    """Whether only reverse-mode autograd lies between a call on `tensors` and a device kernel.
+
+    Not so for subclasses, sparse tensors and lazily negated or conjugated views, nor under
+    dispatch modes, tracing, `torch.func` or forward-mode autograd.
+    """
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+        if _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR:
+            return False
+    intercepted = _C._dispatch_tls_local_include_set().raw_repr() & _INTERCEPTED
+    return not intercepted and forward_ad._current_level < 0
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode autograd is active. Custom ops lose tangents there."""
+    return bool(_C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
+
+
+def cuda_shortcuts() -> tuple[Callable[..., torch.Tensor], Callable[[], int], Callable[[int], int]]:
+    """What Inductor uses to allocate, and to get the current device and a raw stream."""
+    return _C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream

@@ -1,0 +1,76 @@
+"""Take a direct call to the planner of the live scope, or of the detected back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.torch_private import can_bypass_dispatcher
+from opreg.runtime import report, scopes
+from opreg.runtime.detect import detect
+from opreg.runtime.profile import Profile, profile_for
+from opreg.runtime.registry import has_triton
+from opreg.runtime.router import Router
+from opreg.runtime.step import Step
+
+_router = lru_cache(maxsize=256)(Router)
+
+
+def run(op: str, native: Callable[..., Tensor], first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Call `op`'s kernel for the device of `first`, or else `native`. Autograd is not involved."""
+    scope = scopes.active()
+    profile = scope.profile if scope else None if first.is_cpu else _default_profile()
+    if profile is None:
+        reason = f"no kernel for {first.device.type} tensors"
+        if not has_triton():
+            reason = "Triton is not installed"
+    elif scope and op not in scope.selected:
+        reason = "left out by include or exclude"
+    else:
+        result = _router(profile.planners[op], native).route(*args, **kwargs)
+        if "out" in kwargs:
+            torch.autograd.graph.increment_version(result)
+        return result
+    if report.logs:
+        report.note(op, profile.backend.name if profile else "", Step(None, reason), args, kwargs)
+    return native(*args, **kwargs)
+
+
+@cache
+def _default_profile() -> Profile | None:
+    backend = detect()
+    return profile_for(backend, False, False, None) if backend and has_triton() else None
+
+
+def is_patched(op: str, first: Tensor) -> bool:
+    """Whether PyTorch's own function already leads to the kernel."""
+    scope = scopes.active()
+    profile = scope and scope.profile
+    return bool(
+        scope and profile and op in scope.selected and first.device.type == profile.device_type
+    )
+
+
+def is_plain(inputs: Sequence[Any], out: Any) -> bool:
+    """Whether a kernel may be called with no help from PyTorch, gradients of `inputs` aside."""
+    if torch.compiler.is_compiling():
+        return False
+    if out is None:
+        return can_bypass_dispatcher(inputs)
+    tensors = (*inputs, out)
+    return (
+        can_bypass_dispatcher(tensors)
+        and not needs_grad(tensors)
+        and (not out.is_inference() or torch.is_inference_mode_enabled())
+    )
+
+
+def needs_grad(tensors: Sequence[Tensor]) -> bool:
+    for tensor in tensors:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False

@@ -1,0 +1,8 @@
+"""`torch.cat`, which vstack, hstack and stack decompose to.
+
+`problem` validates a call, `planner` picks a kernel from `kernels`.
+"""
+
+from opreg.ops.cat.planner import plan
+
+__all__ = ["plan"]

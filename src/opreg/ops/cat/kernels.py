@@ -1,0 +1,227 @@
+"""The cat kernels.
+
+Programs divide the result, not the inputs, so stores fill whole sectors however narrow or odd the
+inputs are. Each input has a record: its address, where it starts along the joined dim, its kind
+(an index into `DTYPES`) and its strides in bytes. A few records travel as arguments, which need no
+upload and can be captured in a graph; more come in a table. Either way they lie column by column.
+"""
+
+import triton
+import triton.language as tl
+
+from opreg.core.lanes import convert, dot, elements, locate, units, unravel
+
+START: tl.constexpr = tl.constexpr(0)
+KIND: tl.constexpr = tl.constexpr(1)
+STRIDES: tl.constexpr = tl.constexpr(2)
+
+
+@triton.jit
+def _select(slots: tl.tuple, input: tl.tensor) -> tl.tensor:
+    value = slots[0]
+    for slot in tl.static_range(1, len(slots)):
+        value = tl.where(input == slot, slots[slot], value)
+    return value
+
+
+@triton.jit
+def _address(records: tl.tuple, input: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    if TABLE:
+        return tl.load(records[0] + input).to(tl.pointer_type(tl.int8))
+    else:
+        return _select(records[0], input)
+
+
+@triton.jit
+def _field(
+    records: tl.tuple, input: tl.tensor, FIELD: tl.constexpr, TABLE: tl.constexpr
+) -> tl.tensor:
+    sources, count, columns = records
+    if TABLE:
+        return tl.load((sources + count).to(tl.pointer_type(count.dtype)) + FIELD * count + input)
+    else:
+        return _select(columns[FIELD], input)
+
+
+@triton.jit
+def _owner(
+    records: tl.tuple, place: tl.tensor, first: tl.tensor, last: tl.tensor, TABLE: tl.constexpr
+) -> tl.tensor:
+    """Which of the inputs from `first` to `last` holds `place` along the joined dim."""
+    if TABLE:
+        input = first + place * 0
+        left = last - first + 1
+        while left > 1:
+            half = left >> 1
+            is_past = _field(records, input + half, START, TABLE) <= place
+            input = tl.where(is_past, input + half, input)
+            left -= half
+    else:
+        starts = records[2][START]
+        input = place * 0
+        for slot in tl.static_range(1, len(starts)):
+            input += (starts[slot] <= place).to(input.dtype)
+    return input
+
+
+@triton.jit
+def _source(
+    records: tl.tuple,
+    input: tl.tensor,
+    coordinates: tl.tuple,
+    AXIS: tl.constexpr,
+    TABLE: tl.constexpr,
+) -> tl.tensor:
+    """The address in `input` of the result's element at `coordinates`."""
+    start = _field(records, input, START, TABLE)
+    offset = (coordinates[AXIS] - start) * _field(records, input, STRIDES + AXIS, TABLE)
+    for d in tl.static_range(len(coordinates)):
+        if d != AXIS:
+            offset += coordinates[d] * _field(records, input, STRIDES + d, TABLE)
+    return _address(records, input, TABLE) + offset
+
+
+@triton.jit
+def _trace(
+    records: tl.tuple,
+    coordinates: tl.tuple,
+    low: tl.tuple,
+    high: tl.tuple,
+    AXIS: tl.constexpr,
+    TABLE: tl.constexpr,
+) -> tl.tuple:
+    """The source address and kind of each lane of the block that runs from `low` to `high`."""
+    last = records[1] - 1
+    first = last * 0
+    one_row = first == 0
+    for d in tl.static_range(AXIS + 1, len(low)):
+        one_row &= low[d] == high[d]
+    if one_row:
+        ends = (
+            _owner(records, low[AXIS], first, last, TABLE),
+            _owner(records, high[AXIS], first, last, TABLE),
+        )
+        first, last = ends
+
+    place = coordinates[AXIS]
+    if TABLE and last - first > 4:
+        owners = _owner(records, place, first, last, TABLE)
+        source = _source(records, owners, coordinates, AXIS, TABLE)
+        kind = _field(records, owners, KIND, TABLE)
+    else:
+        # Most blocks lie within one input, and skip the loop.
+        source = _source(records, first, coordinates, AXIS, TABLE)
+        kind = _field(records, first, KIND, TABLE) + place * 0
+        for input in range(first + 1, last + 1):
+            is_past = _field(records, input, START, TABLE) <= place
+            source = tl.where(is_past, _source(records, input, coordinates, AXIS, TABLE), source)
+            kind = tl.where(is_past, _field(records, input, KIND, TABLE), kind)
+    return source, kind
+
+
+@triton.jit
+def cat_flat(
+    sources: tl.tuple,
+    out: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tuple,
+    total: tl.tensor,
+    shape: tl.tuple,
+    out_strides: tl.tuple,
+    AXIS: tl.constexpr,
+    DTYPES: tl.constexpr,
+    TABLE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VEC: tl.constexpr,
+    DENSE: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> None:
+    """Any layout: each lane copies one unit of the result."""
+    records = (sources, count, columns)
+    start = tl.program_id(0).to(total.dtype) * BLOCK
+    low, high = unravel(start, shape), unravel(tl.minimum(start + BLOCK, total) - 1, shape)
+    # A ragged mask rules out vector accesses, so full blocks get a copy of the code without it.
+    for RAGGED in tl.static_range(2):
+        if (start + BLOCK > total) == RAGGED:
+            position = units(start, BLOCK, VEC)
+            mask = (position < total) | (RAGGED == 0)
+            coordinates = unravel(position, shape)
+            source, kind = _trace(records, coordinates, low, high, AXIS, TABLE)
+            for k in tl.static_range(len(DTYPES)):
+                is_kind = (kind == k) | (len(DTYPES) == 1)
+                typed = elements(source.to(tl.pointer_type(DTYPES[k])), 0, VEC)
+                loaded = tl.load(typed, mask & is_kind, eviction_policy=EVICT)
+                converted = convert(loaded, out.dtype.element_ty)
+                if k == 0:
+                    value = converted
+                else:
+                    value = tl.where(is_kind, converted, value)
+            tl.store(locate(out, position, coordinates, out_strides, VEC, DENSE), value, mask)
+
+
+@triton.jit
+def _within(cell: tl.tensor, low: tl.tensor, high: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`low <= cell < high`, telling the compiler that both bounds are multiples of `ALIGN`."""
+    return (cell >= low // ALIGN * ALIGN) & (cell < high // ALIGN * ALIGN)
+
+
+@triton.jit
+def _aligned(corner: tl.tensor, offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    BYTES: tl.constexpr = ALIGN * corner.dtype.element_ty.primitive_bitwidth // 8
+    return tl.multiple_of(corner + offset, [BYTES, BYTES])
+
+
+@triton.jit
+def cat_tiles(
+    sources: tl.tuple,
+    out: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tuple,
+    grid: tl.tuple,
+    sizes: tl.tuple,
+    out_strides: tl.tuple,
+    AXIS: tl.constexpr,
+    DTYPES: tl.constexpr,
+    TABLE: tl.constexpr,
+    TRANSPOSED: tl.constexpr,  # for each kind: whether it is adjacent in memory down the rows
+    ROW: tl.constexpr,  # the dim that is the tile's rows; its columns are dim 0
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LOAD_ALIGN: tl.constexpr,
+    STORE_ALIGN: tl.constexpr,
+) -> None:
+    """Transposed inputs: read a tile down its rows, and write it along them."""
+    records = (sources, count, columns)
+    place = unravel(tl.program_id(0).to(count.dtype), grid)
+    corner: tl.tuple = ()
+    for d in tl.static_range(len(place)):
+        corner = corner + (place[d] * (COLUMNS if d == 0 else ROWS if d == ROW else 1),)
+    EXTENT: tl.constexpr = COLUMNS if AXIS == 0 else ROWS if AXIS == ROW else 1
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    zero = count * 0
+    result = _aligned(out + dot(corner, out_strides), row * out_strides[ROW] + column, STORE_ALIGN)
+
+    first = _owner(records, corner[AXIS], zero, count - 1, TABLE)
+    end = tl.minimum(corner[AXIS] + EXTENT, sizes[AXIS])
+    for input in range(first, _owner(records, end - 1, zero, count - 1, TABLE) + 1):
+        following = _field(records, tl.minimum(input + 1, count - 1), START, TABLE)
+        low = _field(records, input, START, TABLE) - corner[AXIS]
+        high = tl.where(input + 1 < count, following, end) - corner[AXIS]
+        top, bottom = (low, high) if AXIS == ROW else (zero, sizes[ROW] - corner[ROW])
+        left, right = (low, high) if AXIS == 0 else (zero, sizes[0] - corner[0])
+        source = _source(records, input, corner, AXIS, TABLE)
+        kind = _field(records, input, KIND, TABLE)
+        for k in tl.static_range(len(DTYPES)):
+            if (kind == k) | (len(DTYPES) == 1):
+                typed = source.to(tl.pointer_type(DTYPES[k]))
+                itemsize = DTYPES[k].primitive_bitwidth // 8
+                offset = column * (_field(records, input, STRIDES, TABLE) // itemsize)
+                mask = _within(column, left, right, 1)
+                if TRANSPOSED[k]:
+                    mask &= _within(row, top, bottom, LOAD_ALIGN)
+                    value = tl.load(_aligned(typed, offset + row, LOAD_ALIGN), mask)
+                else:
+                    offset += row * (_field(records, input, STRIDES + ROW, TABLE) // itemsize)
+                    value = tl.load(typed + offset, mask & _within(row, top, bottom, 1))
+                mask = _within(row, top, bottom, 1) & _within(column, left, right, STORE_ALIGN)
+                tl.store(result, convert(value, out.dtype.element_ty), mask)

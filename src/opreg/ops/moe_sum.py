@@ -1,0 +1,113 @@
+"""Add up each token's expert outputs: (tokens, top-k, hidden) -> (tokens, hidden)."""
+
+import torch
+import triton
+import triton.language as tl
+
+from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_strides, dividers, is_aligned
+from opreg.core.lanes import dot, elements, units, unravel
+from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
+from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MAX_UNROLLED = 8
+
+
+@triton.jit
+def moe_sum_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    topk: tl.tensor,
+    expert_stride: tl.tensor,
+    shape: tl.tuple,
+    x_strides: tl.tuple,
+    out_strides: tl.tuple,
+    TOPK: tl.constexpr,  # 0: loop `topk` times
+    BLOCK: tl.constexpr,
+    VEC: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> None:
+    SUM: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    position = units(tl.program_id(0).to(total.dtype) * BLOCK, BLOCK, VEC)
+    mask = position < total
+    coordinates = unravel(position, shape)
+    row = elements(x, dot(coordinates, x_strides), VEC)
+    step = expert_stride * VEC
+    if TOPK == 2:
+        first = tl.load(row, mask, eviction_policy=EVICT)
+        second = tl.load(row + step, mask, eviction_policy=EVICT)
+        # From +0, like any sum: two negative zeros must not give a negative zero.
+        summed = first.to(SUM) + second.to(SUM) + 0.0
+    else:
+        summed = tl.zeros(row.shape, SUM)
+        for k in tl.static_range(TOPK):
+            summed += tl.load(row + k * step, mask, eviction_policy=EVICT).to(SUM)
+        if TOPK == 0:
+            for k in tl.range(topk, loop_unroll_factor=4):
+                summed += tl.load(row + k * step, mask, eviction_policy=EVICT).to(SUM)
+    result = elements(out, dot(coordinates, out_strides), VEC)
+    tl.store(result, summed.to(out.dtype.element_ty), mask)
+
+
+def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
+    """The tensor to write. The fallback of a call that is declined here names the bad argument."""
+    if len(input.shape) != 3 or input.dtype not in DTYPES:
+        raise Decline("input is not a 3-D floating-point tensor")
+    shape = (input.shape[0], input.shape[2])
+    if out is not None and (out.shape != shape or out.dtype != input.dtype):
+        raise Decline("output does not match input")
+    return destination(TensorSpec(shape, dense_strides(shape), input.dtype, input.device), out)
+
+
+@op(
+    "moe_sum",
+    classes=("top2", "top4", "top8", "any_k", "strided"),
+    settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
+)
+def plan(target: Target, input: TensorSpec, *, out: TensorSpec | None = None) -> Plan:
+    result = check(input, out)
+    if 0 in result.shape:
+        return Plan(result)
+    tokens, topk, hidden = input.shape
+    token_stride, expert_stride, hidden_stride = input.strides
+    row_stride, column_stride = result.strides
+
+    vec = VECTOR_BYTES // input.dtype.itemsize
+    if (
+        hidden_stride == column_stride == 1
+        and is_aligned(input, vec, hidden, token_stride, expert_stride)
+        and is_aligned(result, vec, row_stride)
+    ):
+        shape_class = (
+            "top2" if topk <= 2 else "top4" if topk <= 4 else "top8" if topk <= 8 else "any_k"
+        )
+    else:
+        shape_class, vec = "strided", 1
+    dims = [
+        (hidden // vec, hidden_stride, column_stride),
+        (tokens, token_stride // vec, row_stride // vec),
+    ]
+    if token_stride == 1 < hidden_stride:
+        dims.reverse()  # reads outnumber writes, so lanes follow the input
+    sizes, x_strides, out_strides = zip(*dims, strict=True)
+
+    config = target.config(shape_class)
+    total = tokens * hidden // vec
+    wide = max(input.span, result.span, *input.strides, *result.strides) >= INT32_LIMIT
+    launch = Launch(
+        moe_sum_kernel,
+        cdiv(total, config["BLOCK"]),
+        (0, OUT),
+        (input.dtype, input.dtype),
+        (total, topk, expert_stride // vec, dividers(sizes, wide), x_strides, out_strides),
+        {
+            "TOPK": topk if topk <= MAX_UNROLLED else 0,
+            "BLOCK": config["BLOCK"],
+            "VEC": vec,
+            "EVICT": "evict_first" if config["evict_first"] else "",
+            "num_warps": config["num_warps"],
+        },
+        wide,
+    )
+    return Plan(result, (launch,), shape_class, tokens * hidden * input.dtype.itemsize)

@@ -1,0 +1,224 @@
+"""`enable`, `disable` and `use`: a process-wide list of scopes, of which the newest decides."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict, TypeVar, cast
+
+from typing_extensions import Unpack
+
+from opreg.core.names import match_name
+from opreg.runtime import patch, registry
+from opreg.runtime.detect import choose_backend, known_backends
+from opreg.runtime.profile import Profile, profile_for, user_files
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Options(TypedDict, total=False):
+    """The arguments of `enable` and `use`. One that is left out or `None` is inherited."""
+
+    backend: str | None
+    include: Iterable[str] | None
+    exclude: Iterable[str] | None
+    force: bool | None
+    simulate: bool | None
+    configs: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    options: dict[str, Any]
+    profile: Profile | None  # None without an accelerator
+    selected: frozenset[str] = frozenset()
+
+
+class OpInfo(NamedTuple):
+    """A registered op."""
+
+    name: str
+    backend: str  # whose module implements it; "portable" for the one that all vendors share
+    overloads: tuple[str, ...]  # of aten; none for an op that is only called directly
+    aliases: tuple[str, ...]
+    patched: bool
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_lock = threading.RLock()
+_scopes: tuple[Scope, ...] = ()
+_enabled: Scope | None = None
+
+
+def enable(**options: Unpack[Options]) -> None:
+    """Route PyTorch's operators to opreg until `disable()`. A second call replaces the first.
+
+    Keyword args:
+        backend: a back end's name. By default it is detected.
+        include: the ops to route. By default, all.
+        exclude: ops to leave alone.
+        force: use Triton for every supported call, even where native is faster.
+        simulate: run on CPU tensors under Triton's interpreter. Implies `force`.
+        configs: a YAML file, or a folder of them, laid over the shipped configs.
+    """
+    global _enabled
+    with _lock:
+        _enabled = _enter(_named(options), replacing=_enabled)
+
+
+def disable() -> None:
+    """Undo `enable()`. A `use()` block that is still open keeps its own patches."""
+    global _enabled
+    with _lock:
+        _leave(_enabled)
+        _enabled = None
+
+
+class use:
+    """Route operators, in every thread, while a block or a decorated function runs.
+
+    Takes the arguments of `enable`, and inherits those that it does not name from the scope that
+    is live on entry.
+    """
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        self._options = _named(options)
+        self._entered: list[Scope] = []
+
+    def __enter__(self) -> None:
+        with _lock:
+            self._entered.append(_enter(self._options))
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _leave(self._entered.pop())
+
+    def __call__(self, function: Function) -> Function:
+        """Decorate. The body of a generator or coroutine runs after the call, so is covered too."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with use(**self._options):
+                return function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            with use(**self._options):
+                return (yield from function(*args, **kwargs))
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            with use(**self._options):
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = call
+        if inspect.isgeneratorfunction(function):
+            wrapper = generate
+        elif inspect.iscoroutinefunction(function):
+            wrapper = wait
+        return cast(Function, functools.wraps(function)(wrapper))
+
+
+def ops() -> dict[str, OpInfo]:
+    """What is registered for the live scope's back end, or else the detected one, by name."""
+    scope = active()
+    profile = scope and scope.profile
+    backend = profile.backend if profile else choose_backend(None, simulate=True)
+    assert backend is not None
+    return {
+        name: OpInfo(
+            name,
+            "portable" if op is registry.portable_ops().get(name) else backend.name,
+            tuple(f"aten::{overload}" for overload in op.overloads),
+            tuple(op.aliases),
+            patched=bool(scope and op.overloads and name in scope.selected),
+        )
+        for name, op in registry.ops_of(backend).items()
+    }
+
+
+def active() -> Scope | None:
+    scopes = _scopes
+    return scopes[-1] if scopes else None
+
+
+def _named(options: Options) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            try:
+                nearest = match_name(name, Options.__annotations__, "option")
+            except ValueError as error:
+                raise TypeError(str(error)) from None
+            raise TypeError(f"unknown option {name!r}; did you mean {nearest!r}?")
+        if value is None:
+            continue
+        if name in ("include", "exclude"):
+            value = (value,) if isinstance(value, str) else tuple(cast(Iterable[str], value))
+        elif name == "configs":
+            value = Path(cast(str, value)).expanduser().absolute()
+        named[name] = value
+    return named
+
+
+def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
+    others = tuple(scope for scope in _scopes if scope is not replacing)
+    inherited = dict(others[-1].options) if others else {}
+    if named.get("simulate"):
+        inherited.pop("force", None)
+    # Everything that can be wrong with the options is found before anything is patched.
+    scope = _resolve(inherited | named)
+    before = _scopes
+    try:
+        _make_live((*others, scope))
+    except BaseException:
+        _make_live(before)
+        raise
+    return scope
+
+
+def _leave(leaving: Scope | None) -> None:
+    _make_live(tuple(scope for scope in _scopes if scope is not leaving))
+
+
+def _resolve(options: dict[str, Any]) -> Scope:
+    simulate = bool(options.get("simulate"))
+    include, exclude, configs = map(options.get, ("include", "exclude", "configs"))
+    backend = choose_backend(options.get("backend"), simulate)
+    if backend is None:
+        if registry.has_triton() and (include or exclude or configs):
+            # A mistake should show on the laptop, not first on the cluster.
+            portable = known_backends()["portable"]
+            registry.select(registry.ops_of(portable), include, exclude)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                user_files(portable, configs)
+        _say_no_accelerator()
+        return Scope(options, None)
+    profile = profile_for(backend, simulate, bool(options.get("force", simulate)), configs)
+    return Scope(options, profile, registry.select(profile.ops, include, exclude))
+
+
+@functools.cache
+def _say_no_accelerator() -> None:
+    warnings.warn(
+        "opreg found no accelerator, so it patches nothing. `opreg info` shows why; "
+        "simulate=True runs its kernels on the CPU, slowly.",
+        stacklevel=5,
+    )
+
+
+def _make_live(scopes: tuple[Scope, ...]) -> None:
+    global _scopes
+    _scopes = scopes
+    wanted = {}
+    if scopes and (profile := scopes[-1].profile):
+        for name in sorted(scopes[-1].selected):
+            for overload in profile.ops[name].overloads:
+                wanted[patch.Slot(overload, profile.dispatch_key)] = profile.planners[name]
+    patch.reconcile(wanted)

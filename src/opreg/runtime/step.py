@@ -1,0 +1,78 @@
+"""A plan made ready to run, or the reason that a call goes to the native kernel."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from opreg.core.device import Device
+from opreg.core.plan import TABLE, Config, Decline, Plan, PointerTable, TensorSpec
+
+
+class Step(NamedTuple):
+    run: Callable[[list[int], torch.Tensor | None], torch.Tensor] | None
+    reason: str
+    shape_class: str = ""
+    config: Config | None = None
+
+
+class Runner:
+    """All that is left to do for each call: allocate, and launch."""
+
+    __slots__ = ("device", "launches", "layout", "spans", "table")
+
+    def __init__(self, plan: Plan, device: Device, written_with: Sequence[TensorSpec]) -> None:
+        """`written_with` holds the call's tensors if the last of them is an `out=`."""
+        self.device = device
+        self.layout = plan.result[:3]
+        self.table = plan.table
+        self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
+        self.launches = [
+            (device.launcher(launch), launch.programs, _picker(launch.pointers), launch.scalars)
+            for launch in plan.launches
+        ]
+
+    def run(self, addresses: list[int], out: torch.Tensor | None) -> torch.Tensor:
+        device = self.device
+        if not device.is_current():
+            with device.guard():
+                return self.run(addresses, out)
+        if out is None:
+            out = device.empty(*self.layout)
+            addresses.append(out.data_ptr())
+        else:
+            addresses[-1] = out.data_ptr()  # makes a copy-on-write tensor writable
+            self._refuse_overlap(addresses)
+        if self.table is not None:
+            table = self._upload(self.table, addresses)
+            addresses.insert(TABLE + 1, table.data_ptr())
+        for launcher, programs, pick, scalars in self.launches:
+            launcher(programs, pick(addresses), scalars)
+        return out
+
+    def _refuse_overlap(self, addresses: list[int]) -> None:
+        start, end = addresses[-1], addresses[-1] + self.spans[-1]
+        for address, span in zip(addresses[:-1], self.spans, strict=False):
+            if span and address < end and start < address + span:
+                raise Decline("out may overlap an input")
+
+    def _upload(self, table: PointerTable, addresses: list[int]) -> torch.Tensor:
+        if self.device.is_capturing():
+            raise Decline("a table of inputs cannot be uploaded during graph capture")
+        words = array("q", [addresses[position] for position in table.tensors])
+        host = torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8)
+        # From pageable memory the driver copies the bytes into the stream before it returns,
+        # which also reaches the device sooner than a transfer from pinned memory.
+        return host.to(self.device.device, non_blocking=True)
+
+
+def _picker(pointers: tuple[Any, ...]) -> Callable[[list[int]], Sequence[Any]]:
+    """A function from a call's addresses to a kernel's pointer arguments."""
+    if len(pointers) > 1 and tuple not in map(type, pointers):
+        return itemgetter(*pointers)
+    getters = [_picker(p) if type(p) is tuple else itemgetter(p) for p in pointers]
+    return lambda addresses: tuple([get(addresses) for get in getters])

@@ -1,0 +1,1 @@
+"""Config files: reading and layering them, and the search that writes them."""

@@ -1,0 +1,34 @@
+"""Find the config files, and lay them over each other: default, vendor, card, user."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from opreg.core.op import Entry, Op
+from opreg.tuning.files import ConfigFile
+
+
+def shipped_folder() -> Path:
+    """`configs/` lies inside an installed package, and beside `src/` in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    for folder in (package / "configs", package.parents[1] / "configs"):
+        if (folder / "default").is_dir():
+            return folder
+    raise FileNotFoundError(f"opreg's configs are missing from {package}; reinstall it")
+
+
+def cards_last(files: Iterable[ConfigFile | None]) -> list[ConfigFile]:
+    return sorted(filter(None, files), key=lambda file: file.device is not None)
+
+
+def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[str, Entry]:
+    """The op's entry for each shape class. A later file wins, setting by setting."""
+    entries = {shape_class: Entry({}) for shape_class in op.classes}
+    for file in files:
+        if file.serves(device_name):
+            for shape_class, fields in file.entries.get(op.name, {}).items():
+                below = entries[shape_class]
+                config = {**below.config, **fields.get("config", {})}
+                entries[shape_class] = below._replace(**{**fields, "config": config})
+    return entries

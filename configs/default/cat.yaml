@@ -9,6 +9,7 @@ ops:
         - {BLOCK: [256, 512, 1024], num_warps: [4, 8], evict_first: [false, true]}
     converted: *vectors
     many: {<<: *vectors, native_below: 1048576}
+    many_strided: *vectors
     many_converted: *vectors
     unaligned: &elements
       config: {BLOCK: 2048, num_warps: 4, evict_first: false}

@@ -13,6 +13,7 @@ ops:
     aligned: *vectors
     converted: *vectors
     many: *vectors
+    many_strided: *vectors
     many_converted: *vectors
     unaligned: *elements
     many_unaligned: *elements

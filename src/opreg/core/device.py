@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -54,6 +54,9 @@ class Device(ABC):
 
     def admit(self, plan: Plan) -> None:  # noqa: B027 - most devices take every plan
         """Raise `Decline` for a plan that is past this device's limits."""
+
+    def prepare(self, launches: Iterable[Launch]) -> None:  # noqa: B027 - only ever a speed-up
+        """Compile many variants ahead, if that can be done faster than one by one."""
 
     def launcher(self, launch: Launch) -> Launcher:
         """The variant's launcher. A failure is remembered too, so it costs one compile."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from opreg.core import compiler, torch_private
 from opreg.core.device import Device, Launcher
 from opreg.core.plan import Launch
+from opreg.core.precompile import precompile
 
 
 class GpuDevice(Device):
@@ -25,6 +26,10 @@ class GpuDevice(Device):
     def load(self, launch: Launch) -> Launcher:
         compiled = compiler.compile_launch(launch, compiler.current_target())
         return self._make_launcher(launch, compiled, self._stream_of, self._index)
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        with self.guard():
+            precompile(launches, compiler.current_target())
 
     def guard(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)

@@ -28,6 +28,11 @@ class TensorSpec(NamedTuple):
     device: torch.device
     misalignment: int = 0  # bytes past a 16-byte boundary
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
+        misalignment = tensor.data_ptr() % 16
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment)
+
     @property
     def numel(self) -> int:
         return prod(self.shape)
@@ -79,7 +84,7 @@ class Decline(Exception):
 
 
 class Resize(Exception):
-    """Asks for an empty `out=` to be given the result's layout, and for the call to be replanned."""
+    """Asks for an empty `out=` to be given the result's layout, and the call to be replanned."""
 
     def __init__(self, result: TensorSpec) -> None:
         self.result = result

@@ -44,10 +44,13 @@ class Profile:
         defaults = [] if own_settings else _default_files()
         return [*defaults, *_vendor_files(self.backend), *self.user_files]
 
+    def device(self, device: torch.device) -> Device:
+        return _open(self.backend, None if self.simulate else device)
+
     def target(self, op: Op, device: torch.device) -> Target:
         if device.type != self.device_type:
             raise Decline(f"no kernel for {device.type} tensors")
-        opened = _open(self.backend, None if self.simulate else device)
+        opened = self.device(device)
         served = [file.serves(opened.name) for file in self.user_files]
         if served and not any(served) and not self._warned_of_card:
             self._warned_of_card = True

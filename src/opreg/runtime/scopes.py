@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, cast
 
 from typing_extensions import Unpack
 
+from opreg.core.backend import Backend
 from opreg.core.names import match_name
 from opreg.runtime import patch, registry
 from opreg.runtime.detect import choose_backend, known_backends
@@ -130,13 +131,17 @@ def ops() -> dict[str, OpInfo]:
     profile = scope and scope.profile
     backend = profile.backend if profile else choose_backend(None, simulate=True)
     assert backend is not None
+    return describe_ops(backend, scope.selected if scope else frozenset())
+
+
+def describe_ops(backend: Backend, selected: frozenset[str] = frozenset()) -> dict[str, OpInfo]:
     return {
         name: OpInfo(
             name,
             "portable" if op is registry.portable_ops().get(name) else backend.name,
             tuple(f"aten::{overload}" for overload in op.overloads),
             tuple(op.aliases),
-            patched=bool(scope and op.overloads and name in scope.selected),
+            patched=bool(op.overloads) and name in selected,
         )
         for name, op in registry.ops_of(backend).items()
     }

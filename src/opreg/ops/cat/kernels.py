@@ -82,40 +82,40 @@ def _source(
 
 
 @triton.jit
+def _owners(
+    records: tl.tuple, low: tl.tuple, high: tl.tuple, AXIS: tl.constexpr, TABLE: tl.constexpr
+) -> tl.tuple:
+    """The first and last input that a block from coordinates `low` to `high` may touch."""
+    last = records[1] - 1
+    first = last * 0
+    within_a_row = first == 0
+    for d in tl.static_range(AXIS + 1, len(low)):
+        within_a_row &= low[d] == high[d]
+    if within_a_row:
+        first = _owner(records, low[AXIS], first, last, TABLE)
+        last = _owner(records, high[AXIS], first, last, TABLE)
+    return first, last
+
+
+@triton.jit
 def _trace(
     records: tl.tuple,
     coordinates: tl.tuple,
-    low: tl.tuple,
-    high: tl.tuple,
+    first: tl.tensor,
+    last: tl.tensor,
+    INPUTS: tl.constexpr,  # at most this many from `first` to `last`; 0 if it may be any number
     AXIS: tl.constexpr,
     TABLE: tl.constexpr,
 ) -> tl.tuple:
-    """The source address and kind of each lane of the block that runs from `low` to `high`."""
-    last = records[1] - 1
-    first = last * 0
-    one_row = first == 0
-    for d in tl.static_range(AXIS + 1, len(low)):
-        one_row &= low[d] == high[d]
-    if one_row:
-        ends = (
-            _owner(records, low[AXIS], first, last, TABLE),
-            _owner(records, high[AXIS], first, last, TABLE),
-        )
-        first, last = ends
-
-    place = coordinates[AXIS]
-    if TABLE and last - first > 4:
-        owners = _owner(records, place, first, last, TABLE)
-        source = _source(records, owners, coordinates, AXIS, TABLE)
-        kind = _field(records, owners, KIND, TABLE)
-    else:
-        # Most blocks lie within one input, and skip the loop.
-        source = _source(records, first, coordinates, AXIS, TABLE)
-        kind = _field(records, first, KIND, TABLE) + place * 0
-        for input in range(first + 1, last + 1):
-            is_past = _field(records, input, START, TABLE) <= place
-            source = tl.where(is_past, _source(records, input, coordinates, AXIS, TABLE), source)
-            kind = tl.where(is_past, _field(records, input, KIND, TABLE), kind)
+    """Each lane's source address and kind."""
+    owner = _owner(records, coordinates[AXIS], first, last, TABLE) if INPUTS == 0 else first
+    source = _source(records, owner, coordinates, AXIS, TABLE)
+    kind = _field(records, owner, KIND, TABLE)
+    for later in tl.static_range(1, INPUTS):
+        input = tl.minimum(first + later, last)
+        is_past = _field(records, input, START, TABLE) <= coordinates[AXIS]
+        source = tl.where(is_past, _source(records, input, coordinates, AXIS, TABLE), source)
+        kind = tl.where(is_past, _field(records, input, KIND, TABLE), kind)
     return source, kind
 
 
@@ -140,13 +140,17 @@ def cat_flat(
     records = (sources, count, columns)
     start = tl.program_id(0).to(total.dtype) * BLOCK
     low, high = unravel(start, shape), unravel(tl.minimum(start + BLOCK, total) - 1, shape)
-    # A ragged mask rules out vector accesses, so full blocks get a copy of the code without it.
-    for RAGGED in tl.static_range(2):
-        if (start + BLOCK > total) == RAGGED:
+    first, last = _owners(records, low, high, AXIS, TABLE)
+    # Nearly every block is full and touches 1, 2 or up to 4 inputs. Each of these cases gets its
+    # own copy of the code, with no mask to rule out vector stores and no search in every lane.
+    touched = last - first + 1
+    case = tl.where((start + BLOCK > total) | (touched > 4), 0, tl.minimum(touched, 3))
+    for CASE in tl.static_range(4):
+        if case == CASE:
             position = units(start, BLOCK, VEC)
-            mask = (position < total) | (RAGGED == 0)
+            mask = (position < total) | (CASE != 0)
             coordinates = unravel(position, shape)
-            source, kind = _trace(records, coordinates, low, high, AXIS, TABLE)
+            source, kind = _trace(records, coordinates, first, last, (1 << CASE) // 2, AXIS, TABLE)
             for k in tl.static_range(len(DTYPES)):
                 is_kind = (kind == k) | (len(DTYPES) == 1)
                 typed = elements(source.to(tl.pointer_type(DTYPES[k])), 0, VEC)

@@ -29,7 +29,7 @@ from opreg.ops.cat.problem import Cat, check
 SLOTS = 8  # records that travel as kernel arguments
 MIN_TILE_SIDE = 16
 
-Columns = list[Sequence[int]]
+Columns = list[list[int]]
 
 
 def triage(target: Target, tensors: list[torch.Tensor]) -> None:
@@ -49,7 +49,7 @@ def triage(target: Target, tensors: list[torch.Tensor]) -> None:
     triage=triage,
     classes=(
         *("aligned", "unaligned", "converted"),
-        *("many", "many_unaligned", "many_converted"),
+        *("many", "many_strided", "many_unaligned", "many_converted"),
         *("transposed", "transposed_unaligned"),
     ),
     settings={
@@ -127,6 +127,8 @@ def _flat(cat: Cat, target: Target) -> tuple[str, Launch, Columns]:
     if not vectors:
         shape_class = "unaligned"
     if count > SLOTS:
+        if shape_class == "aligned" and cat.inputs[0].span != cat.inputs[0].numel:
+            shape_class = "strided"
         shape_class = "many" if shape_class == "aligned" else f"many_{shape_class}"
     config = target.config(shape_class)
     total = prod(sizes)

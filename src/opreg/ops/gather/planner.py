@@ -155,7 +155,7 @@ def _flat(gather: Gather, dims: list[Dim], vectors: bool, config: Config, wrap: 
 
 
 def _tiles(gather: Gather, lines: Lines, config: Config, cores: int, wrap: bool) -> Launch:
-    input, index, result = gather[:3]
+    input, index, result = gather.input, gather.index, gather.result
     itemsize = input.dtype.itemsize
     count, (_, index_step, out_step) = lines.picks
     line_count, (x_across, index_across, out_across) = lines.across

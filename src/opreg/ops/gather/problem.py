@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -10,7 +10,8 @@ from opreg.core.geometry import Dim, dense_strides, merge_dims
 from opreg.core.plan import INT32_LIMIT, Decline, TensorSpec, destination
 
 
-class Gather(NamedTuple):
+@dataclass
+class Gather:
     input: TensorSpec
     index: TensorSpec
     result: TensorSpec
@@ -51,7 +52,7 @@ def check(input: TensorSpec, dim: int, index: TensorSpec, out: TensorSpec | None
     input_strides = list(input.strides or (1,))
     step, input_strides[dim] = input_strides[dim], 0
     strides = zip(input_strides, index.strides or (1,), result.strides or (1,), strict=True)
-    dims = list(zip(index_shape, strides, strict=True))
+    dims: list[Dim] = list(zip(index_shape, strides, strict=True))
     gathered = dims[dim]
     dims.reverse()
     axis = rank - 1 - dim

@@ -1,0 +1,1 @@
+"""Workloads, and their measurement beside the peers. `opreg tune` uses the same clocks."""

@@ -1,0 +1,72 @@
+"""A workload: how to build its arguments, the least it must move, and what is asked of it."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg.bench import workloads
+
+SECTOR_BYTES = 32
+SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+class Goal(NamedTuple):
+    floors: float  # at most this multiple of the floor...
+    speedup: float | None = None  # ...or else this many times faster than the best peer
+
+
+class Case(NamedTuple):
+    op: str
+    name: str
+    function: Callable[..., Tensor]  # in plain PyTorch; it takes the planner's arguments
+    build: Callable[[], tuple[Any, ...]]  # on the default device
+    bytes_read: Callable[..., int]
+    goal: Goal | None = None
+
+    def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
+        torch.manual_seed(0)
+        with torch.device(device):
+            return self.build()
+
+
+class Workloads(NamedTuple):
+    """What a module in `workloads/` declares, as `WORKLOADS`, for the op of its name."""
+
+    benchmarks: Sequence[Case]
+    # Cases with a result of about the given bytes. Their shapes are not the benchmarks'.
+    samples: Sequence[Callable[[int], Case]]
+    small: Sequence[Case]  # timed on the host
+    growing: Callable[[int], Case]  # a small call, at another size for each number
+
+
+def all_workloads() -> dict[str, Workloads]:
+    names = [module.name for module in pkgutil.iter_modules(workloads.__path__)]
+    return {name: import_module(f"{workloads.__name__}.{name}").WORKLOADS for name in names}
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=dtype)
+
+
+def sector_bytes(tensor: Tensor, mark: Callable[[Tensor], object] | None = None) -> int:
+    """Bytes in the sectors that hold the tensor's elements, or those that `mark` sets to true."""
+    if mark is None and tensor.is_contiguous():
+        return tensor.nbytes
+    per_sector = SECTOR_BYTES // tensor.itemsize
+    sectors = tensor.untyped_storage().nbytes() // SECTOR_BYTES + 1
+    touched = torch.zeros(sectors, per_sector, dtype=torch.bool, device=tensor.device)
+    shape = [
+        size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    view = touched.as_strided(shape, tensor.stride(), tensor.storage_offset())
+    if mark is None:
+        view.fill_(True)
+    else:
+        mark(view)
+    return int(touched.any(1).sum()) * SECTOR_BYTES

@@ -1,0 +1,1 @@
+"""One module an op, named after it, with its `WORKLOADS`."""

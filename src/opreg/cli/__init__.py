@@ -1,0 +1,49 @@
+"""The `opreg` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import opreg
+from opreg.bench.peers import PEERS
+from opreg.cli.demo import demo
+from opreg.cli.info import info
+from opreg.cli.measure import bench, tune
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="opreg", description=opreg.__doc__)
+    parser.add_argument("--version", action="version", version=f"opreg {opreg.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    parsers = {}
+    for command in (demo, info, tune, bench):
+        name, text = command.__name__, command.__doc__
+        parsers[name] = commands.add_parser(name, help=text, description=text)
+        parsers[name].set_defaults(command=command)
+
+    for name in ("demo", "info", "tune"):
+        parsers[name].add_argument(
+            "--configs", type=Path, help="a YAML file or folder to lay over the shipped configs"
+        )
+    for name in ("demo", "info"):
+        parsers[name].add_argument("--backend", help="a back end's name (default: detect it)")
+    for name in ("tune", "bench"):
+        parsers[name].add_argument("--ops", nargs="+", metavar="OP", help="default: all")
+    parsers["tune"].add_argument(
+        "-o", "--output", type=Path, default=Path("opreg-tuned.yaml"), help="default: %(default)s"
+    )
+    parsers["bench"].add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parsers["bench"].add_argument("--match", default="", help="only cases with this in their name")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        return options.pop("command")(**options)
+    except (ValueError, RuntimeError, OSError, ModuleNotFoundError) as error:
+        print(f"opreg: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,57 @@
+"""`opreg info`."""
+
+from __future__ import annotations
+
+import platform
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+import opreg
+from opreg.core.text import table
+from opreg.runtime import registry
+from opreg.runtime.detect import choose_backend, detect, known_backends
+from opreg.runtime.profile import profile_for
+from opreg.runtime.scopes import describe_ops
+
+
+def versions() -> str:
+    triton = import_module("triton").__version__ if registry.has_triton() else "not installed"
+    return (
+        f"opreg {opreg.__version__}, torch {torch.__version__}, Triton {triton}, "
+        f"Python {platform.python_version()}"
+    )
+
+
+def info(backend: str | None, configs: Path | None) -> int:
+    """Show the vendor and the evidence for it, versions, ops and config files."""
+    detected = detect()
+    print(versions())
+    print(f"Vendor: {detected.name if detected else 'none found'}\n")
+    probes = [(name, each.probe()) for name, each in known_backends().items()]
+    rows = [(name, "yes" if probe.available else "no", probe.detail) for name, probe in probes]
+    print(table(("back end", "available", "evidence"), rows))
+
+    chosen = choose_backend(backend, simulate=True)
+    assert chosen is not None
+    profile = profile_for(chosen, chosen is not detected, False, configs)
+    card = profile.device(torch.device(profile.device_type, 0)).name
+    print(f"\nOps of back end {chosen.name}, on {card}{' (simulated)' * profile.simulate}:\n")
+    ops = [
+        (op.name, op.backend, ", ".join(op.overloads) or "nothing", ", ".join(op.aliases))
+        for op in describe_ops(chosen).values()
+    ]
+    print(table(("op", "kernels from", "patches", "also named"), ops))
+
+    print("\nConfig files; a later one wins:\n")
+    files = [
+        (
+            file.path,
+            "yes" if file.serves(card) else f"no, for {file.device}",
+            ", ".join(f"{key} {value}" for key, value in file.measured.items()) or "not measured",
+        )
+        for file in profile.files()
+    ]
+    print(table(("file", "applies", "measured with"), files))
+    return 0

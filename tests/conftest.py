@@ -1,0 +1,64 @@
+import pytest
+import torch
+import yaml
+from hypothesis import HealthCheck, settings
+
+import opreg
+from opreg.runtime import scopes
+
+pytest.register_assert_rewrite("rig")
+
+from rig import CARD, RIGS, SIMULATED  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    # On a card each new rank and dtype is a compile.
+    max_examples=40 if CARD else 100,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and CARD is None:
+        pytest.skip("needs an accelerator")
+
+
+@pytest.fixture(autouse=True)
+def _isolate():
+    torch.manual_seed(0)
+    yield
+    opreg.disable()
+    assert scopes.active() is None
+
+
+@pytest.fixture(params=RIGS, ids=str)
+def rig(request):
+    """Each back end in simulation, or else the card that is present."""
+    return request.param
+
+
+@pytest.fixture
+def one_rig():
+    """For tests of the runtime, which no back end changes."""
+    return CARD or next(rig for rig in SIMULATED if rig.backend == "portable")
+
+
+@pytest.fixture
+def card():
+    return CARD
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    """Write `ops`, and any other top-level keys, to a config file."""
+
+    def write(ops, name="tuned.yaml", **keys):
+        path = tmp_path / name
+        path.write_text(yaml.safe_dump({"version": 1, **keys, "ops": ops}))
+        return path
+
+    return write

@@ -1,0 +1,66 @@
+"""PyTorch's own samples, reference inputs and error inputs."""
+
+import re
+
+import pytest
+import torch
+from rig import assert_identical
+
+import opreg
+
+NAMES = ["gather", "take_along_dim", "cat", "vstack", "hstack", "dstack", "stack", "column_stack"]
+DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64]
+
+
+@pytest.fixture(params=NAMES)
+def info(request):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(info for info in op_db if info.name == request.param)
+
+
+def call(info, sample, **extra):
+    return info(sample.input, *sample.args, **sample.kwargs, **extra)
+
+
+def may_go_native(row):
+    converts_complex = len(set(row.dtypes)) > 1 and any(dtype.is_complex for dtype in row.dtypes)
+    only_empties = 0 in row.shapes[-1]
+    return (row.op == "cat" and converts_complex) or only_empties
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_samples_and_reference_inputs(rig, info, dtype):
+    samples = [*info.sample_inputs(rig.device, dtype), *info.reference_inputs(rig.device, dtype)]
+    with opreg.record() as log:
+        for sample in samples:
+            expected = call(info, sample)
+            with rig.use():
+                assert_identical(call(info, sample), expected)
+                out = torch.zeros_like(expected)
+                assert_identical(call(info, sample, out=out), expected)
+    assert any(row.config for row in log.rows)
+    assert [row for row in log.rows if row.path == "native" and not may_go_native(row)] == []
+
+
+def test_gradients(rig, info):
+    def gradients(sample):
+        inputs = sample.input if isinstance(sample.input, list | tuple) else [sample.input]
+        result = call(info, sample)
+        weights = torch.arange(result.numel(), device=rig.device).view_as(result)
+        return torch.autograd.grad((result * weights).sum(), inputs)
+
+    samples = list(info.sample_inputs(rig.device, torch.float32, requires_grad=True))
+    with rig.use(), opreg.record() as log:
+        patched = list(map(gradients, samples))
+    assert any(row.config for row in log.rows)
+    torch.testing.assert_close(patched, list(map(gradients, samples)))
+
+
+def test_error_inputs(rig, info):
+    if info.error_inputs_func is None:
+        pytest.skip("PyTorch lists none")
+    for case in info.error_inputs(rig.device):
+        with rig.use(), pytest.raises(case.error_type) as raised:
+            call(info, case.sample_input)
+        assert re.search(case.error_regex, str(raised.value))

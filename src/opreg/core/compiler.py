@@ -58,7 +58,7 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
         *map_leaves(lambda _: integer, launch.scalars),
         *["constexpr"] * len(constexprs),
     ]
-    signature = dict(zip(launch.kernel.arg_names, types, strict=True))
+    signature = dict(zip(launch.kernel.arg_names, types))
     # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
     options |= {"debug": bool(launch.kernel.debug), "sanitize_overflow": False}
     with TRITON_LOCK:

@@ -55,7 +55,7 @@ def merge_dims(dims: Iterable[Dim]) -> list[Dim]:
 def is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether an element's offset equals its flat position. Dims run innermost first."""
     step = 1
-    for size, stride in zip(sizes, strides, strict=True):
+    for size, stride in zip(sizes, strides):
         if stride != step:
             return False
         step *= size

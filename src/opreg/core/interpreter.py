@@ -58,7 +58,7 @@ def _interpret(
     integer = (tl.int64, np.int64) if launch.wide else (tl.int32, np.int32)
     arguments = [
         map_leaves(partial(_scalar, tl.pointer_type(TRITON_TYPES[dtype]), np.uint64), address)
-        for address, dtype in zip(pointers, launch.dtypes, strict=True)
+        for address, dtype in zip(pointers, launch.dtypes)
     ]
     arguments += map_leaves(partial(_scalar, *integer), tuple(scalars))
     constexprs, _ = split_constants(launch)

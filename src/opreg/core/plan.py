@@ -40,7 +40,7 @@ class TensorSpec(NamedTuple):
     @property
     def span(self) -> int:
         """Elements from the first that the tensor touches to the last."""
-        shape, strides = self[:2]
+        shape, strides = self.shape, self.strides
         return 0 if 0 in shape else sum(map(mul, shape, strides)) - sum(strides) + 1
 
 
@@ -52,14 +52,14 @@ class Launch(NamedTuple):
     pointers: tuple[int | tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]  # what each pointer points to
     scalars: tuple[Any, ...]  # integers, or tuples of them
-    constants: dict[str, Any]  # constexprs, and launch options such as num_warps
+    constants: dict[str, Any]  # constexprs and launch options, in a fixed order for a kernel
     wide: bool  # scalars are int64, not int32
 
     @property
     def variant(self) -> tuple[Any, ...]:
         """What selects a compiled kernel. Sizes and strides never do."""
-        ranks = [len(scalar) for scalar in self.scalars if type(scalar) is tuple]
-        return (self.kernel.fn, self.dtypes, self.wide, *self.constants.items(), *ranks)
+        lengths = [len(each) for each in self.pointers + self.scalars if type(each) is tuple]
+        return (self.kernel.fn, self.dtypes, self.wide, *self.constants.values(), *lengths)
 
 
 class PointerTable(NamedTuple):
@@ -99,7 +99,7 @@ def destination(result: TensorSpec, out: TensorSpec | None) -> TensorSpec:
             raise Resize(result)
         raise Decline("out has another shape than the result")
     reach = 0
-    for stride, size in sorted(zip(out.strides, out.shape, strict=True)):
+    for stride, size in sorted(zip(out.strides, out.shape)):
         if size > 1 and stride <= reach:
             raise Decline("elements of out may share memory")
         reach += (size - 1) * stride

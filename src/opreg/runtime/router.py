@@ -65,7 +65,7 @@ class Router:
     ) -> Step:
         tensors: list[TensorSpec] = []
         specs = _specs((*args, *kwargs.values()), key, tensors)
-        named = dict(zip(kwargs, specs[len(args) :], strict=True)) if kwargs else {}
+        named = dict(zip(kwargs, specs[len(args) :])) if kwargs else {}
         step = planner.plan(tensors, specs[: len(args)], named)
         dtypes = {tensor.dtype for tensor in tensors}
         if step.run is not None and not dtypes <= self._native_dtypes:
@@ -99,7 +99,7 @@ def _describe(values: Sequence[Any], addresses: list[int], planner: Planner) -> 
 def _specs(values: Sequence[Any], key: Sequence[Any], tensors: list[TensorSpec]) -> list[Any]:
     """The values as a planner sees them, from their description."""
     specs = []
-    for value, described in zip(values, key, strict=False):
+    for value, described in zip(values, key):
         if isinstance(value, Tensor):
             described = tuple.__new__(TensorSpec, described)
             tensors.append(described)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class Runner:
 
     def _refuse_overlap(self, addresses: list[int]) -> None:
         start, end = addresses[-1], addresses[-1] + self.spans[-1]
-        for address, span in zip(addresses[:-1], self.spans, strict=False):
+        for address, span in zip(addresses[:-1], self.spans):
             if span and address < end and start < address + span:
                 raise Decline("out may overlap an input")
 
@@ -70,9 +71,13 @@ class Runner:
         return host.to(self.device.device, non_blocking=True)
 
 
+@lru_cache(maxsize=1024)
 def _picker(pointers: tuple[Any, ...]) -> Callable[[list[int]], Sequence[Any]]:
     """A function from a call's addresses to a kernel's pointer arguments."""
     if len(pointers) > 1 and tuple not in map(type, pointers):
         return itemgetter(*pointers)
     getters = [_picker(p) if type(p) is tuple else itemgetter(p) for p in pointers]
+    if len(getters) == 2:
+        first, second = getters
+        return lambda addresses: (first(addresses), second(addresses))
     return lambda addresses: tuple([get(addresses) for get in getters])

@@ -90,7 +90,7 @@ def plan(target: Target, input: TensorSpec, *, out: TensorSpec | None = None) ->
     ]
     if token_stride == 1 < hidden_stride:
         dims.reverse()  # reads outnumber writes, so lanes follow the input
-    sizes, x_strides, out_strides = zip(*dims, strict=True)
+    sizes, x_strides, out_strides = zip(*dims)
 
     config = target.config(shape_class)
     total = tokens * hidden // vec

@@ -1,5 +1,5 @@
 """`torch.gather`. `problem` validates a call, `planner` picks a kernel from `kernels`."""
 
-from opreg.ops.gather.planner import plan
+from opreg.operators.gather.planner import plan
 
 __all__ = ["plan"]

@@ -18,8 +18,8 @@ from opreg.core.geometry import (
 )
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import OUT, Config, Launch, Plan, TensorSpec
-from opreg.ops.gather.kernels import gather_flat, gather_tiles
-from opreg.ops.gather.problem import Gather, check
+from opreg.operators.gather.kernels import gather_flat, gather_tiles
+from opreg.operators.gather.problem import Gather, check
 
 LAYOUTS = ("inner", "outer", "transposed")
 LINE_KIB = (2, 4, 8, 16, 32, 64, 128)
@@ -123,8 +123,8 @@ def _flat(gather: Gather, dims: list[Dim], vectors: bool, config: Config, wrap: 
         (size, inner), *outer = dims
         dims = [(size // vec, inner), *[(n, (x // vec, i, o // vec)) for n, (x, i, o) in outer]]
         step //= vec
-    sizes, strides = zip(*dims, strict=True)
-    x_strides, index_strides, out_strides = zip(*strides, strict=True)
+    sizes, strides = zip(*dims)
+    x_strides, index_strides, out_strides = zip(*strides)
     total = prod(sizes)
     word = WORDS[8 if vectors else itemsize]
     return Launch(
@@ -178,7 +178,6 @@ def _tiles(gather: Gather, lines: Lines, config: Config, cores: int, wrap: bool)
         (0, share * index_step, share * out_step) if share < count else (0, 0, 0),
         [tile_lines * stride if tile_lines < line_count else 0 for stride in lines.across[1]],
         *[strides for _, strides in lines.batch],
-        strict=True,
     )
 
     if along:

@@ -11,9 +11,13 @@ import triton.language as tl
 
 from opreg.core.lanes import convert, dot, elements, locate, units, unravel
 
-START: tl.constexpr = tl.constexpr(0)
-KIND: tl.constexpr = tl.constexpr(1)
-STRIDES: tl.constexpr = tl.constexpr(2)
+START = tl.constexpr(0)
+KIND = tl.constexpr(1)
+STRIDES = tl.constexpr(2)
+
+_GENERAL = tl.constexpr(0)
+_ONE_INPUT = tl.constexpr(1)
+_FULL = tl.constexpr(2)
 
 
 @triton.jit
@@ -103,16 +107,18 @@ def _trace(
     coordinates: tl.tuple,
     first: tl.tensor,
     last: tl.tensor,
-    INPUTS: tl.constexpr,  # at most this many from `first` to `last`; 0 if it may be any number
+    INPUTS: tl.constexpr,
     AXIS: tl.constexpr,
     TABLE: tl.constexpr,
 ) -> tl.tuple:
-    """Each lane's source address and kind."""
+    """Each lane's source address and kind, among `INPUTS` inputs from `first`; 0 is any number."""
     owner = _owner(records, coordinates[AXIS], first, last, TABLE) if INPUTS == 0 else first
+    if not TABLE and INPUTS > 1:
+        owner = tl.full((), 0, tl.int32)  # trying every slot lets the compiler resolve each
     source = _source(records, owner, coordinates, AXIS, TABLE)
     kind = _field(records, owner, KIND, TABLE)
     for later in tl.static_range(1, INPUTS):
-        input = tl.minimum(first + later, last)
+        input = tl.minimum(owner + later, last) if TABLE else owner + later
         is_past = _field(records, input, START, TABLE) <= coordinates[AXIS]
         source = tl.where(is_past, _source(records, input, coordinates, AXIS, TABLE), source)
         kind = tl.where(is_past, _field(records, input, KIND, TABLE), kind)
@@ -131,6 +137,7 @@ def cat_flat(
     AXIS: tl.constexpr,
     DTYPES: tl.constexpr,
     TABLE: tl.constexpr,
+    INPUTS: tl.constexpr,  # the most that a block can touch; 0 if there is no small bound
     BLOCK: tl.constexpr,
     VEC: tl.constexpr,
     DENSE: tl.constexpr,
@@ -141,16 +148,20 @@ def cat_flat(
     start = tl.program_id(0).to(total.dtype) * BLOCK
     low, high = unravel(start, shape), unravel(tl.minimum(start + BLOCK, total) - 1, shape)
     first, last = _owners(records, low, high, AXIS, TABLE)
-    # Nearly every block is full and touches 1, 2 or up to 4 inputs. Each of these cases gets its
-    # own copy of the code, with no mask to rule out vector stores and no search in every lane.
-    touched = last - first + 1
-    case = tl.where((start + BLOCK > total) | (touched > 4), 0, tl.minimum(touched, 3))
-    for CASE in tl.static_range(4):
+    # Each case gets its own copy of the code: a block within one input needs no choice in each
+    # lane, and single elements make vector stores only where there is no mask.
+    is_full = start + BLOCK <= total
+    case = tl.where(is_full & (first == last), _ONE_INPUT, _GENERAL)
+    if VEC == 1:
+        case = tl.where(is_full & (first != last), _FULL, case)
+    for CASE in tl.static_range(3 if VEC == 1 else 2):
         if case == CASE:
             position = units(start, BLOCK, VEC)
-            mask = (position < total) | (CASE != 0)
+            mask = (position < total) | (CASE != _GENERAL)
             coordinates = unravel(position, shape)
-            source, kind = _trace(records, coordinates, first, last, (1 << CASE) // 2, AXIS, TABLE)
+            source, kind = _trace(
+                records, coordinates, first, last, 1 if CASE == _ONE_INPUT else INPUTS, AXIS, TABLE
+            )
             for k in tl.static_range(len(DTYPES)):
                 is_kind = (kind == k) | (len(DTYPES) == 1)
                 typed = elements(source.to(tl.pointer_type(DTYPES[k])), 0, VEC)

@@ -51,8 +51,8 @@ def check(input: TensorSpec, dim: int, index: TensorSpec, out: TensorSpec | None
     result = destination(TensorSpec(shape, dense_strides(shape), input.dtype, input.device), out)
     input_strides = list(input.strides or (1,))
     step, input_strides[dim] = input_strides[dim], 0
-    strides = zip(input_strides, index.strides or (1,), result.strides or (1,), strict=True)
-    dims: list[Dim] = list(zip(index_shape, strides, strict=True))
+    strides = zip(input_strides, index.strides or (1,), result.strides or (1,))
+    dims: list[Dim] = list(zip(index_shape, strides))
     gathered = dims[dim]
     dims.reverse()
     axis = rank - 1 - dim

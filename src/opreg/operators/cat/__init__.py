@@ -3,6 +3,6 @@
 `problem` validates a call, `planner` picks a kernel from `kernels`.
 """
 
-from opreg.ops.cat.planner import plan
+from opreg.operators.cat.planner import plan
 
 __all__ = ["plan"]

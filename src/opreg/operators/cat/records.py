@@ -1,0 +1,69 @@
+"""Hand the inputs' records to a kernel: as arguments if they are few, or else in a table."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import torch
+
+from opreg.core.compiler import TRITON_TYPES
+from opreg.core.plan import OUT, TABLE, Launch, Plan, PointerTable
+from opreg.operators.cat.problem import Cat
+
+MAX_SLOTS = 8
+
+# Starts, kinds, and then byte strides dim by dim; each has a value for every input.
+Columns = list[Sequence[int]]
+
+
+def slots_for(count: int) -> int:
+    """How many records travel as arguments; 0 for a table. Each spare one costs both sides time."""
+    return 2 if count <= 2 else 4 if count <= 4 else MAX_SLOTS if count <= MAX_SLOTS else 0
+
+
+def kinds_of(traits: list[Any]) -> tuple[list[Any], list[int]]:
+    """The distinct traits, in an order that is not the inputs', and each input's index there."""
+    distinct = sorted(set(traits), key=str)
+    return distinct, list(map(distinct.index, traits))
+
+
+@cache
+def triton_types(*dtypes: torch.dtype) -> tuple[Any, ...]:
+    return tuple(TRITON_TYPES[dtype] for dtype in dtypes)
+
+
+def plan_with_records(
+    cat: Cat,
+    shape_class: str,
+    size: int,
+    columns: Columns,
+    kernel: Any,
+    programs: int,
+    word: torch.dtype,
+    scalars: tuple[Any, ...],
+    constants: dict[str, Any],
+    wide: bool,
+) -> Plan:
+    """Put the records in front of a kernel's own arguments. It writes `word`s."""
+    count = len(cat.inputs)
+    slots = slots_for(count)
+    constants["AXIS"], constants["TABLE"] = cat.axis, not slots
+    if slots:
+        # Spare slots start past every lane, so that none owns a place.
+        spare = (2**63 - 1 if wide else 2**31 - 1,) * (slots - count)
+        sources = (*cat.positions, *(OUT,) * (slots - count))
+        scalars = (count, tuple([(*column, *spare) for column in columns]), *scalars)
+        launch = Launch(
+            kernel, programs, (sources, OUT), (torch.int8, word), scalars, constants, wide
+        )
+        return Plan(cat.result, (launch,), shape_class, size)
+    scalars = (count, 0, *scalars)
+    launch = Launch(kernel, programs, (TABLE, OUT), (torch.int64, word), scalars, constants, wide)
+    words = array("q" if wide else "i", chain.from_iterable(columns))
+    return Plan(
+        cat.result, (launch,), shape_class, size, PointerTable(cat.positions, words.tobytes())
+    )

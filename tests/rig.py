@@ -1,5 +1,6 @@
 """Run a call natively and patched, on one back end, and compare."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -96,7 +97,8 @@ def assert_identical(result, expected):
     assert torch.equal(bits(result), bits(expected))
 
 
-def python(source, **options):
+def python(source, cwd=None, environment=None):
     """Run a script in a fresh process."""
     command = [sys.executable, "-c", textwrap.dedent(source)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    env = os.environ | (environment or {})
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd, env=env)

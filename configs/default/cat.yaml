@@ -22,7 +22,7 @@ ops:
         - {TILE_BYTES: [8192, 16384], TILE_ROWS: [64, 128], num_warps: [4, 8]}
         - {TILE_BYTES: 32768, TILE_ROWS: [64, 128], num_warps: [8, 16]}
     transposed_unaligned:
-      config: {TILE_BYTES: 8192, TILE_ROWS: 32, num_warps: 4}
+      config: {TILE_BYTES: 8192, TILE_ROWS: 64, num_warps: 4}
       candidates:
         - {TILE_BYTES: [8192, 16384], TILE_ROWS: [16, 32, 64], num_warps: [4, 8]}
         - {TILE_BYTES: 32768, TILE_ROWS: [32, 64], num_warps: [8, 16]}

@@ -5,7 +5,7 @@ from opreg.direct.gather import gather
 from opreg.direct.moe_sum import moe_sum
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
-from opreg.tuning.document import ConfigError
+from opreg.settings.document import ConfigError
 
 __version__ = "0.1.0"
 

@@ -19,7 +19,7 @@ from opreg.runtime.profile import Profile, profile_for
 def tune(ops: list[str] | None, output: Path, configs: Path | None) -> int:
     """Measure the candidate configs and the crossover against native, and write a tuned file."""
     profile, device, workloads = _set_up(ops, configs)
-    from opreg.tuning.tune import tune as search  # imports Triton
+    from opreg.tune.tune import tune as search  # imports Triton
 
     search(profile, workloads, Clock(device), output, partial(print, flush=True))
     print(f"Wrote {output}. Use it with opreg.enable(configs={str(output)!r}).")

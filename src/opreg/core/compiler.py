@@ -6,17 +6,18 @@ kernels, and it spends about 15 µs a call working that out. Here a `Launch` fix
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.build import compile_module_from_src
 
 from opreg.core.device import TRITON_LOCK, Launcher
-from opreg.core.plan import Launch
+from opreg.core.plan import Launch, Pointers, Scalars
 
 TRITON_TYPES = {
     torch.bool: tl.uint8,
@@ -73,33 +74,40 @@ def _pointer_types(positions: Any, dtype: torch.dtype) -> Any:
 def standard_launcher(
     launch: Launch, compiled: Any, stream_of: Callable[[int], int], index: int
 ) -> Launcher:
-    """Launch through the compiled kernel's own entry point, on any Triton and GPU."""
+    """Launch through the compiled kernel's own entry point, on any GPU."""
     constexprs = tuple(split_constants(launch)[0].values())
     compiled[1, 1, 1]  # loads the binary, so that a kernel which does not fit fails now
 
-    def run(programs: int, pointers: Sequence[Any], scalars: Sequence[Any]) -> None:
-        compiled[programs, 1, 1](*pointers, *scalars, *constexprs, stream=stream_of(index))
+    def run(programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]) -> None:
+        arguments = (*map_leaves(addresses.__getitem__, pointers), *scalars, *constexprs)
+        compiled[programs, 1, 1](*arguments, stream=stream_of(index))
 
     return run
 
 
-def cuda_launcher(
-    launch: Launch, compiled: Any, stream_of: Callable[[int], int], index: int
-) -> Launcher:
-    """Call the C entry point directly where its argument list is known: Triton 3.6 on CUDA."""
-    if not triton.__version__.startswith("3.6."):
-        return standard_launcher(launch, compiled, stream_of, index)
-    stub = compiled.run
-    if stub.global_scratch_size or stub.profile_scratch_size:
-        return standard_launcher(launch, compiled, stream_of, index)
-    constexprs = tuple(split_constants(launch)[0].values())
-    flags = (stub.launch_cooperative_grid, stub.launch_pdl)
-    scratch, hooks = (None, None), (None, None, None)
-    head = (compiled.function, *flags, *scratch, compiled.packed_metadata, *hooks)
-    entry = stub.launch
+class LoadedKernel(NamedTuple):
+    function: int
+    threads: int
+    shared_bytes: int
+    ptx: str
 
-    def run(programs: int, pointers: Sequence[Any], scalars: Sequence[Any]) -> None:
-        entry(programs, 1, 1, stream_of(index), *head, *pointers, *scalars, *constexprs)
 
-    run.compiled = compiled  # type: ignore[attr-defined]  # owns the loaded binary
-    return run
+def load_plain_cuda(compiled: Any) -> LoadedKernel | None:
+    """Load the binary, unless its launch needs clusters, scratch memory or special attributes."""
+    metadata = compiled.metadata
+    special = (
+        "global_scratch_size",
+        "profile_scratch_size",
+        "launch_cooperative_grid",
+        "launch_pdl",
+    )
+    if metadata.num_ctas != 1 or any(getattr(metadata, name) for name in special):
+        return None
+    compiled[1, 1, 1]
+    threads = metadata.num_warps * metadata.target.warp_size
+    return LoadedKernel(compiled.function, threads, metadata.shared, compiled.asm["ptx"])
+
+
+def build_extension(source: str, name: str) -> Any:
+    """Build a C module as Triton builds its launchers: with its compiler, and into its cache."""
+    return compile_module_from_src(source, name)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from opreg.core.plan import Launch, Plan
+from opreg.core.describe import Describer, describe
+from opreg.core.plan import Launch, Plan, Pointers, Scalars
 
-# Called with the number of programs, the pointers as addresses, and the scalars.
-Launcher = Callable[[int, Sequence[Any], Sequence[Any]], None]
+# Called with a launch's programs, pointers and scalars, and the addresses of the call's tensors.
+Launcher = Callable[[int, Pointers, Scalars, list[int]], None]
 
 # The interpreter patches `triton.language` for the whole process, so it cannot run beside another
 # interpreted launch, nor beside a compile.
@@ -29,6 +30,7 @@ class Device(ABC):
         self.device = device
         self.name = name
         self.cores = cores
+        self.describe: Describer = describe
         self.variants: dict[tuple[Any, ...], Launcher | str] = {}
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opreg.core import compiler, torch_private
+from opreg.core import compiler, fastcall, torch_private
 from opreg.core.device import Device, Launcher
 from opreg.core.plan import Launch
 from opreg.core.precompile import precompile
@@ -25,6 +25,7 @@ class GpuDevice(Device):
 
     def load(self, launch: Launch) -> Launcher:
         compiled = compiler.compile_launch(launch, compiler.current_target())
+        self.describe = fastcall.module().describe
         return self._make_launcher(launch, compiled, self._stream_of, self._index)
 
     def prepare(self, launches: Iterable[Launch]) -> None:

@@ -6,7 +6,7 @@ the language for one launch at a time, and mends what the interpreter gets wrong
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from opreg.core.compiler import TRITON_TYPES, map_leaves, split_constants
 from opreg.core.device import TRITON_LOCK, Device, Launcher
-from opreg.core.plan import Decline, Launch, Plan
+from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
 
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
 
@@ -53,14 +53,14 @@ class SimulatedDevice(Device):
 
 
 def _interpret(
-    launch: Launch, programs: int, pointers: Sequence[Any], scalars: Sequence[Any]
+    launch: Launch, programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]
 ) -> None:
     integer = (tl.int64, np.int64) if launch.wide else (tl.int32, np.int32)
     arguments = [
         map_leaves(partial(_scalar, tl.pointer_type(TRITON_TYPES[dtype]), np.uint64), address)
-        for address, dtype in zip(pointers, launch.dtypes)
+        for address, dtype in zip(map_leaves(addresses.__getitem__, pointers), launch.dtypes)
     ]
-    arguments += map_leaves(partial(_scalar, *integer), tuple(scalars))
+    arguments += map_leaves(partial(_scalar, *integer), scalars)
     constexprs, _ = split_constants(launch)
     with TRITON_LOCK, _interpreted_language(), np.errstate(all="ignore"):
         _builder.set_grid_dim(programs, 1, 1)

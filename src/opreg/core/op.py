@@ -69,7 +69,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         settings: each config key, with the values that it may take.
         overloads: the aten overloads to patch; none for an op that is only called directly.
         aliases: other names for the op in `include` and `exclude`.
-        triage: sees a long list of tensors before any is described, and may raise `Decline`.
+        triage: for an op whose first argument is a list of tensors; sees a long one before any
+            is described, and may raise `Decline`.
     """
     return lambda plan: Op(name, plan, **declaration)
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 Config = Mapping[str, Any]
+Pointers = tuple[int | tuple[int, ...], ...]
+Scalars = tuple[Any, ...]  # integers, or tuples of them
 
 # A launch names its pointers by position among the call's tensors; these two count from the end.
 OUT = -1
@@ -20,18 +22,13 @@ INT32_LIMIT = 2**31 - 2**24
 
 
 class TensorSpec(NamedTuple):
-    """All that a planner may know of a tensor. It is also the plan cache's key."""
+    """All that a planner may know of a tensor. The plan cache's key holds the same."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     misalignment: int = 0  # bytes past a 16-byte boundary
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> TensorSpec:
-        misalignment = tensor.data_ptr() % 16
-        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment)
 
     @property
     def numel(self) -> int:
@@ -49,9 +46,9 @@ class Launch(NamedTuple):
 
     kernel: Any
     programs: int
-    pointers: tuple[int | tuple[int, ...], ...]
+    pointers: Pointers
     dtypes: tuple[torch.dtype, ...]  # what each pointer points to
-    scalars: tuple[Any, ...]  # integers, or tuples of them
+    scalars: Scalars
     constants: dict[str, Any]  # constexprs and launch options, in a fixed order for a kernel
     wide: bool  # scalars are int64, not int32
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import or_
@@ -75,3 +76,8 @@ def is_transforming() -> bool:
 def cuda_shortcuts() -> tuple[Callable[..., torch.Tensor], Callable[[], int], Callable[[int], int]]:
     """What Inductor uses to allocate, and to get the current device and a raw stream."""
     return _C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+def c_interface() -> tuple[ctypes.CDLL, str]:
+    """The library with PyTorch's C interface, and the attribute with a tensor's `TensorImpl*`."""
+    return ctypes.CDLL(_C.__file__), "_cdata"

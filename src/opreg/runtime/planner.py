@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
+from opreg.core.describe import Describer, describe
 from opreg.core.device import CompileError
 from opreg.core.op import Op, Target
 from opreg.core.plan import Decline, TensorSpec
@@ -28,8 +29,10 @@ class Planner:
         self.backend = backend
         self.force = force
         self.target = cache(target)
-        self.steps: dict[tuple[Any, ...], Step] = {}
-        self._arrivals: deque[tuple[tuple[Any, ...], int]] = deque()
+        self.triage = None if force else op.triage
+        self.describe: Describer = describe
+        self.steps: dict[Hashable, Step] = {}
+        self._arrivals: deque[tuple[Hashable, int]] = deque()
         self._weight = 0
         self._lock = threading.Lock()
         self._warned = False
@@ -73,9 +76,10 @@ class Planner:
         else:
             reason, config = "the result is empty: nothing to launch", None
         runner = Runner(plan, target.device, tensors if "out" in kwargs else ())
+        self.describe = target.device.describe
         return Step(runner.run, reason, plan.shape_class, config)
 
-    def remember(self, key: tuple[Any, ...], step: Step, tensors: int) -> None:
+    def remember(self, key: Hashable, step: Step, tensors: int) -> None:
         """Cache a step, dropping the oldest: planning one again costs microseconds."""
         with self._lock:
             if key in self.steps:

@@ -15,9 +15,9 @@ from opreg.core.plan import Decline
 from opreg.runtime.detect import known_backends
 from opreg.runtime.planner import Planner
 from opreg.runtime.registry import ops_of, portable_ops
-from opreg.tuning.document import ConfigError
-from opreg.tuning.files import ConfigFile, load_file, yaml_files
-from opreg.tuning.layers import cards_last, entries_for, shipped_folder
+from opreg.settings.document import ConfigError
+from opreg.settings.files import ConfigFile, load_file, yaml_files
+from opreg.settings.layers import cards_last, entries_for, shipped_folder
 
 
 class Profile:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opreg.core.describe import describe, specs_of
 from opreg.core.plan import Decline, Resize, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
 from opreg.runtime import report
@@ -15,10 +16,6 @@ from opreg.runtime.planner import Planner
 from opreg.runtime.step import Step
 
 LONG_LIST = 8
-
-# `data_ptr` gives a copy-on-write tensor its own copy. Torch 2.11 has nothing else.
-_address_of = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
-_has_names = getattr(Tensor, "has_names", None)  # later versions have no named tensors
 
 _ORDINARY_DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -39,11 +36,13 @@ class Router:
     def route(self, *args: Any, **kwargs: Any) -> Tensor:
         planner = self.planner
         addresses: list[int] = []
+        values = (*args, *kwargs.values()) if kwargs else args
         try:
+            if planner.triage is not None and len(args[0]) > LONG_LIST:
+                planner.triage(planner.target(args[0][0].device), args[0])
+            key = planner.describe(values, addresses) or describe(values, addresses)
             if kwargs:
-                key = (*_describe((*args, *kwargs.values()), addresses, planner), *kwargs)
-            else:
-                key = _describe(args, addresses, planner)
+                key = (key, *kwargs)
             step = planner.steps.get(key) or self._plan(planner, key, args, kwargs)
             if step.run is not None:
                 result = step.run(addresses, kwargs.get("out"))
@@ -61,49 +60,17 @@ class Router:
         return self.native(*args, **kwargs)
 
     def _plan(
-        self, planner: Planner, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]
+        self, planner: Planner, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Step:
         tensors: list[TensorSpec] = []
-        specs = _specs((*args, *kwargs.values()), key, tensors)
-        named = dict(zip(kwargs, specs[len(args) :])) if kwargs else {}
-        step = planner.plan(tensors, specs[: len(args)], named)
-        dtypes = {tensor.dtype for tensor in tensors}
-        if step.run is not None and not dtypes <= self._native_dtypes:
-            # Support for fp8 and its like varies by op, device and version. Where PyTorch has
-            # none, this raises its error.
-            self.native(*args, **kwargs)
-            self._native_dtypes |= dtypes
+        specs = specs_of(args, tensors)
+        named = dict(zip(kwargs, specs_of(kwargs.values(), tensors))) if kwargs else kwargs
+        step = planner.plan(tensors, specs, named)
+        for tensor in tensors:
+            if tensor.dtype not in self._native_dtypes and step.run is not None:
+                # Support for fp8 and its like varies by op, device and version. Where PyTorch has
+                # none, this raises its error.
+                self.native(*args, **kwargs)
+                self._native_dtypes.add(tensor.dtype)
         planner.remember(key, step, len(tensors))
         return step
-
-
-def _describe(values: Sequence[Any], addresses: list[int], planner: Planner) -> tuple[Any, ...]:
-    """The values' part of a cache key, with a bare tuple for each `TensorSpec`: it costs less."""
-    key: list[Any] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            if _has_names is not None and _has_names(value):
-                raise Decline("a tensor has named dims")
-            address = _address_of(value)
-            addresses.append(address)
-            key.append((value.shape, value.stride(), value.dtype, value.device, address & 15))
-        elif type(value) is list:
-            if len(value) > LONG_LIST and planner.op.triage and not planner.force:
-                planner.op.triage(planner.target(value[0].device), value)
-            key.append(_describe(value, addresses, planner))
-        else:
-            key.append(value)
-    return tuple(key)
-
-
-def _specs(values: Sequence[Any], key: Sequence[Any], tensors: list[TensorSpec]) -> list[Any]:
-    """The values as a planner sees them, from their description."""
-    specs = []
-    for value, described in zip(values, key):
-        if isinstance(value, Tensor):
-            described = tuple.__new__(TensorSpec, described)
-            tensors.append(described)
-        elif type(value) is list:
-            described = _specs(value, described, tensors)
-        specs.append(described)
-    return specs

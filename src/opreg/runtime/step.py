@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -33,7 +31,7 @@ class Runner:
         self.table = plan.table
         self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
         self.launches = [
-            (device.launcher(launch), launch.programs, _picker(launch.pointers), launch.scalars)
+            (device.launcher(launch), launch.programs, launch.pointers, launch.scalars)
             for launch in plan.launches
         ]
 
@@ -51,8 +49,8 @@ class Runner:
         if self.table is not None:
             table = self._upload(self.table, addresses)
             addresses.insert(TABLE + 1, table.data_ptr())
-        for launcher, programs, pick, scalars in self.launches:
-            launcher(programs, pick(addresses), scalars)
+        for launcher, programs, pointers, scalars in self.launches:
+            launcher(programs, pointers, scalars, addresses)
         return out
 
     def _refuse_overlap(self, addresses: list[int]) -> None:
@@ -69,15 +67,3 @@ class Runner:
         # From pageable memory the driver copies the bytes into the stream before it returns,
         # which also reaches the device sooner than a transfer from pinned memory.
         return host.to(self.device.device, non_blocking=True)
-
-
-@lru_cache(maxsize=1024)
-def _picker(pointers: tuple[Any, ...]) -> Callable[[list[int]], Sequence[Any]]:
-    """A function from a call's addresses to a kernel's pointer arguments."""
-    if len(pointers) > 1 and tuple not in map(type, pointers):
-        return itemgetter(*pointers)
-    getters = [_picker(p) if type(p) is tuple else itemgetter(p) for p in pointers]
-    if len(getters) == 2:
-        first, second = getters
-        return lambda addresses: (first(addresses), second(addresses))
-    return lambda addresses: tuple([get(addresses) for get in getters])

@@ -15,7 +15,7 @@ def _probe() -> Evidence:
 
 
 def _open(device: torch.device) -> Device:
-    from opreg.core.compiler import cuda_launcher
+    from opreg.core.fastcall import cuda_launcher
     from opreg.core.gpu import GpuDevice
 
     return GpuDevice(device, cuda_launcher)

@@ -31,7 +31,8 @@ def _select(slots: tl.tuple, input: tl.tensor) -> tl.tensor:
 @triton.jit
 def _address(records: tl.tuple, input: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     if TABLE:
-        return tl.load(records[0] + input).to(tl.pointer_type(tl.int8))
+        address = tl.load(records[0] + input, eviction_policy="evict_last")
+        return address.to(tl.pointer_type(tl.int8))
     else:
         return _select(records[0], input)
 
@@ -42,29 +43,41 @@ def _field(
 ) -> tl.tensor:
     sources, count, columns = records
     if TABLE:
-        return tl.load((sources + count).to(tl.pointer_type(count.dtype)) + FIELD * count + input)
+        column = (sources + count).to(tl.pointer_type(count.dtype)) + FIELD * count
+        return tl.load(column + input, eviction_policy="evict_last")
     else:
         return _select(columns[FIELD], input)
 
 
 @triton.jit
-def _owner(
-    records: tl.tuple, place: tl.tensor, first: tl.tensor, last: tl.tensor, TABLE: tl.constexpr
-) -> tl.tensor:
-    """Which of the inputs from `first` to `last` holds `place` along the joined dim."""
+def _owner(records: tl.tuple, place: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """The input that holds one `place` along the joined dim."""
+    input = place * 0
     if TABLE:
-        input = first + place * 0
-        left = last - first + 1
+        # Each step waits for a load, so it cuts the range in 32 and not in two.
+        count = records[1]
+        left = count
         while left > 1:
-            half = left >> 1
-            is_past = _field(records, input + half, START, TABLE) <= place
-            input = tl.where(is_past, input + half, input)
-            left -= half
+            left = (left + 31) >> 5
+            probes = input + left * tl.arange(0, 32)
+            starts = _field(records, tl.minimum(probes, count - 1), START, TABLE)
+            input += left * (tl.sum(((probes < count) & (starts <= place)).to(tl.int32)) - 1)
     else:
         starts = records[2][START]
-        input = place * 0
         for slot in tl.static_range(1, len(starts)):
             input += (starts[slot] <= place).to(input.dtype)
+    return input
+
+
+@triton.jit
+def _bisect(records: tl.tuple, places: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """The input from `first` to `last` that holds each lane's place. Only for a table."""
+    input = first + places * 0
+    left = last - first + 1
+    while left > 1:
+        half = left >> 1
+        input = tl.where(_field(records, input + half, START, True) <= places, input + half, input)
+        left -= half
     return input
 
 
@@ -86,6 +99,21 @@ def _source(
 
 
 @triton.jit
+def _between(records: tl.tuple, low: tl.tensor, high: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
+    """The inputs that hold places `low` and `high`. Usually one input holds both."""
+    first = _owner(records, low, TABLE)
+    if TABLE:
+        last = tl.minimum(first + 1, records[1] - 1)
+        if _field(records, last, START, TABLE) <= high:
+            last = _owner(records, high, TABLE)
+        else:
+            last = first
+    else:
+        last = _owner(records, high, TABLE)
+    return first, last
+
+
+@triton.jit
 def _owners(
     records: tl.tuple, low: tl.tuple, high: tl.tuple, AXIS: tl.constexpr, TABLE: tl.constexpr
 ) -> tl.tuple:
@@ -96,8 +124,7 @@ def _owners(
     for d in tl.static_range(AXIS + 1, len(low)):
         within_a_row &= low[d] == high[d]
     if within_a_row:
-        first = _owner(records, low[AXIS], first, last, TABLE)
-        last = _owner(records, high[AXIS], first, last, TABLE)
+        first, last = _between(records, low[AXIS], high[AXIS], TABLE)
     return first, last
 
 
@@ -112,7 +139,7 @@ def _trace(
     TABLE: tl.constexpr,
 ) -> tl.tuple:
     """Each lane's source address and kind, among `INPUTS` inputs from `first`; 0 is any number."""
-    owner = _owner(records, coordinates[AXIS], first, last, TABLE) if INPUTS == 0 else first
+    owner = _bisect(records, coordinates[AXIS], first, last) if INPUTS == 0 else first
     if not TABLE and INPUTS > 1:
         owner = tl.full((), 0, tl.int32)  # trying every slot lets the compiler resolve each
     source = _source(records, owner, coordinates, AXIS, TABLE)
@@ -214,11 +241,11 @@ def cat_tiles(
     EXTENT: tl.constexpr = COLUMNS if AXIS == 0 else ROWS if AXIS == ROW else 1
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     zero = count * 0
-    result = _aligned(out + dot(corner, out_strides), row * out_strides[ROW] + column, STORE_ALIGN)
+    out += dot(corner, out_strides)
 
-    first = _owner(records, corner[AXIS], zero, count - 1, TABLE)
     end = tl.minimum(corner[AXIS] + EXTENT, sizes[AXIS])
-    for input in range(first, _owner(records, end - 1, zero, count - 1, TABLE) + 1):
+    first, last = _between(records, corner[AXIS], end - 1, TABLE)
+    for input in range(first, last + 1):
         following = _field(records, tl.minimum(input + 1, count - 1), START, TABLE)
         low = _field(records, input, START, TABLE) - corner[AXIS]
         high = tl.where(input + 1 < count, following, end) - corner[AXIS]
@@ -230,13 +257,15 @@ def cat_tiles(
             if (kind == k) | (len(DTYPES) == 1):
                 typed = source.to(tl.pointer_type(DTYPES[k]))
                 itemsize = DTYPES[k].primitive_bitwidth // 8
-                offset = column * (_field(records, input, STRIDES, TABLE) // itemsize)
+                across = _field(records, input, STRIDES, TABLE) // itemsize
                 mask = _within(column, left, right, 1)
                 if TRANSPOSED[k]:
                     mask &= _within(row, top, bottom, LOAD_ALIGN)
-                    value = tl.load(_aligned(typed, offset + row, LOAD_ALIGN), mask)
+                    value = tl.load(_aligned(typed, column * across + row, LOAD_ALIGN), mask)
                 else:
-                    offset += row * (_field(records, input, STRIDES + ROW, TABLE) // itemsize)
-                    value = tl.load(typed + offset, mask & _within(row, top, bottom, 1))
+                    down = _field(records, input, STRIDES + ROW, TABLE) // itemsize
+                    mask &= _within(row, top, bottom, 1)
+                    value = tl.load(typed + (column * across + row * down), mask)
                 mask = _within(row, top, bottom, 1) & _within(column, left, right, STORE_ALIGN)
+                result = _aligned(out, row * out_strides[ROW] + column, STORE_ALIGN)
                 tl.store(result, convert(value, out.dtype.element_ty), mask)

@@ -90,7 +90,12 @@ def _extents(cat: Cat) -> list[int]:
 
 def _flat(cat: Cat, target: Target) -> Plan:
     result, inputs, lengths, count = cat.result, cat.inputs, cat.lengths, len(cat.inputs)
-    sizes, strides = map(list, zip(*cat.dims))
+    dims, outer = cat.dims, cat.axis + 1
+    if len(dims) > outer + 1 and cat.axis == 0 and dims[0][0] * result.dtype.itemsize % 128 == 0:
+        # L2 gathers scattered writes of whole rows, but nothing can gather scattered reads.
+        longest = lengths.index(max(lengths))
+        dims = dims[:outer] + sorted(dims[outer:], key=lambda dim: dim[1][longest])
+    sizes, strides = map(list, zip(*dims))
     itemsize = result.dtype.itemsize
     itemsizes = [t.dtype.itemsize for t in inputs] if cat.converts else [itemsize] * count
     vec = VECTOR_BYTES // max(itemsize, *itemsizes)

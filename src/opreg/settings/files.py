@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.core.plan import Config
-from opreg.tuning.document import ConfigError, read_document
+from opreg.settings.document import ConfigError, read_document
 
 VERSION = 1
 MAX_CANDIDATES = 256

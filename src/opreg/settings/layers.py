@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opreg.core.op import Entry, Op
-from opreg.tuning.files import ConfigFile
+from opreg.settings.files import ConfigFile
 
 
 def shipped_folder() -> Path:

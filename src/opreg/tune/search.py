@@ -13,9 +13,10 @@ import torch
 
 from opreg.bench.case import Case
 from opreg.bench.clock import Clock
+from opreg.core.describe import specs_of
 from opreg.core.device import CompileError
 from opreg.core.op import Entry, Op, Target
-from opreg.core.plan import Config, Launch, Plan, TensorSpec
+from opreg.core.plan import Config, Launch, Plan
 from opreg.runtime.planner import Planner
 from opreg.runtime.router import Router
 
@@ -98,7 +99,7 @@ class Search:
         return self.entries | {shape_class: entry}
 
     def _plan(self, args: Sequence[Any], entries: dict[str, Entry]) -> Plan:
-        return self.op.plan(Target(self.device, entries), *map(_spec, args))
+        return self.op.plan(Target(self.device, entries), *specs_of(args, []))
 
     def _router(self, case: Case, entries: dict[str, Entry], force: bool) -> Router:
         planner = Planner(self.op, "tuning", force, lambda _: Target(self.device, entries))
@@ -119,12 +120,6 @@ class Search:
         """What a call adds to a program: the host's time or the device's, whichever is longer."""
         device_time = self.clock.device_time(call, repeats=5)
         return max(device_time, min(self.clock.wall_time([call] * 20) for _ in range(3)))
-
-
-def _spec(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_spec(item) for item in value]
-    return TensorSpec.of(value) if isinstance(value, torch.Tensor) else value
 
 
 def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:

@@ -16,9 +16,9 @@ from opreg.bench.case import Workloads
 from opreg.bench.clock import Clock
 from opreg.core.op import Entry
 from opreg.runtime.profile import Profile, user_files
-from opreg.tuning.document import ConfigError
-from opreg.tuning.files import VERSION
-from opreg.tuning.search import LADDER, TUNING_SIZE, Search
+from opreg.settings.document import ConfigError
+from opreg.settings.files import VERSION
+from opreg.tune.search import LADDER, TUNING_SIZE, Search
 
 
 def tune(

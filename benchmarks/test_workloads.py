@@ -1,0 +1,41 @@
+"""The cases of `opreg bench` under pytest-benchmark: `pytest benchmarks`.
+
+pytest-benchmark reports wall time, synchronize included. Device time and the floor's bytes go
+into each result's `extra_info`, which `--benchmark-json` saves.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+from opreg.bench.case import all_workloads
+from opreg.bench.clock import Clock
+from opreg.bench.peers import PEERS
+from opreg.runtime.detect import detect
+
+CASES = [case for each in all_workloads().values() for case in (*each.benchmarks, *each.small)]
+
+
+@pytest.fixture(scope="module")
+def clock():
+    if detect() is None:
+        pytest.skip("needs an accelerator")
+    return Clock(torch.device(detect().device_type, 0))
+
+
+@pytest.mark.parametrize("peer", ["opreg", "eager", "compile", "flaggems"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op} {case.name}")
+def test_workload(benchmark, clock, case, peer):
+    if peer == "flaggems":
+        pytest.importorskip("flag_gems")
+    args = case.arguments(clock.device)
+    expected = case.function(*args)
+    benchmark.group = f"{case.op} {case.name}"
+    benchmark.extra_info["floor_bytes"] = case.bytes_read(*args) + expected.nbytes
+    with PEERS[peer](case) as function:
+        call = partial(function, *args)
+        result = call()
+        benchmark.extra_info["device_us"] = clock.device_time(call)
+        benchmark.pedantic(clock.wall_time, ([call],), rounds=30)
+    torch.testing.assert_close(result, expected)

@@ -1,0 +1,47 @@
+"""A call's metadata: as a cache key, and as a planner's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from opreg.core.plan import Decline, TensorSpec
+
+# Appends each tensor's address to the list. A faster one may give up, with `None`.
+Describer = Callable[[tuple[Any, ...], list[int]], Hashable | None]
+
+has_names = getattr(Tensor, "has_names", None)  # torch 2.13 has no named tensors
+# `data_ptr` gives a copy-on-write tensor its own copy. Torch 2.11 has nothing else.
+_address_of = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+
+
+def describe(values: Iterable[Any], addresses: list[int]) -> Hashable:
+    """A key that is equal for two calls only if `specs_of` is."""
+    key: list[Any] = []
+    for value in values:
+        if type(value) is list:
+            key.append(describe(value, addresses))
+        elif type(value) is int or not isinstance(value, Tensor):
+            key += (type(value), value)
+        elif has_names is not None and has_names(value):
+            raise Decline("a tensor has named dims")
+        else:
+            addresses.append(address := _address_of(value))
+            key += (value.shape, value.stride(), value.dtype, value.device, address & 15)
+    return tuple(key)
+
+
+def specs_of(values: Iterable[Any], found: list[TensorSpec]) -> list[Any]:
+    """The values with a `TensorSpec` for each tensor, which is also appended to `found`."""
+    specs = []
+    for value in values:
+        if type(value) is list:
+            value = specs_of(value, found)
+        elif type(value) is not int and isinstance(value, Tensor):
+            shape, misalignment = value.shape, _address_of(value) & 15
+            value = TensorSpec(shape, value.stride(), value.dtype, value.device, misalignment)
+            found.append(value)
+        specs.append(value)
+    return specs

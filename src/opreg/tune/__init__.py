@@ -1,0 +1,1 @@
+"""The offline search that writes config files. Only the command line imports it."""

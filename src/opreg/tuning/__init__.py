@@ -1,1 +1,0 @@
-"""Config files: reading and layering them, and the search that writes them."""

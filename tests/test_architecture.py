@@ -1,0 +1,48 @@
+"""The rules of `docs/architecture.md`."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import opreg
+
+PACKAGE = Path(opreg.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+LAYERS = ["core", "operators", "backends", "settings", "runtime", "direct", "bench", "tune", "cli"]
+
+
+def files_with(pattern):
+    return {path.as_posix() for path, text in SOURCES.items() if re.search(pattern, text)}
+
+
+def test_imports_point_one_way():
+    for path, text in SOURCES.items():
+        if len(path.parts) > 1:
+            for imported in re.findall(r"from opreg\.(\w+)", text):
+                assert LAYERS.index(imported) <= LAYERS.index(path.parts[0]), (path, imported)
+
+
+def test_no_back_end_imports_another_and_no_op_names_one():
+    for path, text in SOURCES.items():
+        if path.parts[0] == "backends":
+            assert set(re.findall(r"opreg\.backends\.(\w+)", text)) <= {path.parts[1]}, path
+        if path.parts[0] == "operators":
+            assert not re.search(r"(?i)nvidia|cuda|ascend|cambricon|\bamd\b", text), path
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"torch\._[A-Za-z]|\._destroy", "core/torch_private.py"),
+        (r"triton\.(compiler|backends|runtime\.(build|driver))", "core/compiler.py"),
+        (r"triton\.runtime import|triton\.runtime\.jit", "core/interpreter.py"),
+        (r'Library\("aten"', "runtime/patch.py"),
+    ],
+)
+def test_private_apis_have_one_home(pattern, home):
+    assert files_with(pattern) == {home}
+
+
+def test_no_subpackage_hides_a_public_name():
+    assert not set(opreg.__all__) & {path.parts[0].removesuffix(".py") for path in SOURCES}

@@ -1,0 +1,84 @@
+"""The commands, and the arithmetic behind the benchmark's verdicts."""
+
+import pytest
+import torch
+from rig import CARD
+
+from opreg.bench.case import all_workloads, sector_bytes
+from opreg.bench.peers import PEERS
+from opreg.bench.run import verdict
+from opreg.bench.workloads import gather
+from opreg.cli import main
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("| triton |") == printed.count("equals native") == 4
+
+
+def test_info(capsys, config_file):
+    assert main(["info", "--backend", "nvidia", "--configs", str(config_file({}))]) == 0
+    printed = capsys.readouterr().out
+    for expected in (
+        "Vendor: ",
+        "CUDA",
+        torch.__version__,
+        "aten::cat.out",
+        "h100.yaml",
+        "tuned.yaml",
+    ):
+        assert expected in printed
+
+
+def test_an_error_is_one_line(capsys, config_file):
+    assert main(["demo", "--configs", str(config_file({"gahter": {}}))]) == 1
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.skipif(CARD is not None, reason="there is an accelerator")
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_measuring_needs_a_card(capsys, command):
+    assert main([command]) == 1
+    assert "no accelerator" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench(capsys):
+    assert main(["bench", "--peers", "opreg", "eager", "--match", "top-2 4"]) == 0
+    printed = capsys.readouterr().out
+    assert "top-2 4096x4096" in printed
+    assert "failed" not in printed
+
+
+@pytest.mark.parametrize("name", all_workloads())
+def test_the_benchmarked_function_is_ours(one_rig, name):
+    for case in all_workloads()[name].small:
+        args = case.arguments(one_rig.device)
+        expected = case.function(*args)
+        with one_rig.use(), PEERS["opreg"](case) as function:
+            torch.testing.assert_close(one_rig.run(lambda args=args: function(*args)), expected)
+
+
+def test_the_floor_counts_each_touched_sector_once():
+    x = torch.zeros(4, 64)
+    assert sector_bytes(x[:, :9]) == 4 * 64
+    assert sector_bytes(x[:1, :8].expand(100, 8)) == 32
+    index = torch.tensor([[0, 7, 7, 63]] * 4)
+    assert gather.at_random((4, 64), 1).bytes_read(x, 1, index) == index.nbytes + 4 * 64
+
+
+@pytest.mark.parametrize(
+    ("dim", "ours", "eager", "expected"),
+    [
+        (1, 117, 200, "met"),
+        (1, 119, 200, "MISSED 1.15 × floor"),
+        (1, 110, 100, "MISSED level with best peer"),
+        (0, 250, 301, "met"),
+        (0, 250, 299, "MISSED 1.2 × best peer"),
+        (0, 115, 116, "met"),
+    ],
+)
+def test_verdicts(dim, ours, eager, expected):
+    results = {"opreg": {"time": ours}, "eager": {"time": eager}, "flaggems": {"error": "failed"}}
+    assert verdict(gather.at_random((8, 8), dim), 100, results) == expected

@@ -1,0 +1,76 @@
+"""What opreg assumes of PyTorch's and Triton's private parts."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from rig import assert_identical
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opreg
+from opreg.core import compiler, torch_private
+from opreg.core.gpu import GpuDevice
+from opreg.core.op import Target
+from opreg.runtime import scopes
+from opreg.runtime.planner import Planner
+from opreg.runtime.router import Router
+
+
+def test_composites_are_told_apart():
+    assert torch_private.is_composite("vstack")
+    assert not torch_private.is_composite("cat.out")
+
+
+def test_only_plain_calls_bypass_the_dispatcher(one_rig):
+    plain, x = torch_private.can_bypass_dispatcher, one_rig.random(2, 2, dtype=torch.cfloat)
+    assert plain([x, torch.nn.Parameter(x)])
+    with torch.inference_mode(), torch.autocast(one_rig.device):
+        assert plain([x.clone()])
+    for unusual in (x.conj(), x.conj().imag, x.to_sparse(), x.to("meta"), 1.0):
+        assert not plain([x, unusual])
+    with TorchDispatchMode():
+        assert not plain([x])
+    seen = []
+    torch.vmap(lambda row: seen.append((plain([x]), torch_private.is_transforming())) or row)(x)
+    with forward_ad.dual_level():
+        seen.append((plain([x]), torch_private.is_transforming()))
+    assert seen == [(False, True)] * 2
+    assert not torch_private.is_transforming()
+
+
+def test_the_interpreter_restores_triton():
+    def language():
+        modules = (tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction)
+        return [{k: v for k, v in vars(module).items() if callable(v)} for module in modules]
+
+    x = torch.ones(3)
+    with opreg.use(simulate=True):
+        torch.cat([x] * 9)
+        before = language()
+        with pytest.raises(RuntimeError):
+            torch.gather(x, 0, torch.tensor([3]))
+    for found, expected in zip(language(), before):
+        assert {name: found[name] for name in expected} == expected
+    with pytest.raises(RuntimeError, match="outside of the scope of a kernel"):
+        tl.zeros((2,), tl.int32)
+
+
+@pytest.mark.gpu
+def test_cuda_shortcuts(card):
+    empty, current_device, raw_stream = torch_private.cuda_shortcuts()
+    assert empty((2, 3), (1, 2), torch.half).stride() == (1, 2)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert raw_stream(current_device()) == side.cuda_stream
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [3, 12])
+def test_the_launcher_for_other_triton_versions(card, count):
+    tensors = [card.random(5, 7) for _ in range(count)]
+    with card.use():
+        profile = scopes.active().profile
+    op, device = profile.ops["cat"], GpuDevice(tensors[0].device, compiler.standard_launcher)
+    target = Target(device, profile.target(op, tensors[0].device).entries)
+    router = Router(Planner(op, card.backend, True, lambda _: target), native=None)
+    assert_identical(router.route(tensors), torch.cat(tensors))

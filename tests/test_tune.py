@@ -1,0 +1,97 @@
+"""The search's decisions, on a scripted clock. Speed itself is for benchmarks to show."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import opreg
+from opreg.bench.case import all_workloads
+from opreg.bench.workloads.moe_sum import experts
+from opreg.runtime.detect import known_backends
+from opreg.runtime.profile import profile_for
+from opreg.tune.search import Race, crossovers
+from opreg.tune.tune import tune
+
+CANDIDATES = {"moe_sum": {"top2": {"candidates": [{"BLOCK": [1024, 2048, 8192]}]}}}
+
+
+class ScriptedClock:
+    """Blocks of 2048 are fastest. Native wins up to 8 tokens."""
+
+    device = torch.device("cpu")
+
+    def device_time(self, call, repeats):
+        with opreg.record() as log:
+            call()
+        (row,) = log.rows
+        if row.path == "native":
+            return 5 if row.shapes[0][0] <= 8 else 50
+        return 10 if row.config["BLOCK"] == 2048 else 20
+
+    def wall_time(self, calls):
+        return 1
+
+
+@pytest.fixture
+def run_tune(config_file):
+    configs = config_file(CANDIDATES, "candidates.yaml")
+    profile = profile_for(known_backends()["portable"], True, True, configs)
+    samples = [lambda size: experts(size // 64, 2, 32)]
+    workloads = {"moe_sum": all_workloads()["moe_sum"]._replace(samples=samples)}
+    return partial(tune, profile, workloads, ScriptedClock(), size=4096, ladder=(128, 512, 2048))
+
+
+def tuned_rows(configs):
+    scope = opreg.use(backend="portable", simulate=True, force=False, configs=configs)
+    with scope, opreg.record() as log:
+        for tokens in (8, 32):
+            opreg.moe_sum(torch.ones(tokens, 2, 32, dtype=torch.bfloat16))
+        torch.cat([torch.ones(8)] * 2)
+    return log.rows
+
+
+def test_writes_the_best_config_and_the_crossover_and_keeps_other_ops(run_tune, config_file):
+    output = config_file({"cat": {"aligned": {"config": {"BLOCK": 256}}}})
+    run_tune(output, print)
+    small, large, cat = tuned_rows(output)
+    assert (small.path, large.config["BLOCK"], cat.config["BLOCK"]) == ("native", 2048, 256)
+    assert "triton:" in output.read_text()
+
+
+def test_skips_a_candidate_whose_result_is_wrong(run_tune, tmp_path, monkeypatch):
+    device, said = run_tune.args[0].device(torch.device("cpu")), []
+    load = device.load
+
+    def load_broken(launch):
+        if launch.constants["BLOCK"] != 2048:
+            return load(launch)
+        return load(launch._replace(constants=launch.constants | {"TOPK": 1}))
+
+    monkeypatch.setattr(device, "variants", {})
+    monkeypatch.setattr(device, "load", load_broken)
+    run_tune(tmp_path / "new" / "out.yaml", said.append)
+    assert tuned_rows(tmp_path / "new")[1].config["BLOCK"] != 2048
+    assert sum("skipping" in line for line in said) == 1
+
+
+def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path):
+    (tmp_path / "thesis.txt").write_text("years of work")
+    for output in (tmp_path / "thesis.txt", config_file({}, device="A100")):
+        before = output.read_text()
+        with pytest.raises(opreg.ConfigError, match=output.name):
+            run_tune(output, print)
+        assert output.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("ours", "expected"),
+    [
+        ((9, 9, 9), (0, None)),
+        ((10.2, 10.2, 10.2), (0, None)),  # within the noise
+        ((15, 9, 9), (200, None)),
+        ((9, 9, 15), (0, 800)),
+    ],
+)
+def test_crossovers(ours, expected):
+    assert crossovers([Race(size, t, 10) for size, t in zip((100, 400, 1600), ours)]) == expected

@@ -40,10 +40,15 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def split_constants(launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The launch's constexprs, and its launch options."""
+    """The launch's constexprs, with Triton's dtypes for PyTorch's, and its launch options."""
     options = dict(launch.constants)
     names = launch.kernel.arg_names[len(launch.pointers) + len(launch.scalars) :]
-    return {name: options.pop(name) for name in names}, options
+    constexprs = {name: map_leaves(_as_constexpr, options.pop(name)) for name in names}
+    return constexprs, options
+
+
+def _as_constexpr(value: Any) -> Any:
+    return TRITON_TYPES[value] if isinstance(value, torch.dtype) else value
 
 
 def current_target() -> GPUTarget:

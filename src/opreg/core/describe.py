@@ -40,8 +40,8 @@ def specs_of(values: Iterable[Any], found: list[TensorSpec]) -> list[Any]:
         if type(value) is list:
             value = specs_of(value, found)
         elif type(value) is not int and isinstance(value, Tensor):
-            shape, misalignment = value.shape, _address_of(value) & 15
-            value = TensorSpec(shape, value.stride(), value.dtype, value.device, misalignment)
+            layout = (value.shape, value.stride(), value.dtype, value.device)
+            value = TensorSpec._make((*layout, _address_of(value) & 15, value.is_contiguous()))
             found.append(value)
         specs.append(value)
     return specs

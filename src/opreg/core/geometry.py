@@ -37,6 +37,11 @@ def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> t
     return tuple(strides)
 
 
+def dense_like(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """A new row-major tensor of `shape`, with `tensor`'s dtype and device."""
+    return TensorSpec(shape, dense_strides(shape), tensor.dtype, tensor.device, 0, True)
+
+
 def merge_dims(dims: Iterable[Dim]) -> list[Dim]:
     """Drop dims of size 1, and join neighbours that every tensor walks as one."""
     merged: list[Dim] = []

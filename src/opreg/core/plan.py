@@ -29,6 +29,7 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     misalignment: int = 0  # bytes past a 16-byte boundary
+    contiguous: bool = False  # known to be row-major without gaps: a shortcut, as strides tell too
 
     @property
     def numel(self) -> int:
@@ -37,6 +38,8 @@ class TensorSpec(NamedTuple):
     @property
     def span(self) -> int:
         """Elements from the first that the tensor touches to the last."""
+        if self.contiguous:
+            return prod(self.shape)
         shape, strides = self.shape, self.strides
         return 0 if 0 in shape else sum(map(mul, shape, strides)) - sum(strides) + 1
 

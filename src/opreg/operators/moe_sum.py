@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_strides, dividers, is_aligned
+from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dividers, is_aligned
 from opreg.core.lanes import dot, elements, units, unravel
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination
@@ -57,7 +57,7 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
     shape = (input.shape[0], input.shape[2])
     if out is not None and (out.shape != shape or out.dtype != input.dtype):
         raise Decline("output does not match input")
-    return destination(TensorSpec(shape, dense_strides(shape), input.dtype, input.device), out)
+    return destination(dense_like(input, shape), out)
 
 
 @op(

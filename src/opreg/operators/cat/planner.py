@@ -27,7 +27,6 @@ from opreg.operators.cat.records import (
     kinds_of,
     plan_with_records,
     slots_for,
-    triton_types,
 )
 
 MIN_TILE_SIDE = 16
@@ -129,7 +128,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
         if shape_class != "aligned":
             shape_class = f"many_{shape_class}"
         else:
-            shape_class = "many" if inputs[0].span == inputs[0].numel else "many_strided"
+            shape_class = "many" if inputs[0].contiguous else "many_strided"
 
     config = target.config(shape_class)
     block, total, wide = config["BLOCK"], prod(sizes), cat.reach >= INT32_LIMIT
@@ -139,7 +138,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
     columns: Columns = [(0, *accumulate(lengths[:-1])), kinds]
     columns += [tuple(map(mul, itemsizes, stride)) for stride in strides]
     constants = {
-        "DTYPES": triton_types(*dtypes),
+        "DTYPES": tuple(dtypes),
         "INPUTS": touched,
         "BLOCK": block,
         "VEC": vec,
@@ -204,7 +203,7 @@ def _tiles(cat: Cat, row: int, target: Target) -> Plan:
     columns: Columns = [(0, *accumulate(cat.lengths[:-1])), kinds]
     columns += [tuple(map(mul, itemsizes, stride)) for stride in strides]
     constants = {
-        "DTYPES": triton_types(*dtypes),
+        "DTYPES": tuple(dtypes),
         "TRANSPOSED": flags,
         "ROW": row,
         "ROWS": tile_rows,

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from functools import cache
 from itertools import chain
 from typing import Any
 
 import torch
 
-from opreg.core.compiler import TRITON_TYPES
 from opreg.core.plan import OUT, TABLE, Launch, Plan, PointerTable
 from opreg.operators.cat.problem import Cat
 
@@ -29,11 +27,6 @@ def kinds_of(traits: list[Any]) -> tuple[list[Any], list[int]]:
     """The distinct traits, in an order that is not the inputs', and each input's index there."""
     distinct = sorted(set(traits), key=str)
     return distinct, list(map(distinct.index, traits))
-
-
-@cache
-def triton_types(*dtypes: torch.dtype) -> tuple[Any, ...]:
-    return tuple(TRITON_TYPES[dtype] for dtype in dtypes)
 
 
 def plan_with_records(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from opreg.core.geometry import Dim, dense_strides, merge_dims
+from opreg.core.geometry import Dim, dense_like, merge_dims
 from opreg.core.plan import INT32_LIMIT, Decline, TensorSpec, destination
 
 
@@ -47,8 +47,7 @@ def check(input: TensorSpec, dim: int, index: TensorSpec, out: TensorSpec | None
     if input_shape[dim] == 0 and 0 not in index_shape:
         raise Decline("input is empty along dim")
 
-    shape = tuple(index.shape)
-    result = destination(TensorSpec(shape, dense_strides(shape), input.dtype, input.device), out)
+    result = destination(dense_like(input, tuple(index.shape)), out)
     input_strides = list(input.strides or (1,))
     step, input_strides[dim] = input_strides[dim], 0
     strides = zip(input_strides, index.strides or (1,), result.strides or (1,))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,11 @@ PEER_MARGIN = 1.03
 
 
 def run(
-    device: torch.device, workloads: dict[str, Workloads], peers: Sequence[str], match: str
+    device: torch.device,
+    workloads: dict[str, Workloads],
+    peers: Sequence[str],
+    match: str,
+    patience: int,
 ) -> Iterator[str]:
     """The report, a section at a time."""
     cases: dict[Job, Case] = {}
@@ -42,7 +47,7 @@ def run(
     rate = Clock(device).copy_rate()
     torch.get_device_module(device).empty_cache()
     yield f"Copy rate {rate / 1e6:.2f} TB/s."
-    by_peer = {peer: _measure(peer, device, jobs) for peer in peers}
+    by_peer = {peer: _measure(peer, device, jobs, patience) for peer in peers}
     results = {job: {peer: by_peer[peer][n] for peer in peers} for n, job in enumerate(jobs)}
 
     yield "Device time in µs, and as a multiple of the floor.\n\n" + table(
@@ -60,19 +65,24 @@ def run(
         yield "Failures.\n\n" + table(("peer", "error"), sorted(failures))
 
 
-def _measure(peer: str, device: torch.device, jobs: list[Job]) -> list[dict[str, Any]]:
+def _measure(
+    peer: str, device: torch.device, jobs: list[Job], patience: int
+) -> list[dict[str, Any]]:
     results: list[dict[str, Any]] = []
     while len(results) < len(jobs):
         print(f"measuring {peer}: {len(jobs) - len(results)} cases", file=sys.stderr)
         with tempfile.NamedTemporaryFile("r") as file:
+            arguments = (peer, str(device), file.name, str(patience))
             worker = subprocess.run(
-                [sys.executable, "-m", "opreg.bench.worker", peer, str(device), file.name],
+                [sys.executable, "-m", "opreg.bench.worker", *arguments],
                 input=json.dumps(jobs[len(results) :]),
                 capture_output=True,
                 text=True,
             )
             results += map(json.loads, file)
-        if len(results) < len(jobs):
+        if worker.returncode == -signal.SIGALRM and len(results) < len(jobs):
+            results.append({"error": f"took more than {patience} s, compiling included"})
+        elif len(results) < len(jobs):
             last_words = worker.stderr.strip().rpartition("\n")[2][:200]
             results.append({"error": f"exit status {worker.returncode}: {last_words}"})
     return results

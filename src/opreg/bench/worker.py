@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -70,9 +71,10 @@ def measure(clock: Clock, peer: str, kind: str, op: str, number: int) -> dict[st
         return {"error": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
 
 
-def main(peer: str, device: str, results: str) -> None:
+def main(peer: str, device: str, results: str, patience: str) -> None:
     clock = Clock(torch.device(device))
     for job in json.load(sys.stdin):
+        signal.alarm(int(patience))  # ends the process, wherever a compiler is stuck
         result = measure(clock, peer, *job)
         # After a fault on the device this raises, and the next job gets a fresh process.
         torch.get_device_module(clock.device).synchronize()

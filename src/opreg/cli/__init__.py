@@ -37,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parsers["bench"].add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parsers["bench"].add_argument("--match", default="", help="only cases with this in their name")
+    parsers["bench"].add_argument(
+        "--patience", type=int, default=300, help="seconds a peer gets for a case (default: 300)"
+    )
     return parser
 
 

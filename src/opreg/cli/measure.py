@@ -26,11 +26,11 @@ def tune(ops: list[str] | None, output: Path, configs: Path | None) -> int:
     return 0
 
 
-def bench(ops: list[str] | None, peers: list[str], match: str) -> int:
+def bench(ops: list[str] | None, peers: list[str], match: str, patience: int) -> int:
     """Time opreg beside eager, torch.compile, FlagGems and the memory floor."""
     profile, device, workloads = _set_up(ops, None)
     print(f"{profile.device(device).name}; {versions()}.\n", flush=True)
-    for section in run(device, workloads, peers, match):
+    for section in run(device, workloads, peers, match, patience):
         print(section, end="\n\n", flush=True)
     return 0
 

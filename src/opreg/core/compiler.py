@@ -67,6 +67,7 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
     signature = dict(zip(launch.kernel.arg_names, types))
     # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
     options |= {"debug": bool(launch.kernel.debug), "sanitize_overflow": False}
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless this is stated
     with TRITON_LOCK:
         return triton.compile(ASTSource(launch.kernel, signature, constexprs), target, options)
 

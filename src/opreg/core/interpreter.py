@@ -25,7 +25,7 @@ from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
 
 _builder = interpreter.interpreter_builder
-_stock_cast = _builder.cast_impl
+_stock_cast, _stock_binary = _builder.cast_impl, _builder.binary_op
 _rewritten: dict[Any, Any] = {}
 
 
@@ -80,6 +80,7 @@ def _interpreted_language() -> Iterator[None]:
     try:
         patches.set_attr(JITFunction, "__call__", _call)
         patches.set_attr(_builder, "cast_impl", _cast)
+        patches.set_attr(_builder, "binary_op", _binary)
         patches.set_attr(tl, "device_assert", _device_assert)
         # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
         patches.set_attr(core.tensor, "__index__", lambda self: self.handle.data.item())
@@ -98,6 +99,12 @@ def _device_assert(condition: Any, message: str = "") -> None:
     """The stock one does nothing. Declining lets the native kernel raise its own error."""
     if not condition.handle.data.all():
         raise Decline(message)
+
+
+def _binary(*operands: Any) -> Any:
+    """The stock comparison keeps its operands' type, so a broadcast turns a mask into integers."""
+    result = _stock_binary(*operands)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _cast(source: Any, to: Any) -> Any:

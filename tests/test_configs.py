@@ -108,7 +108,7 @@ BOMB = "a: &a [1, 1]\n" + "".join(
         (CLEAN + "  vstack: {}\n", "cat appears twice"),
         (CLEAN + "backend: nvida\n", "at backend: .*did you mean 'nvidia'"),
         (CLEAN.replace("}", ""), "line 6"),
-        (CLEAN.replace("  cat", "\tcat"), "line 3"),
+        (CLEAN.replace("  cat", "\tcat"), "line 3.*a tab"),
         ("", "'version' is missing"),
         ("- 1\n", "expected keys and values"),
         ("version: !!python/object/apply:os.getcwd []", "could not determine a constructor"),

@@ -44,10 +44,11 @@ def test_inference_mode(one_rig, inputs, function):
 
 @pytest.mark.parametrize("cat", [torch.cat, opreg.cat])
 def test_an_inference_tensor_is_no_out_elsewhere(one_rig, cat):
-    x = one_rig.random(3)
+    x = one_rig.random(3, 4)
     with torch.inference_mode():
         out = torch.empty_like(x)
     one_rig.check_error(lambda: cat([x], out=out))
+    one_rig.check_error(lambda: opreg.moe_sum(x[:, None], out))
 
 
 def test_autocast(one_rig, inputs):
@@ -108,6 +109,18 @@ def test_func_transforms(one_rig, inputs, function):
     )
 
 
+def test_func_transforms_under_compile(one_rig):
+    def transformed(x):
+        tangent = torch.func.jvp(opreg.moe_sum, (x,), (x,))[1]
+        return tangent, torch.func.grad(lambda x: opreg.moe_sum(x).sum())(x)
+
+    x = one_rig.random(3, 2, 4)
+    torch.compiler.reset()
+    with one_rig.use():
+        found = torch.compile(transformed, backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(found, (x.sum(1), torch.ones_like(x)))
+
+
 def test_forward_mode(one_rig, inputs, function):
     x, index = inputs
     with forward_ad.dual_level():
@@ -142,10 +155,10 @@ def test_sparse_tensors_are_left_to_pytorch(one_rig, inputs):
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this torch has no named dims")
-def test_names_survive(one_rig, inputs):
+def test_named_dims_are_refused_and_never_dropped(one_rig, inputs):
     named = inputs[0].refine_names("row", "column")
-    with one_rig.use():
-        assert torch.cat([named, named]).names == ("row", "column")
+    with one_rig.use(), pytest.raises(RuntimeError, match="named dims; exclude"):
+        torch.cat([named, named])
 
 
 def test_a_copy_on_write_out_does_not_reach_its_source(one_rig, inputs):

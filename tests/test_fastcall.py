@@ -49,6 +49,13 @@ def test_other_values_are_left_to_python(unknown):
     assert addresses == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier versions have no const accessor")
+def test_describing_leaves_a_copy_on_write_tensor_shared():
+    copy = (source := torch.ones(8))._lazy_clone()
+    fastcall.module().describe((copy,), addresses := [])
+    assert addresses == [source.const_data_ptr()]
+
+
 def test_describing_keeps_no_reference():
     x = torch.zeros(1)
     before = sys.getrefcount(x)

@@ -69,6 +69,12 @@ RARE_VARIANTS = {
     "promotion": ("cat", [meta(8, dtype=dtype) for dtype in (torch.bool, torch.int64, BF16)]),
     "wide flat gather": ("gather", meta(HUGE, HUGE), 1, meta(HUGE, 3, dtype=torch.int32)),
     "wide staged gather": ("gather", meta(2**20, 4096), 1, meta(2**20, 4096, dtype=torch.int64)),
+    "long line of bytes": (
+        "gather",
+        meta(8, 128256, dtype=torch.bool),
+        1,
+        meta(8, 128256, dtype=torch.int64),
+    ),
     "wide strips": ("gather", meta(HUGE, HUGE), 0, meta(HUGE, HUGE, dtype=torch.int64)),
     "staged bytes": (
         "gather",
@@ -85,3 +91,8 @@ def test_rare_variants_compile(variant):
     plan = plan_for(name, *args, **({"negative_indices": True} if name == "gather" else {}))
     assert plan.launches[0].wide == variant.startswith("wide")
     assert ptx_of(plan)
+
+
+def test_the_compiler_keeps_both_roundings_on_the_way_to_bf16():
+    ptx = ptx_of(plan_for("cat", [meta(8, dtype=torch.int64), meta(8)]))
+    assert "cvt.rn.f32.s64" in ptx

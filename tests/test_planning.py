@@ -71,9 +71,10 @@ def test_the_crossover_hands_calls_back_unless_forced(one_rig, config_file):
         assert force or "native is faster" in log.rows[0].reason
 
 
-def test_many_small_inputs_are_handed_back_before_they_are_planned(one_rig, fresh):
+def test_many_small_inputs_are_handed_back_before_they_are_planned(one_rig, config_file):
     tensors = [one_rig.random(2, 8)] * 100
-    with one_rig.use(**fresh[0], force=False), opreg.record() as log:
+    configs = config_file({"cat": {"many": {"native_below": 65}}})
+    with one_rig.use(configs=configs, force=False), opreg.record() as log:
         result = torch.cat(tensors)
         assert not scopes.active().profile.planners["cat"].steps
     assert_identical(result, torch.cat(tensors))

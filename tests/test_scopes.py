@@ -117,6 +117,14 @@ def test_decorates_functions_generators_and_coroutines():
     async def coroutine():
         return routed()
 
+    @scope
+    async def stream():
+        yield routed()
+
+    async def drain():
+        return [item async for item in stream()]
+
+    assert asyncio.run(drain()) == [ALL]
     with pytest.raises(KeyError) as raised:
         recursive(2)
     assert [*raised.value.args, *generator(), asyncio.run(coroutine())] == [ALL] * 3

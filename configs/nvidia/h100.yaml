@@ -6,7 +6,7 @@ measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-25'}
 ops:
   cat:
     aligned:
-      config: {BLOCK: 512, num_warps: 4, evict_first: false}
+      config: {BLOCK: 1024, num_warps: 4, evict_first: false}
       native_below: 0
       native_above: null
     unaligned:
@@ -18,23 +18,23 @@ ops:
       native_below: 0
       native_above: null
     many:
-      config: {BLOCK: 512, num_warps: 4, evict_first: false}
-      native_below: 5505024
-      native_above: null
+      config: {BLOCK: 1024, num_warps: 8, evict_first: false}
+      native_below: 0
+      native_above: 442368
     many_strided:
-      config: {BLOCK: 1024, num_warps: 4, evict_first: false}
+      config: {BLOCK: 512, num_warps: 4, evict_first: false}
       native_below: 0
       native_above: null
     many_unaligned:
-      config: {BLOCK: 2048, num_warps: 4, evict_first: true}
-      native_below: 1340134
+      config: {BLOCK: 1024, num_warps: 4, evict_first: true}
+      native_below: 0
       native_above: null
     many_converted:
-      config: {BLOCK: 512, num_warps: 8, evict_first: true}
+      config: {BLOCK: 256, num_warps: 4, evict_first: true}
       native_below: 0
       native_above: null
     transposed:
-      config: {TILE_BYTES: 16384, TILE_ROWS: 128, num_warps: 4}
+      config: {TILE_BYTES: 16384, TILE_ROWS: 128, num_warps: 8}
       native_below: 0
       native_above: null
     transposed_unaligned:
@@ -43,11 +43,11 @@ ops:
       native_above: null
   gather:
     expanded:
-      config: {method: flat, BLOCK: 1024, num_warps: 8}
+      config: {method: flat, BLOCK: 512, num_warps: 8}
       native_below: 0
       native_above: null
     sparse:
-      config: {method: flat, BLOCK: 256, num_warps: 4}
+      config: {method: flat, BLOCK: 256, num_warps: 8}
       native_below: 0
       native_above: null
     inner_2k:
@@ -55,7 +55,7 @@ ops:
       native_below: 0
       native_above: null
     inner_4k:
-      config: {method: staged, BLOCK: 2048, num_warps: 4, STAGED_BYTES: 4096, STRIP: 1}
+      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 4096, STRIP: 1}
       native_below: 0
       native_above: null
     inner_8k:
@@ -63,7 +63,7 @@ ops:
       native_below: 0
       native_above: null
     inner_16k:
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 16384, STRIP: 1}
+      config: {method: staged, BLOCK: 4096, num_warps: 8, STAGED_BYTES: 16384, STRIP: 1}
       native_below: 0
       native_above: null
     inner_32k:
@@ -103,7 +103,7 @@ ops:
       native_below: 0
       native_above: null
     outer_128k:
-      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 32}
+      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 64}
       native_below: 0
       native_above: null
     transposed_2k:
@@ -139,12 +139,12 @@ ops:
       native_below: 0
       native_above: null
     outer_long:
-      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 32}
+      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 64}
       native_below: 8192100
       native_above: null
     transposed_long:
       config: {method: flat, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 0
+      native_below: 8192100
       native_above: null
   moe_sum:
     top2:
@@ -152,7 +152,7 @@ ops:
       native_below: 0
       native_above: null
     top4:
-      config: {BLOCK: 256, num_warps: 8, evict_first: true}
+      config: {BLOCK: 128, num_warps: 4, evict_first: true}
       native_below: 0
       native_above: null
     top8:
@@ -160,10 +160,10 @@ ops:
       native_below: 0
       native_above: null
     any_k:
-      config: {BLOCK: 128, num_warps: 4, evict_first: true}
+      config: {BLOCK: 256, num_warps: 8, evict_first: true}
       native_below: 0
       native_above: null
     strided:
-      config: {BLOCK: 512, num_warps: 8, evict_first: true}
+      config: {BLOCK: 1024, num_warps: 4, evict_first: true}
       native_below: 0
       native_above: null

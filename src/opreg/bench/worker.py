@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import signal
 import sys
@@ -55,6 +56,7 @@ def new_size_time(clock: Clock, peer: str, growing: Callable[[int], Case]) -> di
     eager = clock.wall_time([partial(case.function, *args) for args in arguments])
     with PEERS[peer](case) as function:
         clock.wall_time([partial(function, *args) for args in arguments[:warm]])
+        gc.collect()  # or garbage from earlier cases would be charged to this one
         time = clock.wall_time([partial(function, *args) for args in arguments[warm:]])
     return {"time": time, "eager": eager}
 

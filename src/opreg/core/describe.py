@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opreg.core.plan import Decline, TensorSpec
+from opreg.core.plan import TensorSpec
 
 # Appends each tensor's address to the list. A faster one may give up, with `None`.
 Describer = Callable[[tuple[Any, ...], list[int]], Hashable | None]
@@ -26,7 +26,8 @@ def describe(values: Iterable[Any], addresses: list[int]) -> Hashable:
         elif type(value) is int or not isinstance(value, Tensor):
             key += (type(value), value)
         elif has_names is not None and has_names(value):
-            raise Decline("a tensor has named dims")
+            # PyTorch lets no Python kernel pass one on, or return one.
+            raise RuntimeError("opreg cannot route tensors with named dims; exclude this op")
         else:
             addresses.append(address := _address_of(value))
             key += (value.shape, value.stride(), value.dtype, value.device, address & 15)

@@ -66,12 +66,14 @@ class Device(ABC):
         found = self.variants.get(variant)
         if found is None:
             with TRITON_LOCK, self.guard():
-                try:
-                    found = self.variants[variant] = self.load(launch)
-                except Exception as error:
-                    message = f"{launch.kernel.fn.__name__} failed to compile: {error}"
-                    self.variants[variant] = message
-                    raise CompileError(message) from error
+                found = self.variants.get(variant) or self._try_load(launch)
+                self.variants[variant] = found
         if isinstance(found, str):
             raise CompileError(found)
         return found
+
+    def _try_load(self, launch: Launch) -> Launcher | str:
+        try:
+            return self.load(launch)
+        except Exception as error:
+            return f"{launch.kernel.fn.__name__} failed to compile: {type(error).__name__}: {error}"

@@ -27,6 +27,8 @@ def module() -> Any:
     built = compiler.build_extension(source, "opreg_fastcall")
     library, impl_attribute = torch_private.c_interface()
     getters = [_address(getattr(library, f"aoti_torch_get_{name}")) for name in _GETTERS]
+    if hasattr(library, "torch_get_const_data_ptr"):  # leaves a copy-on-write tensor shared
+        getters[0] = _address(library.torch_get_const_data_ptr)
     built.set_up(struct.pack(f"{len(getters)}P", *getters), torch.Tensor, impl_attribute, has_names)
     return built
 

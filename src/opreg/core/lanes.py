@@ -75,6 +75,10 @@ def locate(
 @triton.jit
 def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Cast as PyTorch does: it reaches the 16-bit floats through fp32, rounding twice."""
-    if value.dtype != DTYPE and (tl.float16 == DTYPE or tl.bfloat16 == DTYPE):
-        value = value.to(tl.float32)
+    if value.dtype != DTYPE:
+        if DTYPE.is_floating():
+            if DTYPE.primitive_bitwidth == 16:
+                # By way of the bits, or the compiler would fold the two casts into one.
+                bits = value.to(tl.float32).to(tl.int32, bitcast=True) + 0
+                value = bits.to(tl.float32, bitcast=True)
     return value.to(DTYPE)

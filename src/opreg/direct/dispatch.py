@@ -62,11 +62,14 @@ def is_plain(inputs: Sequence[Any], out: Any) -> bool:
     if out is None:
         return can_bypass_dispatcher(inputs)
     tensors = (*inputs, out)
-    return (
-        can_bypass_dispatcher(tensors)
-        and not needs_grad(tensors)
-        and (not out.is_inference() or torch.is_inference_mode_enabled())
-    )
+    return can_bypass_dispatcher(tensors) and not needs_grad(tensors) and not is_read_only(out)
+
+
+def is_read_only(out: Tensor) -> bool:
+    """PyTorch refuses to write to an inference tensor outside inference mode."""
+    if torch.compiler.is_compiling():
+        return False
+    return out.is_inference() and not torch.is_inference_mode_enabled()
 
 
 def needs_grad(tensors: Sequence[Tensor]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.dispatch import is_plain, needs_grad, run
+from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, run
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -21,7 +21,7 @@ def moe_sum(input: Tensor, output: Tensor | None = None) -> Tensor:
     if is_plain((input,), output) and not needs_grad((input,)):
         return _forward(input, output)
     _check(input, output)
-    if not torch.compiler.is_compiling() and is_transforming():
+    if is_transforming() or (output is not None and is_read_only(output)):
         return _reference(input, out=output)
     if output is None:
         return torch.ops.opreg.moe_sum(input)
@@ -69,6 +69,8 @@ def _forward(input: Tensor, output: Tensor | None = None) -> Tensor:
 
 
 def _forward_into(input: Tensor, output: Tensor) -> None:
+    if needs_grad((input, output)):
+        raise RuntimeError("opreg::moe_sum_into has no gradient; call opreg.moe_sum instead")
     _forward(input, output)
 
 

@@ -67,7 +67,7 @@ class Router:
         named = dict(zip(kwargs, specs_of(kwargs.values(), tensors))) if kwargs else kwargs
         step = planner.plan(tensors, specs, named)
         for tensor in tensors:
-            if tensor.dtype not in self._native_dtypes and step.run is not None:
+            if tensor.dtype not in self._native_dtypes and step.config is not None:
                 # Support for fp8 and its like varies by op, device and version. Where PyTorch has
                 # none, this raises its error.
                 self.native(*args, **kwargs)

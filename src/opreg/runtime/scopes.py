@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, TypeVar, cast
@@ -117,11 +118,19 @@ class use:
             with use(**self._options):
                 return await function(*args, **kwargs)
 
+        async def stream(*args: Any, **kwargs: Any) -> Any:
+            with use(**self._options):
+                async with aclosing(function(*args, **kwargs)) as items:
+                    async for item in items:
+                        yield item
+
         wrapper: Callable[..., Any] = call
         if inspect.isgeneratorfunction(function):
             wrapper = generate
         elif inspect.iscoroutinefunction(function):
             wrapper = wait
+        elif inspect.isasyncgenfunction(function):
+            wrapper = stream
         return cast(Function, functools.wraps(function)(wrapper))
 
 

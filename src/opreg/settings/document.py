@@ -39,7 +39,9 @@ def read_document(path: Path) -> Any:
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{path}: {error}".replace('  in "<byte string>", ', "  at ")) from None
+        message = f"{path}: {error}".replace('  in "<byte string>", ', "  at ")
+        hint = "cannot start any token" in message and "a tab, most often: indent with spaces"
+        raise ConfigError(f"{message} ({hint})" if hint else message) from None
 
 
 def _check_limits(raw: bytes) -> None:

@@ -132,7 +132,7 @@ def _load(
             classes.fail(f"{op.name} appears twice, under two of its names")
         found = classes.fields(op.classes, "shape class")
         entries[op.name] = {shape_class: _entry(op, value) for shape_class, value in found.items()}
-    device = None if stated.get("device") is None else str(stated["device"]).strip()
+    device = None if stated.get("device") is None else " ".join(str(stated["device"]).split())
     measured = fields["measured"].mapping() if "measured" in fields else {}
     return ConfigFile(path, device, measured, entries)
 

@@ -114,7 +114,7 @@ class Search:
         except (CompileError, AssertionError) as error:
             self.say(f"{shape_class}: skipping {config}: {str(error).splitlines()[0]}")
             return inf
-        return self.clock.device_time(partial(router.route, *args), repeats=15)
+        return self.clock.device_time(partial(router.route, *args), repeats=31)
 
     def _cost(self, call: Callable[[], object]) -> float:
         """What a call adds to a program: the host's time or the device's, whichever is longer."""

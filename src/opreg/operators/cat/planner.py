@@ -34,8 +34,8 @@ MIN_TILE_SIDE = 16
 
 def triage(target: Target, tensors: list[torch.Tensor]) -> None:
     """Describing many small inputs takes longer than the native kernel does to copy them."""
-    size = sum(map(attrgetter("nbytes"), tensors)) // len(tensors)
-    if size < target.entries["many"].native_below:
+    below = target.entries["many"].native_below
+    if below and sum(map(attrgetter("nbytes"), tensors)) < below * len(tensors):
         # Native copies strided and converted inputs far more slowly. Samples keep this cheap.
         samples = (tensors[0], tensors[1], tensors[-1])
         if all(t.is_contiguous() and t.dtype == samples[0].dtype for t in samples):

@@ -65,7 +65,7 @@ def _tile(
     `extent` is what is left along the gathered dim and across it. Rows lie along it if `ALONG`.
     The tile stays 1-D: one layout then serves all accesses, and `tl.gather` uses shared memory.
     """
-    BYTES: tl.constexpr = ALIGN * corner.dtype.element_ty.primitive_bitwidth // 8
+    BYTES: tl.constexpr = min(16, ALIGN * corner.dtype.element_ty.primitive_bitwidth // 8)
     column, row = cell % WIDTH, cell // WIDTH
     mask = (column < extent[1 - ALONG] // ALIGN * ALIGN) & (row < extent[0 + ALONG])
     return tl.multiple_of(corner + (row * stride + column), BYTES), mask

@@ -75,7 +75,7 @@ def plan(
     if lines is None:
         shape_class = "expanded" if vectors else "sparse"
     else:
-        fits = (f"{kib}k" for kib in LINE_KIB if gather.size * itemsize <= kib * 1024)
+        fits = (f"{kib}k" for kib in LINE_KIB if gather.size * max(2, itemsize) <= kib * 1024)
         shape_class = f"{lines.layout}_{next(fits, 'long')}"
     config = target.config(shape_class)
     if lines is None or config["method"] == "flat":
@@ -162,8 +162,9 @@ def _tiles(gather: Gather, lines: Lines, config: Config, cores: int, wrap: bool)
     along, x_along = lines.layout != "outer", gather.step == 1
 
     depth = max(MIN_DEPTH, next_power_of_two(gather.size))
-    if config["method"] == "staged" and depth * itemsize <= MAX_STAGED_BYTES:
-        tile_lines = max(1, config["STAGED_BYTES"] // (depth * itemsize))
+    line_bytes = depth * max(2, itemsize)  # bytes are staged in 16 bits
+    if config["method"] == "staged" and line_bytes <= MAX_STAGED_BYTES:
+        tile_lines = max(1, config["STAGED_BYTES"] // line_bytes)
     else:
         depth, tile_lines = 0, config["STRIP"]
     tile_lines = min(tile_lines, next_power_of_two(line_count), config["BLOCK"] // 16)

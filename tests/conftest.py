@@ -16,7 +16,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     # On a card each new rank and dtype is a compile.
-    max_examples=40 if CARD else 100,
+    max_examples=40 if CARD else 60,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ from opreg.core.geometry import divider
 from opreg.core.lanes import divide
 from opreg.core.plan import Launch
 from opreg.runtime import scopes
+from opreg.widecore import division
 
 
 @triton.jit
@@ -16,10 +17,29 @@ def _divide_all(values, out, by, COUNT: tl.constexpr):
     tl.store(out + lane, divide(tl.load(values + lane), by))
 
 
+@triton.jit
+def _divide_unsigned(
+    values, out, size, multiplier, code, COUNT: tl.constexpr, UMULHI: tl.constexpr
+):
+    lane = tl.arange(0, COUNT)
+    quotient = division.divide(tl.load(values + lane), size, multiplier, code, False, UMULHI)
+    tl.store(out + lane, quotient)
+
+
+def divide_unsigned(rig, values, divisor, umulhi):
+    """`values` and the result are int32 bits that stand for unsigned numbers."""
+    _, *magic = division.magic(divisor)
+    return _run(rig, _divide_unsigned, values, (0, *magic), {"UMULHI": umulhi})
+
+
 def divide_all(rig, values, divisor):
+    return _run(rig, _divide_all, values, (divider(divisor, values.dtype == torch.int64),), {})
+
+
+def _run(rig, kernel, values, scalars, constants):
     wide, out = values.dtype == torch.int64, torch.empty_like(values)
-    scalars, constants = (divider(divisor, wide),), {"COUNT": len(values)}
-    launch = Launch(_divide_all, 1, (0, 1), (values.dtype,) * 2, scalars, constants, wide)
+    constants = {"COUNT": len(values), **constants}
+    launch = Launch(kernel, 1, (0, 1), (values.dtype,) * 2, scalars, constants, wide)
     with rig.use():
         launcher = scopes.active().profile.device(values.device).launcher(launch)
     launcher(1, (0, 1), scalars, [values.data_ptr(), out.data_ptr()])

@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass
 
 import torch
+from borrowed import borrow_gpu
 
 import opreg
 from opreg.runtime.detect import detect, known_backends
@@ -15,6 +16,7 @@ STANDARD_DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 ]
+WIDE_CORES = ("ascend", "cambricon")
 COMPLEX_DTYPES = [torch.complex64, torch.complex128]
 
 
@@ -26,6 +28,11 @@ class Rig:
 
     def __str__(self):
         return f"{self.backend}-simulated" if self.simulate else self.backend
+
+    @property
+    def has_own_kernels(self):
+        """And with them its own shape classes, which its own tests go through."""
+        return self.backend.removesuffix("-on-gpu") in WIDE_CORES
 
     def use(self, **options):
         options = {"backend": self.backend, "simulate": self.simulate, "force": True} | options
@@ -47,7 +54,7 @@ class Rig:
         with self.use(**options), opreg.record() as log:
             result = call()
         assert_kernels_ran(log)
-        if shape_class is not None:
+        if shape_class is not None and not self.has_own_kernels:
             assert {row.shape_class for row in log.rows} == {shape_class}
         return result
 
@@ -70,6 +77,8 @@ class Rig:
 CARD = Rig(detect().name, False, detect().device_type) if detect() else None
 SIMULATED = [Rig(name, True, "cpu") for name in known_backends()]
 RIGS = [CARD] if CARD else SIMULATED
+if CARD and CARD.backend == "nvidia":
+    RIGS += [Rig(borrow_gpu(name), False, "cuda") for name in WIDE_CORES]
 
 
 def error_of(call):
@@ -80,9 +89,18 @@ def error_of(call):
     raise AssertionError("the call did not raise")
 
 
+def needs_fp64(row):
+    """Such a call must go native on the chips that have none."""
+    lacking = row.backend.removesuffix("-on-gpu") in WIDE_CORES
+    return lacking and bool({torch.float64, torch.complex128} & set(row.dtypes))
+
+
 def assert_kernels_ran(log):
     assert log.rows, "no call reached opreg"
     for row in log.rows:
+        if needs_fp64(row):
+            assert (row.path, row.reason[:15]) == ("native", "the chip has no"), row
+            continue
         assert row.path == "triton", row
         assert row.config is not None or any(0 in shape for shape in row.shapes), row
 

@@ -9,7 +9,18 @@ import opreg
 
 PACKAGE = Path(opreg.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
-LAYERS = ["core", "operators", "backends", "settings", "runtime", "direct", "bench", "tune", "cli"]
+LAYERS = [
+    "core",
+    "operators",
+    "widecore",
+    "backends",
+    "settings",
+    "runtime",
+    "direct",
+    "bench",
+    "tune",
+    "cli",
+]
 
 
 def files_with(pattern):

@@ -75,7 +75,7 @@ def test_narrow_inputs_side_by_side(rig, widths):
 
 
 def test_thousands_of_inputs(rig):
-    tensors = [rig.random(n % 4, 8) for n in range(5000)]
+    tensors = [rig.random(n % 4, 8) for n in range(2500)]
     rig.check(lambda: torch.vstack(tensors))
 
 

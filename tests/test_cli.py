@@ -9,6 +9,7 @@ from opreg.bench.peers import PEERS
 from opreg.bench.run import verdict
 from opreg.bench.workloads import gather
 from opreg.cli import main
+from opreg.runtime.step import Runner
 
 
 def test_demo(capsys):
@@ -82,3 +83,26 @@ def test_the_floor_counts_each_touched_sector_once():
 def test_verdicts(dim, ours, eager, expected):
     results = {"opreg": {"time": ours}, "eager": {"time": eager}, "flaggems": {"error": "failed"}}
     assert verdict(gather.at_random((8, 8), dim), 100, results) == expected
+
+
+@pytest.mark.parametrize("backend", ["nvidia", "ascend", "cambricon"])
+def test_check_passes_and_writes_its_report(tmp_path, capsys, backend):
+    report = tmp_path / "report.md"
+    # On a card, everything. The interpreter gets the cases with "ind" in their name.
+    match = "" if CARD and CARD.backend == backend else "ind"
+    assert main(["check", "--backend", backend, "--match", match, "-o", str(report)]) == 0
+    text = report.read_text()
+    assert torch.__version__ in text
+    assert "| gather | negative int32 indices | passed |" in text
+    assert "| gather | an index out of range | passed |" in text
+    assert ", 0 failed" in capsys.readouterr().out
+
+
+def test_check_reports_a_wrong_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(Runner, "run", lambda self, *_: torch.full(self.layout[0], -1.0))
+    report = tmp_path / "report.md"
+    configs = tmp_path / "fresh.yaml"
+    configs.write_text("{version: 1, ops: {}}")
+    options = ["--backend", "portable", "--configs", str(configs), "--match", "strided hidden"]
+    assert main(["check", *options, "-o", str(report)]) == 1
+    assert "| strided hidden dim | FAILED | `differs" in report.read_text()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from rig import SIMULATED
 
 import opreg
 from opreg.runtime.detect import known_backends
@@ -22,9 +23,9 @@ def config_used(configs=None, backend="portable"):
     return log.rows[0].config
 
 
-@pytest.mark.parametrize("backend", known_backends().values(), ids=list(known_backends()))
+@pytest.mark.parametrize("backend", [rig.backend for rig in SIMULATED])
 def test_every_class_has_a_whole_config_on_any_card(backend, monkeypatch):
-    profile = profile_for(backend, True, True, None)
+    profile = profile_for(known_backends()[backend], True, True, None)
     monkeypatch.setattr(profile.device(torch.device("cpu")), "name", "a card nobody tuned")
     for op in profile.ops.values():
         for shape_class, entry in profile.target(op, torch.device("cpu")).entries.items():
@@ -34,7 +35,7 @@ def test_every_class_has_a_whole_config_on_any_card(backend, monkeypatch):
 
 def test_the_h100_file_is_measured_and_covers_every_class():
     profile = profile_for(known_backends()["nvidia"], True, True, None)
-    (file,) = [file for file in profile.files() if file.device and "H100" in file.device]
+    (file,) = [file for file in profile.files() if "H100" in str(file.devices)]
     assert file.measured.keys() >= {"torch", "triton", "date"}
     assert {name: set(classes) for name, classes in file.entries.items()} == {
         name: set(op.classes) for name, op in profile.ops.items()

@@ -1,4 +1,4 @@
-"""Compile every kernel for the H100, with no GPU: the interpreter accepts code that does not."""
+"""Compile the portable kernels for four GPUs, with none present: the interpreter accepts code that does not."""
 
 import re
 
@@ -10,11 +10,19 @@ from opreg.bench.case import all_workloads
 from opreg.core.compiler import compile_launch
 from opreg.core.describe import specs_of
 from opreg.core.fastcall import argument_bits, scratch_pointers
+from opreg.core.op import Target
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
+from opreg.settings.layers import entries_for
 
 SM_90 = GPUTarget("cuda", 90, 32)
 SHARED_MEMORY = 227 * 1024
+# Back end, target, and bytes of shared memory. No file is tuned for these, so defaults apply.
+OTHER_GPUS = {
+    "sm_80": ("nvidia", GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_100": ("nvidia", GPUTarget("cuda", 100, 32), 227 * 1024),
+    "gfx942": ("amd", GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
 BF16 = torch.bfloat16
 
 
@@ -96,3 +104,22 @@ def test_rare_variants_compile(variant):
 def test_the_compiler_keeps_both_roundings_on_the_way_to_bf16():
     ptx = ptx_of(plan_for("cat", [meta(8, dtype=torch.int64), meta(8)]))
     assert "cvt.rn.f32.s64" in ptx
+
+
+@pytest.mark.parametrize("gpu", OTHER_GPUS)
+@pytest.mark.parametrize("name", all_workloads())
+def test_every_class_compiles_for_other_gpus(name, gpu):
+    backend, gpu_target, shared_memory = OTHER_GPUS[gpu]
+    profile = profile_for(known_backends()[backend], True, True, None)
+    op = profile.ops[name]
+    target = Target(profile.device(torch.device("cpu")), entries_for(op, profile.files(op), gpu))
+    launches = {}
+    for sample in all_workloads()[name].samples:
+        plan = op.plan(target, *specs_of(sample(2**25).arguments("meta"), []))
+        launches.setdefault(plan.shape_class, plan.launches[0])
+    assert set(launches) == set(op.classes)
+    for launch in launches.values():
+        compiled = compile_launch(launch, gpu_target)
+        assert compiled.kernel
+        assert compiled.metadata.shared <= shared_memory
+        assert compiled.metadata.num_warps * gpu_target.warp_size <= 1024

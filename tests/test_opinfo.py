@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from rig import assert_identical
+from rig import assert_identical, needs_fp64
 
 import opreg
 
@@ -26,7 +26,7 @@ def call(info, sample, **extra):
 def may_go_native(row):
     converts_complex = len(set(row.dtypes)) > 1 and any(dtype.is_complex for dtype in row.dtypes)
     only_empties = 0 in row.shapes[-1]
-    return (row.op == "cat" and converts_complex) or only_empties
+    return (row.op == "cat" and converts_complex) or only_empties or needs_fp64(row)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

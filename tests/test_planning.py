@@ -68,7 +68,7 @@ def test_the_crossover_hands_calls_back_unless_forced(one_rig, config_file):
                 x = one_rig.random(elements)
                 assert torch.cat([x, x]).tolist() == x.tolist() * 2
         assert [row.path for row in log.rows] == paths
-        assert force or "native is faster" in log.rows[0].reason
+        assert force or "faster at this size" in log.rows[0].reason
 
 
 def test_many_small_inputs_are_handed_back_before_they_are_planned(one_rig, config_file):

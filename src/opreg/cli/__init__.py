@@ -9,6 +9,7 @@ from pathlib import Path
 
 import opreg
 from opreg.bench.peers import PEERS
+from opreg.cli.check import check
 from opreg.cli.demo import demo
 from opreg.cli.info import info
 from opreg.cli.measure import bench, tune
@@ -19,24 +20,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"opreg {opreg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     parsers = {}
-    for command in (demo, info, tune, bench):
+    for command in (demo, info, check, tune, bench):
         name, text = command.__name__, command.__doc__
         parsers[name] = commands.add_parser(name, help=text, description=text)
         parsers[name].set_defaults(command=command)
 
-    for name in ("demo", "info", "tune"):
+    for name in ("demo", "info", "check", "tune"):
         parsers[name].add_argument(
             "--configs", type=Path, help="a YAML file or folder to lay over the shipped configs"
         )
-    for name in ("demo", "info"):
+    for name in ("demo", "info", "check"):
         parsers[name].add_argument("--backend", help="a back end's name (default: detect it)")
     for name in ("tune", "bench"):
         parsers[name].add_argument("--ops", nargs="+", metavar="OP", help="default: all")
-    parsers["tune"].add_argument(
-        "-o", "--output", type=Path, default=Path("opreg-tuned.yaml"), help="default: %(default)s"
-    )
+    for name, default in (("check", "opreg-check.md"), ("tune", "opreg-tuned.yaml")):
+        parsers[name].add_argument(
+            "-o", "--output", type=Path, default=Path(default), help="default: %(default)s"
+        )
+    for name in ("check", "bench"):
+        parsers[name].add_argument("--match", default="", help="only cases with this in their name")
     parsers["bench"].add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parsers["bench"].add_argument("--match", default="", help="only cases with this in their name")
     parsers["bench"].add_argument(
         "--patience", type=int, default=300, help="seconds a peer gets for a case (default: 300)"
     )

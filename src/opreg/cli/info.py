@@ -11,7 +11,7 @@ import torch
 import opreg
 from opreg.core.text import table
 from opreg.runtime import registry
-from opreg.runtime.detect import choose_backend, detect, known_backends
+from opreg.runtime.detect import choose_backend, detect, survey
 from opreg.runtime.profile import profile_for
 from opreg.runtime.scopes import describe_ops
 
@@ -29,8 +29,7 @@ def info(backend: str | None, configs: Path | None) -> int:
     detected = detect()
     print(versions())
     print(f"Vendor: {detected.name if detected else 'none found'}\n")
-    probes = [(name, each.probe()) for name, each in known_backends().items()]
-    rows = [(name, "yes" if probe.available else "no", probe.detail) for name, probe in probes]
+    rows = [(name, "yes" if e.available else "no", e.detail) for name, e in survey().items()]
     print(table(("back end", "available", "evidence"), rows))
 
     chosen = choose_backend(backend, simulate=True)
@@ -48,10 +47,10 @@ def info(backend: str | None, configs: Path | None) -> int:
     files = [
         (
             file.path,
-            "yes" if file.serves(card) else f"no, for {file.device}",
+            "yes" if file.serves(card) else f"no, for {' or '.join(file.devices)}",
             ", ".join(f"{key} {value}" for key, value in file.measured.items()) or "not measured",
         )
-        for file in profile.files()
+        for file in dict.fromkeys(f for op in profile.ops.values() for f in profile.files(op))
     ]
     print(table(("file", "applies", "measured with"), files))
     return 0

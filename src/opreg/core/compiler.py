@@ -13,8 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.build import compile_module_from_src
+from triton.compiler import ASTSource, make_backend
 
 from opreg.core.device import TRITON_LOCK, Launcher
 from opreg.core.plan import Launch, Pointers, Scalars
@@ -33,6 +32,15 @@ TRITON_TYPES = {
 }
 
 
+_ASSERTING: set[Callable[..., Any]] = set()
+
+
+def asserting(kernel: Any) -> Any:
+    """Mark a kernel whose `tl.device_assert` is to stay. Not every fork keeps `jit(debug=True)`."""
+    _ASSERTING.add(kernel.fn)
+    return kernel
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map_leaves(function, item) for item in value)
@@ -41,7 +49,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def split_constants(launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:
     """The launch's constexprs, with Triton's dtypes for PyTorch's, and its launch options."""
-    options = dict(launch.constants)
+    # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
+    # Triton 3.9 warns unless fusion is stated.
+    defaults = {"sanitize_overflow": False, "enable_fp_fusion": True}
+    options = defaults | {"debug": launch.kernel.fn in _ASSERTING} | launch.constants
     names = launch.kernel.arg_names[len(launch.pointers) + len(launch.scalars) :]
     constexprs = {name: map_leaves(_as_constexpr, options.pop(name)) for name in names}
     return constexprs, options
@@ -55,19 +66,28 @@ def current_target() -> GPUTarget:
     return triton.runtime.driver.active.get_current_target()
 
 
-def compile_launch(launch: Launch, target: GPUTarget) -> Any:
-    """Compile the launch's variant. No device is needed."""
+def driver_properties(index: int) -> dict[str, Any]:
+    return triton.runtime.driver.active.utils.get_device_properties(index)
+
+
+def known_options() -> set[str]:
+    """The launch options that the installed Triton takes for the current device."""
+    return set(vars(make_backend(current_target()).parse_options({})))
+
+
+def signature_of(launch: Launch) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The types of the launch's arguments by name, its constexprs, and its options."""
     constexprs, options = split_constants(launch)
     integer = "i64" if launch.wide else "i32"
-    types = [
-        *map(_pointer_types, launch.pointers, launch.dtypes),
-        *map_leaves(lambda _: integer, launch.scalars),
-        *["constexpr"] * len(constexprs),
-    ]
-    signature = dict(zip(launch.kernel.arg_names, types))
-    # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
-    options |= {"debug": bool(launch.kernel.debug), "sanitize_overflow": False}
-    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns unless this is stated
+    pointers = map(_pointer_types, launch.pointers, launch.dtypes)
+    types = [*pointers, *map_leaves(lambda _: integer, launch.scalars)]
+    return dict(zip(launch.kernel.arg_names, types)), constexprs, options
+
+
+def compile_launch(launch: Launch, target: GPUTarget) -> Any:
+    """Compile the launch's variant. No device is needed."""
+    signature, constexprs, options = signature_of(launch)
+    signature |= dict.fromkeys(constexprs, "constexpr")
     with TRITON_LOCK:
         return triton.compile(ASTSource(launch.kernel, signature, constexprs), target, options)
 
@@ -116,4 +136,6 @@ def load_plain_cuda(compiled: Any) -> LoadedKernel | None:
 
 def build_extension(source: str, name: str) -> Any:
     """Build a C module as Triton builds its launchers: with its compiler, and into its cache."""
+    from triton.runtime.build import compile_module_from_src  # the vendors' forks lack it
+
     return compile_module_from_src(source, name)

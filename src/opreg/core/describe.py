@@ -41,8 +41,16 @@ def specs_of(values: Iterable[Any], found: list[TensorSpec]) -> list[Any]:
         if type(value) is list:
             value = specs_of(value, found)
         elif type(value) is not int and isinstance(value, Tensor):
-            layout = (value.shape, value.stride(), value.dtype, value.device)
-            value = TensorSpec._make((*layout, _address_of(value) & 15, value.is_contiguous()))
+            misalignment, contiguous = _address_of(value) & 15, value.is_contiguous()
+            fields = (
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.device,
+                misalignment,
+                contiguous,
+            )
+            value = tuple.__new__(TensorSpec, fields)  # half the cost of its constructor
             found.append(value)
         specs.append(value)
     return specs

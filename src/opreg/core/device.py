@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from opreg.core.describe import Describer, describe
-from opreg.core.plan import Launch, Plan, Pointers, Scalars
+from opreg.core.describe import Describer
+from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
 
 # Called with a launch's programs, pointers and scalars, and the addresses of the call's tensors.
 Launcher = Callable[[int, Pointers, Scalars, list[int]], None]
@@ -25,12 +25,20 @@ class CompileError(RuntimeError):
     """A kernel did not compile or load."""
 
 
+class Limits(NamedTuple):
+    cores: int
+    buffer_bytes: int = 2**62  # of a core's own memory, where software manages it
+    max_programs: int = 2**31 - 1
+    lacks: frozenset[torch.dtype] = frozenset()
+
+
 class Device(ABC):
-    def __init__(self, device: torch.device, name: str, cores: int) -> None:
+    def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
         self.device = device
         self.name = name
-        self.cores = cores
-        self.describe: Describer = describe
+        self.limits = limits
+        self.describe: Describer | None = None  # one that is faster than Python
+        self.verdicts: dict[Hashable, bool] = {}  # on variants checked at their first use
         self.variants: dict[tuple[Any, ...], Launcher | str] = {}
 
     @abstractmethod
@@ -54,8 +62,24 @@ class Device(ABC):
         """Allocate a result. This device is current."""
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
-    def admit(self, plan: Plan) -> None:  # noqa: B027 - most devices take every plan
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        """Copy a small table to the device. `host` is freed as soon as this returns."""
+        return host.to(self.device)
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.device).synchronize(self.device)
+
+    def admit(self, plan: Plan) -> None:
         """Raise `Decline` for a plan that is past this device's limits."""
+        limits = self.limits
+        for launch in plan.launches:
+            if launch.programs > limits.max_programs:
+                raise Decline(f"the grid is over the chip's {limits.max_programs:,} programs")
+            if launch.buffer_bytes > limits.buffer_bytes:
+                raise Decline(
+                    f"the config needs {launch.buffer_bytes:,} bytes of buffer, "
+                    f"and a core has {limits.buffer_bytes:,}"
+                )
 
     def prepare(self, launches: Iterable[Launch]) -> None:  # noqa: B027 - only ever a speed-up
         """Compile many variants ahead, if that can be done faster than one by one."""

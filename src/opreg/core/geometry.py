@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from math import gcd
 
 import torch
@@ -88,4 +89,4 @@ def divider(size: int, wide: bool) -> Divider:
 
 def dividers(sizes: Sequence[int], wide: bool) -> tuple[Divider, ...]:
     """The `shape` argument of `lanes.unravel`, which never divides by the outermost size."""
-    return (*[divider(size, wide) for size in sizes[:-1]], (sizes[-1], 0, 0))
+    return (*map(divider, sizes[:-1], repeat(wide)), (sizes[-1], 0, 0))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opreg.core import compiler, fastcall, torch_private
-from opreg.core.device import Device, Launcher
+from opreg.core.device import Device, Launcher, Limits
 from opreg.core.plan import Launch
 from opreg.core.precompile import precompile
 
@@ -17,7 +17,7 @@ from opreg.core.precompile import precompile
 class GpuDevice(Device):
     def __init__(self, device: torch.device, make_launcher: Callable[..., Launcher]) -> None:
         properties = torch.cuda.get_device_properties(device)
-        super().__init__(device, properties.name, properties.multi_processor_count)
+        super().__init__(device, properties.name, Limits(properties.multi_processor_count))
         self._index = device.index
         self._make_launcher = make_launcher
         empty, self._current_index, self._stream_of = torch_private.cuda_shortcuts()
@@ -31,6 +31,11 @@ class GpuDevice(Device):
     def prepare(self, launches: Iterable[Launch]) -> None:
         with self.guard():
             precompile(launches, compiler.current_target())
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor:
+        # From pageable memory the driver takes the bytes before it returns. They also reach the
+        # device sooner than by a transfer from pinned memory.
+        return host.to(self.device, non_blocking=True)
 
     def guard(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)

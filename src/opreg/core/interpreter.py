@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from opreg.core.compiler import TRITON_TYPES, map_leaves, split_constants
-from opreg.core.device import TRITON_LOCK, Device, Launcher
+from opreg.core.device import TRITON_LOCK, Device, Launcher, Limits
 from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
 
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
@@ -32,8 +32,13 @@ _rewritten: dict[Any, Any] = {}
 class SimulatedDevice(Device):
     """The CPU, standing in for a card."""
 
-    def __init__(self, name: str, cores: int) -> None:
-        super().__init__(torch.device("cpu"), name, cores)
+    def __init__(self, name: str, limits: Limits) -> None:
+        if not hasattr(interpreter, "_LangPatchScope"):
+            raise RuntimeError(
+                "simulate=True needs the interpreter of upstream Triton 3.6 or later. "
+                "Use another environment for it, since upstream Triton overwrites a vendor's."
+            )
+        super().__init__(torch.device("cpu"), name, limits)
 
     def load(self, launch: Launch) -> Launcher:
         return partial(_interpret, launch)
@@ -48,6 +53,7 @@ class SimulatedDevice(Device):
         return False
 
     def admit(self, plan: Plan) -> None:
+        super().admit(plan)
         if plan.result.numel > MAX_ELEMENTS:
             raise Decline(f"the interpreter takes results of up to {MAX_ELEMENTS:,} elements")
 

@@ -3,6 +3,8 @@
 A *unit* is what one lane moves: `VEC` adjacent elements on an aligned boundary, or one element.
 """
 
+from __future__ import annotations
+
 import triton
 import triton.language as tl
 
@@ -73,12 +75,11 @@ def locate(
 
 
 @triton.jit
-def convert(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Cast as PyTorch does: it reaches the 16-bit floats through fp32, rounding twice."""
-    if value.dtype != DTYPE:
-        if DTYPE.is_floating():
-            if DTYPE.primitive_bitwidth == 16:
-                # By way of the bits, or the compiler would fold the two casts into one.
-                bits = value.to(tl.float32).to(tl.int32, bitcast=True) + 0
-                value = bits.to(tl.float32, bitcast=True)
-    return value.to(DTYPE)
+def convert(value: tl.tensor, out: tl.tensor) -> tl.tensor:
+    """Cast for storing at `out`. PyTorch reaches the 16-bit floats through fp32, rounding twice."""
+    if value.dtype != out.dtype.element_ty:
+        if out.dtype.element_ty.is_fp16() | out.dtype.element_ty.is_bf16():
+            # By way of the bits, or the compiler would fold the two casts into one.
+            bits = value.to(tl.float32).to(tl.int32, bitcast=True) + 0
+            value = bits.to(tl.float32, bitcast=True)
+    return value.to(out.dtype.element_ty)

@@ -29,21 +29,35 @@ class Entry(NamedTuple):
     native_below: int = 0
     native_above: int | None = None
     candidates: tuple[Config, ...] = ()
+    measure_first: bool = False  # the class is likely to be slow, so it waits for a measurement
+    measured: bool = False
 
-    def prefers_native(self, size: int) -> bool:
-        return size < self.native_below or (
-            self.native_above is not None and size > self.native_above
-        )
+    def why_native(self, size: int) -> str | None:
+        if self.measure_first and not self.measured:
+            return "the kernel waits for force or a measurement"
+        if size < self.native_below or (self.native_above is not None and size > self.native_above):
+            return f"native is {'' if self.measured else 'expected to be '}faster at this size"
+        return None
+
+    def configs_to_try(self) -> list[Config]:
+        configs: list[Config] = []
+        for candidate in ({}, *self.candidates):
+            if (config := {**self.config, **candidate}) not in configs:
+                configs.append(config)
+        return configs
 
 
 class Target(NamedTuple):
     """The device that a planner plans for, and the op's configs on it."""
 
     device: Device
-    entries: Mapping[str, Entry]
+    entries: dict[str, Entry]
 
     def config(self, shape_class: str) -> Config:
         return self.entries[shape_class].config
+
+    def with_entry(self, shape_class: str, entry: Entry) -> Target:
+        return Target(self.device, self.entries | {shape_class: entry})
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +68,7 @@ class Op:
     settings: Settings
     overloads: Sequence[str] = ()
     aliases: Sequence[str] = ()
+    exact: bool = True
     triage: Callable[[Target, list[torch.Tensor]], None] | None = None
 
 
@@ -69,6 +84,7 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         settings: each config key, with the values that it may take.
         overloads: the aten overloads to patch; none for an op that is only called directly.
         aliases: other names for the op in `include` and `exclude`.
+        exact: whether results equal native bit for bit, as where data only moves.
         triage: for an op whose first argument is a list of tensors; sees a long one before any
             is described, and may raise `Decline`.
     """

@@ -54,6 +54,7 @@ class Launch(NamedTuple):
     scalars: Scalars
     constants: dict[str, Any]  # constexprs and launch options, in a fixed order for a kernel
     wide: bool  # scalars are int64, not int32
+    buffer_bytes: int = 0  # of on-chip memory, as the planner estimates it
 
     @property
     def variant(self) -> tuple[Any, ...]:

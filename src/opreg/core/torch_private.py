@@ -13,6 +13,9 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+if torch.__version__ < "2.7":
+    raise ImportError(f"opreg needs torch 2.7 or later, not {torch.__version__}")
+
 _C: Any = torch._C
 
 

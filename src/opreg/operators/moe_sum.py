@@ -1,5 +1,7 @@
 """Add up each token's expert outputs: (tokens, top-k, hidden) -> (tokens, hidden)."""
 
+from __future__ import annotations
+
 import torch
 import triton
 import triton.language as tl
@@ -62,6 +64,7 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
 
 @op(
     "moe_sum",
+    exact=False,
     classes=("top2", "top4", "top8", "any_k", "strided"),
     settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
 )

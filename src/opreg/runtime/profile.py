@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from opreg.core.backend import Backend
+from opreg.core.describe import describe
 from opreg.core.device import Device
 from opreg.core.op import Op, Target
 from opreg.core.plan import Decline
+from opreg.runtime import autotune as autotuning
 from opreg.runtime.detect import known_backends
 from opreg.runtime.planner import Planner
 from opreg.runtime.registry import ops_of, portable_ops
@@ -22,19 +26,34 @@ from opreg.settings.layers import cards_last, entries_for, shipped_folder
 
 class Profile:
     def __init__(
-        self, backend: Backend, simulate: bool, force: bool, user_files: tuple[ConfigFile, ...]
+        self,
+        backend: Backend,
+        simulate: bool,
+        force: bool,
+        autotune: bool,
+        user_files: tuple[ConfigFile, ...],
     ) -> None:
         self.backend = backend
         self.simulate = simulate
         self.device_type = "cpu" if simulate else backend.device_type
         self.dispatch_key = "CPU" if simulate else backend.dispatch_key
+        self.is_unproven = not (simulate or backend.proven)
         self.ops = ops_of(backend)
         self.user_files = user_files
+        self._autotuned: list[ConfigFile] = []
+        self._warned_of_card = False
+
+        extras: dict[str, Any] = {"verify": self.is_unproven}
+        if backend.refuse is not None and not simulate:
+            extras["describe"] = partial(_describe_unless_refused, backend.refuse)
+        if autotune:
+            folder = autotuning.folder(simulate)
+            self._autotuned = _load_folder(folder, backend)
+            extras["keep_tuned"] = partial(autotuning.keep, folder, backend.name)
         self.planners = {
-            name: Planner(op, backend.name, force, partial(self.target, op))
+            name: Planner(op, backend.name, force, partial(self.target, op), **extras)
             for name, op in self.ops.items()
         }
-        self._warned_of_card = False
 
     def files(self, op: Op | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""
@@ -42,7 +61,7 @@ class Profile:
         shared = op and portable_ops().get(op.name)
         own_settings = op is not None and (shared is None or shared.settings is not op.settings)
         defaults = [] if own_settings else _default_files()
-        return [*defaults, *_vendor_files(self.backend), *self.user_files]
+        return [*defaults, *_vendor_files(self.backend), *self._autotuned, *self.user_files]
 
     def device(self, device: torch.device) -> Device:
         return _open(self.backend, None if self.simulate else device)
@@ -54,13 +73,15 @@ class Profile:
         served = [file.serves(opened.name) for file in self.user_files]
         if served and not any(served) and not self._warned_of_card:
             self._warned_of_card = True
-            named = ", ".join(f"{file.path} is for {file.device}" for file in self.user_files)
+            named = ", ".join(f"{f.path} is for {' or '.join(f.devices)}" for f in self.user_files)
             warnings.warn(f"opreg: no config given applies to {opened.name}: {named}", stacklevel=2)
         return Target(opened, entries_for(op, self.files(op), opened.name))
 
 
-def profile_for(backend: Backend, simulate: bool, force: bool, configs: Path | None) -> Profile:
-    return _profile(backend, simulate, force, user_files(backend, configs))
+def profile_for(
+    backend: Backend, simulate: bool, force: bool, configs: Path | None, autotune: bool = False
+) -> Profile:
+    return _profile(backend, simulate, force, autotune, user_files(backend, configs))
 
 
 _profile = lru_cache(maxsize=16)(Profile)
@@ -77,9 +98,23 @@ def user_files(backend: Backend, location: Path | None) -> tuple[ConfigFile, ...
     return tuple(files)
 
 
+def _describe_unless_refused(
+    refuse: Callable[[torch.Tensor], str | None], values: tuple[Any, ...], addresses: list[int]
+) -> Hashable:
+    for value in values:
+        for each in value if type(value) is list else (value,):
+            if isinstance(each, torch.Tensor) and (reason := refuse(each)):
+                raise Decline(reason)
+    return describe(values, addresses)
+
+
 def _load_all(location: Path, backend: str, ops: dict[str, Op]) -> list[ConfigFile]:
     names, declared = tuple(known_backends()), tuple(ops.values())
     return cards_last(load_file(path, backend, names, declared) for path in yaml_files(location))
+
+
+def _load_folder(folder: Path, backend: Backend) -> list[ConfigFile]:
+    return _load_all(folder, backend.name, ops_of(backend)) if folder.is_dir() else []
 
 
 @cache
@@ -89,8 +124,7 @@ def _default_files() -> list[ConfigFile]:
 
 @cache
 def _vendor_files(backend: Backend) -> list[ConfigFile]:
-    folder = shipped_folder() / backend.name
-    return _load_all(folder, backend.name, ops_of(backend)) if folder.is_dir() else []
+    return _load_folder(backend.configs or shipped_folder() / backend.name, backend)
 
 
 @cache

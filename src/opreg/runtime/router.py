@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core.describe import describe, specs_of
+from opreg.core.describe import describe
 from opreg.core.plan import Decline, Resize, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
 from opreg.runtime import report
 from opreg.runtime.planner import Planner
 from opreg.runtime.step import Step
+from opreg.runtime.trial import Call
 
 LONG_LIST = 8
 
@@ -63,9 +64,7 @@ class Router:
         self, planner: Planner, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Step:
         tensors: list[TensorSpec] = []
-        specs = specs_of(args, tensors)
-        named = dict(zip(kwargs, specs_of(kwargs.values(), tensors))) if kwargs else kwargs
-        step = planner.plan(tensors, specs, named)
+        step = planner.plan(Call(args, kwargs, self.native), tensors)
         for tensor in tensors:
             if tensor.dtype not in self._native_dtypes and step.config is not None:
                 # Support for fp8 and its like varies by op, device and version. Where PyTorch has

@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     exclude: Iterable[str] | None
     force: bool | None
     simulate: bool | None
+    autotune: bool | None
     configs: str | os.PathLike[str] | None
 
 
@@ -69,6 +70,7 @@ def enable(**options: Unpack[Options]) -> None:
         exclude: ops to leave alone.
         force: use Triton for every supported call, even where native is faster.
         simulate: run on CPU tensors under Triton's interpreter. Implies `force`.
+        autotune: tune each shape class that has no measured config, at its first use.
         configs: a YAML file, or a folder of them, laid over the shipped configs.
     """
     global _enabled
@@ -214,8 +216,21 @@ def _resolve(options: dict[str, Any]) -> Scope:
                 user_files(portable, configs)
         _say_no_accelerator()
         return Scope(options, None)
-    profile = profile_for(backend, simulate, bool(options.get("force", simulate)), configs)
-    return Scope(options, profile, registry.select(profile.ops, include, exclude))
+    force, autotune = bool(options.get("force", simulate)), bool(options.get("autotune"))
+    profile = profile_for(backend, simulate, force, configs, autotune)
+    scope = Scope(options, profile, registry.select(profile.ops, include, exclude))
+    if profile.is_unproven and not (autotune or any(f.measured for f in profile.user_files)):
+        _say_unmeasured(backend.name)
+    return scope
+
+
+@functools.cache
+def _say_unmeasured(backend: str) -> None:
+    warnings.warn(
+        f"opreg's {backend} kernels have not been measured on hardware. Each is checked against "
+        "PyTorch at its first use. Run `opreg tune` once, and pass its file as configs=.",
+        stacklevel=5,
+    )
 
 
 @functools.cache

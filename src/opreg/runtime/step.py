@@ -26,6 +26,7 @@ class Runner:
 
     def __init__(self, plan: Plan, device: Device, written_with: Sequence[TensorSpec]) -> None:
         """`written_with` holds the call's tensors if the last of them is an `out=`."""
+        device.admit(plan)
         self.device = device
         self.layout = plan.result[:3]
         self.table = plan.table
@@ -63,7 +64,6 @@ class Runner:
         if self.device.is_capturing():
             raise Decline("a table of inputs cannot be uploaded during graph capture")
         words = array("q", [addresses[position] for position in table.tensors])
-        host = torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8)
-        # From pageable memory the driver copies the bytes into the stream before it returns,
-        # which also reaches the device sooner than a transfer from pinned memory.
-        return host.to(self.device.device, non_blocking=True)
+        return self.device.upload(
+            torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8)
+        )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from opreg.core.names import match_name
-from opreg.core.op import Op
+from opreg.core.op import FLAG, Op
 from opreg.core.plan import Config
 from opreg.settings.document import ConfigError, read_document
 
@@ -19,19 +19,20 @@ VERSION = 1
 MAX_CANDIDATES = 256
 
 _FILE_KEYS = ("version", "backend", "device", "measured", "ops")
-_ENTRY_KEYS = ("config", "native_below", "native_above", "candidates")
+_ENTRY_KEYS = ("config", "native_below", "native_above", "measure_first", "candidates")
 
 
 @dataclass(frozen=True, eq=False)
 class ConfigFile:
     path: Path
-    device: str | None
+    devices: tuple[str, ...]  # parts of the names of the cards that it is for; none for any
     measured: Mapping[str, Any]  # where, and with what; empty if nobody measured it
     # Op, then shape class, then those fields of an `Entry` that the file sets.
     entries: Mapping[str, Mapping[str, Mapping[str, Any]]]
 
     def serves(self, device_name: str) -> bool:
-        return self.device is None or self.device.casefold() in device_name.casefold()
+        name = device_name.casefold()
+        return not self.devices or any(part.casefold() in name for part in self.devices)
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,10 @@ def _load(
     if stated.get("backend") is not None:
         if fields["backend"].name(stated["backend"], backends, "back end") != backend:
             return None
-    if not isinstance(stated.get("device"), str | int | None):
-        fields["device"].fail("expected a card's name, or a part of it")
+    cards = fields["device"].items() if stated.get("device") is not None else []
+    for card in cards:
+        if not isinstance(card.data, str | int):
+            card.fail("expected a card's name, or a part of it")
 
     by_name = {name: op for op in ops for name in (op.name, *op.aliases)}
     entries: dict[str, dict[str, dict[str, Any]]] = {}
@@ -132,9 +135,9 @@ def _load(
             classes.fail(f"{op.name} appears twice, under two of its names")
         found = classes.fields(op.classes, "shape class")
         entries[op.name] = {shape_class: _entry(op, value) for shape_class, value in found.items()}
-    device = None if stated.get("device") is None else " ".join(str(stated["device"]).split())
+    devices = tuple(" ".join(str(card.data).split()) for card in cards)
     measured = fields["measured"].mapping() if "measured" in fields else {}
-    return ConfigFile(path, device, measured, entries)
+    return ConfigFile(path, devices, measured, entries)
 
 
 def _entry(op: Op, value: _Value) -> dict[str, Any]:
@@ -145,6 +148,8 @@ def _entry(op: Op, value: _Value) -> dict[str, Any]:
             entry[key] = {name: setting.choice(op.settings[name]) for name, setting in settings}
         elif key == "candidates":
             entry[key] = tuple(_candidates(op, field))
+        elif key == "measure_first":
+            entry[key] = field.choice(FLAG)
         elif key == "native_above" and field.data is None:
             entry[key] = None
         else:

@@ -19,7 +19,7 @@ def shipped_folder() -> Path:
 
 
 def cards_last(files: Iterable[ConfigFile | None]) -> list[ConfigFile]:
-    return sorted(filter(None, files), key=lambda file: file.device is not None)
+    return sorted(filter(None, files), key=lambda file: bool(file.devices))
 
 
 def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[str, Entry]:
@@ -30,5 +30,7 @@ def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[s
             for shape_class, fields in file.entries.get(op.name, {}).items():
                 below = entries[shape_class]
                 config = {**below.config, **fields.get("config", {})}
-                entries[shape_class] = below._replace(**{**fields, "config": config})
+                measured = below.measured or bool(file.measured)
+                changes = {**fields, "config": config, "measured": measured}
+                entries[shape_class] = below._replace(**changes)
     return entries

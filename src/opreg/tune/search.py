@@ -9,22 +9,21 @@ from itertools import product
 from math import inf, log
 from typing import Any, NamedTuple
 
-import torch
-
 from opreg.bench.case import Case
 from opreg.bench.clock import Clock
 from opreg.core.describe import specs_of
 from opreg.core.device import CompileError
 from opreg.core.op import Entry, Op, Target
-from opreg.core.plan import Config, Launch, Plan
+from opreg.core.plan import Config, Decline, Launch, Plan
+from opreg.runtime.autotune import NOISE
 from opreg.runtime.planner import Planner
 from opreg.runtime.router import Router
+from opreg.runtime.trial import agrees
 
 TUNING_SIZE = (
     48 * 2**20
 )  # of a result: well past L2 with its inputs, yet short enough to show tails
 LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
-NOISE = 1.03  # native must win by more than this
 
 Sample = Callable[[int], Case]
 
@@ -88,12 +87,7 @@ class Search:
             self.entries[shape_class] = entry._replace(native_below=below, native_above=above)
 
     def _candidates(self, shape_class: str) -> list[Config]:
-        entry = self.entries[shape_class]
-        configs: list[Config] = []
-        for candidate in ({}, *entry.candidates):
-            if (config := {**entry.config, **candidate}) not in configs:
-                configs.append(config)
-        return configs
+        return self.entries[shape_class].configs_to_try()
 
     def _with(self, shape_class: str, entry: Entry) -> dict[str, Entry]:
         return self.entries | {shape_class: entry}
@@ -110,8 +104,10 @@ class Search:
     ) -> float:
         router = self._router(case, self._with(shape_class, Entry(config)), force=True)
         try:
-            torch.testing.assert_close(router.route(*args), expected)
-        except (CompileError, AssertionError) as error:
+            self.device.admit(self._plan(args, self._with(shape_class, Entry(config))))
+            if not agrees(router.route(*args), expected, self.op.exact):
+                raise Decline("its result differs from native")
+        except (CompileError, Decline) as error:
             self.say(f"{shape_class}: skipping {config}: {str(error).splitlines()[0]}")
             return inf
         return self.clock.device_time(partial(router.route, *args), repeats=31)
@@ -129,8 +125,7 @@ def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:
     def loss(bounds: tuple[int, int | None]) -> float:
         entry = Entry({}, *bounds)
         return sum(
-            log(race.native * NOISE if entry.prefers_native(race.size) else race.ours)
-            for race in races
+            log(race.native * NOISE if entry.why_native(race.size) else race.ours) for race in races
         )
 
     # On a tie the first wins: the one that hands back least.

@@ -3,11 +3,11 @@
 import torch
 
 from opreg.core.backend import Backend, Evidence
-from opreg.core.device import Device
+from opreg.core.device import Device, Limits
 
 
 def _probe() -> Evidence:
-    if torch.version.cuda is None:
+    if torch.version.cuda is None or torch.version.hip is not None:
         return Evidence(False, f"torch {torch.__version__} is not a CUDA build")
     # Unlike `is_available`, this leaves the driver uninitialised, so the process can still fork.
     count = torch.cuda.device_count()
@@ -24,7 +24,7 @@ def _open(device: torch.device) -> Device:
 def _simulate() -> Device:
     from opreg.core.interpreter import SimulatedDevice
 
-    return SimulatedDevice("NVIDIA H100 80GB HBM3", cores=132)
+    return SimulatedDevice("NVIDIA H100 80GB HBM3", Limits(cores=132))
 
 
-BACKEND = Backend("nvidia", __name__, "cuda", "CUDA", _probe, _open, _simulate)
+BACKEND = Backend("nvidia", __name__, "cuda", "CUDA", _probe, _open, _simulate, proven=True)

@@ -1,13 +1,13 @@
 """The portable kernels under the interpreter: what `simulate=True` runs with no accelerator."""
 
 from opreg.core.backend import Backend, Evidence
-from opreg.core.device import Device
+from opreg.core.device import Device, Limits
 
 
 def _simulate() -> Device:
     from opreg.core.interpreter import SimulatedDevice
 
-    return SimulatedDevice("Triton interpreter", cores=1)
+    return SimulatedDevice("Triton interpreter", Limits(cores=1))
 
 
 BACKEND = Backend(

@@ -6,6 +6,8 @@ inputs are. Each input has a record: its address, where it starts along the join
 upload and can be captured in a graph; more come in a table. Either way they lie column by column.
 """
 
+from __future__ import annotations
+
 import triton
 import triton.language as tl
 
@@ -193,7 +195,7 @@ def cat_flat(
                 is_kind = (kind == k) | (len(DTYPES) == 1)
                 typed = elements(source.to(tl.pointer_type(DTYPES[k])), 0, VEC)
                 loaded = tl.load(typed, mask & is_kind, eviction_policy=EVICT)
-                converted = convert(loaded, out.dtype.element_ty)
+                converted = convert(loaded, out)
                 if k == 0:
                     value = converted
                 else:
@@ -268,4 +270,4 @@ def cat_tiles(
                     value = tl.load(typed + (column * across + row * down), mask)
                 mask = _within(row, top, bottom, 1) & _within(column, left, right, STORE_ALIGN)
                 result = _aligned(out, row * out_strides[ROW] + column, STORE_ALIGN)
-                tl.store(result, convert(value, out.dtype.element_ty), mask)
+                tl.store(result, convert(value, out), mask)

@@ -94,7 +94,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
         # L2 gathers scattered writes of whole rows, but nothing can gather scattered reads.
         longest = lengths.index(max(lengths))
         dims = dims[:outer] + sorted(dims[outer:], key=lambda dim: dim[1][longest])
-    sizes, strides = map(list, zip(*dims))
+    sizes, strides = [size for size, _ in dims], [each for _, each in dims]
     itemsize = result.dtype.itemsize
     itemsizes = [t.dtype.itemsize for t in inputs] if cat.converts else [itemsize] * count
     vec = VECTOR_BYTES // max(itemsize, *itemsizes)
@@ -103,7 +103,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
         strides[0].count(1) == count + 1
         and gcd(vec, *runs, *chain(*strides[1:])) == vec
         and not result.misalignment % (vec * itemsize)
-        and not any([t.misalignment % (vec * n) for t, n in zip(inputs, itemsizes)])
+        and not any([t.misalignment and not is_aligned(t, vec) for t in inputs])
     )
     if not vectors:
         vec = 1
@@ -121,7 +121,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
         word, vec = (WORDS[8], 2) if vectors else (WORDS[itemsize], 1)
         dtypes, kinds = [word], [0] * count
     shape_class = "unaligned" if not vectors else "converted" if cat.converts else "aligned"
-    size = result.numel * itemsize
+    size = prod(result.shape) * itemsize
     slots = slots_for(count)
     if not slots:
         size //= count  # the host's cost grows with the count, so the crossover goes by input

@@ -1,8 +1,11 @@
 """The gather kernels. A bad index never reaches an address, and fails an assertion."""
 
+from __future__ import annotations
+
 import triton
 import triton.language as tl
 
+from opreg.core.compiler import asserting
 from opreg.core.lanes import dot, elements, locate, units, unravel
 
 
@@ -15,7 +18,8 @@ def _resolve(picks: tl.tensor, size: tl.tensor, WRAP: tl.constexpr) -> tl.tuple:
     return picks.to(size.dtype), picks.to(tl.uint64) < size.to(tl.uint64)
 
 
-@triton.jit(debug=True)
+@asserting
+@triton.jit
 def gather_flat(
     x: tl.tensor,
     index: tl.tensor,
@@ -104,7 +108,8 @@ def _look_up(staged: tl.tensor, cell: tl.tensor, CELLS: tl.constexpr) -> tl.tens
         return tl.where(cell < CELLS // 2, pair, pair >> 16)
 
 
-@triton.jit(debug=True)
+@asserting
+@triton.jit
 def gather_tiles(
     x: tl.tensor,
     index: tl.tensor,

@@ -81,7 +81,7 @@ def plan(
     if lines is None or config["method"] == "flat":
         launch = _flat(gather, dims, vectors, config, negative_indices)
     else:
-        launch = _tiles(gather, lines, config, target.device.cores, negative_indices)
+        launch = _tiles(gather, lines, config, target.device.limits.cores, negative_indices)
     return Plan(gather.result, (launch,), shape_class, numel * itemsize)
 
 

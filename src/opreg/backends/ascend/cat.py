@@ -1,0 +1,32 @@
+"""cat by tiles. The compiler keeps all three classes as vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opreg.backends.ascend.options import OPTIONS, STRIDED_ELEMENT_BYTES, options_of
+from opreg.core.op import Target, override, powers_of_two
+from opreg.core.plan import Plan, TensorSpec
+from opreg.operators import cat as shared
+from opreg.operators.cat.problem import check
+from opreg.widecore.cat import is_adjacent, lane_bytes, plan_tiles
+
+
+@override(
+    shared.plan,
+    classes=("adjacent", "converted", "strided"),
+    settings={"BUFFER_BYTES": powers_of_two(2**13, 2**19), **OPTIONS},
+    triage=None,
+)
+def plan(
+    target: Target, tensors: Sequence[TensorSpec], dim: int = 0, *, out: TensorSpec | None = None
+) -> Plan:
+    cat = check(tensors, dim, out)
+    if not cat.inputs:
+        return Plan(cat.result)
+    shape_class, each = "converted" if cat.converts else "adjacent", lane_bytes(cat)
+    if not is_adjacent(cat):
+        shape_class, each = "strided", each + 4 * STRIDED_ELEMENT_BYTES
+    config = target.config(shape_class)
+    block = 1 << (config["BUFFER_BYTES"] // each).bit_length() - 1
+    return plan_tiles(target, cat, shape_class, block, each, options_of(target, config))

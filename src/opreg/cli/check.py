@@ -1,0 +1,114 @@
+"""`opreg check`."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import opreg
+from opreg.cli.conformance import Check, checks
+from opreg.cli.info import info
+from opreg.runtime.detect import choose_backend, detect
+from opreg.runtime.planner import RETIRED
+from opreg.runtime.trial import agrees
+
+# In a process of its own, since a failed assertion leaves a device unusable.
+_BAD_INDEX = """
+import sys, torch, opreg
+backend, device = sys.argv[1:]
+opreg.enable(backend=backend, simulate=device == "cpu", force=True)
+x, index = torch.ones(4, 64).to(device), torch.zeros(4, 64, dtype=torch.int64)
+torch.gather(x, 1, index.to(device)).cpu()
+print("ready", flush=True)
+torch.gather(x, 1, (index + 64).to(device)).cpu()
+"""
+
+
+def check(backend: str | None, configs: Path | None, output: Path, match: str) -> int:
+    """Run the conformance cases on this card, and write a report fit for a bug tracker."""
+    chosen = choose_backend(backend, simulate=True)
+    assert chosen is not None
+    simulate = chosen is not detect()
+    device = "cpu" if simulate else chosen.device_type
+    scope = opreg.use(backend=chosen.name, simulate=simulate, force=True, configs=configs)
+    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks()} | {
+        ("gather", "an index out of range"): partial(_bad_index, chosen.name, device)
+    }
+    cases = {key: run for key, run in cases.items() if match in " ".join(key)}
+    if not cases:
+        raise ValueError(f"no case has {match!r} in its name")
+
+    tally: Counter[str] = Counter()
+    # Line by line, so that the report shows which case a crash came in.
+    with output.open("w", buffering=1, encoding="utf-8") as report:
+        with redirect_stdout(report):
+            print("# opreg check\n")
+            info(chosen.name, configs)
+        report.write("\nCases, against PyTorch on the CPU:\n\n| op | case | result | detail |\n")
+        report.write("|---|---|---|---|\n")
+        for (op, name), run in cases.items():
+            print(f"| {op} | {name} |", end="", file=report, flush=True)
+            result, detail = _attempt(run)
+            print(f" {result} | `{detail}` |", file=report)
+            tally[result] += 1
+            if result == "FAILED":
+                print(f"{op} {name}: {detail}")
+        summary = (
+            f"{tally['passed']} passed, {tally['native']} went native, {tally['FAILED']} failed"
+        )
+        print(f"\n{summary}{', simulated' * simulate}.", file=report)
+    print(f"{summary}{', simulated' * simulate}. The report is in {output}.")
+    return 1 if tally["FAILED"] else 0
+
+
+def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
+    try:
+        result, detail = run()
+    except Exception as error:
+        result, detail = "FAILED", f"{type(error).__name__}: {error}"
+    # Kept on one line, inside its cell and its backquotes.
+    return result, " ".join(detail.replace("|", "/").replace("`", "'").split())[:400]
+
+
+def _run(case: Check, device: str, scope: opreg.use) -> tuple[str, str]:
+    torch.manual_seed(0)
+    expected = case.call(lambda tensor: tensor)
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "opreg")  # the report says the same
+        with scope, opreg.record() as log:
+            result = case.call(partial(_move, device))
+    row = [row for row in log.rows if row.op == case.op][-1]
+    if row.reason == RETIRED:
+        return "FAILED", row.reason
+    if not agrees(result, expected, exact=case.op != "moe_sum"):
+        return "FAILED", f"differs; {row.path} {row.shape_class} {row.config}"
+    return (
+        ("passed", row.shape_class or row.reason)
+        if row.path == "triton"
+        else ("native", row.reason)
+    )
+
+
+def _move(device: str, tensor: Tensor) -> Tensor:
+    """Unlike `to`, this keeps gaps, offsets and zero strides."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    storage = tensor.as_strided((count,), (1,), 0).to(device)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _bad_index(backend: str, device: str) -> tuple[str, str]:
+    command = [sys.executable, "-c", _BAD_INDEX, backend, device]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    if "ready" not in done.stdout:
+        return "FAILED", done.stderr[-400:]
+    return ("passed", "raised") if done.returncode else ("FAILED", "no error was raised")

@@ -1,0 +1,126 @@
+"""The cases of `opreg check`: every shape class, then dtypes, layouts and edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import opreg
+from opreg.bench.case import all_workloads
+
+SAMPLE_BYTES = 2**18  # several blocks for every kernel
+DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.complex64),
+)
+
+# Takes a function that moves a CPU tensor to the device, and calls one of opreg's ops.
+Mover = Callable[[Tensor], Tensor]
+
+
+class Check(NamedTuple):
+    op: str
+    name: str
+    call: Callable[[Mover], Tensor]
+
+
+def checks() -> Iterator[Check]:
+    for op, workloads in all_workloads().items():
+        for case in (sample(SAMPLE_BYTES) for sample in workloads.samples):
+            yield Check(op, case.name, partial(_sample, getattr(opreg, op), case.build))
+    for dtype in DTYPES:
+        yield Check("gather", f"{dtype} by element", partial(_gather, dtype, 0))
+        yield Check("gather", f"{dtype} by line", partial(_gather, dtype, 1))
+        yield Check("cat", f"{dtype}", partial(_cat, dtype, dtype))
+        yield Check("cat", f"{dtype} with bf16", partial(_cat, dtype, torch.bfloat16))
+    for name, (op, call) in _EDGES.items():
+        yield Check(op, name, call)
+
+
+def _sample(function: Callable[..., Tensor], build: Callable[[], Any], to: Mover) -> Tensor:
+    def move(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(to, value))
+        return to(value) if isinstance(value, Tensor) else value
+
+    return function(*map(move, build()))
+
+
+def _values(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randint(2 if dtype == torch.bool else 120, shape).to(dtype)
+
+
+def _gather(dtype: torch.dtype, dim: int, to: Mover) -> Tensor:
+    return opreg.gather(to(_values(67, 67, dtype=dtype)), dim, to(torch.randint(67, (50, 61))))
+
+
+def _cat(first: torch.dtype, second: torch.dtype, to: Mover) -> Tensor:
+    return opreg.cat([to(_values(9, 67, dtype=first)), to(_values(9, 61, dtype=second))], 1)
+
+
+def _into_a_slice(write: Callable[[Tensor], object], to: Mover) -> Tensor:
+    whole = to(_values(12, 80))
+    write(whole[1:11, 3:70])
+    return whole
+
+
+def _far_apart(to: Mover, *shape: int) -> Tensor:
+    """Offsets pass 2**31 elements along dim 0, though the view is small."""
+    values = to(_values(3, *shape, dtype=torch.float16))
+    return values.new_empty_strided(values.shape, (2**30 + 64, *values.stride()[1:])).copy_(values)
+
+
+_EDGES: dict[str, tuple[str, Callable[[Mover], Tensor]]] = {
+    "negative int32 indices": (
+        "gather",
+        lambda to: opreg.gather(
+            to(_values(9, 67)),
+            1,
+            to(torch.randint(-67, 67, (9, 99), dtype=torch.int32)),
+            negative_indices=True,
+        ),
+    ),
+    "rank 5, permuted": (
+        "gather",
+        lambda to: opreg.gather(
+            to(_values(3, 5, 7, 6, 11).permute(4, 2, 0, 3, 1)),
+            2,
+            to(torch.randint(3, (10, 7, 19, 5, 3))),
+        ),
+    ),
+    "gather into a slice": (
+        "gather",
+        lambda to: _into_a_slice(
+            lambda out: opreg.gather(
+                to(_values(5, 67)), 0, to(torch.randint(5, (10, 67))), out=out
+            ),
+            to,
+        ),
+    ),
+    "gather past 2^31": (
+        "gather",
+        lambda to: opreg.gather(_far_apart(to, 64), 0, to(torch.full((2, 1), 2).expand(2, 64))),
+    ),
+    "an empty input of another rank": (
+        "cat",
+        lambda to: opreg.cat([to(_values(0)), to(_values(1, 2, 3, 8))], -2),
+    ),
+    "2,000 inputs": ("cat", lambda to: opreg.cat(to(_values(4000, 8)).split(2))),
+    "cat into a slice": (
+        "cat",
+        lambda to: _into_a_slice(lambda out: opreg.cat([to(_values(5, 67))] * 2, out=out), to),
+    ),
+    "cat past 2^31": ("cat", lambda to: opreg.cat([_far_apart(to, 64)] * 2)),
+    "70,000 tokens": ("moe_sum", lambda to: opreg.moe_sum(to(_values(70_000, 2, 4)))),
+    "no tokens": ("moe_sum", lambda to: opreg.moe_sum(to(_values(0, 2, 8)))),
+    "strided hidden dim": ("moe_sum", lambda to: opreg.moe_sum(to(_values(5, 999, 3).mT))),
+    "moe_sum into a slice": (
+        "moe_sum",
+        lambda to: _into_a_slice(lambda out: opreg.moe_sum(to(_values(10, 4, 67)), out), to),
+    ),
+    "moe_sum past 2^31": ("moe_sum", lambda to: opreg.moe_sum(_far_apart(to, 2, 64))),
+}

@@ -1,0 +1,34 @@
+"""The one place that knows how vendors' forks of Triton differ from upstream."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cache
+
+import triton
+import triton.language as tl
+
+from opreg.core.geometry import next_power_of_two
+
+if "care_padding" in inspect.signature(tl.load).parameters:
+
+    @triton.jit
+    def load_unpadded(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        """A load whose masked lanes may hold anything, which saves filling them."""
+        return tl.load(pointer, mask, care_padding=False)
+
+else:
+
+    @triton.jit
+    def load_unpadded(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+        return tl.load(pointer, mask)
+
+
+@cache
+def lanes_for(block: int) -> int:
+    """The length of a `tl.arange` that covers `block`. The kernel masks any lanes past it."""
+    try:
+        tl.block_type(tl.int32, [block])
+    except ValueError:  # upstream takes only powers of two
+        return next_power_of_two(block)
+    return block

@@ -1,0 +1,90 @@
+"""What the vendors' moe_sum kernels share: the sum over one tile of tokens and hidden values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from opreg.core.forks import load_unpadded
+from opreg.core.geometry import cdiv
+from opreg.core.op import Target
+from opreg.core.plan import INT32_LIMIT, OUT, Launch, Plan, TensorSpec
+from opreg.widecore.division import widen
+
+CLASSES = ("top2", "any_k", "strided")
+
+
+# Rows up to this long go several to a task; one at a time they would be mostly overhead.
+SHORT_ROW = 128
+
+
+# fmt: off
+@triton.jit
+def sum_tile(
+    x: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, topk: tl.tensor,
+    token_stride: tl.tensor, expert_stride: tl.tensor, x_step: tl.tensor,
+    row_stride: tl.tensor, out_step: tl.tensor,
+    TOP2: tl.constexpr, ADJACENT: tl.constexpr, WIDE: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:
+    # fmt: on
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
+    mask = (row < rows.to(tl.int32)) & (column < columns.to(tl.int32))
+    source, result = x + row * widen(token_stride, WIDE), out + row * widen(row_stride, WIDE)
+    if ADJACENT:
+        source, result = source + column, result + column
+    else:
+        source += column * widen(x_step, WIDE)
+        result += column * widen(out_step, WIDE)
+    if TOP2:
+        first = load_unpadded(source, mask).to(tl.float32)
+        second = load_unpadded(source + expert_stride, mask).to(tl.float32)
+        summed = first + second + 0.0  # from +0, like any sum
+    else:
+        summed = tl.zeros([ROWS, LANES], tl.float32)
+        for k in range(topk):
+            summed += load_unpadded(source + k * widen(expert_stride, WIDE), mask).to(tl.float32)
+    tl.store(result, summed.to(out.dtype.element_ty), mask)
+
+
+def tile_of(hidden: int, block: int) -> tuple[int, int]:
+    """The rows and columns of a tile of at most `block` elements."""
+    if hidden <= SHORT_ROW < block:
+        return 1 << (block // SHORT_ROW).bit_length() - 1, SHORT_ROW
+    return 1, block
+
+
+def shape_class_of(input: TensorSpec, result: TensorSpec) -> str:
+    if input.shape[2] > 1 and (input.strides[2], result.strides[1]) != (1, 1):
+        return "strided"
+    return "top2" if input.shape[1] == 2 else "any_k"
+
+
+def plan_tasks(
+    target: Target,
+    input: TensorSpec,
+    result: TensorSpec,
+    kernel: Any,
+    task_shape: tuple[int, int],
+    constants: dict[str, Any],
+    buffer_bytes: int,
+) -> Plan:
+    """A task is that many tokens by that many hidden values."""
+    tokens, topk, hidden = input.shape
+    shape_class = shape_class_of(input, result)
+    pieces = cdiv(hidden, task_shape[1])
+    tasks = cdiv(tokens, task_shape[0]) * pieces
+    wide = max(input.span, result.span, *input.strides, *result.strides) >= INT32_LIMIT
+    launch = Launch(
+        kernel,
+        min(tasks, target.device.limits.cores),
+        (0, OUT),
+        (input.dtype, input.dtype),
+        (tasks, pieces, tokens, hidden, topk, *input.strides, *result.strides),
+        {"TOP2": topk == 2, "ADJACENT": shape_class != "strided", "WIDE": wide, **constants},
+        wide,
+        buffer_bytes,
+    )
+    return Plan(result, (launch,), shape_class, tokens * hidden * input.dtype.itemsize)

@@ -1,0 +1,134 @@
+"""Every Ascend kernel, at every shipped config, through Huawei's own compiler.
+
+Set OPREG_ASCEND_PYTHON to a Python with `triton-ascend` and `ascendnpu-ir`, as `.ci/run` does.
+"""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from opreg.core.compiler import signature_of
+from opreg.core.describe import specs_of
+from opreg.core.op import Entry, Target
+from opreg.runtime.detect import known_backends
+from opreg.runtime.profile import profile_for
+from opreg.settings.layers import entries_for
+
+PYTHON = os.environ.get("OPREG_ASCEND_PYTHON")
+pytestmark = pytest.mark.skipif(not PYTHON, reason="OPREG_ASCEND_PYTHON is not set")
+
+BF16, FP32, INT64 = torch.bfloat16, torch.float32, torch.int64
+HUGE = 2**20
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def index(*shape, dtype=INT64):
+    return meta(*shape, dtype=dtype)
+
+
+# For each class, the call that needs most buffer comes first, and is compiled at every candidate.
+CALLS = {
+    ("moe_sum", "top2"): [
+        (meta(9, 2, 7168, dtype=FP32),),
+        (meta(9, 2, 64),),
+        (meta(HUGE, 2, 7168),),
+    ],
+    ("moe_sum", "any_k"): [(meta(9, 8, 7168, dtype=FP32),), (meta(9, 8, 64, dtype=torch.half),)],
+    ("moe_sum", "strided"): [(meta(9, 999, 2, dtype=FP32).mT,), (meta(9, 64, 8).mT,)],
+    ("gather", "rows"): [
+        (meta(4, 99, 256, dtype=INT64), 1, index(4, 9, 1).expand(4, 9, 256)),
+        (meta(HUGE, 4096), 0, index(9, 1, dtype=torch.int32).expand(9, 4096)),
+    ],
+    ("gather", "lines"): [
+        (meta(9, 8192, dtype=FP32), 1, index(9, 999)),
+        (meta(9, 16384), 1, index(9, 999, dtype=torch.int32)),
+        (meta(9, 16384, dtype=torch.bool), 1, index(9, 999)),
+        (meta(HUGE, 4096), 1, index(HUGE, 8)),
+    ],
+    ("gather", "elements"): [
+        (meta(3, 4, 5, 6, 7, dtype=INT64), 1, index(2, 3, 4, 5, 6)),
+        (meta(99, 99, dtype=torch.int8), 0, index(9, 99, dtype=torch.int32)),
+        (meta(HUGE, 4096), 0, index(9, 99)),
+    ],
+    ("cat", "adjacent"): [
+        ([meta(9, 999, dtype=INT64)] * 2,),
+        ([meta(2, 3, 9, 128)[..., :64], meta(3, 2, 9, 64).transpose(0, 1)], 3),
+        ([meta(9, 999, dtype=torch.int8)] * 2, 1),
+        ([meta(HUGE, 4096)] * 2, 1),
+    ],
+    ("cat", "converted"): [
+        ([meta(9, 64, dtype=dtype) for dtype in (FP32, BF16, INT64, torch.bool, torch.int8)], 1),
+        ([meta(999, dtype=dtype) for dtype in (BF16, torch.int16, torch.uint8)],),
+        ([meta(999, dtype=dtype) for dtype in (INT64, torch.int8)],),
+    ],
+    ("cat", "strided"): [
+        ([meta(999, 99, dtype=INT64).t(), meta(99, 999, dtype=FP32)],),
+        ([meta(64, 99).t()] * 2,),
+    ],
+}
+
+
+def profile():
+    return profile_for(known_backends()["ascend"], True, True, None)
+
+
+def launches_of(name, shape_class, args, config, **keywords):
+    device = profile().device(torch.device("cpu"))
+    plan = (
+        profile()
+        .ops[name]
+        .plan(Target(device, {shape_class: Entry(config)}), *specs_of(args, []), **keywords)
+    )
+    return device, plan
+
+
+def compile_all(launches):
+    jobs = [
+        (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each)) for each in launches
+    ]
+    command = [PYTHON, Path(__file__).with_name("ascend_compiler.py")]
+    done = subprocess.run(command, input=json.dumps(jobs), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_the_calls_reach_every_class():
+    assert set(CALLS) == {(op.name, c) for op in profile().ops.values() for c in op.classes}
+
+
+@pytest.mark.parametrize(("name", "shape_class"), CALLS)
+def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
+    op, launches = profile().ops[name], {}
+    keywords = {"negative_indices": True} if name == "gather" else {}
+    for chip in ("Ascend910B2", "Ascend910_9589"):
+        entry = entries_for(op, profile().files(op), chip)[shape_class]
+        hungriest, *others = CALLS[name, shape_class]
+        trials = [(hungriest, config) for config in entry.configs_to_try()]
+        for args, config in trials + [(args, entry.config) for args in others]:
+            device, plan = launches_of(name, shape_class, args, config, **keywords)
+            for launch in plan.launches:
+                assert launch.buffer_bytes <= device.limits.buffer_bytes
+                launches[launch.variant] = launch
+    for launch, answer in zip(launches.values(), compile_all(launches.values())):
+        assert "error" not in answer, f"{launch.dtypes} {launch.constants}\n{answer.get('error')}"
+        assert ("assert" in answer["ir"]) == (name == "gather")
+        assert "mulsi_extended" not in answer["ir"], "a signed high multiply"
+        assert not re.search(r"@vdiv", answer["ir"]), "a vector division, which goes through fp32"
+        # Either gives a scalar loop over a tile away.
+        is_scalar = re.search(r"ExtractedLoadOrStore|memref\.store", answer["ir"]) is not None
+        assert is_scalar == entry.measure_first, (launch.dtypes, launch.constants)
+
+
+def test_an_overflow_of_the_buffer_fails():
+    config = {"BLOCK_SIZE": 32768, "BLOCK_SIZE_SUB": 32768, "multibuffer": True}
+    _, plan = launches_of("moe_sum", "top2", CALLS["moe_sum", "top2"][0], config)
+    (answer,) = compile_all(plan.launches)
+    assert "ub overflow" in answer["error"].lower()

@@ -1,0 +1,101 @@
+"""`autotune=True`, on simulated devices with a scripted clock."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import opreg
+from opreg.core.op import Entry
+from opreg.runtime import autotune, profile, scopes
+from opreg.runtime.trial import Call, agrees
+from opreg.settings.document import read_document
+
+
+@pytest.fixture
+def timed(tmp_path, monkeypatch):
+    """What was timed. The second thing is always the fastest, and native is the last."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    calls = []
+    monkeypatch.setattr(
+        autotune, "_time", lambda _, call: calls.append(call) or (1 if len(calls) == 2 else 9)
+    )
+    profile._profile.cache_clear()
+    return calls
+
+
+def gather_row(rows=4, out=None, **options):
+    x, index = torch.randn(4, 8), torch.randint(4, (rows, 8))
+    scope = opreg.use(**{"backend": "ascend", "simulate": True, "force": False} | options)
+    with scope, opreg.record() as log:
+        result = torch.gather(x, 0, index, out=out)
+    assert torch.equal(result, torch.gather(x, 0, index))
+    return log.rows[0]
+
+
+def test_tunes_a_class_once_and_saves_it_for_the_next_run(timed, tmp_path):
+    assert gather_row().path == "native"
+    assert not (tmp_path / "cache").exists()
+    assert gather_row(autotune=True).config["BLOCK_SIZE"] == 128
+    count = len(timed)
+    assert gather_row(rows=5, autotune=True).config["BLOCK_SIZE"] == 128
+    profile._profile.cache_clear()  # as in a new process
+    assert gather_row(autotune=True).config["BLOCK_SIZE"] == 128
+    assert len(timed) == count == 4
+
+
+def test_candidates_write_to_scratch(timed):
+    out = torch.empty(4, 17)[:, 1::2]
+    assert gather_row(out=out, autotune=True).path == "triton"
+    scratch = timed[0].func.__self__.kwargs["out"]
+    assert scratch.untyped_storage().data_ptr() != out.untyped_storage().data_ptr()
+    assert (scratch.stride(), scratch.data_ptr() % 16) == (out.stride(), out.data_ptr() % 16)
+
+
+def test_never_tunes_during_graph_capture(timed, monkeypatch):
+    with opreg.use(backend="ascend", simulate=True):
+        device = scopes.active().profile.device(torch.device("cpu"))
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "is_capturing", lambda: True)
+        assert "graph capture" in gather_row(autotune=True).reason
+    assert timed == []
+    assert gather_row(autotune=True).path == "triton"
+
+
+def test_a_measured_class_is_left_alone(timed):
+    assert gather_row(backend="nvidia", autotune=True).path == "triton"
+    assert timed == []
+
+
+def test_a_slow_class_that_loses_to_native_stays_native(timed, monkeypatch):
+    monkeypatch.setattr(autotune, "_time", lambda _, c: 1 if hasattr(c, "__self__") else 9)
+    assert [gather_row(rows, autotune=True).path for rows in (4, 400)] == ["native"] * 2
+
+
+def test_wrong_candidates_are_not_chosen(timed, monkeypatch):
+    monkeypatch.setattr(Call, "on", lambda call, _: call.natively() + 1)
+    assert gather_row(autotune=True).path == "native"
+
+
+def test_a_cache_that_cannot_be_written_only_warns(timed, tmp_path):
+    (tmp_path / "cache").write_text("a file, where a folder is needed")
+    with pytest.warns(UserWarning, match="could not save"):
+        assert gather_row(autotune=True).path == "triton"
+
+
+def test_writers_do_not_lose_each_others_results(tmp_path):
+    def keep(number):
+        autotune.keep(tmp_path, "amd", "MI300X", "cat", f"class{number}", Entry({"BLOCK": number}))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(keep, range(24)))
+    assert len(read_document(tmp_path / "amd-mi300x.yaml")["ops"]["cat"]) == 24
+
+
+def test_agreement():
+    x = torch.tensor([1000.0, 1e-3, float("nan")])
+    assert agrees(x, x.clone(), exact=True)
+    assert not agrees(x + 1e-4, x, exact=True)
+    assert agrees(x + 1e-4, x, exact=False)
+    assert not agrees(x + 1e-2, x, exact=False)
+    assert not agrees(x.nan_to_num(), x, exact=False)

@@ -1,0 +1,155 @@
+"""Detection, patching, fallback and first-use checks on devices that are not here."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from rig import CARD, python
+
+from opreg.runtime.detect import known_backends
+
+pytestmark = pytest.mark.skipif(CARD is not None, reason="a real accelerator would be detected")
+
+TESTS = Path(__file__).parent
+PRELUDE = """
+import warnings, torch, opreg, stand_in
+stand_in.install({device!r})
+x, index = torch.randn(6, 16), torch.randint(16, (6, 16))
+dx, dindex = x.to({device!r}), index.to({device!r})
+warnings.simplefilter("always")
+"""
+
+
+def run(source, path=TESTS):
+    result = python(source, environment={"PYTHONPATH": f"{path}:{TESTS}"})
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def on_stand_in(device, source):
+    if torch.__version__ < "2.13":
+        pytest.skip("the stand-in needs torch 2.13")
+    return run(PRELUDE.format(device=device) + textwrap.dedent(source))
+
+
+@pytest.mark.parametrize(
+    ("device", "vendor", "cores"), [("npu", "ascend", 40), ("mlu", "cambricon", 12)]
+)
+def test_detects_patches_falls_back_and_restores(device, vendor, cores):
+    result = on_stand_in(
+        device,
+        f"""
+        dump = lambda: [torch._C._dispatch_dump(f"aten::{{n}}") for n in ("cat", "gather.out")]
+        before = dump()
+        opreg.enable()
+        opreg.enable(force=True)
+        out = torch.zeros(6, 32).to(dx.device)
+        with opreg.record() as log:
+            for _ in range(3):
+                assert torch.equal(torch.vstack([dx, dx]).cpu(), x.repeat(2, 1))
+                torch.gather(dx, 1, dindex, out=out[:, 16:])
+            total = opreg.moe_sum(torch.ones(99, 2, 256).to(dx.device))
+        assert torch.equal(out.cpu(), torch.hstack([x * 0, torch.gather(x, 1, index)]))
+        assert total.cpu().eq(2).all()
+        assert [(row.backend, row.path) for row in log.rows] == [({vendor!r}, "triton")] * 3
+        assert stand_in.native_calls == {{"cat": 1, "gather": 1, "sum": 1}}, "one check each"
+        assert stand_in.launches[-1].programs == {cores}
+
+        with opreg.record() as log:
+            assert torch.cat([x.double().to(dx.device)]).dtype == torch.float64
+            try:
+                torch.gather(dx, 2, dindex)
+            except IndexError:
+                print("native error")
+        assert [row.path for row in log.rows] == ["native"] * 2
+        opreg.disable()
+        assert dump() == before
+        with opreg.record() as log:
+            torch.cat([dx, dx])
+        assert log.rows == []
+        """,
+    )
+    assert "native error" in result.stdout
+    assert result.stderr.count("Run `opreg tune`") == 1
+
+
+def test_a_private_layout_goes_to_the_vendors_kernel():
+    on_stand_in(
+        "npu",
+        """
+        with opreg.use(force=True), opreg.record() as log:
+            torch.cat([dx, dx])
+            stand_in.private_layouts.add(dx.data_ptr())
+            assert torch.equal(torch.cat([dx, dx]).cpu(), x.repeat(2, 1))
+        assert [row.path for row in log.rows] == ["triton", "native"]
+        assert "FRACTAL_NZ" in log.rows[1].reason
+        """,
+    )
+
+
+def test_a_kernel_that_differs_at_first_use_is_retired_before_it_does_harm():
+    result = on_stand_in(
+        "mlu",
+        """
+        from opreg.core.jit_device import JitDevice
+        load = JitDevice.load
+        JitDevice.load = lambda device, launch: load(
+            device, launch._replace(constants=launch.constants | {"TOP2": True})
+        )
+        with opreg.use(force=True), opreg.record() as log:
+            for tokens, topk in [(5, 3), (6, 3), (5, 2)]:
+                out = torch.zeros(tokens, 8).to(dx.device)
+                opreg.moe_sum(torch.ones(tokens, topk, 8).to(dx.device), out)
+                assert out.cpu().eq(topk).all()
+        assert [row.path for row in log.rows] == ["native", "native", "triton"]
+        assert "retired" in log.rows[0].reason
+        """,
+    )
+    assert result.stderr.count("will not be used") == 1
+
+
+def test_an_installed_package_is_not_a_device(tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open')")
+    (tmp_path / "torch_mlu.py").write_text(
+        "import torch, types\ntorch.mlu = types.SimpleNamespace(is_available=lambda: False)"
+    )
+    printed = run("from opreg.cli import main; main(['info'])", tmp_path).stdout
+    assert "Vendor: none found" in printed
+    assert "torch_npu is installed, but fails with ImportError: libhccl.so" in printed
+    assert "torch_mlu is loaded, but finds no device" in printed
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "vendor"), [("13.0", None, "nvidia"), (None, "7.1", "amd")]
+)
+def test_amd_is_not_mistaken_for_nvidia(monkeypatch, cuda, hip, vendor):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert [name for name, each in known_backends().items() if each.probe().available] == [vendor]
+
+
+def test_a_vendor_in_another_package(tmp_path):
+    (tmp_path / "acme-1.dist-info").mkdir()
+    (tmp_path / "acme-1.dist-info" / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (tmp_path / "acme-1.dist-info" / "entry_points.txt").write_text(
+        "[opreg.backends]\nacme = opreg_acme:BACKEND\nbroken = no_such_module:BACKEND\n"
+    )
+    result = run(
+        """
+        import torch, opreg
+        from opreg.cli import main
+        main(["info"])
+        with opreg.use(backend="acme", simulate=True), opreg.record() as log:
+            assert opreg.moe_sum(torch.ones(3, 2, 8)).eq(2).all()
+            assert opreg.moe_sum(torch.ones(3, 9, 8)).eq(9).all()
+            torch.cat([torch.ones(8)] * 2)
+            assert [opreg.ops()[name].backend for name in ("cat", "moe_sum")] == ["portable", "acme"]
+        assert [row.path for row in log.rows] == ["triton", "native", "triton"]
+        assert log.rows[0].config["BLOCK"] == 64
+        """,
+        f"{tmp_path}:{TESTS.parent / 'examples' / 'plugin'}",
+    )
+    assert "torch_acme is not installed" in result.stdout
+    assert "the plug-in failed to load: ModuleNotFoundError" in result.stdout

@@ -28,11 +28,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _isolate():
+def _isolate(request):
     torch.manual_seed(0)
     yield
     opreg.disable()
     assert scopes.active() is None
+    if CARD and request.node.get_closest_marker("gpu"):
+        torch.get_device_module(CARD.device).empty_cache()  # other workers share the card
 
 
 @pytest.fixture(params=RIGS, ids=str)

@@ -1,4 +1,4 @@
-"""Compile the portable kernels for four GPUs, with none present: the interpreter accepts code that does not."""
+"""Compile the portable kernels for four GPUs. The interpreter accepts code that they do not."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Patching where `torch.library.get_kernel` is missing. CI also runs this on a real torch 2.7.1."""
+"""Patching where `torch.library.get_kernel` is missing, as on torch 2.7."""
 
 import pytest
 import torch

@@ -145,7 +145,7 @@ def test_a_vendor_in_another_package(tmp_path):
             assert opreg.moe_sum(torch.ones(3, 2, 8)).eq(2).all()
             assert opreg.moe_sum(torch.ones(3, 9, 8)).eq(9).all()
             torch.cat([torch.ones(8)] * 2)
-            assert [opreg.ops()[name].backend for name in ("cat", "moe_sum")] == ["portable", "acme"]
+            assert [opreg.ops()[op].backend for op in ("cat", "moe_sum")] == ["portable", "acme"]
         assert [row.path for row in log.rows] == ["triton", "native", "triton"]
         assert log.rows[0].config["BLOCK"] == 64
         """,

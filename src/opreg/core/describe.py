@@ -12,7 +12,6 @@ from opreg.core.plan import TensorSpec
 # Appends each tensor's address to the list. A faster one may give up, with `None`.
 Describer = Callable[[tuple[Any, ...], list[int]], Hashable | None]
 
-has_names = getattr(Tensor, "has_names", None)  # torch 2.13 has no named tensors
 # `data_ptr` gives a copy-on-write tensor its own copy. Torch 2.11 has nothing else.
 _address_of = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 
@@ -25,9 +24,6 @@ def describe(values: Iterable[Any], addresses: list[int]) -> Hashable:
             key.append(describe(value, addresses))
         elif type(value) is int or not isinstance(value, Tensor):
             key += (type(value), value)
-        elif has_names is not None and has_names(value):
-            # PyTorch lets no Python kernel pass one on, or return one.
-            raise RuntimeError("opreg cannot route tensors with named dims; exclude this op")
         else:
             addresses.append(address := _address_of(value))
             key += (value.shape, value.stride(), value.dtype, value.device, address & 15)

@@ -12,7 +12,7 @@
 // From PyTorch's stable C interface. Each takes an `at::Tensor*`, and returns 0 on success.
 typedef int32_t (*Getter)(void *tensor, void *result);
 static struct { Getter data_ptr, dim, sizes, strides, dtype, device_type, device_index; } get;
-static PyObject *tensor_type, *impl_attribute, *has_names;
+static PyObject *tensor_type, *impl_attribute;
 
 enum Tag { TENSOR, LIST, INTEGER, BOOLEAN, NONE };
 enum Outcome { FAILED = -1, DESCRIBED, UNKNOWN };
@@ -37,13 +37,6 @@ static int append(Key *key, const int64_t *words, size_t count) {
 }
 
 static int describe_tensor(Key *key, PyObject *tensor, PyObject *addresses) {
-  if (has_names != Py_None) {
-    PyObject *answer = PyObject_CallOneArg(has_names, tensor);
-    if (!answer) return FAILED;
-    int is_named = answer == Py_True;
-    Py_DECREF(answer);
-    if (is_named) return UNKNOWN;
-  }
   PyObject *number = PyObject_GetAttr(tensor, impl_attribute);
   if (!number) return FAILED;
   void *impl = PyLong_AsVoidPtr(number);  // an at::Tensor is this one pointer
@@ -98,15 +91,15 @@ static PyObject *describe(PyObject *self, PyObject *const *args, Py_ssize_t coun
   return result;
 }
 
-// set_up(getters, tensor_type, impl_attribute, has_names)
+// set_up(getters, tensor_type, impl_attribute)
 static PyObject *set_up(PyObject *self, PyObject *args) {
   const char *getters;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "y#OUO", &getters, &size, &tensor_type, &impl_attribute, &has_names))
+  if (!PyArg_ParseTuple(args, "y#OU", &getters, &size, &tensor_type, &impl_attribute))
     return NULL;
   if (size != sizeof get) return PyErr_Format(PyExc_ValueError, "wrong number of getters");
   memcpy(&get, getters, sizeof get);
-  Py_INCREF(args);  // keeps all three objects for good
+  Py_INCREF(args);  // keeps both objects for good
   Py_RETURN_NONE;
 }
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from opreg.core import compiler, torch_private
-from opreg.core.describe import has_names
 from opreg.core.device import Launcher
 from opreg.core.plan import Launch
 
@@ -29,7 +28,7 @@ def module() -> Any:
     getters = [_address(getattr(library, f"aoti_torch_get_{name}")) for name in _GETTERS]
     if hasattr(library, "torch_get_const_data_ptr"):  # leaves a copy-on-write tensor shared
         getters[0] = _address(library.torch_get_const_data_ptr)
-    built.set_up(struct.pack(f"{len(getters)}P", *getters), torch.Tensor, impl_attribute, has_names)
+    built.set_up(struct.pack(f"{len(getters)}P", *getters), torch.Tensor, impl_attribute)
     return built
 
 

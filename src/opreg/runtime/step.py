@@ -31,10 +31,10 @@ class Runner:
         self.layout = plan.result[:3]
         self.table = plan.table
         self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
-        self.launches = [
-            (device.launcher(launch), launch.programs, launch.pointers, launch.scalars)
-            for launch in plan.launches
-        ]
+        self.launches = []
+        for launch in plan.launches:
+            launcher = device.launcher(launch)
+            self.launches.append((launcher, launch.programs, launch.pointers, launch.scalars))
 
     def run(self, addresses: list[int], out: torch.Tensor | None) -> torch.Tensor:
         device = self.device

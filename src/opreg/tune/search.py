@@ -9,6 +9,8 @@ from itertools import product
 from math import inf, log
 from typing import Any, NamedTuple
 
+import torch
+
 from opreg.bench.case import Case
 from opreg.bench.clock import Clock
 from opreg.core.describe import specs_of
@@ -105,7 +107,9 @@ class Search:
         router = self._router(case, self._with(shape_class, Entry(config)), force=True)
         try:
             self.device.admit(self._plan(args, self._with(shape_class, Entry(config))))
-            if not agrees(router.route(*args), expected, self.op.exact):
+            result = router.route(*args)
+            # Comparing on the device first saves most of the search's time.
+            if not (torch.equal(result, expected) or agrees(result, expected, self.op.exact)):
                 raise Decline("its result differs from native")
         except (CompileError, Decline) as error:
             self.say(f"{shape_class}: skipping {config}: {str(error).splitlines()[0]}")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from math import gcd, prod
-from operator import attrgetter, mul
+from operator import attrgetter
 
 import torch
 
@@ -23,7 +23,7 @@ from opreg.core.plan import INT32_LIMIT, Decline, Plan, TensorSpec
 from opreg.operators.cat.kernels import cat_flat, cat_tiles
 from opreg.operators.cat.problem import Cat, check
 from opreg.operators.cat.records import (
-    Columns,
+    columns_of,
     kinds_of,
     plan_with_records,
     slots_for,
@@ -119,7 +119,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
         dtypes, kinds = kinds_of([tensor.dtype for tensor in inputs])
     else:
         word, vec = (WORDS[8], 2) if vectors else (WORDS[itemsize], 1)
-        dtypes, kinds = [word], [0] * count
+        dtypes, kinds = [word], (0,) * count
     shape_class = "unaligned" if not vectors else "converted" if cat.converts else "aligned"
     size = prod(result.shape) * itemsize
     slots = slots_for(count)
@@ -135,8 +135,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
     touched = slots
     if not slots and cat.axis == len(sizes) - 1 and min(lengths) * prod(sizes[:-1]) >= block:
         touched = 2
-    columns: Columns = [(0, *accumulate(lengths[:-1])), kinds]
-    columns += [tuple(map(mul, itemsizes, stride)) for stride in strides]
+    columns = columns_of(lengths, kinds, itemsizes, strides)
     constants = {
         "DTYPES": tuple(dtypes),
         "INPUTS": touched,
@@ -200,8 +199,7 @@ def _tiles(cat: Cat, row: int, target: Target) -> Plan:
     read_as = [tensor.dtype if cat.converts else word for tensor in cat.inputs]
     distinct, kinds = kinds_of(list(zip(read_as, transposed)))
     dtypes, flags = zip(*distinct)
-    columns: Columns = [(0, *accumulate(cat.lengths[:-1])), kinds]
-    columns += [tuple(map(mul, itemsizes, stride)) for stride in strides]
+    columns = columns_of(cat.lengths, kinds, itemsizes, strides)
     constants = {
         "DTYPES": tuple(dtypes),
         "TRANSPOSED": flags,

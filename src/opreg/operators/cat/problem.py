@@ -26,7 +26,7 @@ class Cat:
     dims: list[Dim]
     axis: int
     converts: bool  # some input has another dtype than the result
-    reach: int  # the largest offset in any tensor, in bytes
+    reach: int  # no offset in any tensor is larger, in bytes
 
 
 def check(tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Cat:
@@ -43,7 +43,7 @@ def check(tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Ca
     dtype = model.dtype
     converts = out is not None and out.dtype != dtype
     inputs, positions, lengths = [], [], []
-    joined = reach = 0
+    joined = longest = 0
     contiguous = out is None
     for position, tensor in enumerate(tensors):
         converts |= tensor.dtype != dtype
@@ -54,12 +54,13 @@ def check(tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Ca
         if sizes != shape:
             raise Decline("the inputs' shapes do not match")
         joined += length
-        if span := tensor.span:
+        if span := prod(sizes) if tensor.contiguous else tensor.span:
             contiguous &= tensor.contiguous
             inputs.append(tensor)
             positions.append(position)
             lengths.append(length)
-            reach = max(reach, span * tensor.dtype.itemsize)
+            if span > longest:
+                longest = span
     shape[dim] = joined
     if converts:
         dtype = _promote({tensor.dtype for tensor in tensors}, out)
@@ -76,7 +77,8 @@ def check(tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Ca
     else:
         dims, axis, scale = _merge(inputs, lengths, result, dim, order)
     lengths = [length * scale for length in lengths]
-    reach = max(reach, result.span * result.dtype.itemsize)
+    widest = max([t.dtype.itemsize for t in (*tensors, result)]) if converts else dtype.itemsize
+    reach = max(longest, result.span) * widest
     return Cat(result, inputs, positions, lengths, dims, axis, converts, reach)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
+from operator import mul
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from opreg.operators.cat.problem import Cat
 MAX_SLOTS = 8
 
 # Starts, kinds, and then byte strides dim by dim; each has a value for every input.
-Columns = list[Sequence[int]]
+Columns = list[tuple[int, ...]]
 
 
 def slots_for(count: int) -> int:
@@ -23,10 +24,19 @@ def slots_for(count: int) -> int:
     return 2 if count <= 2 else 4 if count <= 4 else MAX_SLOTS if count <= MAX_SLOTS else 0
 
 
-def kinds_of(traits: list[Any]) -> tuple[list[Any], list[int]]:
+def kinds_of(traits: list[Any]) -> tuple[list[Any], tuple[int, ...]]:
     """The distinct traits, in an order that is not the inputs', and each input's index there."""
     distinct = sorted(set(traits), key=str)
-    return distinct, list(map(distinct.index, traits))
+    return distinct, tuple(map(distinct.index, traits))
+
+
+def columns_of(
+    lengths: list[int], kinds: tuple[int, ...], itemsizes: list[int], dims: Iterable[Sequence[int]]
+) -> Columns:
+    columns = [(0, *accumulate(lengths[:-1])), kinds]
+    for strides in dims:
+        columns.append(tuple(map(mul, itemsizes, strides)))
+    return columns
 
 
 def plan_with_records(
@@ -46,10 +56,12 @@ def plan_with_records(
     slots = slots_for(count)
     constants["AXIS"], constants["TABLE"] = cat.axis, not slots
     if slots:
-        # Spare slots start past every lane, so that none owns a place.
-        spare = (2**63 - 1 if wide else 2**31 - 1,) * (slots - count)
-        sources = (*cat.positions, *(OUT,) * (slots - count))
-        scalars = (count, tuple([(*column, *spare) for column in columns]), *scalars)
+        sources = tuple(cat.positions)
+        if spare := slots - count:
+            # Spare slots start past every lane, so that none owns a place.
+            padding = (2**63 - 1 if wide else 2**31 - 1,) * spare
+            sources, columns = sources + (OUT,) * spare, [each + padding for each in columns]
+        scalars = (count, tuple(columns), *scalars)
         launch = Launch(
             kernel, programs, (sources, OUT), (torch.int8, word), scalars, constants, wide
         )

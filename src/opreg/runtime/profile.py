@@ -39,6 +39,8 @@ class Profile:
         self.dispatch_key = "CPU" if simulate else backend.dispatch_key
         self.is_unproven = not (simulate or backend.proven)
         self.ops = ops_of(backend)
+        if simulate:
+            _open(backend, None)  # a Triton that cannot simulate fails now, not in the first call
         self.user_files = user_files
         self._autotuned: list[ConfigFile] = []
         self._warned_of_card = False

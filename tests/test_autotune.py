@@ -8,7 +8,7 @@ import torch
 import opreg
 from opreg.core.op import Entry
 from opreg.runtime import autotune, profile, scopes
-from opreg.runtime.trial import Call, agrees
+from opreg.runtime.trial import Trial, agrees
 from opreg.settings.document import read_document
 
 
@@ -47,7 +47,7 @@ def test_tunes_a_class_once_and_saves_it_for_the_next_run(timed, tmp_path):
 def test_candidates_write_to_scratch(timed):
     out = torch.empty(4, 17)[:, 1::2]
     assert gather_row(out=out, autotune=True).path == "triton"
-    scratch = timed[0].func.__self__.kwargs["out"]
+    scratch = timed[0]()
     assert scratch.untyped_storage().data_ptr() != out.untyped_storage().data_ptr()
     assert (scratch.stride(), scratch.data_ptr() % 16) == (out.stride(), out.data_ptr() % 16)
 
@@ -67,14 +67,30 @@ def test_a_measured_class_is_left_alone(timed):
     assert timed == []
 
 
-def test_a_slow_class_that_loses_to_native_stays_native(timed, monkeypatch):
-    monkeypatch.setattr(autotune, "_time", lambda _, c: 1 if hasattr(c, "__self__") else 9)
-    assert [gather_row(rows, autotune=True).path for rows in (4, 400)] == ["native"] * 2
+def test_only_a_large_call_rules_out_a_slow_class(timed, monkeypatch, tmp_path):
+    monkeypatch.setattr(autotune, "TELLING_BYTES", 10_000)
+    monkeypatch.setattr(
+        autotune, "_time", lambda _, c: timed.append(c) or (9, 1)[hasattr(c, "func")]
+    )
+    assert all("waits" in gather_row(rows, autotune=True).reason for rows in (4, 5))
+    assert (len(timed), list(tmp_path.rglob("*.yaml"))) == (4, [])
+    assert all("native is faster" in gather_row(rows, autotune=True).reason for rows in (400, 9000))
+    assert len(timed) == 8
 
 
-def test_wrong_candidates_are_not_chosen(timed, monkeypatch):
-    monkeypatch.setattr(Call, "on", lambda call, _: call.natively() + 1)
-    assert gather_row(autotune=True).path == "native"
+def test_a_candidate_that_writes_nothing_is_not_chosen_or_saved(timed, monkeypatch, tmp_path):
+    monkeypatch.setattr(Trial, "runner", lambda trial, _: lambda: trial.scratch)
+    assert gather_row(out=torch.empty(4, 8), autotune=True).path == "native"
+    assert (timed, list(tmp_path.rglob("*.yaml"))) == ([], [])
+
+
+def test_a_damaged_cache_only_warns(timed, tmp_path):
+    gather_row(autotune=True)
+    (saved,) = tmp_path.rglob("*.yaml")
+    saved.write_text("{")
+    profile._profile.cache_clear()
+    with pytest.warns(UserWarning, match=saved.name):
+        assert gather_row(autotune=True).path == "triton"
 
 
 def test_a_cache_that_cannot_be_written_only_warns(timed, tmp_path):
@@ -99,3 +115,5 @@ def test_agreement():
     assert agrees(x + 1e-4, x, exact=False)
     assert not agrees(x + 1e-2, x, exact=False)
     assert not agrees(x.nan_to_num(), x, exact=False)
+    assert not agrees(torch.zeros(1), -torch.zeros(1), exact=True)
+    assert agrees(torch.tensor([1e-7]), torch.tensor([-1e-7]), exact=False, largest_term=1)

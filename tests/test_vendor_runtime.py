@@ -109,6 +109,29 @@ def test_a_kernel_that_differs_at_first_use_is_retired_before_it_does_harm():
     assert result.stderr.count("will not be used") == 1
 
 
+def test_zeros_prove_nothing_and_a_failed_launch_retires_a_kernel():
+    on_stand_in(
+        "mlu",
+        """
+        from opreg.core.jit_device import JitDevice
+        load = JitDevice.load
+
+        def broken(device, launch):
+            if launch.kernel.__name__ == "cat_runs":
+                return lambda *_: 1 / 0
+            return load(device, launch._replace(constants=launch.constants | {"TOP2": True}))
+
+        JitDevice.load = broken
+        with opreg.use(force=True), opreg.record() as log:
+            for value in (0.0, 1.0):
+                total = opreg.moe_sum(torch.full((5, 3, 8), value).to(dx.device))
+                assert total.cpu().eq(3 * value).all()
+            assert torch.equal(torch.cat([dx, dx]).cpu(), x.repeat(2, 1))
+        assert [row.path for row in log.rows] == ["triton", "native", "native"]
+        """,
+    )
+
+
 def test_an_installed_package_is_not_a_device(tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open')")
     (tmp_path / "torch_mlu.py").write_text(

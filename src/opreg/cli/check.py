@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import subprocess
 import sys
 import warnings
@@ -111,4 +112,6 @@ def _bad_index(backend: str, device: str) -> tuple[str, str]:
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     if "ready" not in done.stdout:
         return "FAILED", done.stderr[-400:]
+    if done.returncode == -signal.SIGSEGV:
+        return "FAILED", "the process crashed"
     return ("passed", "raised") if done.returncode else ("FAILED", "no error was raised")

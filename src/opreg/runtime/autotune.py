@@ -6,18 +6,18 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 from opreg.core.device import CompileError, Device
-from opreg.core.op import Entry, Op, Target
+from opreg.core.op import Entry, Target
 from opreg.core.plan import Config, Decline, Plan
-from opreg.runtime.step import Runner
-from opreg.runtime.trial import Call, agrees
+from opreg.runtime.trial import Trial
+from opreg.settings.document import ConfigError
 from opreg.settings.writer import save
 
 ROUNDS, CALLS = 3, 5
+TELLING_BYTES = 2**20
 NOISE = 1.03  # native must win by more than this
 
 
@@ -28,29 +28,25 @@ def folder(simulated: bool) -> Path:
     return user_cache_path("opreg") / ("simulated" if simulated else "tuned")
 
 
-def tune_class(
-    op: Op, target: Target, plan: Plan, call: Call, prepare: Callable[[Target], Runner]
-) -> Entry:
-    """The entry with the fastest candidate that gives the right result on this call."""
-    call, entry = call.on_scratch(), target.entries[plan.shape_class]
-    expected = call.natively().to("cpu", copy=True)
+def tune_class(target: Target, plan: Plan, trial: Trial, replan: Callable[[Target], Plan]) -> Entry:
+    """The entry with the fastest right candidate; unmeasured if the call settles nothing."""
+    entry = target.entries[plan.shape_class]
     times: list[tuple[float, Config]] = []
     for config in entry.configs_to_try():
         with suppress(Decline, CompileError):
-            runner = prepare(target.with_entry(plan.shape_class, Entry(config)))
-            if "out" in call.kwargs:
-                call.kwargs["out"].zero_()  # or a kernel that writes nothing would pass
-            if agrees(call.on(runner), expected, op.exact):
-                times.append((_time(target.device, partial(call.on, runner)), config))
+            candidate = replan(target.with_entry(plan.shape_class, Entry(config)))
+            if trial.passes(candidate):
+                times.append((_time(target.device, trial.runner(candidate)), config))
     if not times:
-        return entry._replace(native_above=0, measured=True)
+        return entry
     best, config = min(times, key=lambda each: each[0])
-    entry = entry._replace(config=config, measured=True)
-    if _time(target.device, call.natively) * NOISE >= best:
-        return entry._replace(native_below=min(entry.native_below, plan.size))
-    if entry.measure_first:  # it was expected to lose at any size, and one call agrees
-        return entry._replace(native_above=0)
-    return entry._replace(native_below=max(entry.native_below, 2 * plan.size))
+    tuned = entry._replace(config=config, measured=True)
+    if _time(target.device, trial.natively) * NOISE >= best:
+        return tuned._replace(native_below=min(entry.native_below, plan.size))
+    if not entry.measure_first:
+        return tuned._replace(native_below=max(entry.native_below, 2 * plan.size))
+    # It was expected to lose at any size. Only a call that is more than its launch can agree.
+    return tuned._replace(native_below=2**62) if plan.size >= TELLING_BYTES else entry
 
 
 def _time(device: Device, call: Callable[[], object]) -> float:
@@ -75,6 +71,7 @@ def keep(where: Path, backend: str, card: str, op: str, shape_class: str, entry:
     try:
         where.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            save(path, backend, card, op, {shape_class: entry})
-    except OSError as error:
+            # An upper bound was not measured here: it came from some other file.
+            save(path, backend, card, op, {shape_class: entry._replace(native_above=None)})
+    except (OSError, ConfigError) as error:
         warnings.warn(f"opreg could not save what it tuned: {error}", stacklevel=2)

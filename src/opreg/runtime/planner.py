@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,12 +18,12 @@ from opreg.core.op import Entry, Op, Target
 from opreg.core.plan import Decline, Plan, TensorSpec
 from opreg.runtime.autotune import tune_class
 from opreg.runtime.step import Runner, Step
-from opreg.runtime.trial import Call, agrees
+from opreg.runtime.trial import Call, Trial
 
 # The cache is bounded by the tensors that its keys describe, as one key may describe thousands.
 MAX_CACHED_TENSORS = 8192
 
-RETIRED = "the kernel was retired: its first result differed from native"
+RETIRED = "the kernel was retired: it failed its check against native"
 
 
 class NotNow(Decline):
@@ -51,6 +52,7 @@ class Planner:
         self.steps: dict[Hashable, Step] = {}
         self._verify = verify
         self._keep_tuned = keep_tuned
+        self._tried_at: dict[tuple[Device, str], int] = {}
         self._arrivals: deque[tuple[Hashable, int]] = deque()
         self._weight = 0
         self._lock = threading.Lock()
@@ -87,21 +89,20 @@ class Planner:
             return Step(runner.run, "the result is empty: nothing to launch")
 
         shape_class = plan.shape_class
-        if self._keep_tuned is not None and not target.entries[shape_class].measured:
-            _wait_out_capture(device, "tuned")
-
-            def prepare(candidate: Target) -> Runner:
-                return Runner(self.op.plan(candidate, *args, **kwargs), device, written_with)
-
-            target.entries[shape_class] = tuned = tune_class(self.op, target, plan, call, prepare)
-            self._keep_tuned(device.name, self.op.name, shape_class, tuned)
+        if self._keep_tuned is not None and self._should_tune(target, plan):
+            with _trial(call, device, plan, self.op, "tuned") as trial:
+                tuned = tune_class(target, plan, trial, lambda t: self.op.plan(t, *args, **kwargs))
+            target.entries[shape_class] = tuned
+            self._tried_at[device, shape_class] = plan.size
+            if tuned.measured:
+                self._keep_tuned(device.name, self.op.name, shape_class, tuned)
             plan = self.op.plan(target, *args, **kwargs)
         entry = target.entries[shape_class]
         if not self.force and (reason := entry.why_native(plan.size)):
             raise Decline(f"{reason} (class {shape_class})")
         runner = Runner(plan, device, written_with)
-        if self._verify:
-            self._check_first_use(plan, runner, call)
+        if self._verify and not self._check_first_use(plan, device, call):
+            return Step(runner.run, "supported", shape_class, entry.config, holds=False)
         self.describe = device.describe or self.describe
         return Step(runner.run, "supported", shape_class, entry.config)
 
@@ -120,29 +121,36 @@ class Planner:
                 raise Decline(f"the chip has no {tensor.dtype}")
         return target
 
-    def _check_first_use(self, plan: Plan, runner: Runner, call: Call) -> None:
-        verdicts = runner.device.verdicts
+    def _should_tune(self, target: Target, plan: Plan) -> bool:
+        """A class whose tuning settled nothing is tried again on a much larger call."""
+        tried_at = self._tried_at.get((target.device, plan.shape_class), 0)
+        return not target.entries[plan.shape_class].measured and plan.size > 16 * tried_at
+
+    def _check_first_use(self, plan: Plan, device: Device, call: Call) -> bool:
+        """Decline a wrong kernel. False if it is right on this call, but that proves too little."""
         variants = tuple(launch.variant for launch in plan.launches)
-        if variants not in verdicts:
-            _wait_out_capture(runner.device, "checked")
-            # Native goes first: it raises on bad input, which is no fault of the kernel's.
-            expected = call.on_scratch().natively()
-            verdicts[variants] = agrees(call.on_scratch().on(runner), expected, self.op.exact)
-            if not verdicts[variants]:
+        if variants not in device.verdicts:
+            with _trial(call, device, plan, self.op, "checked") as trial:
+                passed = trial.passes(plan)
+            if passed and not trial.is_telling:
+                return False
+            device.verdicts[variants] = passed
+            if not passed:
                 warnings.warn(
-                    f"opreg: a {self.op.name} kernel (class {plan.shape_class}) differed from "
-                    f"PyTorch on {runner.device.name}, and will not be used. "
+                    f"opreg: a {self.op.name} kernel (class {plan.shape_class}) failed its check "
+                    f"against PyTorch on {device.name}, and will not be used. "
                     "Please report this with the output of `opreg check`.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-        if not verdicts[variants]:
+        if not device.verdicts[variants]:
             raise Decline(RETIRED)
+        return True
 
     def remember(self, key: Hashable, step: Step, tensors: int) -> None:
         """Cache a step, dropping the oldest: planning one again costs microseconds."""
         with self._lock:
-            if key in self.steps:
+            if key in self.steps or not step.holds:
                 return
             self.steps[key] = step
             self._arrivals.append((key, tensors or 1))
@@ -153,7 +161,12 @@ class Planner:
                 self._weight -= weight
 
 
-def _wait_out_capture(device: Device, what: str) -> None:
+@contextmanager
+def _trial(call: Call, device: Device, plan: Plan, op: Op, purpose: str) -> Iterator[Trial]:
     with device.guard():
         if device.is_capturing():
-            raise NotNow(f"the kernel cannot be {what} during graph capture")
+            raise NotNow(f"the kernel cannot be {purpose} during graph capture")
+        try:
+            yield Trial(call, device, plan.result, op.exact)
+        except torch.OutOfMemoryError:
+            raise NotNow(f"there is no memory to spare for the kernel to be {purpose}") from None

@@ -50,7 +50,10 @@ class Profile:
             extras["describe"] = partial(_describe_unless_refused, backend.refuse)
         if autotune:
             folder = autotuning.folder(simulate)
-            self._autotuned = _load_folder(folder, backend)
+            try:
+                self._autotuned = _load_folder(folder, backend)
+            except ConfigError as error:
+                warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
             extras["keep_tuned"] = partial(autotuning.keep, folder, backend.name)
         self.planners = {
             name: Planner(op, backend.name, force, partial(self.target, op), **extras)

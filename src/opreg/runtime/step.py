@@ -17,6 +17,7 @@ class Step(NamedTuple):
     reason: str
     shape_class: str = ""
     config: Config | None = None
+    holds: bool = True  # for later calls with the same metadata
 
 
 class Runner:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.core.describe import describe, specs_of
+from opreg.core.device import CompileError, Device
+from opreg.core.plan import Decline, Plan, TensorSpec
 from opreg.runtime.step import Runner
 
 
@@ -17,41 +20,72 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     native: Callable[..., Tensor]
 
-    def on_scratch(self) -> Call:
-        """The same call, with any `out=` replaced by a tensor of the same layout and alignment."""
-        if "out" not in self.kwargs:
-            return self
-        out = self.kwargs["out"]
-        (spec,) = specs_of([out], [])
-        offset = spec.misalignment // out.itemsize
-        scratch = out.new_empty(offset + spec.span).as_strided(spec.shape, spec.strides, offset)
-        return self._replace(kwargs=self.kwargs | {"out": scratch})
 
-    def natively(self) -> Tensor:
-        return self.native(*self.args, **self.kwargs)
+class Trial:
+    """One call, ready to be run on any plan for it. The user's tensors are only read."""
 
-    def on(self, runner: Runner) -> Tensor:
+    def __init__(self, call: Call, device: Device, result: TensorSpec, exact: bool) -> None:
+        self._device, self._exact = device, exact
+        offset = result.misalignment // result.dtype.itemsize
+        memory = torch.empty(offset + result.span, dtype=result.dtype, device=result.device)
+        self.scratch = memory.as_strided(result.shape, result.strides, offset)
+        inputs = (*call.args, *[value for name, value in call.kwargs.items() if name != "out"])
+        self._values = (*inputs, self.scratch)
+
+        kwargs = call.kwargs | {"out": self.scratch} if "out" in call.kwargs else call.kwargs
+        self.natively = partial(call.native, *call.args, **kwargs)
+        # Native goes first: it raises on bad input, which is no fault of a kernel's.
+        self._expected = self.natively().detach().to("cpu", copy=True)
+        terms = [] if exact else [value for value in inputs if isinstance(value, Tensor)]
+        self._largest_term = max(map(_largest, terms), default=0.0)
+
+    @property
+    def is_telling(self) -> bool:
+        """A kernel can get all zeros right by accident, and warm-up runs often consist of them."""
+        return bool(_bytes(self._expected).any())
+
+    def runner(self, plan: Plan) -> Callable[[], Tensor]:
+        tensors: list[TensorSpec] = []
         addresses: list[int] = []
-        describe((*self.args, *self.kwargs.values()), addresses)
-        return runner.run(addresses, self.kwargs.get("out"))
+        specs_of(self._values, tensors)
+        describe(self._values, addresses)
+        ready = Runner(plan, self._device, tensors)
+        return lambda: ready.run(list(addresses), self.scratch)
+
+    def passes(self, plan: Plan) -> bool:
+        run = self.runner(plan)
+        # Every element starts out wrong, or a kernel that writes nothing could pass.
+        wrong = (_bytes(self._expected) ^ 1).view(self._expected.dtype)
+        self.scratch.copy_(wrong.view(self._expected.shape))
+        try:
+            ours = run().cpu()
+        except (Decline, CompileError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # a fork may load its binary only at the first launch
+            return False
+        return agrees(ours, self._expected, self._exact, self._largest_term)
 
 
-def agrees(ours: Tensor, native: Tensor, exact: bool) -> bool:
+def agrees(ours: Tensor, native: Tensor, exact: bool, largest_term: float = 0.0) -> bool:
     """Bit for bit if `exact`, or else within rounding. On the CPU, which is always trusted."""
     if (ours.shape, ours.dtype) != (native.shape, native.dtype):
         return False
-    ours, native = (each.detach().cpu().contiguous().flatten() for each in (ours, native))
+    ours, native = ours.detach().cpu(), native.detach().cpu()
     if ours.numel() == 0 or torch.equal(_bytes(ours), _bytes(native)):
         return True
     if not ours.is_floating_point() or ours.itemsize == 1:
         return False
     if exact:  # a cast may give a NaN any payload
-        return bool(torch.isclose(ours, native, rtol=0, atol=0, equal_nan=True).all())
-    # Another order of summing errs in proportion to the largest terms, not to each result.
-    scale = native.double().nan_to_num(0, 0, 0).abs().max().item()
-    rtol = 2 * torch.finfo(ours.dtype).eps
-    return bool(torch.isclose(ours, native, rtol, 1e-6 * scale, equal_nan=True).all())
+        same = (ours == native) & (ours.signbit() == native.signbit())
+        return bool((same | (ours.isnan() & native.isnan())).all())
+    # Another order of summing errs in proportion to the largest term, not to each result.
+    rtol, atol = 2 * torch.finfo(ours.dtype).eps, 4e-6 * max(largest_term, _largest(native))
+    return bool(torch.isclose(ours, native, rtol, atol, equal_nan=True).all())
 
 
-def _bytes(flat: Tensor) -> Tensor:
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+def _largest(tensor: Tensor) -> float:
+    return tensor.detach().cpu().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -18,7 +18,7 @@ from opreg.settings.files import VERSION
 
 def save(path: Path, backend: str, card: str, op: str, entries: Mapping[str, Entry]) -> None:
     """Replace the file in one step, keeping what it holds for other ops and shape classes."""
-    earlier = read_document(path) if path.exists() else {}
+    earlier = (read_document(path) if path.exists() else None) or {}
     ops = _under(earlier, "ops")
     classes = _under(ops, op)
     for shape_class, entry in entries.items():

@@ -18,8 +18,9 @@ from torch import Tensor
 import opreg
 from opreg.cli.conformance import Check, checks
 from opreg.cli.info import info
-from opreg.runtime.detect import choose_backend, detect
+from opreg.runtime.detect import real_or_simulated
 from opreg.runtime.planner import RETIRED
+from opreg.runtime.registry import portable_ops
 from opreg.runtime.trial import agrees
 
 # In a process of its own, since a failed assertion leaves a device unusable.
@@ -36,9 +37,7 @@ torch.gather(x, 1, (index + 64).to(device)).cpu()
 
 def check(backend: str | None, configs: Path | None, output: Path, match: str) -> int:
     """Run the conformance cases on this card, and write a report fit for a bug tracker."""
-    chosen = choose_backend(backend, simulate=True)
-    assert chosen is not None
-    simulate = chosen is not detect()
+    chosen, simulate = real_or_simulated(backend)
     device = "cpu" if simulate else chosen.device_type
     scope = opreg.use(backend=chosen.name, simulate=simulate, force=True, configs=configs)
     cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks()} | {
@@ -91,7 +90,7 @@ def _run(case: Check, device: str, scope: opreg.use) -> tuple[str, str]:
     row = [row for row in log.rows if row.op == case.op][-1]
     if row.reason == RETIRED:
         return "FAILED", row.reason
-    if not agrees(result, expected, exact=case.op != "moe_sum"):
+    if not agrees(result, expected, portable_ops()[case.op].exact):
         return "FAILED", f"differs; {row.path} {row.shape_class} {row.config}"
     return (
         ("passed", row.shape_class or row.reason)

@@ -7,14 +7,12 @@ from pathlib import Path
 import torch
 
 import opreg
-from opreg.runtime.detect import choose_backend, detect
+from opreg.runtime.detect import real_or_simulated
 
 
 def demo(backend: str | None, configs: Path | None) -> int:
     """Patch, run the ops, check them against native, and show which kernel ran."""
-    chosen = choose_backend(backend, simulate=True)
-    assert chosen is not None
-    simulate = chosen is not detect()
+    chosen, simulate = real_or_simulated(backend)
     where = "the CPU, under Triton's interpreter" if simulate else "the accelerator"
     print(f"Back end {chosen.name}, on {where}.\n")
 

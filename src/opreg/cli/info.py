@@ -11,7 +11,7 @@ import torch
 import opreg
 from opreg.core.text import table
 from opreg.runtime import registry
-from opreg.runtime.detect import choose_backend, detect, survey
+from opreg.runtime.detect import detect, real_or_simulated, survey
 from opreg.runtime.profile import profile_for
 from opreg.runtime.scopes import describe_ops
 
@@ -32,9 +32,8 @@ def info(backend: str | None, configs: Path | None) -> int:
     rows = [(name, "yes" if e.available else "no", e.detail) for name, e in survey().items()]
     print(table(("back end", "available", "evidence"), rows))
 
-    chosen = choose_backend(backend, simulate=True)
-    assert chosen is not None
-    profile = profile_for(chosen, chosen is not detected, False, configs)
+    chosen, simulate = real_or_simulated(backend)
+    profile = profile_for(chosen, simulate, False, configs)
     card = profile.device(torch.device(profile.device_type, 0)).name
     print(f"\nOps of back end {chosen.name}, on {card}{' (simulated)' * profile.simulate}:\n")
     ops = [

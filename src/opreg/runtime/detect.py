@@ -69,3 +69,10 @@ def choose_backend(name: str | None, simulate: bool) -> Backend | None:
             "Pass simulate=True to run its kernels on CPU tensors."
         )
     return found[name]
+
+
+def real_or_simulated(name: str | None) -> tuple[Backend, bool]:
+    """The named or detected back end, and whether it can only be simulated here."""
+    backend = choose_backend(name, simulate=True)
+    assert backend is not None
+    return backend, backend is not detect()

@@ -18,7 +18,7 @@ from typing_extensions import Unpack
 from opreg.core.backend import Backend
 from opreg.core.names import match_name
 from opreg.runtime import patch, registry
-from opreg.runtime.detect import choose_backend, known_backends
+from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
 from opreg.runtime.profile import Profile, profile_for, user_files
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -140,8 +140,7 @@ def ops() -> dict[str, OpInfo]:
     """What is registered for the live scope's back end, or else the detected one, by name."""
     scope = active()
     profile = scope and scope.profile
-    backend = profile.backend if profile else choose_backend(None, simulate=True)
-    assert backend is not None
+    backend = profile.backend if profile else real_or_simulated(None)[0]
     return describe_ops(backend, scope.selected if scope else frozenset())
 
 

@@ -22,9 +22,8 @@ from opreg.runtime.planner import Planner
 from opreg.runtime.router import Router
 from opreg.runtime.trial import agrees
 
-TUNING_SIZE = (
-    48 * 2**20
-)  # of a result: well past L2 with its inputs, yet short enough to show tails
+# Of a result: well past L2 with its inputs, yet short enough to show tails.
+TUNING_SIZE = 48 * 2**20
 LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
 
 Sample = Callable[[int], Case]
@@ -41,6 +40,7 @@ class Search:
         self.op = op
         self.device = target.device
         self.entries = dict(target.entries)
+        self.target = Target(self.device, self.entries)
         self.clock = clock
         self.say = say
 
@@ -48,9 +48,10 @@ class Search:
         """What `choose_configs` will launch, so that it can be compiled ahead and in parallel."""
         for sample in samples:
             args = sample(size).arguments(self.device.device)
-            shape_class = self._plan(args, self.entries).shape_class
+            shape_class = self._plan(args, self.target).shape_class
             for config in self._candidates(shape_class):
-                yield from self._plan(args, self._with(shape_class, Entry(config))).launches
+                candidate = self.target.with_entry(shape_class, Entry(config))
+                yield from self._plan(args, candidate).launches
 
     def choose_configs(self, samples: Iterable[Sample], size: int) -> list[str]:
         """Keep each class's best config by geometric mean. Returns the classes measured."""
@@ -58,7 +59,7 @@ class Search:
         for case in (sample(size) for sample in samples):
             args = case.arguments(self.device.device)
             expected = case.function(*args)
-            shape_class = self._plan(args, self.entries).shape_class
+            shape_class = self._plan(args, self.target).shape_class
             candidates = self._candidates(shape_class)
             times = [self._try(case, args, expected, shape_class, each) for each in candidates]
             totals = scores.get(shape_class, [0.0] * len(times))
@@ -77,10 +78,12 @@ class Search:
         for sample, size in product(samples, ladder):
             case = sample(size)
             args = case.arguments(self.device.device)
-            plan = self._plan(args, self.entries)
+            plan = self._plan(args, self.target)
             handed_back = Entry(self.entries[plan.shape_class].config, native_below=2**62)
-            ours = self._router(case, self.entries, force=True)
-            native = self._router(case, self._with(plan.shape_class, handed_back), force=False)
+            ours = self._router(case, self.target, force=True)
+            native = self._router(
+                case, self.target.with_entry(plan.shape_class, handed_back), force=False
+            )
             costs = [self._cost(partial(router.route, *args)) for router in (ours, native)]
             races[plan.shape_class].append(Race(plan.size, *costs))
         for shape_class, each in races.items():
@@ -91,22 +94,19 @@ class Search:
     def _candidates(self, shape_class: str) -> list[Config]:
         return self.entries[shape_class].configs_to_try()
 
-    def _with(self, shape_class: str, entry: Entry) -> dict[str, Entry]:
-        return self.entries | {shape_class: entry}
+    def _plan(self, args: Sequence[Any], target: Target) -> Plan:
+        return self.op.plan(target, *specs_of(args, []))
 
-    def _plan(self, args: Sequence[Any], entries: dict[str, Entry]) -> Plan:
-        return self.op.plan(Target(self.device, entries), *specs_of(args, []))
-
-    def _router(self, case: Case, entries: dict[str, Entry], force: bool) -> Router:
-        planner = Planner(self.op, "tuning", force, lambda _: Target(self.device, entries))
-        return Router(planner, case.function)
+    def _router(self, case: Case, target: Target, force: bool) -> Router:
+        return Router(Planner(self.op, "tuning", force, lambda _: target), case.function)
 
     def _try(
         self, case: Case, args: Sequence[Any], expected: Any, shape_class: str, config: Config
     ) -> float:
-        router = self._router(case, self._with(shape_class, Entry(config)), force=True)
+        candidate = self.target.with_entry(shape_class, Entry(config))
+        router = self._router(case, candidate, force=True)
         try:
-            self.device.admit(self._plan(args, self._with(shape_class, Entry(config))))
+            self.device.admit(self._plan(args, candidate))
             result = router.route(*args)
             # Comparing on the device first saves most of the search's time.
             if not (torch.equal(result, expected) or agrees(result, expected, self.op.exact)):

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from opreg.core import division
 from opreg.core.geometry import divider
 from opreg.core.lanes import divide
 from opreg.core.plan import Launch
 from opreg.runtime import scopes
-from opreg.widecore import division
 
 
 @triton.jit

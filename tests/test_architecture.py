@@ -17,6 +17,7 @@ LAYERS = [
     "settings",
     "runtime",
     "direct",
+    "distributed",
     "bench",
     "tune",
     "cli",

@@ -42,7 +42,7 @@ def test_keys_tell_apart_exactly_what_pythons_do(one_rig):
         assert (first[0] == second[0]) == (first[1] == second[1])
 
 
-@pytest.mark.parametrize("unknown", [1.5, "mean", 2**70, torch.half])
+@pytest.mark.parametrize("unknown", [1j, "mean", 2**70])
 def test_other_values_are_left_to_python(unknown):
     addresses = []
     assert fastcall.module().describe((torch.zeros(1), unknown), addresses) is None
@@ -127,3 +127,11 @@ def test_launch_reports_what_goes_wrong(driver):
 def test_an_unexpected_binary_is_left_to_tritons_launcher(driver, monkeypatch):
     monkeypatch.setattr(compiler, "standard_launcher", lambda *_: "standard")
     assert fastcall.cuda_launcher(LAUNCH._replace(wide=True), None, int, 0) == "standard"
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_floats_and_dtypes_have_keys_of_their_own(in_c):
+    key_of = fastcall.module().describe if in_c else describe
+    values = [0.0, -0.0, 0, False, 1.5, float("nan"), None, torch.half, torch.bfloat16]
+    assert len({key_of((value,), []) for value in values}) == len(values)
+    assert key_of((float("nan"),), []) == key_of((float("nan"),), [])

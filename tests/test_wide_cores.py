@@ -11,11 +11,11 @@ import opreg
 from opreg.core import forks
 from opreg.core.describe import specs_of
 from opreg.core.device import Limits
+from opreg.core.division import magic
 from opreg.core.op import Entry, Target
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 from opreg.settings.layers import entries_for
-from opreg.widecore.division import magic
 
 BF16 = torch.bfloat16
 

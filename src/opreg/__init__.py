@@ -1,5 +1,8 @@
 """Tuned Triton kernels under PyTorch's operators: `opreg.enable()`, or `with opreg.use():`."""
 
+from importlib import import_module
+from typing import Any
+
 from opreg.direct.cat import cat, vstack
 from opreg.direct.gather import gather
 from opreg.direct.moe_sum import moe_sum
@@ -21,3 +24,9 @@ __all__ = [
     "use",
     "vstack",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "distributed":  # on first use, as most programs have no need of it
+        return import_module("opreg.distributed")
+    raise AttributeError(f"module 'opreg' has no attribute {name!r}")

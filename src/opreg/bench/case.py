@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -24,10 +24,13 @@ class Goal(NamedTuple):
 class Case(NamedTuple):
     op: str
     name: str
-    function: Callable[..., Tensor]  # in plain PyTorch; it takes the planner's arguments
+    function: Callable[..., Any]  # in plain PyTorch; it takes the planner's arguments
     build: Callable[[], tuple[Any, ...]]  # on the default device
     bytes_read: Callable[..., int]
     goal: Goal | None = None
+    ours: Callable[..., Any] | None = None  # opreg's function, for an op that PyTorch lacks
+    keywords: Mapping[str, Any] = {}  # for the planner alone; `function` has them built in
+    inplace: bool = False
 
     def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
         torch.manual_seed(0)
@@ -36,7 +39,7 @@ class Case(NamedTuple):
 
 
 class Workloads(NamedTuple):
-    """What a module in `workloads/` declares, as `WORKLOADS`, for the op of its name."""
+    """What a module in `workloads/` declares, as `WORKLOADS`, for the op or family of its name."""
 
     benchmarks: Sequence[Case]
     # Cases with a result of about the given bytes. Their shapes are not the benchmarks'.

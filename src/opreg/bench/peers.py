@@ -18,7 +18,8 @@ Function = Callable[..., Tensor]
 @contextmanager
 def _opreg(case: Case, force: bool) -> Iterator[Function]:
     with opreg.use(force=force):
-        yield case.function if opreg.ops()[case.op].patched else getattr(opreg, case.op)
+        patched = opreg.ops()[case.op].patched
+        yield case.function if patched else case.ours or getattr(opreg, case.op)
 
 
 @contextmanager

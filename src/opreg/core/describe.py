@@ -22,6 +22,8 @@ def describe(values: Iterable[Any], addresses: list[int]) -> Hashable:
     for value in values:
         if type(value) is list:
             key.append(describe(value, addresses))
+        elif type(value) is float:
+            key.append(value.hex())  # as numbers, -0.0 would equal 0.0, and NaN nothing
         elif type(value) is int or not isinstance(value, Tensor):
             key += (type(value), value)
         else:

@@ -30,6 +30,12 @@ class Limits(NamedTuple):
     buffer_bytes: int = 2**62  # of a core's own memory, where software manages it
     max_programs: int = 2**31 - 1
     lacks: frozenset[torch.dtype] = frozenset()
+    launch_options: tuple[tuple[str, Any], ...] = ()  # that every `task_launch` needs here
+
+    @property
+    def has_few_cores(self) -> bool:
+        """Large ones that manage their own buffer, as an NPU's do and a GPU's do not."""
+        return self.buffer_bytes < 2**62
 
 
 class Device(ABC):

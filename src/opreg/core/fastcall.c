@@ -12,9 +12,9 @@
 // From PyTorch's stable C interface. Each takes an `at::Tensor*`, and returns 0 on success.
 typedef int32_t (*Getter)(void *tensor, void *result);
 static struct { Getter data_ptr, dim, sizes, strides, dtype, device_type, device_index; } get;
-static PyObject *tensor_type, *impl_attribute;
+static PyObject *tensor_type, *dtype_type, *impl_attribute;
 
-enum Tag { TENSOR, LIST, INTEGER, BOOLEAN, NONE };
+enum Tag { TENSOR, LIST, INTEGER, BOOLEAN, FLOAT, SINGLETON };
 enum Outcome { FAILED = -1, DESCRIBED, UNKNOWN };
 
 typedef struct {
@@ -68,7 +68,12 @@ static int describe_value(Key *key, PyObject *value, PyObject *addresses) {
       outcome = describe_value(key, PySequence_Fast_GET_ITEM(value, i), addresses);
     return outcome;
   }
-  if (value == Py_None) return append(key, (int64_t[]){NONE}, 1);
+  if (value == Py_None || Py_IS_TYPE(value, (PyTypeObject *)dtype_type))
+    return append(key, (int64_t[]){SINGLETON, (intptr_t)value}, 2);
+  if (PyFloat_CheckExact(value)) {
+    union { double number; int64_t bits; } same = {PyFloat_AS_DOUBLE(value)};
+    return append(key, (int64_t[]){FLOAT, same.bits}, 2);
+  }
   if (PyBool_Check(value)) return append(key, (int64_t[]){BOOLEAN, value == Py_True}, 2);
   if (!PyLong_CheckExact(value)) return UNKNOWN;
   int overflow;
@@ -91,15 +96,15 @@ static PyObject *describe(PyObject *self, PyObject *const *args, Py_ssize_t coun
   return result;
 }
 
-// set_up(getters, tensor_type, impl_attribute)
+// set_up(getters, tensor_type, dtype_type, impl_attribute)
 static PyObject *set_up(PyObject *self, PyObject *args) {
   const char *getters;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "y#OU", &getters, &size, &tensor_type, &impl_attribute))
+  if (!PyArg_ParseTuple(args, "y#OOU", &getters, &size, &tensor_type, &dtype_type, &impl_attribute))
     return NULL;
   if (size != sizeof get) return PyErr_Format(PyExc_ValueError, "wrong number of getters");
   memcpy(&get, getters, sizeof get);
-  Py_INCREF(args);  // keeps both objects for good
+  Py_INCREF(args);  // keeps the objects for good
   Py_RETURN_NONE;
 }
 

@@ -28,7 +28,8 @@ def module() -> Any:
     getters = [_address(getattr(library, f"aoti_torch_get_{name}")) for name in _GETTERS]
     if hasattr(library, "torch_get_const_data_ptr"):  # leaves a copy-on-write tensor shared
         getters[0] = _address(library.torch_get_const_data_ptr)
-    built.set_up(struct.pack(f"{len(getters)}P", *getters), torch.Tensor, impl_attribute)
+    packed = struct.pack(f"{len(getters)}P", *getters)
+    built.set_up(packed, torch.Tensor, torch.dtype, impl_attribute)
     return built
 
 

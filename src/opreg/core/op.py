@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from opreg.core.device import Device
-from opreg.core.plan import Config, Plan
+from opreg.core.plan import Config, Decline, Plan
 
 Settings = Mapping[str, Sequence[Any]]
 
@@ -70,6 +71,16 @@ class Op:
     aliases: Sequence[str] = ()
     exact: bool = True
     triage: Callable[[Target, list[torch.Tensor]], None] | None = None
+    family: str = ""
+    gated: bool = False
+    ambient: Callable[[], dict[str, Hashable]] | None = None
+    falls_back_on: str = ""
+    optional: Sequence[str] = ()
+
+    @property
+    def config_name(self) -> str:
+        """What its shipped and tuned configs stand under."""
+        return self.family or self.name
 
 
 def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
@@ -77,7 +88,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
 
     The planner takes a `Target`, then the op's arguments with a `TensorSpec` in place of each
     tensor. It returns a `Plan` or raises `Decline`. The dispatcher drops arguments that equal
-    their default, so the planner repeats the schema's defaults.
+    their default, so the planner repeats the schema's defaults. An in-place overload adds
+    `inplace=True`, and its first tensor is then `OUT`.
 
     Keyword args:
         classes: the shape classes that the planner asks configs for.
@@ -87,6 +99,11 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         exact: whether results equal native bit for bit, as where data only moves.
         triage: for an op whose first argument is a list of tensors; sees a long one before any
             is described, and may raise `Decline`.
+        family: a name for ops that share classes, settings and configs.
+        gated: whether it is called too often, or takes scalars, to be patched from Python alone.
+        ambient: gives the planner further keywords, from PyTorch's global state.
+        falls_back_on: what the planner declines, for the table of ops.
+        optional: keywords that a vendor's planner may lack. Calls that use them then go native.
     """
     return lambda plan: Op(name, plan, **declaration)
 
@@ -96,13 +113,27 @@ def override(shared: Op, **changes: Any) -> Callable[[Callable[..., Plan]], Op]:
 
     def declare(plan: Callable[..., Plan]) -> Op:
         expected, found = _parameters(shared.plan), _parameters(plan)
-        if found != expected:
-            raise TypeError(f"a planner for {shared.name} must take {expected}, not {found}")
-        return replace(shared, plan=plan, **changes)
+        lacking = {name for name in shared.optional if name not in found}
+        if list(found.values()) != [text for name, text in expected.items() if name not in lacking]:
+            raise TypeError(
+                f"a planner for {shared.name} must take {list(expected.values())}, "
+                f"not {list(found.values())}"
+            )
+        return replace(shared, plan=_declining(lacking, plan) if lacking else plan, **changes)
 
     return declare
 
 
-def _parameters(plan: Callable[..., Plan]) -> list[str]:
+def _declining(keywords: set[str], plan: Callable[..., Plan]) -> Callable[..., Plan]:
+    @functools.wraps(plan)
+    def partial_plan(*args: Any, **kwargs: Any) -> Plan:
+        if used := sorted(keywords & kwargs.keys()):
+            raise Decline(f"the back end's planner does not take {used[0]}")
+        return plan(*args, **kwargs)
+
+    return partial_plan
+
+
+def _parameters(plan: Callable[..., Plan]) -> dict[str, str]:
     parameters = inspect.signature(plan).parameters.values()
-    return [str(parameter.replace(annotation=parameter.empty)) for parameter in parameters]
+    return {each.name: str(each.replace(annotation=each.empty)) for each in parameters}

@@ -17,6 +17,12 @@ Scalars = tuple[Any, ...]  # integers, or tuples of them
 OUT = -1
 TABLE = -2
 
+
+def extra(number: int) -> int:
+    """The position of `Plan.extras[number]`."""
+    return TABLE - 1 - number
+
+
 # Short of 2**31, so that the masked lanes of a last block cannot wrap either.
 INT32_LIMIT = 2**31 - 2**24
 
@@ -78,6 +84,9 @@ class Plan(NamedTuple):
     shape_class: str = ""
     size: int = 0  # bytes, as the class's `native_below` and `native_above` count them
     table: PointerTable | None = None
+    extras: tuple[TensorSpec | None, ...] = ()  # allocated on each call, and not initialised
+    returned: int = 0  # how many of them follow the result in a tuple; the rest are scratch
+    elementwise: bool = False  # so an input may be the very tensor that is written
 
 
 class Decline(Exception):

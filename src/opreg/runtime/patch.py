@@ -49,7 +49,7 @@ def _install(slot: Slot, planner: Planner) -> None:
         native = partial(torch.library.get_kernel(name, key).call_boxed, torch_private.keyset(key))
     else:
         native = partial(_through_out, getattr(torch.ops.aten, slot.overload).out)
-    router = Router(planner, native)
+    router = Router(planner, native, inplace=slot.overload.partition(".")[0].endswith("_"))
     library = torch.library.Library("aten", "IMPL")
     _installed[slot] = (library, router)
     with warnings.catch_warnings():

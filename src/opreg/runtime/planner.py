@@ -82,6 +82,10 @@ class Planner:
             kwargs = dict(zip(kwargs, specs_of(kwargs.values(), tensors)))
         written_with = tensors if "out" in kwargs else ()
         target = self._target_of(tensors)
+        if self.op.ambient is not None:
+            kwargs = kwargs | self.op.ambient()
+        if call.inplace:
+            kwargs, written_with = kwargs | {"inplace": True}, [*tensors, tensors[0]]
         device = target.device
         plan = self.op.plan(target, *args, **kwargs)
         if not plan.launches:

@@ -58,13 +58,16 @@ def _refuse_composites(op: Op) -> None:
 def select(
     ops: Mapping[str, Op], include: Iterable[str] | None, exclude: Iterable[str] | None
 ) -> frozenset[str]:
-    canonical = {name: op.name for op in ops.values() for name in (op.name, *op.aliases)}
+    meanings: dict[str, list[str]] = {}
+    for op in ops.values():
+        for name in filter(None, (op.name, *op.aliases, op.family)):
+            meanings.setdefault(name, []).append(op.name)
 
     def resolve(names: Iterable[str], argument: str) -> frozenset[str]:
         try:
-            return frozenset(canonical[match_name(name, canonical, "op")] for name in names)
+            return frozenset(op for n in names for op in meanings[match_name(n, meanings, "op")])
         except ValueError as error:
             raise ValueError(f"{argument}: {error}") from None
 
-    included = resolve(ops if include is None else include, "include")
+    included = frozenset(ops) if include is None else resolve(include, "include")
     return included - resolve(exclude or (), "exclude")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opreg.core.describe import describe
 from opreg.core.plan import Decline, Resize, TensorSpec
@@ -28,13 +27,14 @@ _ORDINARY_DTYPES = (
 class Router:
     """Stands in for one native kernel. Its planner changes with the scope."""
 
-    def __init__(self, planner: Planner, native: Callable[..., Tensor]) -> None:
+    def __init__(self, planner: Planner, native: Callable[..., Any], inplace: bool = False) -> None:
         self.planner = planner
         self.native = native
+        self.inplace = inplace
         self._native_dtypes = set(_ORDINARY_DTYPES)
 
     @hide_from_dynamo
-    def route(self, *args: Any, **kwargs: Any) -> Tensor:
+    def route(self, *args: Any, **kwargs: Any) -> Any:
         planner = self.planner
         addresses: list[int] = []
         values = (*args, *kwargs.values()) if kwargs else args
@@ -44,9 +44,15 @@ class Router:
             key = planner.describe(values, addresses) or describe(values, addresses)
             if kwargs:
                 key = (key, *kwargs)
+            if planner.op.ambient is not None:
+                key = (key, *planner.op.ambient().values())
+            out = kwargs.get("out")
+            if self.inplace:
+                key, out = (key, "inplace"), args[0]
+                addresses.append(addresses[0])
             step = planner.steps.get(key) or self._plan(planner, key, args, kwargs)
             if step.run is not None:
-                result = step.run(addresses, kwargs.get("out"))
+                result = step.run(addresses, out)
                 if report.logs:
                     report.note(planner.op.name, planner.backend, step, args, kwargs)
                 return result
@@ -64,12 +70,13 @@ class Router:
         self, planner: Planner, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Step:
         tensors: list[TensorSpec] = []
-        step = planner.plan(Call(args, kwargs, self.native), tensors)
+        step = planner.plan(Call(args, kwargs, self.native, self.inplace), tensors)
         for tensor in tensors:
             if tensor.dtype not in self._native_dtypes and step.config is not None:
                 # Support for fp8 and its like varies by op, device and version. Where PyTorch has
                 # none, this raises its error.
-                self.native(*args, **kwargs)
+                first = args[0].clone() if self.inplace else args[0]
+                self.native(first, *args[1:], **kwargs)
                 self._native_dtypes.add(tensor.dtype)
         planner.remember(key, step, len(tensors))
         return step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from opreg.core.plan import TABLE, Config, Decline, Plan, PointerTable, TensorSp
 
 
 class Step(NamedTuple):
-    run: Callable[[list[int], torch.Tensor | None], torch.Tensor] | None
+    run: Callable[[list[int], torch.Tensor | None], Any] | None
     reason: str
     shape_class: str = ""
     config: Config | None = None
@@ -23,21 +23,28 @@ class Step(NamedTuple):
 class Runner:
     """All that is left to do for each call: allocate, and launch."""
 
-    __slots__ = ("device", "launches", "layout", "spans", "table")
+    __slots__ = ("device", "extras", "launches", "layout", "returned", "spans", "table", "twins")
 
     def __init__(self, plan: Plan, device: Device, written_with: Sequence[TensorSpec]) -> None:
-        """`written_with` holds the call's tensors if the last of them is an `out=`."""
+        """`written_with` is empty for a new result. Else it is the call's tensors, and last the
+        one that is written: `out=`, or for an in-place call the first again.
+        """
         device.admit(plan)
         self.device = device
         self.layout = plan.result[:3]
         self.table = plan.table
+        self.extras = [spec and spec[:3] for spec in plan.extras]
+        self.returned = plan.returned
         self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
+        self.twins = [plan.elementwise and t[:3] == written_with[-1][:3] for t in written_with]
+        if len(written_with) > 1 and written_with[0] is written_with[-1]:
+            self.spans[0] = 0  # in place
         self.launches = []
         for launch in plan.launches:
             launcher = device.launcher(launch)
             self.launches.append((launcher, launch.programs, launch.pointers, launch.scalars))
 
-    def run(self, addresses: list[int], out: torch.Tensor | None) -> torch.Tensor:
+    def run(self, addresses: list[int], out: torch.Tensor | None) -> Any:
         device = self.device
         if not device.is_current():
             with device.guard():
@@ -51,14 +58,24 @@ class Runner:
         if self.table is not None:
             table = self._upload(self.table, addresses)
             addresses.insert(TABLE + 1, table.data_ptr())
+        elif self.extras:
+            addresses.insert(TABLE + 1, 0)
+        if self.extras:
+            extras = [layout and device.empty(*layout) for layout in self.extras]
+            addresses[TABLE:TABLE] = [0 if t is None else t.data_ptr() for t in reversed(extras)]
         for launcher, programs, pointers, scalars in self.launches:
             launcher(programs, pointers, scalars, addresses)
-        return out
+        return (out, *extras[: self.returned]) if self.returned else out
 
     def _refuse_overlap(self, addresses: list[int]) -> None:
         start, end = addresses[-1], addresses[-1] + self.spans[-1]
-        for address, span in zip(addresses[:-1], self.spans):
-            if span and address < end and start < address + span:
+        for address, span, twin in zip(addresses[:-1], self.spans, self.twins):
+            if (
+                span
+                and address < end
+                and start < address + span
+                and not (twin and address == start)
+            ):
                 raise Decline("out may overlap an input")
 
     def _upload(self, table: PointerTable, addresses: list[int]) -> torch.Tensor:

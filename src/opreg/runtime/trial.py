@@ -18,7 +18,8 @@ from opreg.runtime.step import Runner
 class Call(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    native: Callable[..., Tensor]
+    native: Callable[..., Any]
+    inplace: bool = False
 
 
 class Trial:
@@ -32,19 +33,24 @@ class Trial:
         inputs = (*call.args, *[value for name, value in call.kwargs.items() if name != "out"])
         self._values = (*inputs, self.scratch)
 
+        args = (self.scratch.copy_(call.args[0]), *call.args[1:]) if call.inplace else call.args
         kwargs = call.kwargs | {"out": self.scratch} if "out" in call.kwargs else call.kwargs
-        self.natively = partial(call.native, *call.args, **kwargs)
+        self.natively = partial(call.native, *args, **kwargs)
         # Native goes first: it raises on bad input, which is no fault of a kernel's.
-        self._expected = self.natively().detach().to("cpu", copy=True)
-        terms = [] if exact else [value for value in inputs if isinstance(value, Tensor)]
+        self._expected = [each.detach().to("cpu", copy=True) for each in results(self.natively())]
+        first = self._expected[0]
+        # Every element starts out wrong, or a kernel that writes nothing could pass.
+        wrong = (_bytes(first) ^ 1).view(first.dtype).view(first.shape)
+        self._start = call.args[0] if call.inplace else wrong
+        terms = [v for v in inputs if not exact and isinstance(v, Tensor) and v.is_floating_point()]
         self._largest_term = max(map(_largest, terms), default=0.0)
 
     @property
     def is_telling(self) -> bool:
         """A kernel can get all zeros right by accident, and warm-up runs often consist of them."""
-        return bool(_bytes(self._expected).any())
+        return bool(_bytes(self._expected[0]).any())
 
-    def runner(self, plan: Plan) -> Callable[[], Tensor]:
+    def runner(self, plan: Plan) -> Callable[[], Any]:
         tensors: list[TensorSpec] = []
         addresses: list[int] = []
         specs_of(self._values, tensors)
@@ -54,16 +60,26 @@ class Trial:
 
     def passes(self, plan: Plan) -> bool:
         run = self.runner(plan)
-        # Every element starts out wrong, or a kernel that writes nothing could pass.
-        wrong = (_bytes(self._expected) ^ 1).view(self._expected.dtype)
-        self.scratch.copy_(wrong.view(self._expected.shape))
+        self.scratch.copy_(self._start)
         try:
-            ours = run().cpu()
+            ours = [each.cpu() for each in results(run())]
         except (Decline, CompileError, torch.OutOfMemoryError):
             raise
         except Exception:  # a fork may load its binary only at the first launch
             return False
-        return agrees(ours, self._expected, self._exact, self._largest_term)
+        return all_agree(ours, self._expected, self._exact, self._largest_term)
+
+
+def results(returned: Any) -> list[Tensor]:
+    """The tensors that an op returned, alone or in a tuple."""
+    several = isinstance(returned, tuple | list)
+    return [each for each in returned if each is not None] if several else [returned]
+
+
+def all_agree(ours: Any, native: Any, exact: bool, largest_term: float = 0.0) -> bool:
+    ours, native = results(ours), results(native)
+    pairs = zip(ours, native)
+    return len(ours) == len(native) and all(agrees(*pair, exact, largest_term) for pair in pairs)
 
 
 def agrees(ours: Tensor, native: Tensor, exact: bool, largest_term: float = 0.0) -> bool:

@@ -27,7 +27,7 @@ class ConfigFile:
     path: Path
     devices: tuple[str, ...]  # parts of the names of the cards that it is for; none for any
     measured: Mapping[str, Any]  # where, and with what; empty if nobody measured it
-    # Op, then shape class, then those fields of an `Entry` that the file sets.
+    # Op or family, then shape class, then those fields of an `Entry` that the file sets.
     entries: Mapping[str, Mapping[str, Mapping[str, Any]]]
 
     def serves(self, device_name: str) -> bool:
@@ -127,14 +127,16 @@ def _load(
         if not isinstance(card.data, str | int):
             card.fail("expected a card's name, or a part of it")
 
-    by_name = {name: op for op in ops for name in (op.name, *op.aliases)}
+    families = {op.family: op for op in ops if op.family}
+    by_name = families | {name: op for op in ops for name in (op.name, *op.aliases)}
     entries: dict[str, dict[str, dict[str, Any]]] = {}
-    for name, classes in fields["ops"].fields(by_name, "op").items():
-        op = by_name[name]
-        if op.name in entries:
-            classes.fail(f"{op.name} appears twice, under two of its names")
+    for typed, classes in fields["ops"].fields(by_name, "op").items():
+        op = by_name[typed]
+        name = typed if typed in families else op.name
+        if name in entries:
+            classes.fail(f"{name} appears twice, under two of its names")
         found = classes.fields(op.classes, "shape class")
-        entries[op.name] = {shape_class: _entry(op, value) for shape_class, value in found.items()}
+        entries[name] = {shape_class: _entry(op, value) for shape_class, value in found.items()}
     devices = tuple(" ".join(str(card.data).split()) for card in cards)
     measured = fields["measured"].mapping() if "measured" in fields else {}
     return ConfigFile(path, devices, measured, entries)

@@ -23,11 +23,13 @@ def cards_last(files: Iterable[ConfigFile | None]) -> list[ConfigFile]:
 
 
 def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[str, Entry]:
-    """The op's entry for each shape class. A later file wins, setting by setting."""
+    """The op's entry for each shape class. Setting by setting, a later file wins, and within a
+    file the op wins over its family.
+    """
     entries = {shape_class: Entry({}) for shape_class in op.classes}
     for file in files:
-        if file.serves(device_name):
-            for shape_class, fields in file.entries.get(op.name, {}).items():
+        for name in (op.family, op.name) if file.serves(device_name) else ():
+            for shape_class, fields in file.entries.get(name, {}).items():
                 below = entries[shape_class]
                 config = {**below.config, **fields.get("config", {})}
                 measured = below.measured or bool(file.measured)

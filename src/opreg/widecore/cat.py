@@ -15,13 +15,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from opreg.core.division import widen
 from opreg.core.forks import lanes_for, load_unpadded
 from opreg.core.geometry import WORDS, cdiv
 from opreg.core.lanes import convert
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, TABLE, Launch, Plan, PointerTable
 from opreg.operators.cat.problem import Cat
-from opreg.widecore.division import widen
 
 TILE_WIDTHS = (64, 256, 1024)  # or a whole block; few, since each is a compile
 

@@ -15,12 +15,12 @@ import triton
 import triton.language as tl
 
 from opreg.core.compiler import asserting
+from opreg.core.division import divide, magic, widen
 from opreg.core.forks import lanes_for, load_unpadded
 from opreg.core.geometry import WORDS, Dim, cdiv, is_dense
 from opreg.core.op import Target
 from opreg.core.plan import OUT, TABLE, Launch, Plan, PointerTable, Scalars
 from opreg.operators.gather.problem import Gather
-from opreg.widecore.division import divide, magic, widen
 
 MAX_OUTER_DIMS = 3  # of the row kernels, which take their geometry as arguments
 MIN_ROW = 8

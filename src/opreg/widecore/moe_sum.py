@@ -7,11 +7,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, Launch, Plan, TensorSpec
-from opreg.widecore.division import widen
 
 CLASSES = ("top2", "any_k", "strided")
 

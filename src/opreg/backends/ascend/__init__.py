@@ -15,7 +15,7 @@ PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW: those that strides de
 
 def _limits(vector_cores: int) -> Limits:
     lacks = frozenset({torch.float64, torch.complex128})
-    return Limits(vector_cores, UNIFIED_BUFFER_BYTES, max_programs=65535, lacks=lacks)
+    return Limits(vector_cores, UNIFIED_BUFFER_BYTES, 65535, lacks, (("multibuffer", True),))
 
 
 def _open(device: torch.device) -> Device:

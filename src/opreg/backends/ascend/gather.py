@@ -10,6 +10,7 @@ import triton.language as tl
 
 from opreg.backends.ascend.options import OPTIONS, SIMT_OPTIONS, options_of
 from opreg.core.compiler import asserting
+from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import Dim, merge_dims
 from opreg.core.op import Target, override, powers_of_two
@@ -17,7 +18,6 @@ from opreg.core.plan import OUT, Launch, Plan, TensorSpec
 from opreg.operators import gather as shared
 from opreg.operators.gather.problem import Gather, check
 from opreg.widecore import gather as widecore
-from opreg.widecore.division import widen
 from opreg.widecore.gather import place_of
 
 # `tl.gather` refuses wider integers, but only moves the bits of a float.

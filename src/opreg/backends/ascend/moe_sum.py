@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from opreg.backends.ascend.options import OPTIONS, STRIDED_ELEMENT_BYTES, options_of
+from opreg.core.division import widen
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.widecore.division import widen
 from opreg.widecore.moe_sum import CLASSES, plan_tasks, shape_class_of, sum_tile, tile_of
 
 

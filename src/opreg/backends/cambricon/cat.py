@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from opreg.backends.cambricon.options import SETTINGS, block_within_nram, options_of
+from opreg.core.division import widen
 from opreg.core.forks import lanes_for
 from opreg.core.geometry import cdiv
 from opreg.core.lanes import convert
@@ -17,7 +18,6 @@ from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import cat as shared
 from opreg.operators.cat.problem import check
 from opreg.widecore.cat import address_of, field, is_adjacent, lane_bytes, plan_groups, plan_tiles
-from opreg.widecore.division import widen
 
 PER_CORE_LIMIT = 49_152  # elements in all, under which equal inputs go one to a core
 

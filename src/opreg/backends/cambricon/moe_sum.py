@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from opreg.backends.cambricon.options import SETTINGS, block_within_nram, options_of
+from opreg.core.division import widen
 from opreg.core.forks import lanes_for
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.widecore.division import widen
 from opreg.widecore.moe_sum import CLASSES, plan_tasks, shape_class_of, sum_tile, tile_of
 
 

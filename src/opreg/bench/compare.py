@@ -1,0 +1,108 @@
+"""Whether a result is right. Everything stays on its device, so call this with nothing patched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Another order of summing in fp32 errs in proportion to the largest values, not to each result.
+SUMMING_ERROR = 32
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: map_tensors(function, each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, each) for each in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def twin(tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
+    """A copy that keeps gaps, offsets and zero strides, as `clone` and `to` do not."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    storage = tensor.detach().as_strided((count,), (1,), 0).to(device or tensor.device, copy=True)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def in_fp64(value: Any) -> Any:
+    return map_tensors(lambda t: t.to(torch.float64 if t.is_floating_point() else t.dtype, copy=True), value)
+
+
+def mismatch(
+    ours: Any, native: Any, exact: bool, source: Any, precisely: Callable[[], Any]
+) -> str | None:
+    """What is wrong with `ours`, if anything.
+
+    Unless `exact`, a result may differ from native's by rounding. Native may be the less accurate
+    one, as where it adds in bf16, so a larger difference is settled by `precisely`: the same call
+    in fp64. `source` is the call's first argument, which returned positions point into.
+    """
+    found, expected = tensors_in(ours), tensors_in(native)
+    if (kinds := _kinds(found)) != _kinds(expected):
+        return f"the result is {kinds}, not {_kinds(expected)}"
+    precise = cache(lambda: tensors_in(precisely()))
+    for number, (mine, theirs) in enumerate(zip(found, expected)):
+        wrong = ~_same(mine, theirs)
+        if not wrong.any():
+            continue
+        if mine.is_floating_point() and not exact:
+            wrong = ~_close(mine, theirs, mine.dtype)
+            if wrong.any():
+                truth = precise()[number].to(mine.device)
+                wrong &= ~_close(mine, truth, mine.dtype, 2 * _largest(theirs.double() - truth))
+        elif number == 1 and mine.dtype == torch.int64 and _picks(source, mine, expected[0]):
+            continue
+        if wrong.any():
+            first = tuple(wrong.nonzero()[0].tolist())
+            return (
+                f"{int(wrong.sum())} of {wrong.numel()} elements of result {number} differ; "
+                f"at {first}, {mine[first].item()} is not {theirs[first].item()}"
+            )
+    return None
+
+
+def _kinds(tensors: list[Tensor]) -> list[str]:
+    return [f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors]
+
+
+def _same(ours: Tensor, native: Tensor) -> Tensor:
+    """A cast may give a NaN any payload, but a zero keeps its sign."""
+    if not ours.is_floating_point():
+        return (ours == native) | ((ours != ours) & (native != native))
+    return (ours == native) & (ours.signbit() == native.signbit()) | (ours.isnan() & native.isnan())
+
+
+def _close(ours: Tensor, other: Tensor, dtype: torch.dtype, slack: float = 0.0) -> Tensor:
+    wide = torch.promote_types(other.dtype, torch.float32)
+    summing = SUMMING_ERROR * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    eps, subnormal = torch.finfo(dtype).eps, torch.finfo(dtype).smallest_normal
+    atol = summing * _largest(other) + slack + eps * subnormal
+    return torch.isclose(ours.to(wide), other.to(wide), 2 * eps, atol, equal_nan=True)
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.nan_to_num(0, 0, 0).abs().max().item()
+
+
+def _picks(source: Tensor, positions: Tensor, values: Tensor) -> bool:
+    """Whether distinct positions hold the values, along some dim. Ties may fall either way."""
+    if not (positions.shape == values.shape and positions.dim() == source.dim()):
+        return False
+    for dim, size in enumerate(source.shape):
+        fits = source.shape[:dim] + source.shape[dim + 1 :] == values.shape[:dim] + values.shape[dim + 1 :]
+        if fits and positions.min() >= 0 and positions.max() < size:
+            distinct = positions.sort(dim).values.diff(dim=dim).all()
+            picked = source.gather(dim, positions)
+            if distinct and torch.isclose(picked, values, 0, 0, equal_nan=True).all():
+                return True
+    return False

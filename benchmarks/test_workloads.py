@@ -30,12 +30,13 @@ def test_workload(benchmark, clock, case, peer):
     if peer == "flaggems":
         pytest.importorskip("flag_gems")
     args = case.arguments(clock.device)
-    expected = case.function(*args)
+    judge, fresh = case.judge(args, exact=False), case.fresh(args)
     benchmark.group = f"{case.op} {case.name}"
-    benchmark.extra_info["floor_bytes"] = case.bytes_read(*args) + expected.nbytes
+    with PEERS[peer](case) as function:
+        result = function(*fresh)
+    assert judge(result) is None
+    benchmark.extra_info["floor_bytes"] = case.floor_bytes(args, result)
     with PEERS[peer](case) as function:
         call = partial(function, *args)
-        result = call()
         benchmark.extra_info["device_us"] = clock.device_time(call)
         benchmark.pedantic(clock.wall_time, ([call],), rounds=30)
-    torch.testing.assert_close(result, expected)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import yaml
@@ -22,6 +24,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole", action="store_true", help="simulate all of OpInfo, not a subset")
+
+
+def pytest_generate_tests(metafunc):
+    if "rig" in metafunc.fixturenames:
+        rigs, named = RIGS, metafunc.definition.get_closest_marker("backends")
+        if named and not CARD:
+            rigs = [rig for rig in SIMULATED if rig.backend in named.args]
+        metafunc.parametrize("rig", rigs, ids=str, indirect=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and CARD is None:
         pytest.skip("needs an accelerator")
@@ -37,21 +51,26 @@ def _isolate(request):
         torch.get_device_module(CARD.device).empty_cache()  # other workers share the card
 
 
-@pytest.fixture(params=RIGS, ids=str)
+def _narrowed(rig, request):
+    only = request.node.get_closest_marker("only")
+    return replace(rig, include=only.args) if rig and only else rig
+
+
+@pytest.fixture
 def rig(request):
-    """Each back end in simulation, or else the card that is present."""
-    return request.param
+    """Each back end with kernels of its own, in simulation, or else the card that is present."""
+    return _narrowed(request.param, request)
 
 
 @pytest.fixture
-def one_rig():
+def one_rig(request):
     """For tests of the runtime, which no back end changes."""
-    return CARD or next(rig for rig in SIMULATED if rig.backend == "portable")
+    return _narrowed(CARD or next(rig for rig in SIMULATED if rig.backend == "portable"), request)
 
 
 @pytest.fixture
-def card():
-    return CARD
+def card(request):
+    return _narrowed(CARD, request)
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ class Rig:
     backend: str
     simulate: bool
     device: str
+    include: tuple[str, ...] | None = None
 
     def __str__(self):
         return f"{self.backend}-simulated" if self.simulate else self.backend
@@ -35,8 +36,8 @@ class Rig:
         return self.backend.removesuffix("-on-gpu") in WIDE_CORES
 
     def use(self, **options):
-        options = {"backend": self.backend, "simulate": self.simulate, "force": True} | options
-        return opreg.use(**options)
+        own = {"backend": self.backend, "simulate": self.simulate, "include": self.include}
+        return opreg.use(**{"force": True} | own | options)
 
     def random(self, *shape, dtype=torch.float32):
         if dtype.is_floating_point or dtype.is_complex:
@@ -76,7 +77,8 @@ class Rig:
 
 CARD = Rig(detect().name, False, detect().device_type) if detect() else None
 SIMULATED = [Rig(name, True, "cpu") for name in known_backends()]
-RIGS = [CARD] if CARD else SIMULATED
+# NVIDIA and AMD would simulate the portable kernels again, in small blocks that are slow there.
+RIGS = [CARD] if CARD else [rig for rig in SIMULATED if rig.backend in ("portable", *WIDE_CORES)]
 if CARD and CARD.backend == "nvidia":
     RIGS += [Rig(borrow_gpu(name), False, "cuda") for name in WIDE_CORES]
 

@@ -9,6 +9,8 @@ from rig import COMPLEX_DTYPES, STANDARD_DTYPES, assert_identical, assert_kernel
 
 import opreg
 
+pytestmark = pytest.mark.only("cat")
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 

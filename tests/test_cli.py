@@ -5,8 +5,8 @@ import torch
 from rig import CARD
 
 from opreg.bench.case import all_workloads, sector_bytes
+from opreg.bench.goals import verdict
 from opreg.bench.peers import PEERS
-from opreg.bench.run import verdict
 from opreg.bench.workloads import gather
 from opreg.cli import main
 from opreg.runtime.step import Runner

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 
 import opreg
 
+pytestmark = pytest.mark.only("cat", "gather", "moe_sum")
+
 
 def program(x, index):
     rows = torch.vstack([torch.gather(x, 1, index), x * 2])

@@ -7,6 +7,8 @@ from rig import COMPLEX_DTYPES, STANDARD_DTYPES, assert_identical, error_of, pyt
 
 import opreg
 
+pytestmark = pytest.mark.only("gather")
+
 
 @given(data=st.data())
 def test_any_layout(rig, data):

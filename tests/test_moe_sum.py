@@ -7,6 +7,8 @@ from rig import assert_identical
 
 import opreg
 
+pytestmark = pytest.mark.only("moe_sum")
+
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 

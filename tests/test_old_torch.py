@@ -7,7 +7,7 @@ from rig import Rig, assert_identical
 import opreg
 from opreg.runtime import patch
 
-RIG = Rig("ascend", True, "cpu")
+RIG = Rig("ascend", True, "cpu", ("cat", "gather", "moe_sum"))
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,8 @@ from opreg.core.op import op, override
 from opreg.operators import moe_sum
 from opreg.runtime import planner, registry, scopes
 
+pytestmark = pytest.mark.only("cat", "gather", "moe_sum")
+
 
 @pytest.fixture
 def fresh(one_rig, config_file, monkeypatch):

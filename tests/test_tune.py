@@ -1,16 +1,15 @@
 """The search's decisions, on a scripted clock. Speed itself is for benchmarks to show."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 
 import opreg
-from opreg.bench.case import all_workloads
 from opreg.bench.workloads.moe_sum import experts
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
-from opreg.tune.search import Race, crossovers
+from opreg.tune.race import ALWAYS, Race, crossovers
 from opreg.tune.tune import tune
 
 CANDIDATES = {"moe_sum": {"top2": {"candidates": [{"BLOCK": [1024, 2048, 8192]}]}}}
@@ -38,12 +37,13 @@ def run_tune(config_file):
     configs = config_file(CANDIDATES, "candidates.yaml")
     profile = profile_for(known_backends()["portable"], True, True, configs)
     samples = [lambda size: experts(size // 64, 2, 32)]
-    workloads = {"moe_sum": all_workloads()["moe_sum"]._replace(samples=samples)}
-    return partial(tune, profile, workloads, ScriptedClock(), size=4096, ladder=(128, 512, 2048))
+    return partial(tune, profile, samples, ScriptedClock(), size=4096, ladder=(128, 512, 2048))
 
 
 def tuned_rows(configs):
-    scope = opreg.use(backend="portable", simulate=True, force=False, configs=configs)
+    scope = opreg.use(
+        backend="portable", simulate=True, force=False, configs=configs, include=["moe_sum", "cat"]
+    )
     with scope, opreg.record() as log:
         for tokens in (8, 32):
             opreg.moe_sum(torch.ones(tokens, 2, 32, dtype=torch.bfloat16))
@@ -59,15 +59,19 @@ def test_writes_the_best_config_and_the_crossover_and_keeps_other_ops(run_tune, 
     assert "triton:" in output.read_text()
 
 
-def test_skips_a_candidate_whose_result_is_wrong(run_tune, tmp_path, monkeypatch):
+@pytest.mark.parametrize("writes", [True, False])
+def test_skips_a_candidate_whose_result_is_wrong(run_tune, tmp_path, monkeypatch, writes):
     device, said = run_tune.args[0].device(torch.device("cpu")), []
     load = device.load
 
     def load_broken(launch):
         if launch.constants["BLOCK"] != 2048:
             return load(launch)
-        return load(launch._replace(constants=launch.constants | {"TOPK": 1}))
+        wrong = load(launch._replace(constants=launch.constants | {"TOPK": 1}))
+        return wrong if writes else lambda *_: None
 
+    # As a caching allocator may: the memory still holds the last candidate's result.
+    monkeypatch.setattr(device, "empty", cache(device.empty))
     monkeypatch.setattr(device, "variants", {})
     monkeypatch.setattr(device, "load", load_broken)
     run_tune(tmp_path / "new" / "out.yaml", said.append)
@@ -88,7 +92,8 @@ def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path)
     ("ours", "expected"),
     [
         ((9, 9, 9), (0, None)),
-        ((10.2, 10.2, 10.2), (0, None)),  # within the noise
+        ((10, 10, 10), (0, None)),
+        ((11, 15, 11), (ALWAYS, None)),
         ((15, 9, 9), (200, None)),
         ((9, 9, 15), (0, 800)),
     ],

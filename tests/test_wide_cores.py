@@ -1,5 +1,7 @@
 """What is particular to Ascend and Cambricon. The op tests run on these back ends as well."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -21,7 +23,8 @@ BF16 = torch.bfloat16
 
 
 def rig_of(vendor):
-    return next(rig for rig in [*RIGS, *SIMULATED] if rig.backend.startswith(vendor))
+    rig = next(rig for rig in [*RIGS, *SIMULATED] if rig.backend.startswith(vendor))
+    return replace(rig, include=("cat", "gather", "moe_sum"))
 
 
 def target_of(vendor, name):

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from importlib import import_module
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.bench import workloads
+from opreg.bench.compare import in_fp64, mismatch, tensors_in, twin
+from opreg.core.describe import specs_of
+from opreg.core.op import Op, Target
+from opreg.core.plan import Plan
 
 SECTOR_BYTES = 32
 SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -18,7 +24,14 @@ SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp
 
 class Goal(NamedTuple):
     floors: float  # at most this multiple of the floor...
-    speedup: float | None = None  # ...or else this many times faster than the best peer
+    speedup: float | None = None  # ...or else this many times faster than the best peer...
+    over_eager: float | None = None  # ...or than eager, however low the floor
+    ahead: bool = False  # of the best peer, however low the floor
+
+
+NEAR_THE_FLOOR = Goal(inf)  # its floor counts only in the geometric mean
+THRICE_EAGER = Goal(1.15, over_eager=3)
+THRICE_EAGER_AND_AHEAD = Goal(1.15, over_eager=3, ahead=True)
 
 
 class Case(NamedTuple):
@@ -26,7 +39,7 @@ class Case(NamedTuple):
     name: str
     function: Callable[..., Any]  # in plain PyTorch; it takes the planner's arguments
     build: Callable[[], tuple[Any, ...]]  # on the default device
-    bytes_read: Callable[..., int]
+    bytes_read: Callable[..., int]  # and written, if in place: that may touch only some rows
     goal: Goal | None = None
     ours: Callable[..., Any] | None = None  # opreg's function, for an op that PyTorch lacks
     keywords: Mapping[str, Any] = {}  # for the planner alone; `function` has them built in
@@ -36,6 +49,26 @@ class Case(NamedTuple):
         torch.manual_seed(0)
         with torch.device(device):
             return self.build()
+
+    def fresh(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments, with a copy of any that a call overwrites."""
+        return (twin(args[0]), *args[1:]) if self.inplace else args
+
+    def floor_bytes(self, args: Sequence[Any], result: Any) -> int:
+        written = [] if self.inplace else tensors_in(result)
+        return self.bytes_read(*args) + sum(tensor.nbytes for tensor in written)
+
+    def plan(self, op: Op, target: Target, args: Sequence[Any]) -> Plan:
+        keywords = dict(zip(self.keywords, specs_of(self.keywords.values(), [])))
+        keywords |= op.ambient() if op.ambient else {}
+        keywords |= {"inplace": True} if self.inplace else {}
+        return op.plan(target, *specs_of(args, []), **keywords)
+
+    def judge(self, args: Sequence[Any], exact: bool) -> Callable[[Any], str | None]:
+        """A function that says what is wrong with a result for these arguments, if anything."""
+        native = self.function(*self.fresh(args))
+        precisely = cache(lambda: self.function(*in_fp64(args)))
+        return lambda result: mismatch(result, native, exact, args[0], precisely)
 
 
 class Workloads(NamedTuple):
@@ -48,6 +81,7 @@ class Workloads(NamedTuple):
     growing: Callable[[int], Case]  # a small call, at another size for each number
 
 
+@cache
 def all_workloads() -> dict[str, Workloads]:
     names = [module.name for module in pkgutil.iter_modules(workloads.__path__)]
     return {name: import_module(f"{workloads.__name__}.{name}").WORKLOADS for name in names}

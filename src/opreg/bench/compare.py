@@ -22,8 +22,9 @@ def tensors_in(value: Any) -> list[Tensor]:
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {name: map_tensors(function, each) for name, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, each) for each in value)
+    if isinstance(value, list | tuple) and tensors_in(value):
+        mapped = [map_tensors(function, each) for each in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
     return function(value) if isinstance(value, Tensor) else value
 
 
@@ -35,7 +36,10 @@ def twin(tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
 
 
 def in_fp64(value: Any) -> Any:
-    return map_tensors(lambda t: t.to(torch.float64 if t.is_floating_point() else t.dtype, copy=True), value)
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    return map_tensors(widened, value)
 
 
 def mismatch(
@@ -99,7 +103,7 @@ def _picks(source: Tensor, positions: Tensor, values: Tensor) -> bool:
     if not (positions.shape == values.shape and positions.dim() == source.dim()):
         return False
     for dim, size in enumerate(source.shape):
-        fits = source.shape[:dim] + source.shape[dim + 1 :] == values.shape[:dim] + values.shape[dim + 1 :]
+        fits = source.select(dim, 0).shape == values.select(dim, 0).shape
         if fits and positions.min() >= 0 and positions.max() < size:
             distinct = positions.sort(dim).values.diff(dim=dim).all()
             picked = source.gather(dim, positions)

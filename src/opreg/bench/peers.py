@@ -4,22 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import opreg
 from opreg.bench.case import Case
+from opreg.runtime.registry import portable_ops
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
+
+_numbers = count()
+
+
+def entry_point(case: Case) -> Function:
+    """What reaches the case's op inside a scope: PyTorch's function, or else opreg's own."""
+    if case.ours is not None:
+        return case.ours
+    return case.function if portable_ops()[case.op].overloads else getattr(opreg, case.op)
 
 
 @contextmanager
 def _opreg(case: Case, force: bool) -> Iterator[Function]:
     with opreg.use(force=force):
-        patched = opreg.ops()[case.op].patched
-        yield case.function if patched else case.ours or getattr(opreg, case.op)
+        yield entry_point(case)
 
 
 @contextmanager
@@ -29,9 +40,18 @@ def _eager(case: Case) -> Iterator[Function]:
 
 @contextmanager
 def _compile(case: Case) -> Iterator[Function]:
-    torch.compiler.reset()
-    # Sizes are dynamic only after they have changed, as for any user.
-    yield torch.compile(lambda *args: case.function(*args), fullgraph=True)
+    yield _compiled(case.function, case.name)
+
+
+@cache
+def _compiled(function: Function, _name: str) -> Function:
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    # Sizes are dynamic only after they have changed, as for any user. Dynamo notes such changes
+    # under the code's name, so each case has its own.
+    call.__code__ = call.__code__.replace(co_name=f"case{next(_numbers)}")
+    return torch.compile(call, fullgraph=True)
 
 
 @contextmanager
@@ -43,7 +63,8 @@ def _flag_gems(case: Case) -> Iterator[Function]:
         flag_gems.moe_sum(input, output)
         return output
 
-    with flag_gems.use_gems(include=["gather", "cat", "vstack"]):
+    # All of its ops, as its users have them, but the one that the clock flushes the cache with.
+    with flag_gems.use_gems(exclude=["zero_"]):
         yield moe_sum if case.op == "moe_sum" else case.function
 
 

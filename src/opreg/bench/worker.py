@@ -1,88 +1,95 @@
-"""Measure one peer, in a process of its own. Reads jobs from stdin; appends results to a file."""
+"""Processes for the peers. They compile side by side, and then measure one at a time."""
 
 from __future__ import annotations
 
-import gc
-import json
+import os
 import signal
 import sys
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from statistics import median
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 
 import torch
 
-from opreg.bench.case import Case, all_workloads
-from opreg.bench.clock import Clock
-from opreg.bench.peers import PEERS
+from opreg.bench.jobs import Job, Result, measure, warm_up
 
-NEW_SIZES = 200
+Step = Callable[[torch.device, str, Job], Result]
 
-
-def device_time(clock: Clock, peer: str, case: Case) -> dict[str, float]:
-    args = case.arguments(clock.device)
-    expected = case.function(*args)
-    with PEERS[peer](case) as function:
-        result = function(*args)
-        time = clock.device_time(partial(function, *args))
-        memory = torch.get_device_module(clock.device)
-        memory.reset_peak_memory_stats()
-        held = function(*args)
-        extra = memory.max_memory_allocated() - memory.memory_allocated()
-        del held
-    torch.testing.assert_close(result, expected)
-    return {"time": time, "extra_bytes": extra, "bytes": case.bytes_read(*args) + expected.nbytes}
+# How the processes are shared out: by how long each peer compiles.
+EFFORT = {"opreg": 2, "opreg unforced": 1, "eager": 0, "compile": 8, "flaggems": 4}
 
 
-def wall_time(clock: Clock, peer: str, case: Case) -> dict[str, float]:
-    """The peer and eager take turns: the host's speed drifts by more than their difference."""
-    args = case.arguments(clock.device)
-    ours, eager = [], []
-    for _ in range(1 if peer == "compile" else 9):
-        with PEERS[peer](case) as function:
-            result = function(*args)
-            ours.append(clock.wall_time([partial(function, *args)] * 1000))
-        eager.append(clock.wall_time([partial(case.function, *args)] * 1000))
-    torch.testing.assert_close(result, case.function(*args))
-    return {"time": median(ours), "eager": median(eager)}
+class Worker:
+    """One process of one peer. After a crash, the next job gets a new one."""
+
+    def __init__(self, device: torch.device, peer: str, patience: int) -> None:
+        self.device, self.peer, self.patience = device, peer, patience
+        self._process = _process()
+
+    def run(self, step: Step, job: Job) -> Result:
+        started = time.monotonic()
+        try:
+            arguments = (step, self.device, self.peer, job, self.patience)
+            return self._process.submit(_guarded, *arguments).result()
+        except (BrokenExecutor, RuntimeError) as error:
+            self.close()
+            self._process = _process()
+            if time.monotonic() - started >= self.patience:
+                return {"error": f"took more than {self.patience} s", "fatal": True}
+            return {"error": _summary(error), "fatal": True}
+
+    def warm_up(self, jobs: Iterator[Job]) -> dict[Job, Result]:
+        return {job: self.run(warm_up, job) for job in jobs}
+
+    def close(self) -> None:
+        self._process.shutdown(wait=False)
 
 
-def new_size_time(clock: Clock, peer: str, growing: Callable[[int], Case]) -> dict[str, float]:
-    case = growing(1)
-    warm = 20  # enough for a peer to have compiled whatever it will reuse
-    arguments = [growing(n).arguments(clock.device) for n in range(2, 2 + warm + NEW_SIZES)]
-    eager = clock.wall_time([partial(case.function, *args) for args in arguments])
-    with PEERS[peer](case) as function:
-        clock.wall_time([partial(function, *args) for args in arguments[:warm]])
-        gc.collect()  # or garbage from earlier cases would be charged to this one
-        time = clock.wall_time([partial(function, *args) for args in arguments[warm:]])
-    return {"time": time, "eager": eager}
+def measure_all(
+    device: torch.device, peers: Sequence[str], jobs: list[Job], patience: int, processes: int
+) -> dict[Job, dict[str, Result]]:
+    effort = sum(EFFORT[peer] for peer in peers) or 1
+    counts = {peer: min(len(jobs), processes * EFFORT[peer] // effort or 1) for peer in peers}
+    workers = [Worker(device, peer, patience) for peer in peers for _ in range(counts[peer])]
+    queues = {peer: iter(jobs) for peer in peers}
+    print(f"compiling {len(jobs)} cases", file=sys.stderr)
+    with ThreadPoolExecutor(len(workers) if processes > 1 else 1) as threads:
+        warmed = list(threads.map(lambda worker: worker.warm_up(queues[worker.peer]), workers))
+
+    results: dict[Job, dict[str, Result]] = {job: {} for job in jobs}
+    for worker, outcomes in zip(workers, warmed):
+        print(f"measuring {worker.peer}: {len(outcomes)} cases", file=sys.stderr)
+        for job, outcome in outcomes.items():
+            # Any other error is tried again: it may have come from sharing the card's memory.
+            results[job][worker.peer] = outcome if "fatal" in outcome else worker.run(measure, job)
+    for worker in workers:
+        worker.close()
+    return results
 
 
-def measure(clock: Clock, peer: str, kind: str, op: str, number: int) -> dict[str, Any]:
-    workloads = all_workloads()[op]
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, get_context("spawn"), _set_up)
+
+
+def _set_up() -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each would start a pool of its own
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _guarded(step: Step, device: torch.device, peer: str, job: Job, patience: int) -> Result:
+    signal.alarm(patience)  # ends the process, wherever a compiler is stuck
     try:
-        if kind == "device":
-            return device_time(clock, peer, workloads.benchmarks[number])
-        if kind == "wall":
-            return wall_time(clock, peer, workloads.small[number])
-        return new_size_time(clock, peer, workloads.growing)
+        result = step(device, peer, job)
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
+        result = {"error": _summary(error)}
+    runtime = torch.get_device_module(device)
+    runtime.synchronize()  # raises after a fault on the device
+    runtime.empty_cache()
+    signal.alarm(0)
+    return result
 
 
-def main(peer: str, device: str, results: str, patience: str) -> None:
-    clock = Clock(torch.device(device))
-    for job in json.load(sys.stdin):
-        signal.alarm(int(patience))  # ends the process, wherever a compiler is stuck
-        result = measure(clock, peer, *job)
-        # After a fault on the device this raises, and the next job gets a fresh process.
-        torch.get_device_module(clock.device).synchronize()
-        with Path(results).open("a") as file:
-            print(json.dumps(result), file=file)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from opreg.cli.check import check
 from opreg.cli.demo import demo
 from opreg.cli.info import info
 from opreg.cli.measure import bench, tune
+from opreg.cli.ops import ops
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"opreg {opreg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     parsers = {}
-    for command in (demo, info, check, tune, bench):
+    for command in (demo, info, ops, check, tune, bench):
         name, text = command.__name__, command.__doc__
         parsers[name] = commands.add_parser(name, help=text, description=text)
         parsers[name].set_defaults(command=command)
@@ -32,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("demo", "info", "check"):
         parsers[name].add_argument("--backend", help="a back end's name (default: detect it)")
     for name in ("tune", "bench"):
-        parsers[name].add_argument("--ops", nargs="+", metavar="OP", help="default: all")
+        parsers[name].add_argument(
+            "--ops", nargs="+", metavar="OP", help="ops or families (default: all)"
+        )
     for name, default in (("check", "opreg-check.md"), ("tune", "opreg-tuned.yaml")):
         parsers[name].add_argument(
             "-o", "--output", type=Path, default=Path(default), help="default: %(default)s"
@@ -42,6 +46,15 @@ def _parser() -> argparse.ArgumentParser:
     parsers["bench"].add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parsers["bench"].add_argument(
         "--patience", type=int, default=300, help="seconds a peer gets for a case (default: 300)"
+    )
+    parsers["bench"].add_argument(
+        "--processes",
+        type=int,
+        default=min(16, os.cpu_count() or 1),
+        help="how many compile side by side, before each is timed alone (default: %(default)s)",
+    )
+    parsers["bench"].add_argument(
+        "--models", action="store_true", help="time the whole models, and no op that is not named"
     )
     return parser
 

@@ -11,23 +11,24 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import opreg
-from opreg.cli.conformance import Check, checks
+from opreg.bench.compare import in_fp64, map_tensors, mismatch, twin
+from opreg.cli.conformance import Check, Mover, checks
 from opreg.cli.info import info
 from opreg.runtime.detect import real_or_simulated
 from opreg.runtime.planner import RETIRED
 from opreg.runtime.registry import portable_ops
-from opreg.runtime.trial import agrees
 
 # In a process of its own, since a failed assertion leaves a device unusable.
 _BAD_INDEX = """
 import sys, torch, opreg
 backend, device = sys.argv[1:]
-opreg.enable(backend=backend, simulate=device == "cpu", force=True)
+opreg.enable(backend=backend, simulate=device == "cpu", force=True, include=["gather"])
 x, index = torch.ones(4, 64).to(device), torch.zeros(4, 64, dtype=torch.int64)
 torch.gather(x, 1, index.to(device)).cpu()
 print("ready", flush=True)
@@ -39,10 +40,9 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
     """Run the conformance cases on this card, and write a report fit for a bug tracker."""
     chosen, simulate = real_or_simulated(backend)
     device = "cpu" if simulate else chosen.device_type
-    scope = opreg.use(backend=chosen.name, simulate=simulate, force=True, configs=configs)
-    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks()} | {
-        ("gather", "an index out of range"): partial(_bad_index, chosen.name, device)
-    }
+    scope = partial(opreg.use, backend=chosen.name, simulate=simulate, force=True, configs=configs)
+    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks()}
+    cases["gather", "an index out of range"] = partial(_bad_index, chosen.name, device)
     cases = {key: run for key, run in cases.items() if match in " ".join(key)}
     if not cases:
         raise ValueError(f"no case has {match!r} in its name")
@@ -79,31 +79,39 @@ def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
     return result, " ".join(detail.replace("|", "/").replace("`", "'").split())[:400]
 
 
-def _run(case: Check, device: str, scope: opreg.use) -> tuple[str, str]:
-    torch.manual_seed(0)
-    expected = case.call(lambda tensor: tensor)
-    torch.manual_seed(0)
+def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
+    def call(move: Mover) -> Any:
+        torch.manual_seed(0)
+        return case.call(move)
+
+    def on_device() -> Any:
+        return call(partial(twin, device=device))
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "opreg")  # the report says the same
-        with scope, opreg.record() as log:
-            result = case.call(partial(_move, device))
-    row = [row for row in log.rows if row.op == case.op][-1]
+        with scope(include=[case.op]), opreg.record() as log:
+            result = map_tensors(Tensor.cpu, on_device())
+    if not (rows := [row for row in log.rows if row.op == case.op]):
+        return "native", "the op is not patched"
+    row = rows[-1]
     if row.reason == RETIRED:
         return "FAILED", row.reason
-    if not agrees(result, expected, portable_ops()[case.op].exact):
-        return "FAILED", f"differs; {row.path} {row.shape_class} {row.config}"
-    return (
-        ("passed", row.shape_class or row.reason)
-        if row.path == "triton"
-        else ("native", row.reason)
-    )
 
+    inputs: list[Tensor] = []
 
-def _move(device: str, tensor: Tensor) -> Tensor:
-    """Unlike `to`, this keeps gaps, offsets and zero strides."""
-    count = tensor.untyped_storage().nbytes() // tensor.itemsize
-    storage = tensor.as_strided((count,), (1,), 0).to(device)
-    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    def keep(tensor: Tensor) -> Tensor:
+        inputs.append(tensor)
+        return tensor
+
+    op, expected = portable_ops()[case.op], call(keep)
+    judge = partial(mismatch, exact=op.exact, source=inputs[0], precisely=lambda: call(in_fp64))
+    wrong = judge(result, expected)
+    # PyTorch's own arithmetic is not the same on every device, and a kernel follows its card's.
+    if wrong and not (op.gated and not judge(result, map_tensors(Tensor.cpu, on_device()))):
+        return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"
+    if row.path == "native":
+        return "native", row.reason
+    return "passed", row.shape_class or row.reason
 
 
 def _bad_index(backend: str, device: str) -> tuple[str, str]:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 import opreg
-from opreg.bench.case import all_workloads
+from opreg.bench.case import Case, all_workloads
+from opreg.bench.compare import map_tensors
+from opreg.bench.peers import entry_point
 
 SAMPLE_BYTES = 2**18  # several blocks for every kernel
 DTYPES = (
@@ -25,13 +27,13 @@ Mover = Callable[[Tensor], Tensor]
 class Check(NamedTuple):
     op: str
     name: str
-    call: Callable[[Mover], Tensor]
+    call: Callable[[Mover], Any]
 
 
 def checks() -> Iterator[Check]:
-    for op, workloads in all_workloads().items():
+    for workloads in all_workloads().values():
         for case in (sample(SAMPLE_BYTES) for sample in workloads.samples):
-            yield Check(op, case.name, partial(_sample, getattr(opreg, op), case.build))
+            yield Check(case.op, case.name, partial(_sample, case))
     for dtype in DTYPES:
         yield Check("gather", f"{dtype} by element", partial(_gather, dtype, 0))
         yield Check("gather", f"{dtype} by line", partial(_gather, dtype, 1))
@@ -41,13 +43,8 @@ def checks() -> Iterator[Check]:
         yield Check(op, name, call)
 
 
-def _sample(function: Callable[..., Tensor], build: Callable[[], Any], to: Mover) -> Tensor:
-    def move(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(to, value))
-        return to(value) if isinstance(value, Tensor) else value
-
-    return function(*map(move, build()))
+def _sample(case: Case, to: Mover) -> Any:
+    return entry_point(case)(*map_tensors(to, case.build()))
 
 
 def _values(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from opreg.bench.case import Workloads
 from opreg.bench.clock import Clock
 from opreg.runtime.profile import Profile, user_files
 from opreg.settings.document import ConfigError
 from opreg.settings.writer import save
-from opreg.tune.search import LADDER, TUNING_SIZE, Search
+from opreg.tune.race import LADDER, with_crossovers
+from opreg.tune.search import TUNING_SIZE, Sample, Search
 
 
 def tune(
     profile: Profile,
-    workloads: Mapping[str, Workloads],
+    samples: Sequence[Sample],
     clock: Clock,
     output: Path,
     say: Callable[[str], None],
     size: int = TUNING_SIZE,
     ladder: tuple[int, ...] = LADDER,
 ) -> None:
-    """The file is rewritten after each op, and keeps what it held for other ops."""
-    targets = {name: profile.target(profile.ops[name], clock.device) for name in workloads}
-    card = next(iter(targets.values())).device.name
-    _refuse_foreign(profile, output, card)
+    """The file is rewritten after each op or family, and keeps what it held for others."""
+    device = profile.device(clock.device)
+    _refuse_foreign(profile, output, device.name)
     output.parent.mkdir(parents=True, exist_ok=True)
-    for name, target in targets.items():
-        search, samples = Search(profile.ops[name], target, clock, say), workloads[name].samples
-        say(f"{name}: compiling candidates")
-        target.device.prepare(search.launches(samples, size))
-        measured = search.choose_configs(samples, size)
+    searches: dict[str, Search] = {}
+    for sample in samples:
+        name = profile.ops[sample(size).op].config_name
+        searches.setdefault(name, Search(name, profile, clock, say)).samples.append(sample)
+
+    say("compiling candidates")
+    device.prepare(launch for each in searches.values() for launch in each.candidate_launches(size))
+    for search in searches.values():
+        search.choose_configs(size)
+    say("compiling the chosen configs for other sizes")
+    device.prepare(launch for each in searches.values() for launch in each.chosen_launches(ladder))
+    for name, search in searches.items():
         say(f"{name}: racing native")
-        search.find_crossovers(samples, ladder)
-        entries = {c: entry for c, entry in search.entries.items() if c in measured}
-        save(output, profile.backend.name, card, name, entries)
+        save(output, profile.backend.name, device.name, name, with_crossovers(search, ladder))
+    if hopeless := [name for search in searches.values() for name in search.hopeless]:
+        raise RuntimeError(f"no candidate works for {', '.join(hopeless)}; {output} has the rest")
 
 
 def _refuse_foreign(profile: Profile, output: Path, card: str) -> None:

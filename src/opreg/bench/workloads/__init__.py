@@ -1,1 +1,1 @@
-"""One module an op, named after it, with its `WORKLOADS`."""
+"""One module an op or family, named after it, with its `WORKLOADS`."""

@@ -8,6 +8,8 @@ from rig import assert_identical, needs_fp64
 
 import opreg
 
+pytestmark = pytest.mark.only("cat", "gather")
+
 NAMES = ["gather", "take_along_dim", "cat", "vstack", "hstack", "dstack", "stack", "column_stack"]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64]
 

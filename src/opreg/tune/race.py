@@ -1,0 +1,80 @@
+"""Find the sizes at which handing a call back is faster, through the patches that users get."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from math import log
+from pathlib import Path
+from typing import NamedTuple
+
+import opreg
+from opreg.bench.clock import Clock
+from opreg.bench.peers import entry_point
+from opreg.core.op import Entry
+from opreg.runtime.autotune import NOISE
+from opreg.settings.writer import save
+from opreg.tune.search import Search
+
+LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
+ALWAYS = 2**62
+HOST_BOUND = 500  # µs of device time, past which no host is slower
+# The gate hands back for next to nothing, and that saves a compile. There native wins a tie.
+GATED_MARGIN = 0.99
+
+
+class Race(NamedTuple):
+    size: int
+    ours: float
+    native: float
+
+
+def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, Entry]:
+    """The search's chosen entries, with their `native_below` and `native_above`."""
+    profile = search.profile
+    card = profile.device(search.clock.device).name
+    races: dict[str, list[Race]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        configs = Path(folder, "hand-back.yaml")
+        hand_back = {name: Entry(entry.config, ALWAYS) for name, entry in search.chosen.items()}
+        save(configs, profile.backend.name, card, search.name, hand_back)
+        scope = partial(
+            opreg.use, backend=profile.backend.name, simulate=profile.simulate, configs=configs
+        )
+        for case, args, op, _, plan in search.problems(ladder):
+            if plan.shape_class in search.chosen:
+                costs = []
+                for force in (True, False):
+                    with scope(include=[op.name], force=force):
+                        costs.append(_cost(search.clock, partial(entry_point(case), *args)))
+                margin = GATED_MARGIN if op.gated else NOISE
+                races[plan.shape_class].append(Race(plan.size, costs[0], costs[1] * margin))
+    return {
+        name: Entry(entry.config, *crossovers(races[name])) for name, entry in search.chosen.items()
+    }
+
+
+def _cost(clock: Clock, call: Callable[[], object]) -> float:
+    """What a call adds to a program: the host's time or the device's, whichever is longer."""
+    device_time = clock.device_time(call, repeats=5)
+    if device_time > HOST_BOUND:
+        return device_time
+    return max(device_time, min(clock.wall_time([call] * 20) for _ in range(3)))
+
+
+def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:
+    """The `native_below` and `native_above` that lose least over these races."""
+    sizes = sorted({race.size for race in races})
+
+    def loss(bounds: tuple[int, int | None]) -> float:
+        entry = Entry({}, *bounds)
+        return sum(log(race.native if entry.why_native(race.size) else race.ours) for race in races)
+
+    # On a tie the first wins. A kernel that never won is not expected to at a size beyond these.
+    belows = [0, *[2 * size for size in sizes[:-1]]]
+    aboves = [None, *[size // 2 for size in reversed(sizes[1:])]]
+    ranges = [(low, high) for low, high in product(belows, aboves) if high is None or low <= high]
+    return min([(0, None), (ALWAYS, None), *ranges], key=loss)

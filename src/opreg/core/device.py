@@ -44,6 +44,8 @@ class Device(ABC):
         self.name = name
         self.limits = limits
         self.describe: Describer | None = None  # one that is faster than Python
+        # The address of a C function that gives the current stream, if the gate may launch here.
+        self.stream_getter: int | None = None
         self.verdicts: dict[Hashable, bool] = {}  # on variants checked at their first use
         self.variants: dict[tuple[Any, ...], Launcher | str] = {}
 

@@ -51,7 +51,8 @@ def cuda_launcher(
         *(len(arguments), len(arguments) + scratch),
     )
     launcher = partial(module().launch, kernel, stream_of, index)
-    vars(launcher)["compiled"] = compiled  # owns the loaded binary
+    # The first owns the loaded binary, and the gate launches from the second.
+    vars(launcher).update(compiled=compiled, packed=kernel)
     return launcher
 
 

@@ -21,6 +21,7 @@ class GpuDevice(Device):
         self._index = device.index
         self._make_launcher = make_launcher
         empty, self._current_index, self._stream_of = torch_private.cuda_shortcuts()
+        self.stream_getter = torch_private.cuda_stream_getter()
         self.empty = empty  # type: ignore[method-assign]  # half the cost of torch.empty
 
     def load(self, launch: Launch) -> Launcher:

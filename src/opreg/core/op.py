@@ -33,8 +33,12 @@ class Entry(NamedTuple):
     measure_first: bool = False  # the class is likely to be slow, so it waits for a measurement
     measured: bool = False
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.measure_first and not self.measured
+
     def why_native(self, size: int) -> str | None:
-        if self.measure_first and not self.measured:
+        if self.is_waiting:
             return "the kernel waits for force or a measurement"
         if size < self.native_below or (self.native_above is not None and size > self.native_above):
             return f"native is {'' if self.measured else 'expected to be '}faster at this size"
@@ -87,8 +91,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
     """Declare the decorated planner as an op.
 
     The planner takes a `Target`, then the op's arguments with a `TensorSpec` in place of each
-    tensor. It returns a `Plan` or raises `Decline`. The dispatcher drops arguments that equal
-    their default, so the planner repeats the schema's defaults. An in-place overload adds
+    tensor. It returns a `Plan` or raises `Decline`. It takes every argument of the schema, and
+    repeats the defaults. An output is always named `out`. An in-place overload adds
     `inplace=True`, and its first tensor is then `OUT`.
 
     Keyword args:
@@ -101,7 +105,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
             is described, and may raise `Decline`.
         family: a name for ops that share classes, settings and configs.
         gated: whether it is called too often, or takes scalars, to be patched from Python alone.
-        ambient: gives the planner further keywords, from PyTorch's global state.
+        ambient: gives the planner further keywords, from PyTorch's determinism flags and default
+            dtype. The gate's cache knows of no other global state.
         falls_back_on: what the planner declines, for the table of ops.
         optional: keywords that a vendor's planner may lack. Calls that use them then go native.
     """

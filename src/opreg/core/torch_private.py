@@ -23,10 +23,31 @@ def keyset(key: str) -> Any:
     return _C.DispatchKeySet(getattr(_C.DispatchKey, key))
 
 
+def aten_overload(overload: str) -> Any:
+    """`None` if this version of PyTorch lacks it."""
+    name, _, variant = overload.partition(".")
+    return getattr(getattr(torch.ops.aten, name, None), variant or "default", None)
+
+
+def schema_of(overload: str) -> Any:
+    return aten_overload(overload)._schema
+
+
+def _has_kernel(overload: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key))
+
+
 def is_composite(overload: str) -> bool:
     """Whether autograd sees through the aten overload, and so has no derivative for it."""
-    key = "CompositeImplicitAutograd"
-    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key))
+    decomposes = _has_kernel(overload, "CompositeImplicitAutograd")
+    return decomposes and not _has_kernel(overload, "Autograd")
+
+
+def has_native_kernel(overload: str, key: str) -> bool:
+    """Whether calls of the overload end in a kernel at this key, beneath autograd."""
+    if _has_kernel(overload, "CompositeImplicitAutograd"):
+        return _has_kernel(overload, key)
+    return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{overload}", key))
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -79,6 +100,12 @@ def is_transforming() -> bool:
 def cuda_shortcuts() -> tuple[Callable[..., torch.Tensor], Callable[[], int], Callable[[int], int]]:
     """What Inductor uses to allocate, and to get the current device and a raw stream."""
     return _C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+def cuda_stream_getter() -> int | None:
+    """The address of `int32_t (int32_t device, void **stream)`, from PyTorch's C interface."""
+    getter = getattr(c_interface()[0], "aoti_torch_get_current_cuda_stream", None)
+    return ctypes.cast(getter, ctypes.c_void_p).value
 
 
 def c_interface() -> tuple[ctypes.CDLL, str]:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from math import inf
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ class Planner:
         self.triage = None if force else op.triage
         self.describe = describe
         self.steps: dict[Hashable, Step] = {}
+        self.native_below = 0.0  # bytes under which every class goes native, on each device so far
+        self._floors: dict[Device, float] = {}
         self._verify = verify
         self._keep_tuned = keep_tuned
         self._tried_at: dict[tuple[Device, str], int] = {}
@@ -90,13 +93,14 @@ class Planner:
         plan = self.op.plan(target, *args, **kwargs)
         if not plan.launches:
             runner = Runner(plan, device, written_with)
-            return Step(runner.run, "the result is empty: nothing to launch")
+            return Step(runner, "the result is empty: nothing to launch")
 
         shape_class = plan.shape_class
         if self._keep_tuned is not None and self._should_tune(target, plan):
             with _trial(call, device, plan, self.op, "tuned") as trial:
                 tuned = tune_class(target, plan, trial, lambda t: self.op.plan(t, *args, **kwargs))
             target.entries[shape_class] = tuned
+            self._floors.pop(device, None)
             self._tried_at[device, shape_class] = plan.size
             if tuned.measured:
                 self._keep_tuned(device.name, self.op.name, shape_class, tuned)
@@ -106,15 +110,17 @@ class Planner:
             raise Decline(f"{reason} (class {shape_class})")
         runner = Runner(plan, device, written_with)
         if self._verify and not self._check_first_use(plan, device, call):
-            return Step(runner.run, "supported", shape_class, entry.config, holds=False)
+            return Step(runner, "supported", shape_class, entry.config, holds=False)
         self.describe = device.describe or self.describe
-        return Step(runner.run, "supported", shape_class, entry.config)
+        return Step(runner, "supported", shape_class, entry.config)
 
     def _target_of(self, tensors: Sequence[TensorSpec]) -> Target:
         if not tensors:
             raise Decline("there are no tensors")
         device = tensors[0].device
         target = self.target(device)
+        if not self.force and target.device not in self._floors:
+            self._note_floor(target)
         lacks = target.device.limits.lacks
         for tensor in tensors:
             if tensor.device != device:
@@ -124,6 +130,12 @@ class Planner:
             if tensor.dtype in lacks:
                 raise Decline(f"the chip has no {tensor.dtype}")
         return target
+
+    def _note_floor(self, target: Target) -> None:
+        tunes = self._keep_tuned is not None
+        entries = [entry for entry in target.entries.values() if tunes or not entry.is_waiting]
+        self._floors[target.device] = min((entry.native_below for entry in entries), default=inf)
+        self.native_below = min(self._floors.values())
 
     def _should_tune(self, target: Target, plan: Plan) -> bool:
         """A class whose tuning settled nothing is tried again on a much larger call."""

@@ -48,7 +48,8 @@ def _declared_in(package: str) -> dict[str, Op]:
 
 
 def _refuse_composites(op: Op) -> None:
-    for overload in filter(torch_private.is_composite, op.overloads):
+    known = filter(torch_private.aten_overload, op.overloads)
+    for overload in filter(torch_private.is_composite, known):
         raise ValueError(
             f"aten::{overload} is a composite op, and patching it would lose gradients; "
             "patch the ops that it decomposes to"

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from opreg.core.text import table
+from opreg.runtime import gate
 from opreg.runtime.step import Step
 
 logs: tuple[Log, ...] = ()
@@ -64,11 +65,19 @@ def record() -> Iterator[Log]:
     log = Log()
     with _lock:
         logs = (*logs, log)
+        tell_gate()
     try:
         yield log
     finally:
         with _lock:
             logs = tuple(other for other in logs if other is not log)
+            tell_gate()
+
+
+def tell_gate() -> None:
+    """While there is a log, the gate brings every call to Python."""
+    if gate.module is not None:
+        gate.module.set_recording(bool(logs))
 
 
 def note(op: str, backend: str, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -80,7 +89,7 @@ def note(op: str, backend: str, step: Step, args: Sequence[Any], kwargs: dict[st
     strides = [tensor.stride() for tensor in tensors if tensor.layout == torch.strided]
     outcome = (step.reason, step.shape_class, str(step.config))
     key = (op, backend, shapes, dtypes, *strides, *scalars, *outcome)
-    path: Literal["triton", "native"] = "triton" if step.run else "native"
+    path: Literal["triton", "native"] = "triton" if step.runner else "native"
     with _lock:
         for log in logs:
             if key not in log._rows:

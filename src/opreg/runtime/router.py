@@ -10,7 +10,7 @@ import torch
 from opreg.core.describe import describe
 from opreg.core.plan import Decline, Resize, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
-from opreg.runtime import report
+from opreg.runtime import gate, report
 from opreg.runtime.planner import Planner
 from opreg.runtime.step import Step
 from opreg.runtime.trial import Call
@@ -36,35 +36,45 @@ class Router:
     @hide_from_dynamo
     def route(self, *args: Any, **kwargs: Any) -> Any:
         planner = self.planner
-        addresses: list[int] = []
-        values = (*args, *kwargs.values()) if kwargs else args
+        was_inside = gate.exchange_inside(True)
         try:
-            if planner.triage is not None and len(args[0]) > LONG_LIST:
+            try:
+                step, addresses, out = self.look_up(args, kwargs)
+                if step.runner is not None:
+                    result = step.runner.run(addresses, out)
+            except Decline as decline:
+                step = Step(None, str(decline))
+            except Resize as request:
+                resize(kwargs["out"], request)
+                return self.route(*args, **kwargs)
+            if report.logs:
+                report.note(planner.op.name, planner.backend, step, args, kwargs)
+            return self.native(*args, **kwargs) if step.runner is None else result
+        finally:
+            gate.exchange_inside(was_inside)
+
+    def look_up(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Step, list[int], torch.Tensor | None]:
+        """The call's step, its tensors' addresses, and the one of them that it writes."""
+        planner = self.planner
+        addresses: list[int] = []
+        if planner.triage is not None and len(args[0]) > LONG_LIST:
+            try:
                 planner.triage(planner.target(args[0][0].device), args[0])
-            key = planner.describe(values, addresses) or describe(values, addresses)
-            if kwargs:
-                key = (key, *kwargs)
-            if planner.op.ambient is not None:
-                key = (key, *planner.op.ambient().values())
-            out = kwargs.get("out")
-            if self.inplace:
-                key, out = (key, "inplace"), args[0]
-                addresses.append(addresses[0])
-            step = planner.steps.get(key) or self._plan(planner, key, args, kwargs)
-            if step.run is not None:
-                result = step.run(addresses, out)
-                if report.logs:
-                    report.note(planner.op.name, planner.backend, step, args, kwargs)
-                return result
-        except Decline as decline:
-            step = Step(None, str(decline))
-        except Resize as resize:
-            shape, strides = resize.result[:2]
-            kwargs["out"].resize_(shape).as_strided_(shape, strides)
-            return self.route(*args, **kwargs)
-        if report.logs:
-            report.note(planner.op.name, planner.backend, step, args, kwargs)
-        return self.native(*args, **kwargs)
+            except Decline as decline:
+                return Step(None, str(decline)), addresses, None
+        values = (*args, *kwargs.values()) if kwargs else args
+        key = planner.describe(values, addresses) or describe(values, addresses)
+        if kwargs:
+            key = (key, *kwargs)
+        if planner.op.ambient is not None:
+            key = (key, *planner.op.ambient().values())
+        out = kwargs.get("out")
+        if self.inplace:
+            key, out = (key, "inplace"), args[0]
+            addresses.append(addresses[0])
+        return planner.steps.get(key) or self._plan(planner, key, args, kwargs), addresses, out
 
     def _plan(
         self, planner: Planner, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
@@ -80,3 +90,12 @@ class Router:
                 self._native_dtypes.add(tensor.dtype)
         planner.remember(key, step, len(tensors))
         return step
+
+
+def is_inplace(overload: str) -> bool:
+    return overload.partition(".")[0].endswith("_")
+
+
+def resize(out: torch.Tensor, request: Resize) -> None:
+    shape, strides = request.result[:2]
+    out.resize_(shape).as_strided_(shape, strides)

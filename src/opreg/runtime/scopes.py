@@ -17,8 +17,9 @@ from typing_extensions import Unpack
 
 from opreg.core.backend import Backend
 from opreg.core.names import match_name
-from opreg.runtime import patch, registry
+from opreg.runtime import gate, patch, registry
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
+from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile, profile_for, user_files
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,6 +52,7 @@ class OpInfo(NamedTuple):
     overloads: tuple[str, ...]  # of aten; none for an op that is only called directly
     aliases: tuple[str, ...]
     patched: bool
+    needs_gate: bool = False  # and so stays unpatched where the C++ gate cannot be built
 
     def __str__(self) -> str:
         return self.name
@@ -151,7 +153,8 @@ def describe_ops(backend: Backend, selected: frozenset[str] = frozenset()) -> di
             "portable" if op is registry.portable_ops().get(name) else backend.name,
             tuple(f"aten::{overload}" for overload in op.overloads),
             tuple(op.aliases),
-            patched=bool(op.overloads) and name in selected,
+            patched=name in selected and patch.is_patched(op),
+            needs_gate=op.gated,
         )
         for name, op in registry.ops_of(backend).items()
     }
@@ -220,6 +223,8 @@ def _resolve(options: dict[str, Any]) -> Scope:
     scope = Scope(options, profile, registry.select(profile.ops, include, exclude))
     if profile.is_unproven and not (autotune or any(f.measured for f in profile.user_files)):
         _say_unmeasured(backend.name)
+    if any(profile.ops[name].gated for name in scope.selected) and (reason := gate.why_missing()):
+        _say_no_gate(reason)
     return scope
 
 
@@ -228,6 +233,15 @@ def _say_unmeasured(backend: str) -> None:
     warnings.warn(
         f"opreg's {backend} kernels have not been measured on hardware. Each is checked against "
         "PyTorch at its first use. Run `opreg tune` once, and pass its file as configs=.",
+        stacklevel=5,
+    )
+
+
+@functools.cache
+def _say_no_gate(reason: str) -> None:
+    warnings.warn(
+        "opreg leaves the high-frequency ops unpatched (`opreg.ops()` lists them), as it cannot "
+        f"build its C++ gate: {reason}",
         stacklevel=5,
     )
 
@@ -246,7 +260,15 @@ def _make_live(scopes: tuple[Scope, ...]) -> None:
     _scopes = scopes
     wanted = {}
     if scopes and (profile := scopes[-1].profile):
-        for name in sorted(scopes[-1].selected):
-            for overload in profile.ops[name].overloads:
-                wanted[patch.Slot(overload, profile.dispatch_key)] = profile.planners[name]
+        wanted = _slots(profile, scopes[-1].selected)
     patch.reconcile(wanted)
+
+
+@functools.lru_cache(maxsize=64)
+def _slots(profile: Profile, selected: frozenset[str]) -> dict[patch.Slot, Planner]:
+    return {
+        slot: profile.planners[name]
+        for name, op in profile.ops.items()
+        if name in selected
+        for slot in patch.slots_of(op, profile.dispatch_key)
+    }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from opreg.core.plan import TABLE, Config, Decline, Plan, PointerTable, TensorSp
 
 
 class Step(NamedTuple):
-    run: Callable[[list[int], torch.Tensor | None], Any] | None
+    runner: Runner | None
     reason: str
     shape_class: str = ""
     config: Config | None = None
@@ -22,8 +22,6 @@ class Step(NamedTuple):
 
 class Runner:
     """All that is left to do for each call: allocate, and launch."""
-
-    __slots__ = ("device", "extras", "launches", "layout", "returned", "spans", "table", "twins")
 
     def __init__(self, plan: Plan, device: Device, written_with: Sequence[TensorSpec]) -> None:
         """`written_with` is empty for a new result. Else it is the call's tensors, and last the
@@ -44,6 +42,12 @@ class Runner:
             launcher = device.launcher(launch)
             self.launches.append((launcher, launch.programs, launch.pointers, launch.scalars))
 
+    @property
+    def is_replayable(self) -> bool:
+        """Whether the gate can do all of `run` by itself."""
+        direct = all(hasattr(launch[0], "packed") for launch in self.launches)
+        return direct and self.table is None and self.device.stream_getter is not None
+
     def run(self, addresses: list[int], out: torch.Tensor | None) -> Any:
         device = self.device
         if not device.is_current():
@@ -53,8 +57,7 @@ class Runner:
             out = device.empty(*self.layout)
             addresses.append(out.data_ptr())
         else:
-            addresses[-1] = out.data_ptr()  # makes a copy-on-write tensor writable
-            self._refuse_overlap(addresses)
+            self.claim(addresses, out)
         if self.table is not None:
             table = self._upload(self.table, addresses)
             addresses.insert(TABLE + 1, table.data_ptr())
@@ -67,7 +70,9 @@ class Runner:
             launcher(programs, pointers, scalars, addresses)
         return (out, *extras[: self.returned]) if self.returned else out
 
-    def _refuse_overlap(self, addresses: list[int]) -> None:
+    def claim(self, addresses: list[int], out: torch.Tensor) -> None:
+        """Make `out` writable if it is copy-on-write, and decline if an input overlaps it."""
+        addresses[-1] = out.data_ptr()
         start, end = addresses[-1], addresses[-1] + self.spans[-1]
         for address, span, twin in zip(addresses[:-1], self.spans, self.twins):
             if (

@@ -30,10 +30,10 @@ class Trial:
         offset = result.misalignment // result.dtype.itemsize
         memory = torch.empty(offset + result.span, dtype=result.dtype, device=result.device)
         self.scratch = memory.as_strided(result.shape, result.strides, offset)
-        inputs = (*call.args, *[value for name, value in call.kwargs.items() if name != "out"])
-        self._values = (*inputs, self.scratch)
-
         args = (self.scratch.copy_(call.args[0]), *call.args[1:]) if call.inplace else call.args
+        inputs = (*args, *[value for name, value in call.kwargs.items() if name != "out"])
+        self._values, self._inplace = (*inputs, self.scratch), call.inplace
+
         kwargs = call.kwargs | {"out": self.scratch} if "out" in call.kwargs else call.kwargs
         self.natively = partial(call.native, *args, **kwargs)
         # Native goes first: it raises on bad input, which is no fault of a kernel's.
@@ -55,6 +55,8 @@ class Trial:
         addresses: list[int] = []
         specs_of(self._values, tensors)
         describe(self._values, addresses)
+        if self._inplace:
+            tensors[-1] = tensors[0]
         ready = Runner(plan, self._device, tensors)
         return lambda: ready.run(list(addresses), self.scratch)
 

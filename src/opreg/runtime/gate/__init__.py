@@ -1,0 +1,26 @@
+"""The C++ kernel that stands in front of every patched overload. `gate.cpp` is its entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from opreg.runtime.gate import build
+
+module: Any = None  # once it is loaded
+
+# Says whether this thread's calls are opreg's own, and so go native. Returns the previous value.
+exchange_inside: Callable[[bool], bool] = bool
+
+
+@cache
+def why_missing() -> str | None:
+    """Load the gate, building it if need be. `None` if that worked."""
+    global module, exchange_inside
+    try:
+        module = build.load()
+    except (RuntimeError, ImportError, OSError) as error:
+        return str(error)
+    exchange_inside = module.exchange_inside
+    return None

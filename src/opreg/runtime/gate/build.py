@@ -1,0 +1,80 @@
+"""Build the gate with PyTorch's extension loader, once for each version of it and of PyTorch."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import sys
+import sysconfig
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from tempfile import mkdtemp
+from types import ModuleType
+
+import torch
+
+NAME = "opreg_gate"
+SOURCES = Path(__file__).parent
+
+
+class BuildError(RuntimeError):
+    """The gate cannot be built here."""
+
+
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or user_cache_path("opreg") / "gate")
+
+
+def library_path() -> Path:
+    digest = hashlib.sha256(f"{torch.version.git_version} {sysconfig.get_platform()}".encode())
+    for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+        digest.update(source.read_bytes())
+    version = f"torch-{torch.__version__}-{sys.implementation.cache_tag}{sys.abiflags}"
+    return cache_folder() / f"{NAME}-{version}-{digest.hexdigest()[:16]}.so"
+
+
+def load() -> ModuleType:
+    library = library_path()
+    if not library.exists():
+        from filelock import FileLock
+
+        compiler = os.environ.get("CXX") or "c++"
+        if shutil.which(compiler.split()[0]) is None:
+            raise BuildError(f"there is no C++ compiler ({compiler}); install one, or set CXX")
+        library.parent.mkdir(parents=True, exist_ok=True)
+        # The system frees this lock when its holder is killed. The loader's own lock would stay
+        # for good, so each build gets a folder of its own.
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                return _build(library)
+    spec = spec_from_file_location(NAME, library)
+    assert spec is not None
+    assert spec.loader is not None
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _build(library: Path) -> ModuleType:
+    from torch.utils import cpp_extension
+
+    print(f"opreg: compiling its C++ gate, once, into {library} (10 to 60 s)", file=sys.stderr)
+    for abandoned in library.parent.glob(f"{library.stem}-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    folder = Path(mkdtemp(prefix=f"{library.stem}-", dir=library.parent))
+    if shutil.which("ninja") is None:  # pip's, in an environment that was not activated
+        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
+    try:
+        module = cpp_extension.load(
+            NAME,
+            [str(SOURCES / "gate.cpp")],
+            extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden"],
+            build_directory=str(folder),
+        )
+        Path(module.__file__).replace(library)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return module

@@ -1,0 +1,204 @@
+// A boxed call's arguments: as tensors, as a size, as a cache key, and as Python values.
+
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <cstring>
+
+namespace opreg {
+
+using Values = c10::ArrayRef<c10::IValue>;
+using Tensors = c10::SmallVector<const at::Tensor*, 8>;
+using Key = c10::SmallVector<int64_t, 48>;
+
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    uint64_t hash = 0;
+    for (int64_t word : key) hash = (hash << 7 | hash >> 57) + word * 0x9E3779B97F4A7C15;
+    return hash;
+  }
+};
+
+// What an overload's schema says, worked out once.
+struct Signature {
+  struct Parameter {
+    std::string keyword;  // empty for a positional one
+    c10::TypeKind kind;   // dtypes, layouts and memory formats are boxed as integers
+    bool takes_number;
+  };
+  std::vector<Parameter> parameters;
+  bool looks_up = false;  // takes indices into its first tensor
+  c10::DispatchKeySet plain;
+
+  Signature(const c10::FunctionSchema& schema, c10::DispatchKey key, bool takes_numbers) {
+    for (const auto& argument : schema.arguments()) {
+      c10::TypePtr type = argument.real_type();
+      if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+      std::string keyword = argument.is_out() ? "out" : argument.kwarg_only() ? argument.name() : "";
+      parameters.push_back({keyword, type->kind(), takes_numbers && !argument.alias_info()});
+      looks_up |= argument.name() == "index" || argument.name() == "indices";
+    }
+    auto backend = c10::toBackendComponent(key);
+    plain = c10::DispatchKeySet(key) | c10::getAutogradRelatedKeySetFromBackend(backend) |
+            c10::getAutocastRelatedKeySetFromBackend(backend);
+  }
+};
+
+// In `x * 2.5`, PyTorch passes the number as a CPU tensor that type promotion treats specially.
+inline bool is_number(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+inline c10::IValue number_in(const at::Tensor& tensor) {
+  const void* data = tensor.const_data_ptr();
+  switch (tensor.scalar_type()) {
+    case at::kDouble: return *static_cast<const double*>(data);
+    case at::kLong: return *static_cast<const int64_t*>(data);
+    case at::kBool: return *static_cast<const bool*>(data);
+    default: return c10::complex<double>();  // stands for any number that kernels do not take
+  }
+}
+
+class Call {
+ public:
+  Tensors tensors;                // in the order that launches count them
+  const char* refusal = nullptr;  // why no planner may see the call
+
+  Call(const Signature& signature, const torch::jit::Stack& stack)
+      : signature_(signature), values_(torch::jit::last(stack, signature.parameters.size())) {
+    for (size_t i = 0; i < values_.size(); i++)
+      collect(values_[i], signature.parameters[i].takes_number);
+    if (tensors.empty() && !refusal) refusal = "there are no tensors";
+  }
+
+  // Bytes of the tensors, and of the largest result that they are likely to give.
+  double bytes() const {
+    double total = 0, elements = signature_.looks_up ? tensors[0]->numel() : 1;
+    size_t widest = 0;
+    c10::SmallVector<int64_t, 8> broadcast;  // innermost dim first
+    for (size_t i = 0; i < tensors.size(); i++) {
+      size_t itemsize = tensors[i]->itemsize();
+      total += double(tensors[i]->numel()) * itemsize;
+      widest = std::max(widest, itemsize);
+      if (signature_.looks_up && i == 0) continue;
+      auto sizes = tensors[i]->sizes();
+      if (sizes.size() > broadcast.size()) broadcast.resize(sizes.size(), 1);
+      for (size_t dim = 0; dim < sizes.size(); dim++)
+        broadcast[dim] = std::max(broadcast[dim], sizes[sizes.size() - 1 - dim]);
+    }
+    for (int64_t size : broadcast) elements *= size;
+    return total + elements * widest;
+  }
+
+  // Equal for two calls only if a planner would be told the same, global state included.
+  Key key() {
+    const auto& context = at::globalContext();
+    Key key;
+    key.push_back(context.deterministicAlgorithms() | context.deterministicAlgorithmsWarnOnly() << 1 |
+                  int64_t(c10::get_default_dtype_as_scalartype()) << 2);
+    for (const auto& value : values_) describe(value, key);
+    return key;
+  }
+
+  std::pair<py::list, py::dict> to_python() const {
+    py::list args;
+    py::dict kwargs;
+    for (size_t i = 0; i < values_.size(); i++) {
+      const auto& parameter = signature_.parameters[i];
+      py::object value = convert(values_[i], parameter.kind);
+      if (parameter.keyword.empty()) args.append(value);
+      else kwargs[parameter.keyword.c_str()] = value;
+    }
+    return {args, kwargs};
+  }
+
+ private:
+  enum Tag : int64_t { NONE, TENSOR, LIST, INTEGER, FLOAT, BOOLEAN, STRING, DEVICE };
+
+  const Signature& signature_;
+  Values values_;
+
+  void collect(const c10::IValue& value, bool takes_number) {
+    if (value.isList()) {
+      for (const auto& item : value.toListRef()) collect(item, false);
+    } else if (value.isTensor() && value.toTensor().defined()) {
+      const at::Tensor& tensor = value.toTensor();
+      if (is_number(tensor)) {
+        if (!takes_number) refusal = "a Python number stands for a tensor";
+      } else if ((tensor.key_set() | signature_.plain) == signature_.plain) {
+        tensors.push_back(&tensor);
+      } else if (tensor.key_set().highestBackendKey() != signature_.plain.highestBackendKey()) {
+        refusal = "the tensors are on different devices";
+      } else {
+        refusal = "a tensor is named, lazily conjugated, negated or zero, or of a subclass";
+      }
+    }
+  }
+
+  void describe(const c10::IValue& value, Key& key) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const at::Tensor& tensor = value.toTensor();
+      if (is_number(tensor)) return describe(number_in(tensor), key);
+      if (!tensor.has_storage() || (tensor.numel() && !tensor.storage().data())) {
+        refusal = "a tensor has no memory";
+        return;
+      }
+      int64_t misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & 15;
+      key.push_back(TENSOR | misalignment << 8 | int64_t(tensor.scalar_type()) << 16 |
+                    int64_t(uint16_t(tensor.device().index())) << 24 | tensor.dim() << 40);
+      key.append(tensor.sizes().begin(), tensor.sizes().end());
+      key.append(tensor.strides().begin(), tensor.strides().end());
+    } else if (value.isNone() || value.isTensor()) {
+      key.push_back(NONE);
+    } else if (value.isInt()) {
+      key.append({INTEGER, value.toInt()});
+    } else if (value.isBool()) {
+      key.append({BOOLEAN, value.toBool()});
+    } else if (value.isDouble()) {
+      double number = value.toDouble();
+      key.append({FLOAT, 0});
+      std::memcpy(&key.back(), &number, sizeof number);
+    } else if (value.isList()) {
+      key.append({LIST, int64_t(value.toListRef().size())});
+      for (const auto& item : value.toListRef()) describe(item, key);
+    } else if (value.isString()) {
+      const std::string& text = value.toStringRef();
+      key.append({STRING, int64_t(text.size())});
+      key.append(text.begin(), text.end());
+    } else if (value.isDevice()) {
+      key.append({DEVICE, int64_t(value.toDevice().type()), value.toDevice().index()});
+    } else {
+      refusal = "an argument is of a type that kernels do not take";
+    }
+  }
+
+  static py::object convert(const c10::IValue& value, c10::TypeKind kind) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const at::Tensor& tensor = value.toTensor();
+      return is_number(tensor) ? convert(number_in(tensor), kind) : py::cast(tensor);
+    }
+    if (value.isInt()) {
+      if (kind == c10::TypeKind::ScalarTypeType) return borrow(torch::getTHPDtype(value.toScalarType()));
+      if (kind == c10::TypeKind::LayoutType) return borrow(torch::getTHPLayout(value.toLayout()));
+      if (kind == c10::TypeKind::MemoryFormatType) return py::cast(value.toMemoryFormat());
+      return py::int_(value.toInt());
+    }
+    if (value.isBool()) return py::bool_(value.toBool());
+    if (value.isDouble()) return py::float_(value.toDouble());
+    if (value.isString()) return py::str(value.toStringRef());
+    if (value.isDevice()) return py::cast(value.toDevice());
+    if (!value.isList()) return py::none();
+    py::list items;
+    for (const auto& item : value.toListRef()) items.append(convert(item, kind));
+    return std::move(items);
+  }
+
+  static py::object borrow(void* object) {
+    return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(object));
+  }
+};
+
+}  // namespace opreg

@@ -1,0 +1,231 @@
+// A boxed kernel in front of each patched overload. It enters Python only for a call that is large
+// enough for a kernel to win, and whose metadata it has no verdict on.
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/ScalarOps.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "call.h"
+#include "replay.h"
+
+namespace opreg {
+struct TableReader;
+}
+
+// Reads the dispatch table as a friend of `OperatorHandle`. The public way is missing before torch
+// 2.9, and keeps a token for good each time that it is used, which is at each entry to a scope.
+template <>
+class c10::TypedOperatorHandle<opreg::TableReader> {
+ public:
+  static KernelFunction kernel_at(const OperatorHandle& op, DispatchKey key) {
+    if (!op.hasComputedKernelForDispatchKey(key)) return {};
+    return op.operatorDef_->op.lookup(DispatchKeySet(key));
+  }
+};
+
+namespace opreg {
+namespace {
+
+// Guards `gates`, each gate's `patch`, and all verdicts. Nothing that takes the GIL runs under it.
+std::mutex lock;
+std::atomic<bool> recording{false};
+thread_local bool is_inside = false;  // opreg's own calls to PyTorch go native
+
+// What one planner has decided on the calls of one overload. A null replay stands for native.
+class Verdicts {
+ public:
+  using Verdict = std::shared_ptr<const Replay>;
+
+  std::atomic<double> native_below{0};
+
+  std::optional<Verdict> find(const Key& key) const {
+    std::lock_guard guard(lock);
+    auto found = known_.find(key);
+    return found == known_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  void add(const Key& key, Verdict verdict) {
+    std::lock_guard guard(lock);
+    if (words_ > MAX_WORDS) known_.clear(), words_ = 0;
+    if (known_.emplace(key, std::move(verdict)).second) words_ += key.capacity();
+  }
+
+  size_t size() const {
+    std::lock_guard guard(lock);
+    return known_.size();
+  }
+
+ private:
+  static constexpr size_t MAX_WORDS = 4096 * 48;
+
+  std::unordered_map<Key, Verdict, KeyHash> known_;
+  size_t words_ = 0;
+};
+
+// While opreg works, its calls to PyTorch reach the native kernels, past autograd and any mode.
+class Inside {
+ public:
+  Inside() { State::set_disabled_state(at::impl::ALL_DISABLED); }
+  ~Inside() {
+    State::set_disabled_state(torch_function_);
+    is_inside = was_inside_;
+  }
+
+ private:
+  using State = at::impl::PythonTorchFunctionTLS;
+
+  bool was_inside_ = std::exchange(is_inside, true);
+  at::impl::TorchFunctionDisabledState torch_function_ = State::get_disabled_state();
+  c10::impl::ForceDispatchKeyGuard keys_{
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
+// One for each overload and dispatch key. Never freed, as other threads may be on their way in.
+class Gate {
+ public:
+  Gate(const std::string& name, const std::string& overload, const std::string& key, bool takes_numbers)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str())),
+        key_(c10::parseDispatchKey(key)),
+        signature_(op_.schema(), key_, takes_numbers) {
+    std::lock_guard guard(lock);
+    gates[op_].push_back(this);
+  }
+
+  // Register with the dispatcher, or only change the handler and verdicts if that is done.
+  void open(py::object handler, std::shared_ptr<Verdicts> verdicts) {
+    using Table = c10::TypedOperatorHandle<TableReader>;
+    point_at(registration_ ? patch_->native : Table::kernel_at(op_, key_), std::move(verdicts));
+    handler_ = std::move(handler);
+    if (registration_) return;
+    // A function and not a functor: the dispatcher changes its table without a lock, so a call in
+    // another thread may pair one kernel's function with another's functor.
+    registration_.emplace(c10::Dispatcher::singleton().registerImpl(
+        op_.operator_name(), key_, c10::KernelFunction::makeFromBoxedFunction<&enter>(),
+        std::nullopt, nullptr, "registered by opreg"));
+  }
+
+  void close() {
+    if (!registration_) return;
+    registration_.reset();
+    point_at(patch_->native, nullptr);
+    handler_ = py::none();
+  }
+
+ private:
+  struct Patch {
+    c10::KernelFunction native;
+    std::shared_ptr<Verdicts> verdicts;  // null once closed
+  };
+
+  static inline auto& gates = *new std::unordered_map<c10::OperatorHandle, std::vector<Gate*>>;
+
+  c10::OperatorHandle op_;
+  c10::DispatchKey key_;
+  Signature signature_;
+  std::shared_ptr<const Patch> patch_;
+  py::object handler_;
+  std::optional<c10::RegistrationHandleRAII> registration_;
+
+  void point_at(const c10::KernelFunction& native, std::shared_ptr<Verdicts> verdicts) {
+    auto patch = std::make_shared<const Patch>(Patch{native, std::move(verdicts)});
+    std::lock_guard guard(lock);
+    patch_.swap(patch);
+  }
+
+  static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    Gate* gate = nullptr;
+    std::shared_ptr<const Patch> patch;
+    {
+      std::lock_guard guard(lock);
+      for (Gate* each : gates.at(op))
+        if (each->patch_ && (!gate || each->key_ == keys.highestPriorityTypeId())) gate = each;
+      patch = gate->patch_;
+    }
+    if (patch->verdicts && !is_inside && gate->serve(*patch, *stack)) return;
+    TORCH_CHECK_NOT_IMPLEMENTED(patch->native.isValid(), op.operator_name(), " has no kernel for ", gate->key_);
+    patch->native.callBoxed(op, keys, stack);
+  }
+
+  // False leaves the stack as it was, for the native kernel.
+  bool serve(const Patch& patch, torch::jit::Stack& stack) {
+    Call call(signature_, stack);
+    bool is_recorded = recording.load(std::memory_order_relaxed);
+    double native_below = patch.verdicts->native_below.load(std::memory_order_relaxed);
+    if (!call.refusal && native_below > 0 && call.bytes() < native_below)
+      call.refusal = "native is expected to be faster at this size";
+    if (call.refusal && !is_recorded) return false;
+
+    Key key = call.refusal ? Key() : call.key();
+    if (call.refusal && !is_recorded) return false;
+    auto verdict = is_recorded ? std::nullopt : patch.verdicts->find(key);
+    if (!verdict) {
+      if (!Py_IsInitialized()) return false;
+      py::gil_scoped_acquire gil;
+      if (patch_.get() != &patch) return false;  // the scope changed while this thread waited
+      py::object answer = ask(call);
+      if (answer.is_none()) return false;
+      if (answer.ptr() == Py_False) verdict.emplace(nullptr);
+      else if (py::isinstance<Replay>(answer)) verdict = answer.cast<std::shared_ptr<Replay>>();
+      else return give(answer, stack), true;
+      patch.verdicts->add(key, *verdict);
+    }
+    return *verdict && (*verdict)->run(call.tensors, signature_.parameters.size(), stack);
+  }
+
+  py::object ask(const Call& call) const {
+    Inside inside;
+    py::object handler = handler_;  // which the scope may drop meanwhile
+    auto [args, kwargs] = call.to_python();
+    return handler(py::tuple(args), kwargs, call.refusal);
+  }
+
+  void give(const py::object& answer, torch::jit::Stack& stack) const {
+    py::tuple results = PyTuple_Check(answer.ptr()) ? py::tuple(answer) : py::tuple(py::make_tuple(answer));
+    torch::jit::drop(stack, signature_.parameters.size());
+    for (py::handle result : results)
+      stack.emplace_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
+  }
+};
+
+at::Tensor wrap(py::handle number) {
+  if (PyBool_Check(number.ptr())) return at::native::wrapped_scalar_tensor(number.cast<bool>());
+  if (PyLong_Check(number.ptr())) return at::native::wrapped_scalar_tensor(number.cast<int64_t>());
+  return at::native::wrapped_scalar_tensor(number.cast<double>());
+}
+
+// Overriding a kernel warns, and here that is the whole purpose.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+}  // namespace opreg
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace opreg;
+  pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
+
+  py::class_<Replay, std::shared_ptr<Replay>>(module, "Replay", py::module_local())
+      .def(py::init<const at::Tensor&, uintptr_t, std::vector<Replay::Allocation>,
+                    std::vector<Replay::Launch>, Integers, int64_t, int64_t, std::vector<Replay::Input>>());
+  py::class_<Verdicts, std::shared_ptr<Verdicts>>(module, "Verdicts", py::module_local())
+      .def(py::init<>())
+      .def("hand_back_below", [](Verdicts& self, double bytes) { self.native_below = bytes; })
+      .def("__len__", &Verdicts::size);
+  py::class_<Gate, std::unique_ptr<Gate, py::nodelete>>(module, "Gate", py::module_local())
+      .def(py::init<const std::string&, const std::string&, const std::string&, bool>())
+      .def("open", [](Gate& self, py::object handler, std::shared_ptr<Verdicts> verdicts) {
+        Silence silence;
+        c10::WarningUtils::WarningHandlerGuard guard(&silence);
+        self.open(std::move(handler), std::move(verdicts));
+      })
+      .def("close", &Gate::close);
+  module.def("set_recording", [](bool value) { recording = value; });
+  module.def("wrap", &wrap);
+  module.def("exchange_inside", [](bool value) { return std::exchange(is_inside, value); });
+}

@@ -1,0 +1,71 @@
+"""Answer the gate on the calls that it has no verdict on."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from opreg.core.plan import Decline, Resize
+from opreg.core.torch_private import aten_overload, hide_from_dynamo, schema_of
+from opreg.runtime import gate, report
+from opreg.runtime.gate.replay import replay_of
+from opreg.runtime.planner import Planner
+from opreg.runtime.router import Router, is_inplace, resize
+from opreg.runtime.step import Step
+
+# The gate's other answers are a result, and a `Replay` to run for this call and all that are alike.
+NATIVE_NOW, NATIVE_ALWAYS = None, False
+
+
+class GateRouter(Router):
+    """One planner's answers for one overload. `verdicts` is where the gate remembers them."""
+
+    def __init__(self, planner: Planner, overload: str) -> None:
+        super().__init__(planner, partial(_call_again, overload), is_inplace(overload))
+        self.verdicts = gate.module.Verdicts()
+        self._native_below = 0.0
+
+    @hide_from_dynamo
+    def answer(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: str | None, final: bool = True
+    ) -> Any:
+        """A call that the gate refuses comes here only to be logged. Unless `final`, the gate
+        must not remember the answer.
+        """
+        planner, answer = self.planner, NATIVE_NOW
+        try:
+            if refusal is not None:
+                raise Decline(refusal)
+            step, addresses, out = self.look_up(args, kwargs)
+            if self._native_below != planner.native_below:
+                self._native_below = planner.native_below
+                self.verdicts.hand_back_below(planner.native_below)
+            if (runner := step.runner) is None:
+                answer = NATIVE_ALWAYS if final else NATIVE_NOW
+            elif final and step.holds and runner.is_replayable:
+                if out is not None:
+                    runner.claim(addresses, out)
+                answer = replay_of(runner, len(addresses) - self.inplace, self.inplace)
+            else:
+                answer = runner.run(addresses, out)
+        except Decline as decline:
+            step = Step(None, str(decline))
+        except Resize as request:
+            resize(kwargs["out"], request)
+            return self.answer(args, kwargs, None, final=False)
+        if report.logs:
+            report.note(planner.op.name, planner.backend, step, args, kwargs)
+        return answer
+
+
+def _call_again(overload: str, *args: Any, **kwargs: Any) -> Any:
+    """Call the overload as the gate was called. From inside the gate that reaches native."""
+    parameters = schema_of(overload).arguments
+    values = [
+        gate.module.wrap(value)
+        if isinstance(value, int | float) and "Tensor" in str(parameter.type)
+        else value
+        for parameter, value in zip(parameters, (*args, *kwargs.values()))
+    ]
+    keywords = {each.name: value for each, value in zip(parameters, values) if each.kwarg_only}
+    return aten_overload(overload)(*values[: len(args)], **keywords)

@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import pytest
@@ -6,11 +7,14 @@ import yaml
 from hypothesis import HealthCheck, settings
 
 import opreg
-from opreg.runtime import scopes
+from opreg.runtime import gate, scopes
 
 pytest.register_assert_rewrite("rig")
 
 from rig import CARD, RIGS, SIMULATED  # noqa: E402
+
+# One build of the gate serves the tests and scripts that move the cache folder.
+os.environ["TORCH_EXTENSIONS_DIR"] = str(gate.build.cache_folder())
 
 settings.register_profile(
     "seeded",
@@ -83,3 +87,13 @@ def config_file(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def no_gate(monkeypatch):
+    """As on a machine with no C++ compiler."""
+    monkeypatch.setattr(gate, "why_missing", lambda: "there is no C++ compiler")
+    monkeypatch.setattr(scopes, "_say_no_gate", lambda reason: None)
+    scopes._slots.cache_clear()
+    yield
+    scopes._slots.cache_clear()

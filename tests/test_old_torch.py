@@ -1,4 +1,4 @@
-"""Patching where `torch.library.get_kernel` is missing, as on torch 2.7."""
+"""Patching with no gate where `torch.library.get_kernel` is missing, as on torch 2.7."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ RIG = Rig("ascend", True, "cpu", ("cat", "gather", "moe_sum"))
 
 
 @pytest.fixture(autouse=True)
-def _as_on_torch_2_7(monkeypatch):
+def _as_on_torch_2_7(monkeypatch, no_gate):
     if patch._CAN_CAPTURE:
         monkeypatch.setattr(patch, "_CAN_CAPTURE", False)
         monkeypatch.delattr(torch.library, "get_kernel")

@@ -44,7 +44,7 @@ def test_import_patches_nothing_writes_nothing_and_starts_no_device(tmp_path):
     """
     result = python(source, cwd=tmp_path, environment={"HOME": str(tmp_path)})
     assert result.returncode == 0, result.stderr
-    assert CARD or list(tmp_path.iterdir()) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_disable_leaves_pytorch_exactly_as_it_was(one_rig):

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language import core
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -27,6 +28,11 @@ MAX_ELEMENTS = 2**26  # about a minute of interpreting
 _builder = interpreter.interpreter_builder
 _stock_cast, _stock_binary = _builder.cast_impl, _builder.binary_op
 _rewritten: dict[Any, Any] = {}
+
+# The interpreter has no libdevice. These are NumPy's functions under its names.
+_LIBDEVICE = {"pow": np.power} | {
+    name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "log10", "tanh", "fmod")
+}
 
 
 class SimulatedDevice(Device):
@@ -90,6 +96,8 @@ def _interpreted_language() -> Iterator[None]:
         patches.set_attr(tl, "device_assert", _device_assert)
         # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
         patches.set_attr(core.tensor, "__index__", lambda self: self.handle.data.item())
+        for name, function in _LIBDEVICE.items():
+            patches.set_attr(libdevice, name, partial(_through_numpy, function))
         yield
     finally:
         patches.restore()
@@ -99,6 +107,11 @@ def _call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
     if kernel.fn not in _rewritten:
         _rewritten[kernel.fn] = interpreter.InterpretedFunction(kernel.fn).rewrite()
     return _rewritten[kernel.fn](*args, **kwargs)
+
+
+def _through_numpy(function: Any, *operands: Any) -> Any:
+    values = function(*[operand.handle.data for operand in operands])
+    return tl.tensor(interpreter.TensorHandle(values, operands[0].dtype), operands[0].type)
 
 
 def _device_assert(condition: Any, message: str = "") -> None:

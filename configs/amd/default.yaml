@@ -10,6 +10,7 @@ ops:
     top4: *two
     top8: *two
     any_k: *two
+    routed: *two
     strided: *two
   cat:
     aligned: *two

@@ -9,6 +9,7 @@ ops:
       candidates:
         - {BLOCK_SIZE: [4096, 8192], BLOCK_SIZE_SUB: [1024, 2048, 4096], multibuffer: [true, false]}
     any_k: *adjacent
+    routed: *adjacent
     strided:
       config: {BLOCK_SIZE: 4096, BLOCK_SIZE_SUB: 512, multibuffer: true}
       candidates: [{BLOCK_SIZE: [1024, 4096], BLOCK_SIZE_SUB: [256, 512]}]

@@ -9,6 +9,7 @@ ops:
       config: {BLOCK_SIZE: 7168, num_stages: 1, enable_soft_i64: true}
       candidates: [{BLOCK_SIZE: [512, 2048, 4096, 5120, 7168], num_stages: [1, 3]}]
     any_k: *rows
+    routed: *rows
     strided: *rows
   gather:
     rows: {<<: *rows, native_below: 1048576}

@@ -11,6 +11,7 @@ ops:
     top4: *vectors
     top8: *vectors
     any_k: *vectors
+    routed: *vectors
     strided:
       config: {BLOCK: 1024, num_warps: 4, evict_first: false}
       candidates:

@@ -8,6 +8,7 @@ ops:
     top4: *vectors
     top8: *vectors
     any_k: *vectors
+    routed: *vectors
     strided: &elements {config: {BLOCK: 16384}}
   cat:
     aligned: *vectors

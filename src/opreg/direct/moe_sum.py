@@ -8,39 +8,54 @@ import torch
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
+from opreg.direct.custom_op import FLOATS, INDICES, LIBRARY, TAGS, need_one_device, need_tensor
 from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, run
+from opreg.direct.rows import rows_or_zeros
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-
-def moe_sum(input: Tensor, output: Tensor | None = None) -> Tensor:
+def moe_sum(
+    input: Tensor,
+    output: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+) -> Tensor:
     """Sum `input[tokens, top_k, hidden]` over `top_k`, into `output[tokens, hidden]` if given.
 
     The sum is taken in fp32 (fp64 for an fp64 input) and rounded once. Returns the output.
+
+    With `topk_ids[tokens, top_k]`, a slot whose id is negative is skipped, whatever it holds. With
+    `expert_map[experts]` too, so is one whose id maps to a negative number or is past the map.
     """
-    if is_plain((input,), output) and not needs_grad((input,)):
-        return _forward(input, output)
-    _check(input, output)
+    routing = [each for each in (topk_ids, expert_map) if each is not None]
+    if is_plain((input, *routing), output) and not needs_grad((input,)):
+        return _forward(input, topk_ids, expert_map, output)
+    _check(input, output, topk_ids, expert_map)
     if is_transforming() or (output is not None and is_read_only(output)):
-        return _reference(input, out=output)
+        return _reference(input, topk_ids=topk_ids, expert_map=expert_map, out=output)
     if output is None:
-        return torch.ops.opreg.moe_sum(input)
+        return torch.ops.opreg.moe_sum(input, topk_ids, expert_map)
     if not needs_grad((input, output)):
-        torch.ops.opreg.moe_sum_into(input, output)
+        torch.ops.opreg.moe_sum_into(input, output, topk_ids, expert_map)
         return output
     # Copying lets autograd track the write, whatever `output` is a view of.
-    return output.copy_(torch.ops.opreg.moe_sum(input))
+    return output.copy_(torch.ops.opreg.moe_sum(input, topk_ids, expert_map))
 
 
-def _check(input: Tensor, output: Tensor | None) -> None:
+def _check(
+    input: Tensor,
+    output: Tensor | None,
+    topk_ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+) -> None:
     if not isinstance(input, Tensor):
         raise TypeError(f"moe_sum: input must be a tensor, not {type(input).__name__}")
     if input.dim() != 3:
         raise ValueError(
             f"moe_sum: input must have shape [tokens, top_k, hidden], not {list(input.shape)}"
         )
-    if input.dtype not in _DTYPES:
+    if input.dtype not in FLOATS:
         raise TypeError(f"moe_sum: input must be fp16, bf16, fp32 or fp64, not {input.dtype}")
+    _check_routing(input, topk_ids, expert_map)
     if output is None:
         return
     if not isinstance(output, Tensor):
@@ -56,46 +71,89 @@ def _check(input: Tensor, output: Tensor | None) -> None:
         raise ValueError("moe_sum: output is an expanded view, whose elements share memory")
 
 
-def _reference(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    _check(input, out)
-    total = input.sum(1, dtype=torch.promote_types(input.dtype, torch.float32))
+def _check_routing(input: Tensor, topk_ids: Tensor | None, expert_map: Tensor | None) -> None:
+    if expert_map is not None:
+        if topk_ids is None:
+            raise ValueError("moe_sum: expert_map needs topk_ids")
+        need_tensor("moe_sum", "expert_map", expert_map, ("experts",), INDICES)
+    if topk_ids is not None:
+        need_tensor("moe_sum", "topk_ids", topk_ids, ("tokens", "top_k"), INDICES)
+        need_one_device("moe_sum", input=input, topk_ids=topk_ids, expert_map=expert_map)
+        if topk_ids.shape != input.shape[:2]:
+            expected, found = list(input.shape[:2]), list(topk_ids.shape)
+            raise ValueError(f"moe_sum: topk_ids must have shape {expected}, not {found}")
+
+
+def _only_routed(slots: Tensor, topk_ids: Tensor | None, expert_map: Tensor | None) -> Tensor:
+    if topk_ids is None:
+        return slots
+    routed = topk_ids >= 0
+    if expert_map is not None:
+        routed = rows_or_zeros((expert_map >= 0).unsqueeze(1), topk_ids).squeeze(2)
+    return torch.where(routed.unsqueeze(2), slots, 0)
+
+
+def _reference(
+    input: Tensor,
+    *,
+    topk_ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    _check(input, out, topk_ids, expert_map)
+    precise = torch.promote_types(input.dtype, torch.float32)
+    total = _only_routed(input, topk_ids, expert_map).sum(1, dtype=precise)
     return total.to(input.dtype).contiguous() if out is None else out.copy_(total)
 
 
-def _forward(input: Tensor, output: Tensor | None = None) -> Tensor:
-    if output is None:
-        return run("moe_sum", _reference, input, input)
-    return run("moe_sum", _reference, input, input, out=output)
+def _forward(
+    input: Tensor,
+    topk_ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    output: Tensor | None = None,
+) -> Tensor:
+    keywords = {}
+    if topk_ids is not None:
+        keywords["topk_ids"] = topk_ids.contiguous()
+    if expert_map is not None:
+        keywords["expert_map"] = expert_map.contiguous()
+    if output is not None:
+        keywords["out"] = output
+    return run("moe_sum", _reference, input, input, **keywords)
 
 
-def _forward_into(input: Tensor, output: Tensor) -> None:
+def _forward_into(
+    input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> None:
     if needs_grad((input, output)):
         raise RuntimeError("opreg::moe_sum_into has no gradient; call opreg.moe_sum instead")
-    _forward(input, output)
+    _forward(input, topk_ids, expert_map, output)
 
 
-def _fake(input: Tensor) -> Tensor:
-    _check(input, None)
+def _fake(
+    input: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> Tensor:
+    _check(input, None, topk_ids, expert_map)
     return input.new_empty((input.shape[0], input.shape[2]))
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.top_k = inputs[0].shape[1]
+    ctx.save_for_backward(*inputs[1:])
 
 
-def _backward(ctx: Any, grad: Tensor) -> Tensor:
-    return grad.unsqueeze(1).expand(-1, ctx.top_k, -1)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    each_slot = grad.unsqueeze(1).expand(-1, ctx.top_k, -1)
+    return _only_routed(each_slot, *ctx.saved_tensors), None, None
 
 
-# `torch.library.custom_op` would add 20 µs to each call.
-_library: Any = torch.library.Library("opreg", "FRAGMENT")
-_tags = (torch.Tag.pt2_compliant_tag,)
-_library.define("moe_sum(Tensor input) -> Tensor", tags=_tags)
-_library.define("moe_sum_into(Tensor input, Tensor(a!) output) -> ()", tags=_tags)
-_library.impl("moe_sum", _forward, "CompositeExplicitAutograd")
-_library.impl("moe_sum_into", _forward_into, "CompositeExplicitAutograd")
-torch.library.register_fake("opreg::moe_sum", _fake, lib=_library)
-torch.library.register_fake("opreg::moe_sum_into", _check, lib=_library)
+_ROUTING = "Tensor? topk_ids=None, Tensor? expert_map=None"
+LIBRARY.define(f"moe_sum(Tensor input, {_ROUTING}) -> Tensor", tags=TAGS)
+LIBRARY.define(f"moe_sum_into(Tensor input, Tensor(a!) output, {_ROUTING}) -> ()", tags=TAGS)
+LIBRARY.impl("moe_sum", _forward, "CompositeExplicitAutograd")
+LIBRARY.impl("moe_sum_into", _forward_into, "CompositeExplicitAutograd")
+torch.library.register_fake("opreg::moe_sum", _fake, lib=LIBRARY)
+torch.library.register_fake("opreg::moe_sum_into", _check, lib=LIBRARY)
 torch.library.register_autograd(
-    "opreg::moe_sum", _backward, setup_context=_setup_context, lib=_library
+    "opreg::moe_sum", _backward, setup_context=_setup_context, lib=LIBRARY
 )

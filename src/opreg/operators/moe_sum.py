@@ -10,6 +10,7 @@ from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dividers, is_ali
 from opreg.core.lanes import dot, elements, units, unravel
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination
+from opreg.operators.routed_sum import ROUTED, plan_routed
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_UNROLLED = 8
@@ -65,11 +66,24 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
 @op(
     "moe_sum",
     exact=False,
-    classes=("top2", "top4", "top8", "any_k", "strided"),
+    classes=("top2", "top4", "top8", "any_k", "strided", ROUTED),
+    optional=("topk_ids", "expert_map"),
+    falls_back_on="an output that overlaps the input; fp64 with topk_ids",
     settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
 )
-def plan(target: Target, input: TensorSpec, *, out: TensorSpec | None = None) -> Plan:
+def plan(
+    target: Target,
+    input: TensorSpec,
+    *,
+    topk_ids: TensorSpec | None = None,
+    expert_map: TensorSpec | None = None,
+    out: TensorSpec | None = None,
+) -> Plan:
     result = check(input, out)
+    if topk_ids or expert_map:
+        config = target.config(ROUTED)
+        tile = {"BLOCK": 8 * config["BLOCK"], "ROWS": 256, "num_warps": config["num_warps"]}
+        return plan_routed(target, input, result, topk_ids, expert_map, tile)
     if 0 in result.shape:
         return Plan(result)
     tokens, topk, hidden = input.shape

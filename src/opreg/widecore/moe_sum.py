@@ -11,9 +11,10 @@ from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target
-from opreg.core.plan import INT32_LIMIT, OUT, Launch, Plan, TensorSpec
+from opreg.core.plan import INT32_LIMIT, OUT, Config, Launch, Plan, TensorSpec
+from opreg.operators.routed_sum import ROUTED
 
-CLASSES = ("top2", "any_k", "strided")
+CLASSES = ("top2", "any_k", "strided", ROUTED)
 
 
 # Rows up to this long go several to a task; one at a time they would be mostly overhead.
@@ -60,6 +61,12 @@ def shape_class_of(input: TensorSpec, result: TensorSpec) -> str:
     if input.shape[2] > 1 and (input.strides[2], result.strides[1]) != (1, 1):
         return "strided"
     return "top2" if input.shape[1] == 2 else "any_k"
+
+
+def routed_tile(input: TensorSpec, result: TensorSpec, block: int) -> Config:
+    """One row at a time. A strided element takes as much buffer as eight adjacent ones."""
+    lanes = block // 8 if shape_class_of(input, result) == "strided" else block
+    return {"BLOCK": 1 << lanes.bit_length() - 1, "ROWS": 1, "num_warps": 1}
 
 
 def plan_tasks(

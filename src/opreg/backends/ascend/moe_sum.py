@@ -10,7 +10,15 @@ from opreg.core.division import widen
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.widecore.moe_sum import CLASSES, plan_tasks, shape_class_of, sum_tile, tile_of
+from opreg.operators.routed_sum import ROUTED, plan_routed
+from opreg.widecore.moe_sum import (
+    CLASSES,
+    plan_tasks,
+    routed_tile,
+    shape_class_of,
+    sum_tile,
+    tile_of,
+)
 
 
 # fmt: off
@@ -46,8 +54,18 @@ def moe_sum_ascend(
         **OPTIONS,
     },
 )
-def plan(target: Target, input: TensorSpec, *, out: TensorSpec | None = None) -> Plan:
+def plan(
+    target: Target,
+    input: TensorSpec,
+    *,
+    topk_ids: TensorSpec | None = None,
+    expert_map: TensorSpec | None = None,
+    out: TensorSpec | None = None,
+) -> Plan:
     result = moe_sum.check(input, out)
+    if topk_ids or expert_map:
+        tile = routed_tile(input, result, target.config(ROUTED)["BLOCK_SIZE_SUB"])
+        return plan_routed(target, input, result, topk_ids, expert_map, tile)
     if 0 in result.shape:
         return Plan(result)
     shape_class = shape_class_of(input, result)

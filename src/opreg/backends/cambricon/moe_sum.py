@@ -11,7 +11,15 @@ from opreg.core.forks import lanes_for
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.widecore.moe_sum import CLASSES, plan_tasks, shape_class_of, sum_tile, tile_of
+from opreg.operators.routed_sum import ROUTED, plan_routed
+from opreg.widecore.moe_sum import (
+    CLASSES,
+    plan_tasks,
+    routed_tile,
+    shape_class_of,
+    sum_tile,
+    tile_of,
+)
 
 
 # fmt: off
@@ -39,8 +47,18 @@ def moe_sum_cambricon(
 
 
 @override(moe_sum.plan, classes=CLASSES, settings=SETTINGS)
-def plan(target: Target, input: TensorSpec, *, out: TensorSpec | None = None) -> Plan:
+def plan(
+    target: Target,
+    input: TensorSpec,
+    *,
+    topk_ids: TensorSpec | None = None,
+    expert_map: TensorSpec | None = None,
+    out: TensorSpec | None = None,
+) -> Plan:
     result = moe_sum.check(input, out)
+    if topk_ids or expert_map:
+        tile = routed_tile(input, result, target.config(ROUTED)["BLOCK_SIZE"])
+        return plan_routed(target, input, result, topk_ids, expert_map, tile)
     if 0 in result.shape:
         return Plan(result)
     config = target.config(shape_class_of(input, result))

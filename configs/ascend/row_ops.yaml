@@ -1,0 +1,23 @@
+# Nobody has measured these. A tile is one row, which is one transfer. Sorting stores element by
+# element, so the ops that sort wait for a measurement.
+version: 1
+backend: ascend
+ops:
+  moe_sort:
+    any: {measure_first: true}
+  moe_permute: &rows
+    short_rows: &row
+      config: {BLOCK: 4096, ROWS: 1}
+      candidates: [{BLOCK: [1024, 2048, 4096]}]
+    long_rows: *row
+    unaligned: *row
+  moe_unpermute: *rows
+  moe_unpermute_backward: *rows
+  take_rows: *rows
+  merge_rows:
+    short_rows: &runs
+      measure_first: true
+      config: {BLOCK: 2048, ROWS: 1, UNROLL: 1}
+      candidates: [{BLOCK: [1024, 2048], CHUNK: [32, 64]}]
+    long_rows: *runs
+    unaligned: *runs

@@ -1,0 +1,77 @@
+"""Make a registry op that PyTorch lacks into a function, and a custom op beneath it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.torch_private import is_transforming
+from opreg.direct.dispatch import is_plain, needs_grad, run
+
+# `torch.library.custom_op` would add 20 µs to each call.
+LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
+TAGS = (torch.Tag.pt2_compliant_tag,)
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def custom_op(
+    schema: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    setup_context: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """The op's function, for positional arguments that begin with a tensor.
+
+    `reference` is plain PyTorch, for calls that no kernel takes. It and `fake` check the arguments.
+    """
+    name = schema.partition("(")[0]
+
+    def compute(*args: Any) -> Any:
+        return run(name, reference, args[0], *args)
+
+    LIBRARY.define(schema, tags=TAGS)
+    LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"opreg::{name}", fake, lib=LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(
+            f"opreg::{name}", backward, setup_context=setup_context, lib=LIBRARY
+        )
+    registered = getattr(torch.ops.opreg, name).default
+
+    def call(*args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if is_plain(tensors, None) and not needs_grad(tensors):
+            return compute(*args)
+        return reference(*args) if is_transforming() else registered(*args)
+
+    return call
+
+
+def adjacent(rows: Tensor) -> Tensor:
+    """Rows may lie apart, but kernels need each to be dense. An expanded gradient's are not."""
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def need_tensor(
+    op: str, name: str, value: Any, dims: tuple[str, ...], dtypes: tuple[torch.dtype, ...] = ()
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, not {type(value).__name__}")
+    if value.dim() != len(dims):
+        shape = f"[{', '.join(dims)}]"
+        raise ValueError(f"{op}: {name} must have shape {shape}, not {list(value.shape)}")
+    if dtypes and value.dtype not in dtypes:
+        raise TypeError(f"{op}: {name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
+
+
+def need_one_device(op: str, **tensors: Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    if len(set(devices.values())) > 1:
+        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise ValueError(f"{op}: the tensors must be on one device, but {places}")

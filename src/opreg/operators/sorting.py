@@ -1,0 +1,238 @@
+"""A stable sort of bounded integer keys, as launches that any plan can embed.
+
+Short runs are ranked by comparing all pairs, and then merged many at a time by binary search. That
+takes one launch for 2,048 keys and two for 16,384, no atomics, and no program waits for another.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from opreg.core.division import divide, magic
+from opreg.core.geometry import cdiv
+from opreg.core.op import Target
+from opreg.core.plan import INT32_LIMIT, Decline, Launch, TensorSpec, extra
+from opreg.core.tasks import task_launch
+
+MAX_KEYS = 2**26
+ONE_RUN = 2048
+INT32 = torch.int32
+PAST_ANY_KEY = tl.constexpr(2**31 - 1)
+
+
+# fmt: off
+@triton.jit
+def _keys_at(
+    ids: tl.tensor, position: tl.tensor, count: tl.tensor, limit: tl.tensor, dead: tl.tensor,
+    width: tl.tensor, width_multiplier: tl.tensor, width_code: tl.tensor,
+    group: tl.tensor, group_multiplier: tl.tensor, group_code: tl.tensor, CHECKED: tl.constexpr,
+) -> tl.tensor:
+    inside = position < count
+    id = tl.load(ids + position, inside, 0)
+    valid = (id >= 0) & (id < limit)
+    key = tl.where(valid, divide(id, width, width_multiplier, width_code, False, False), dead)
+    if CHECKED:
+        member = divide(position, group, group_multiplier, group_code, False, False)
+        member = position - member * group
+        repeats = tl.zeros(position.shape, tl.int32)
+        for first in range(1, group, 4):
+            for step in tl.static_range(4):
+                back = first + step
+                earlier = tl.load(ids + position - back, inside & (member >= back), -1)
+                repeats += (earlier == id).to(tl.int32)
+        key = tl.where(valid & (repeats > 0), dead + 2, key)
+        key = tl.where(valid | (id == -1), key, dead + 1)
+    return tl.where(inside, key, PAST_ANY_KEY)
+
+
+@triton.jit
+def _place(
+    keys: tl.tensor, order: tl.tensor, places: tl.tensor,
+    key: tl.tensor, source: tl.tensor, place: tl.tensor, inside: tl.tensor, dead: tl.tensor,
+    PLACES: tl.constexpr,
+) -> None:
+    tl.store(keys + place, key, inside)
+    tl.store(order + place, source, inside)
+    if PLACES:
+        tl.store(places + source, tl.where(key < dead, place, -1), inside)
+
+
+@triton.jit
+def rank_runs(
+    ids: tl.tensor, keys: tl.tensor, order: tl.tensor, places: tl.tensor,
+    tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, limit: tl.tensor, dead: tl.tensor,
+    width: tl.tensor, width_multiplier: tl.tensor, width_code: tl.tensor,
+    group: tl.tensor, group_multiplier: tl.tensor, group_code: tl.tensor,
+    CHECKED: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, OTHERS: tl.constexpr,
+) -> None:
+    """Sort each run of `1 << shift` keys: a key's place is the number that go before it."""
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        mine = task * BLOCK + tl.arange(0, BLOCK)
+        key = _keys_at(
+            ids, mine, count, limit, dead, width, width_multiplier, width_code,
+            group, group_multiplier, group_code, CHECKED,
+        )
+        first = tl.cast(task * BLOCK, tl.int32) >> shift << shift
+        before = tl.zeros([OTHERS, BLOCK], tl.int32)
+        for start in range(first, tl.minimum(first + (1 << shift), count), OTHERS):
+            other = start + tl.arange(0, OTHERS)
+            other_key = _keys_at(
+                ids, other, count, limit, dead, width, width_multiplier, width_code,
+                group, group_multiplier, group_code, CHECKED,
+            )
+            wins_ties = (other[:, None] < mine[None, :]).to(tl.int32)
+            before += (other_key[:, None] - wins_ties < key[None, :]).to(tl.int32)
+        place = first + tl.sum(before, 0)
+        _place(keys, order, places, key, mine, place, mine < count, dead, PLACES)
+
+
+@triton.jit
+def count_below(
+    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor
+) -> tl.tensor:
+    """How many of the `length < 2 << shift` sorted keys from `first` are under `bound`."""
+    found = tl.zeros(bound.shape, tl.int32)
+    for done in range(shift + 1):
+        probe = found + (1 << shift - done)
+        key = tl.load(keys + (first + probe - 1), probe <= length, PAST_ANY_KEY)
+        found = tl.where(key < bound, probe, found)
+    return found
+
+
+@triton.jit
+def merge_runs(
+    run_keys: tl.tensor, run_order: tl.tensor,
+    keys: tl.tensor, order: tl.tensor, places: tl.tensor,
+    tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, dead: tl.tensor,
+    PLACES: tl.constexpr, BLOCK: tl.constexpr, WAYS: tl.constexpr,
+) -> None:
+    """Merge every `WAYS` runs of `1 << shift` keys into one."""
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        run = tl.cast(task * BLOCK, tl.int32) >> shift
+        mine = task * BLOCK + tl.arange(0, BLOCK)
+        # Flat, so that neighbouring lanes search one run for neighbouring keys.
+        lane = tl.arange(0, WAYS * BLOCK)
+        searcher = task * BLOCK + (lane & BLOCK - 1)
+        other = (run & -WAYS) + (lane // BLOCK)
+        bound = tl.load(run_keys + searcher, searcher < count, 0) + (other < run).to(tl.int32)
+        length = tl.where(other == run, 0, tl.minimum(count - (other << shift), 1 << shift))
+        before = count_below(run_keys, other << shift, length, bound, shift)
+        place = mine - ((run & WAYS - 1) << shift) + tl.sum(tl.reshape(before, [WAYS, BLOCK]), 0)
+        inside = mine < count
+        key, source = tl.load(run_keys + mine, inside), tl.load(run_order + mine, inside)
+        _place(keys, order, places, key, source, place, inside, dead, PLACES)
+# fmt: on
+
+
+class Scratch(list[TensorSpec]):
+    """A plan's extras, as they are asked for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def vector(self, length: int, dtype: torch.dtype = INT32) -> int:
+        return self.add(TensorSpec((length,), (1,), dtype, self.device, 0, True))
+
+    def add(self, spec: TensorSpec) -> int:
+        self.append(spec)
+        return extra(len(self) - 1)
+
+
+class Keys(NamedTuple):
+    """An id's key is `id // width`. One outside the buckets is dead, and has the key `buckets`.
+
+    With a `group`, that key is kept for ids of -1. Other dead ids have the next, and an id that
+    repeats one in its group of so many neighbours has the one after.
+    """
+
+    ids: int  # the position of a dense tensor
+    dtype: torch.dtype
+    length: int
+    buckets: int
+    width: int = 1
+    group: int = 0
+
+
+class Sorted(NamedTuple):
+    launches: tuple[Launch, ...]
+    keys: int  # positions of int32 vectors: the keys in order, and where each came from
+    order: int
+
+
+def sort(
+    target: Target, of: Keys, scratch: Scratch, order: int | None = None, places: int | None = None
+) -> Sorted:
+    """Write the order to `order`, if given. `places` gets its inverse, with -1 for dead ids."""
+    count, limit = of.length, of.buckets * of.width
+    if count > MAX_KEYS or limit >= 2**31 or of.buckets >= INT32_LIMIT:
+        raise Decline("there are too many ids or buckets to sort")
+    shift, merges = _schedule(count)
+    buffers = [(scratch.vector(count), scratch.vector(count) if order is None else order)]
+    if merges:
+        buffers.append((scratch.vector(count), scratch.vector(count)))
+    if count == 0:
+        return Sorted((), *buffers[0])
+
+    # The fewer the cores, the larger the tasks. The interpreter has one.
+    limits = target.device.limits
+    block = 256 if limits.cores == 1 else 64 if limits.has_few_cores else 32
+    inverse = buffers[0][1] if places is None else places
+    common = (cdiv(count, block), count)
+    launches = [
+        task_launch(
+            target,
+            rank_runs,
+            common[0],
+            (of.ids, *buffers[len(merges) % 2], inverse),
+            (of.dtype, INT32, INT32, INT32),
+            (*common, shift, limit, of.buckets, *magic(of.width), *magic(of.group or 1)),
+            {
+                "CHECKED": of.group > 0,
+                "PLACES": places is not None and not merges,
+                "BLOCK": block,
+                "OTHERS": 64 if limits.has_few_cores else 256,
+                "num_warps": 8,
+            },
+            False,
+        )
+    ]
+    for left, ways in zip(range(len(merges), 0, -1), merges):
+        lanes = block * ways if block > 32 else max(256, block * ways)
+        tasks = cdiv(count, lanes // ways)
+        launches.append(
+            task_launch(
+                target,
+                merge_runs,
+                tasks,
+                (*buffers[left % 2], *buffers[1 - left % 2], inverse),
+                (INT32,) * 5,
+                (tasks, count, shift, of.buckets),
+                {
+                    "PLACES": places is not None and left == 1,
+                    "BLOCK": lanes // ways,
+                    "WAYS": ways,
+                    "num_warps": 8 if ways > 4 else 4,
+                },
+                False,
+            )
+        )
+        shift += ways.bit_length() - 1
+    return Sorted(tuple(launches), *buffers[0])
+
+
+def _schedule(count: int) -> tuple[int, list[int]]:
+    """The first runs' length as a shift, and how many runs each merge takes.
+
+    Wide merges save launches, and narrow ones searches.
+    """
+    if count <= ONE_RUN:
+        return 11, []
+    if count <= 2**14:
+        return 9, [32]
+    if count <= 2**16:
+        return 8, [16, 16]
+    return 8, [4] * cdiv((count - 1).bit_length() - 8, 2)

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from time import monotonic_ns
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.language import core
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -94,6 +95,7 @@ def _interpreted_language() -> Iterator[None]:
         patches.set_attr(_builder, "cast_impl", _cast)
         patches.set_attr(_builder, "binary_op", _binary)
         patches.set_attr(tl, "device_assert", _device_assert)
+        patches.set_attr(cuda, "globaltimer", lambda: _scalar(tl.int64, np.int64, monotonic_ns()))
         # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
         patches.set_attr(core.tensor, "__index__", lambda self: self.handle.data.item())
         for name, function in _LIBDEVICE.items():

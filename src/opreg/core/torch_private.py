@@ -108,6 +108,24 @@ def cuda_stream_getter() -> int | None:
     return ctypes.cast(getter, ctypes.c_void_p).value
 
 
+def symmetric_empty(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that the other ranks of a group can map."""
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+
+
+def symmetric_addresses(memory: torch.Tensor, group: Any) -> tuple[list[int], object]:
+    """Map every rank's `symmetric_empty`: their addresses here, and what keeps them mapped."""
+    from torch.distributed import _symmetric_memory
+
+    handle: Any = _symmetric_memory.rendezvous(memory, group)
+    peers = [handle.get_buffer(rank, memory.shape, memory.dtype) for rank in range(group.size())]
+    # From a pool, `memory` may start past the beginning of what was mapped.
+    offset = memory.data_ptr() - peers[group.rank()].data_ptr()
+    return [peer.data_ptr() + offset for peer in peers], (handle, peers)
+
+
 def c_interface() -> tuple[ctypes.CDLL, str]:
     """The library with PyTorch's C interface, and the attribute with a tensor's `TensorImpl*`."""
     return ctypes.CDLL(_C.__file__), "_cdata"

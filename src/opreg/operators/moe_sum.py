@@ -74,9 +74,9 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
 def plan(
     target: Target,
     input: TensorSpec,
-    *,
     topk_ids: TensorSpec | None = None,
     expert_map: TensorSpec | None = None,
+    *,
     out: TensorSpec | None = None,
 ) -> Plan:
     result = check(input, out)

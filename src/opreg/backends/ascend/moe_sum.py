@@ -57,9 +57,9 @@ def moe_sum_ascend(
 def plan(
     target: Target,
     input: TensorSpec,
-    *,
     topk_ids: TensorSpec | None = None,
     expert_map: TensorSpec | None = None,
+    *,
     out: TensorSpec | None = None,
 ) -> Plan:
     result = moe_sum.check(input, out)

@@ -50,9 +50,9 @@ def moe_sum_cambricon(
 def plan(
     target: Target,
     input: TensorSpec,
-    *,
     topk_ids: TensorSpec | None = None,
     expert_map: TensorSpec | None = None,
+    *,
     out: TensorSpec | None = None,
 ) -> Plan:
     result = moe_sum.check(input, out)

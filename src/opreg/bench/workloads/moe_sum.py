@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from opreg.bench.case import SHORT_NAMES, Case, Goal, Workloads, random, sector_bytes
+from opreg.direct.moe_sum import moe_sum
 
 
 def experts(
@@ -21,6 +22,23 @@ def experts(
 
     name = f"top-{topk} {tokens}x{hidden} {SHORT_NAMES[dtype]}" + ", by expert" * by_expert
     return Case("moe_sum", name, lambda x: x.sum(1), build, sector_bytes, Goal(1.08))
+
+
+def routed(tokens: int, topk: int, hidden: int) -> Case:
+    """A quarter of the slots went to other ranks."""
+
+    def build() -> tuple[torch.Tensor, torch.Tensor]:
+        return random(tokens, topk, hidden), torch.randint(-16, 48, (tokens, topk))
+
+    return Case(
+        "moe_sum",
+        f"top-{topk} {tokens}x{hidden} bf16, with topk_ids",
+        lambda x, ids: torch.where(ids[..., None] >= 0, x, 0).sum(1),
+        build,
+        lambda x, ids: int((ids >= 0).sum()) * x[0, 0].nbytes + ids.nbytes,
+        Goal(1.15),
+        lambda x, ids: moe_sum(x, topk_ids=ids),
+    )
 
 
 def _sample(topk: int, hidden: int, size: int) -> Case:
@@ -42,6 +60,7 @@ WORKLOADS = Workloads(
         experts(4096, 8, 2048, by_expert=True),
         experts(4096, 10, 2048),
         experts(4096, 4, 2881),
+        routed(4096, 8, 7168),
     ],
     samples=[
         partial(_sample, topk, hidden)
@@ -49,7 +68,8 @@ WORKLOADS = Workloads(
             *((2, 3072), (2, 6144), (3, 1536), (4, 6144), (6, 3584), (8, 6144), (9, 3072)),
             *((16, 1024), (2, 3071), (8, 1531)),
         ]
-    ],
+    ]
+    + [lambda size: routed(max(1, size // (6 * 3584)), 6, 3584)],
     small=[experts(4, 2, 512), experts(4, 8, 512)],
     growing=lambda n: experts(n, 2, 64),
 )

@@ -1,0 +1,54 @@
+"""An Engram table's backward: sort the ids, merge duplicates and sum their gradients."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opreg.bench.case import THRICE_EAGER, Case, Workloads, random
+from opreg.direct.rows import merge_rows
+
+
+def _plain(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    unique, inverse = ids.unique(return_inverse=True)
+    precise = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    sums = precise.new_zeros(size, rows.shape[1]).index_add_(0, inverse, precise)
+    padded = torch.nn.functional.pad(unique, (0, size - len(unique)), value=-1)
+    return sums.to(rows.dtype), padded, ids.new_full((1,), len(unique))
+
+
+def gradients(count: int, width: int, bound: int, zipf: bool) -> Case:
+    def build() -> tuple[Tensor, Tensor, int, int]:
+        # Under Zipf's law the logarithm of a rank is uniform. A hash then scatters the ranks.
+        ranks = (bound ** torch.rand(count)).long() if zipf else torch.randint(bound, (count,))
+        ids = (ranks * 2654435761 % bound).int()
+        return random(count, width), ids, bound, count
+
+    name = f"{count}x{width} bf16, {'Zipf' if zipf else 'uniform'} ids below {bound}"
+    return Case(
+        "merge_rows",
+        name,
+        _plain,
+        build,
+        lambda rows, ids, *_: rows.nbytes + ids.nbytes,
+        THRICE_EAGER,
+        merge_rows,
+    )
+
+
+def _sample(width: int, zipf: bool, size: int) -> Case:
+    return gradients(max(1, size // (8 * width)), width, 300_000, zipf)
+
+
+WORKLOADS = Workloads(
+    benchmarks=[
+        gradients(count, width, 2**19, zipf)
+        for count, width in [(512 * 24, 128), (4096 * 24, 128), (2**20, 128), (30_000, 1024)]
+        for zipf in (False, True)
+    ],
+    samples=[
+        partial(_sample, width, zipf) for width in (96, 256, 1280, 333) for zipf in (False, True)
+    ],
+    small=[gradients(24, 128, 1000, False)],
+    growing=lambda n: gradients(n, 128, 1000, False),
+)

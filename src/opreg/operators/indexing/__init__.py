@@ -1,0 +1,27 @@
+"""Ops that read, write or add to a table where index tensors say.
+
+`ops` reduces each to an `Access`, and `planner` chooses its class. `moves` then copies or adds
+atomically, and `sums` adds in a fixed order, after `ranking` has sorted the indices.
+"""
+
+from opreg.operators.indexing.ops import (
+    embedding_dense_backward,
+    index,
+    index_add,
+    index_copy,
+    index_put,
+    index_select,
+    scatter,
+    scatter_add,
+)
+
+__all__ = [
+    "embedding_dense_backward",
+    "index",
+    "index_add",
+    "index_copy",
+    "index_put",
+    "index_select",
+    "scatter",
+    "scatter_add",
+]

@@ -1,0 +1,234 @@
+"""One kernel that visits each pair of elements of an `Access`, in no particular order."""
+
+from __future__ import annotations
+
+from itertools import chain
+from math import gcd, prod
+
+import triton
+import triton.language as tl
+
+from opreg.core.compiler import asserting
+from opreg.core.division import divide, magic, widen
+from opreg.core.geometry import Dim, cdiv, dense_strides, merge_dims
+from opreg.core.plan import Decline
+from opreg.operators.indexing.access import Access, Operand, Pick, dims_of
+from opreg.operators.indexing.draft import (
+    SCATTERED_LANE_BYTES,
+    SCATTERED_LANES,
+    Draft,
+    as_words,
+    layout_of,
+    vector_length,
+)
+from opreg.operators.indexing.tiles import ALIGNED, cells, columns_from, number, resolve, rows_from
+
+MAX_DIMS = 4
+MIN_ROW = 8
+
+# What is done for each pair.
+TAKE = tl.constexpr(0)  # the value becomes the table's element
+PUT = tl.constexpr(1)  # the reverse
+FILL = tl.constexpr(2)  # the table's element becomes the scalar
+ADD = tl.constexpr(3)  # it gains the value times the scalar, atomically
+LOCATE = tl.constexpr(4)  # the value becomes the offset of the table's element
+RELOCATE = tl.constexpr(5)  # it gains that offset
+
+# How many indices a row has.
+NONE = tl.constexpr(0)
+ONE = tl.constexpr(1)
+EACH = tl.constexpr(2)
+
+
+# fmt: off
+@asserting
+@triton.jit
+def move_tiles(
+    table: tl.tensor, values: tl.tensor, index: tl.tensor,
+    tasks: tl.tensor, pieces: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    size: tl.tensor, step: tl.tensor, wrap: tl.tensor, low: tl.tensor, high: tl.tensor,
+    n1: tl.tensor, m1: tl.tensor, code1: tl.tensor,
+    n2: tl.tensor, m2: tl.tensor, code2: tl.tensor,
+    table_start: tl.tensor, values_start: tl.tensor, index_start: tl.tensor,
+    table0: tl.tensor, values0: tl.tensor, index0: tl.tensor,
+    table1: tl.tensor, values1: tl.tensor, index1: tl.tensor,
+    table2: tl.tensor, values2: tl.tensor, index2: tl.tensor,
+    table3: tl.tensor, values3: tl.tensor, index3: tl.tensor,
+    ACTION: tl.constexpr, INDICES: tl.constexpr, DEEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
+    TABLE: tl.constexpr, VALUES: tl.constexpr,
+    REPEAT: tl.constexpr,  # spare lanes repeat the last element, and need no mask to be harmless
+    WIDE: tl.constexpr,
+) -> None:
+    # fmt: on
+    for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
+        band = widen(task, WIDE) // pieces
+        row = rows_from(band * ROWS, ROWS)
+        column = columns_from((task - band * pieces) * COLUMNS, ROWS, COLUMNS)
+        live = column < width // VEC * VEC
+        if ROWS > 1:
+            live &= row < rows
+            row = tl.minimum(row, rows - 1)
+        mask = live
+        if REPEAT:
+            column = tl.minimum(column, width - 1)
+            mask = column >= 0
+
+        table_row, values_row, index_row = table_start, values_start, index_start
+        if DEEP:
+            plane = divide(row, n1, m1, code1, WIDE, False)
+            block = divide(plane, n2, m2, code2, WIDE, False)
+            row, plane = row - plane * n1, plane - block * n2
+            table_row += plane * table2 + block * table3
+            values_row += plane * values2 + block * values3
+            index_row += plane * index2 + block * index3
+        table_row += row * table1
+        values_row += row * values1
+        index_row += row * index1
+
+        if INDICES != NONE:
+            if INDICES == ONE:
+                picks = tl.load(index + index_row)
+            else:
+                picks = tl.load(index + index_row + column * index0, mask, 0)
+            picks, valid = resolve(picks, size, wrap)
+            table_row += picks * step
+            if ACTION != TAKE:
+                mask &= valid
+
+        there = cells(table, table_row, column, table0, TABLE, ROWS)
+        here = cells(values, values_row, column, values0, VALUES, ROWS)
+        if ACTION == TAKE:
+            tl.store(here, tl.load(there, mask).to(values.dtype.element_ty), mask)
+        elif ACTION == PUT:
+            tl.store(there, tl.load(here, live | REPEAT), mask)
+        elif ACTION == FILL:
+            tl.store(there, number(low, high, table.dtype.element_ty), mask)
+        elif ACTION == ADD:
+            term = tl.load(here, live).to(table.dtype.element_ty)
+            term *= number(low, high, table.dtype.element_ty)
+            tl.atomic_add(there, term, live & mask, sem="relaxed")
+        elif ACTION == LOCATE:
+            tl.store(here, table_row + column * table0, live | REPEAT)
+        else:
+            tl.store(here, tl.load(here, live) + table_row + column * table0, live)
+        if INDICES != NONE:
+            tl.device_assert(valid, "index out of bounds")
+
+
+def arranged(dims: list[Dim]) -> list[Dim]:
+    """The dims merged, with first the one that lanes should run along."""
+
+    def nearness(dim: Dim) -> tuple[bool, int]:
+        size, (table, values, *indices) = dim
+        is_row = table == 1 and size >= MIN_ROW and not any(indices)
+        return not is_row, values or max(indices, default=0) or table
+
+    return merge_dims(sorted(dims, key=nearness)) or [(1, (0, 0, 0))]
+
+
+def moves_rows(dims: list[Dim], fills: bool = False) -> bool:
+    """Whether one index serves a run of memory in both tensors. `dims` are `arranged`."""
+    width, (table, values, *indices) = dims[0]
+    return width >= MIN_ROW and table == 1 and (values == 1 or fills) and not any(indices)
+
+
+def move(
+    draft: Draft,
+    action: tl.constexpr,
+    access: Access,
+    scalar: tuple[int, int] = (0, 0),
+    tile_bytes: int = 0,
+) -> None:
+    """Launch `move_tiles`, with the config's tile unless `tile_bytes` gives another."""
+    if len(access.picks) > 1:
+        access = _with_one_index(draft, access)
+    table, values, picks, dims, wraps = access
+    index, size, step = picks[0] if picks else (values, 0, 0)
+    dims = [(n, (*strides, 0)[:3]) for n, strides in arranged(dims)]
+    if len(dims) > MAX_DIMS:
+        raise Decline(f"more than {MAX_DIMS} dims are left after merging")
+    (width, inner), *outer = dims
+    padded = [*outer, *[(1, (0, 0, 0))] * (MAX_DIMS - len(dims))]
+    sizes, strides = zip(*padded)
+    table_rows, values_rows, _ = zip(*strides)
+
+    fills, has_each = action is FILL, bool(picks and inner[2])
+    vec = 1 if has_each or draft.has_few_cores else vector_length(table, values)
+    table_layout = layout_of(table, inner[0], width, vec, step, *table_rows)
+    values_layout = table_layout if fills else layout_of(values, inner[1], width, vec, *values_rows)
+    itemsize = max(table.spec.dtype.itemsize, values.spec.dtype.itemsize)
+    config, by_rows = draft.config, moves_rows(dims, fills)
+    lanes = (tile_bytes or config["TILE_BYTES"]) // itemsize
+    if draft.has_few_cores and by_rows:
+        rows, columns, buffer_bytes = 1, lanes, 4 * lanes * itemsize
+    else:
+        lanes = min(lanes, SCATTERED_LANES) if draft.has_few_cores else lanes
+        longest = lanes if tile_bytes else config["ROW_BYTES"] // itemsize
+        rows, columns = draft.tile(width, lanes, longest)
+        buffer_bytes = lanes * SCATTERED_LANE_BYTES
+    count, pieces = prod(sizes), cdiv(width, columns)
+    tasks = cdiv(count, rows) * pieces
+    scalars = (
+        *(tasks, pieces, count, width, size, step, size * wraps, *scalar),
+        *(*magic(sizes[0]), *magic(sizes[1]), table.start, values.start, index.start),
+        *chain(inner, *strides),
+    )
+    constants = {
+        "ACTION": action.value,
+        "INDICES": (EACH if has_each else ONE if picks else NONE).value,
+        "DEEP": len(outer) > 1,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "VEC": vec if ALIGNED.value in (table_layout, values_layout) else 1,
+        "TABLE": table_layout,
+        "VALUES": values_layout,
+        "REPEAT": draft.has_few_cores and not by_rows and action is not RELOCATE,
+        "num_warps": 4 if tile_bytes else config["num_warps"],
+    }
+    draft.launch(move_tiles, tasks, (table, values, index), scalars, constants, buffer_bytes)
+
+
+def copy(draft: Draft, source: Operand, to: Operand, dims: list[Dim] | None = None) -> None:
+    """Copy and cast. `dims` has strides in `source` and `to`, and by default covers both."""
+    if source.spec.dtype == to.spec.dtype:
+        source, to = as_words(source), as_words(to)
+    dims = dims or dims_of(to.spec.shape, source.spec.strides, to.spec.strides)
+    move(draft, TAKE, Access(source, to, (), dims), tile_bytes=32 * draft.config["BLOCK"])
+
+
+def clear(draft: Draft, table: Operand) -> None:
+    table = as_words(table)
+    dims = dims_of(table.spec.shape, table.spec.strides, table.spec.strides)
+    move(draft, FILL, Access(table, table, (), dims), tile_bytes=32 * draft.config["BLOCK"])
+
+
+def locate(draft: Draft, picks: list[Pick], dims: list[Dim], wraps: bool = False) -> Operand:
+    """A new vector of each position's offset. `dims` has strides of offsets, then of each index."""
+    sizes = [size for size, _ in dims]
+    dense = dense_strides(sizes, range(len(sizes)))
+    offsets = draft.scratch(prod(sizes))
+    tile_bytes = 4 * draft.config["BLOCK"] * draft.offset_type.itemsize
+    for n in range(len(picks) or 1):
+        walk = [
+            (size, (0 if n else strides[0], stride, *strides[1 + n : 2 + n]))
+            for (size, strides), stride in zip(dims, dense)
+        ]
+        access = Access(offsets, offsets, picks[n : n + 1], walk, wraps)
+        move(draft, RELOCATE if n else LOCATE, access, tile_bytes=tile_bytes)
+    return offsets
+
+
+def _with_one_index(draft: Draft, access: Access) -> Access:
+    """The same access, through the sum of the offsets that its indices pick."""
+    table, values, picks, dims, wraps = access
+    varying = [(size if any(strides[2:]) else 1, (0, *strides[2:])) for size, strides in dims]
+    pitch = gcd(*[pick.step for pick in picks]) or 1  # which tells how rows are aligned
+    picks = [Pick(index, size, step // pitch) for index, size, step in picks]
+    offsets = locate(draft, picks, varying, wraps)
+    dense = dense_strides([size for size, _ in varying], range(len(dims)))
+    dims = [
+        (size, (*strides[:2], stride if any(strides[2:]) else 0))
+        for (size, strides), stride in zip(dims, dense)
+    ]
+    return Access(table, values, [Pick(offsets, table.spec.span, pitch)], dims)

@@ -1,0 +1,184 @@
+"""Add values to a table in a fixed order: sort by where they go, then sum each run."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+from typing import NamedTuple
+
+import torch
+
+from opreg.core.geometry import Dim, cdiv, merge_dims
+from opreg.operators.indexing.access import Access, Operand, Pick
+from opreg.operators.indexing.draft import (
+    SCATTERED_LANE_BYTES,
+    SCATTERED_LANES,
+    Draft,
+    halves,
+    layout_of,
+    vector_length,
+)
+from opreg.operators.indexing.moves import TAKE, clear, copy, locate, move
+from opreg.operators.indexing.ranking import rank
+from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, ZERO, prepare_runs, sum_runs
+from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
+
+MIN_WINDOW_BITS = 5
+LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
+PREP = (8, 4, 2048)
+
+
+class Rows(NamedTuple):
+    """An access as `count` rows of values, each of which goes to a row of the table."""
+
+    access: Access
+    width: int
+    table_column: int  # strides within a row
+    values_column: int
+    dims: list[Dim]  # those that lead from row to row
+    count: int
+    pitch: int  # a row of the table starts at its *key* times this
+    size: int  # keys are below it
+
+
+def as_rows(access: Access) -> Rows:
+    """Rows run along the dim, of those that no index varies in, that is densest in the table."""
+    dims = merge_dims(access.dims)
+    whole = [dim for dim in dims if dim[1][0] and not any(dim[1][2:])]
+    along = min(whole, key=lambda dim: dim[1][0], default=(1, (1, 1)))
+    dims = [dim for dim in dims if dim is not along] or [(1, (0,) * (2 + len(access.picks)))]
+    reaches = [(size, strides[0]) for size, strides in dims]
+    reaches += [(pick.size, pick.step) for pick in access.picks]
+    pitch = gcd(*[stride for size, stride in reaches if size > 1]) or 1
+    size = sum([(size - 1) * stride for size, stride in reaches]) // pitch + 1
+    count = prod([size for size, _ in dims])
+    return Rows(access, along[0], along[1][0], along[1][1], dims, count, pitch, size)
+
+
+def visits_table(rows: Rows, input: Operand | None) -> bool:
+    """Whether to walk the table's rows, and not the values'. It then needs no copy of `input`."""
+    table = rows.access.table
+    if rows.size <= rows.count and input is table:
+        return True
+    if input is table or (input is not None and input.spec.strides != table.spec.strides):
+        return False
+    reached = [size for size, strides in rows.dims if strides[0]]
+    is_whole = rows.size == prod(reached) * prod([pick.size for pick in rows.access.picks])
+    is_worthwhile = rows.size <= rows.count or (
+        rows.width * table.spec.dtype.itemsize >= LONG_ROW_BYTES
+    )
+    return is_whole and is_worthwhile and rows.size * rows.width == table.spec.numel
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    if dtype.itemsize == 8:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def add_in_order(
+    draft: Draft, rows: Rows, input: Operand | None, by_key: bool, alpha: float, skip: int | None
+) -> None:
+    """The table becomes `input`, which may be itself or `None` for zeros, plus the values."""
+    table, values = rows.access.table, rows.access.values
+    if not by_key and input is not table:
+        clear(draft, table) if input is None else copy(draft, input, table)
+        input = table
+    keys, order = _sort(draft, rows, skip)
+    order, values_row = _in_values(draft, rows, order)
+
+    config, count, width = draft.config, rows.count, rows.width
+    # An owner adds up to two windows of rows, and a sum for each window: keep both short.
+    shift = min(max(MIN_WINDOW_BITS, count.bit_length() // 2 - 2), count.bit_length() - 1)
+    windows, owners = count >> shift, rows.size if by_key else count
+    bounds = draft.scratch(owners + by_key)
+    sums = draft.scratch(windows * width, sum_type(table.spec.dtype))
+
+    vec = 1 if draft.has_few_cores else vector_length(table)
+    values_layout = layout_of(values, rows.values_column, width, vec, values_row)
+    table_layout = min(
+        layout_of(each, rows.table_column, width, vec, rows.pitch) for each in (table, input or table)
+    )
+    vec = vec if ALIGNED.value in (table_layout, values_layout) else 1
+    itemsize = table.spec.dtype.itemsize
+    lanes = config["TILE_BYTES"] // itemsize
+    if not draft.has_few_cores:
+        height, columns = draft.tile(width, lanes, config["ROW_BYTES"] // itemsize)
+        buffer_bytes = 0
+    elif STRIDED.value in (table_layout, values_layout):
+        height, columns = 1, min(lanes, SCATTERED_LANES)
+        buffer_bytes = columns * SCATTERED_LANE_BYTES
+    else:
+        height, columns = 1, lanes
+        buffer_bytes = 6 * columns * sums.spec.dtype.itemsize
+    tile = {
+        "BY_KEY": by_key,
+        "ROWS": height,
+        "COLUMNS": columns,
+        "VEC": vec,
+        "UNROLL": config["UNROLL"],
+        "VALUES": values_layout,
+        "SUMS": (ALIGNED if vec > 1 else ADJACENT).value,
+        "num_warps": config["num_warps"],
+    }
+    pieces, searches = cdiv(width, columns), cdiv(owners + by_key, config["BLOCK"])
+    prep = dict(tile)
+    ph, pc = height, columns
+    if not draft.has_few_cores:
+        ph, pc = draft.tile(width, min(lanes, PREP[2] // itemsize), 2**20)
+        prep |= {"UNROLL": PREP[0], "num_warps": PREP[1], "ROWS": ph, "COLUMNS": pc}
+    tasks = searches + cdiv(windows, ph) * cdiv(width, pc)
+    draft.launch(
+        prepare_runs,
+        tasks,
+        (values, keys, order, bounds, sums),
+        (
+            *(tasks, searches, cdiv(width, pc), count, count.bit_length(), rows.size, 1 << shift),
+            *(width, values_row, rows.values_column),
+        ),
+        {"BLOCK": config["BLOCK"], **prep},
+        buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
+    )
+    tasks = cdiv(owners, height) * pieces
+    onto = ZERO if input is None else ITSELF if input is table else INPUT
+    draft.launch(
+        sum_runs,
+        tasks,
+        (table, input or table, values, keys, order, bounds, sums),
+        (
+            *(tasks, pieces, owners, shift, width, rows.pitch, rows.table_column),
+            *(values_row, rows.values_column, *halves(alpha, sums.spec.dtype)),
+        ),
+        {"ONTO": onto.value, "TABLE": table_layout, **tile},
+        buffer_bytes,
+    )
+
+
+def _sort(draft: Draft, rows: Rows, skip: int | None) -> tuple[Operand, Operand]:
+    """The rows' keys in order, and the number of the row that has each."""
+    access, count, pitch = rows.access, rows.count, rows.pitch
+    dims = merge_dims([(n, (strides[0] // pitch, *strides[2:])) for n, strides in rows.dims])
+    pick, *others = access.picks
+    if not others and not any(strides[0] for _, strides in dims):  # the indices are the keys
+        if len(dims) <= 1:
+            return rank(draft, pick, count, dims[0][1][1] if dims else 0, access.wraps, skip)
+        index, stride = draft.scratch(count, pick.index.spec.dtype), 1
+        for n, (size, strides) in enumerate(dims):
+            dims[n], stride = (size, (strides[1], stride)), stride * size
+        copy(draft, pick.index, index, dims)
+        return rank(draft, Pick(index, pick.size, 1), count, 1, access.wraps, skip)
+    picks = [Pick(index, size, step // pitch) for index, size, step in access.picks]
+    keys = locate(draft, picks, dims, access.wraps)
+    return rank(draft, Pick(keys, rows.size, 1), count, 1, False, None)
+
+
+def _in_values(draft: Draft, rows: Rows, order: Operand) -> tuple[Operand, int]:
+    """Numbers and a stride, whose products are the offsets of the values' rows in `order`."""
+    dims = merge_dims([(size, strides[1:2]) for size, strides in rows.dims])
+    if len(dims) <= 1:
+        return order, dims[0][1][0] if dims else 0
+    pitch = gcd(*[stride for _, (stride,) in dims])
+    offsets = locate(draft, [], [(size, (stride // pitch,)) for size, (stride,) in dims])
+    ordered, count = draft.scratch(rows.count), rows.count
+    access = Access(offsets, ordered, [Pick(order, count, 1)], [(count, (0, 1, 1))])
+    move(draft, TAKE, access, tile_bytes=4 * draft.config["BLOCK"])
+    return ordered, pitch

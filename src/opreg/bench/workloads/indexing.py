@@ -117,9 +117,7 @@ def update(
     return Case(op, name, getattr(Tensor, method), build, bytes_read, goal, inplace=inplace)
 
 
-def by_element(
-    method: str, shape: Shape, dim: int, count: int, dtype: torch.dtype = BF16
-) -> Case:
+def by_element(method: str, shape: Shape, dim: int, count: int, dtype: torch.dtype = BF16) -> Case:
     """A scatter with an index for each element. Those of a plain one are distinct."""
     op, inplace = method.rstrip("_"), method.endswith("_")
     adds, picked = op == "scatter_add", _resized(shape, dim, count)

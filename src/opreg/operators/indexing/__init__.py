@@ -1,7 +1,7 @@
 """Ops that read, write or add to a table where index tensors say.
 
 `ops` reduces each to an `Access`, and `planner` chooses its class. `moves` then copies or adds
-atomically, and `sums` adds in a fixed order, after `ranking` has sorted the indices.
+atomically, `slabs` adds atomically through fp32, and `sums` adds in a fixed order.
 """
 
 from opreg.operators.indexing.ops import (

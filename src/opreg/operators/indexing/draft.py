@@ -10,10 +10,11 @@ import torch
 
 from opreg.core.geometry import VECTOR_BYTES, WORDS, next_power_of_two
 from opreg.core.op import Target
-from opreg.core.plan import INT32_LIMIT, Decline, Launch, Plan, TensorSpec, extra
+from opreg.core.plan import INT32_LIMIT, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
+from opreg.operators.sorting import Scratch
 
 # Where a core manages its own buffer, it holds offsets and masks for each lane of a tile that is
 # not one run of memory, and moves 32 bytes for each.
@@ -32,14 +33,12 @@ class Draft:
         self.wide = max(access.numel, *reach) >= INT32_LIMIT
         self.offset_type = torch.int64 if self.wide else torch.int32
         self.launches: list[Launch] = []
-        self.extras: list[TensorSpec] = []
+        self.extras = Scratch(target.device.device)
 
     def scratch(self, count: int, dtype: torch.dtype | None = None) -> Operand:
         """A new vector, of offsets unless `dtype` says otherwise."""
-        device = self.target.device.device
-        spec = TensorSpec((count,), (1,), dtype or self.offset_type, device, 0, True)
-        self.extras.append(spec)
-        return Operand(extra(len(self.extras) - 1), spec)
+        position = self.extras.vector(count, dtype or self.offset_type)
+        return Operand(position, self.extras[-1])
 
     def launch(
         self,

@@ -72,7 +72,8 @@ def add(
 ) -> Plan:
     """The table becomes `input`, or zeros, plus `alpha` times the values where the indices pick.
 
-    Floats are added in a fixed order if `in_order`. An index that equals `skip` adds nothing.
+    Floats are added in a fixed order if `in_order`. An index that equals `skip` adds nothing, and
+    nor then does one that is out of range, as in an embedding's backward on the CPU.
     """
     table, dtype = access.table, access.table.spec.dtype
     _check_values(access)

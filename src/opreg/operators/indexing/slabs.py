@@ -42,7 +42,10 @@ def add_through_slabs(draft: Draft, access: Access, input: Operand, alpha: float
     reach = [(size if strides[0] else 1, strides[0]) for size, strides in dims]
     reach.append((pick.size, pick.step))
     reached = prod([size for size, _ in reach])
-    if input is not table and (input.spec.strides, reached) != (table.spec.strides, table.spec.numel):
+    if input is not table and (input.spec.strides, reached) != (
+        table.spec.strides,
+        table.spec.numel,
+    ):
         copy(draft, input, table)
         input = table
 

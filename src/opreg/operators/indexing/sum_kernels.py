@@ -10,9 +10,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from opreg.core.compiler import asserting
 from opreg.core.division import widen
-from opreg.operators.indexing.ranking import count_below
 from opreg.operators.indexing.tiles import cells, columns_from, most, number, rows_from
+from opreg.operators.sorting import count_below
 
 # What a sum is added to.
 ITSELF = tl.constexpr(0)  # the table's row, so that rows without a run are left alone
@@ -43,11 +44,13 @@ def _add_rows(
 
 
 # fmt: off
+@asserting
 @triton.jit
 def prepare_runs(
     values: tl.tensor, keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
     tasks: tl.tensor, searches: tl.tensor, pieces: tl.tensor,
-    count: tl.tensor, steps: tl.tensor, size: tl.tensor, window: tl.tensor,
+    count: tl.tensor, depth: tl.tensor, window: tl.tensor,
+    size: tl.tensor, allowed: tl.tensor, skip: tl.tensor,
     width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
     BLOCK: tl.constexpr, BY_KEY: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, UNROLL: tl.constexpr,
@@ -58,25 +61,29 @@ def prepare_runs(
 
     `BY_KEY`, every possible key is an owner, and `bounds` gets where its run starts. Otherwise
     every position is, and `bounds` gets where the run that starts there ends.
+    An index that was out of range has the key `size`, which fails unless it is below `allowed`.
     """
+    count, depth = count.to(tl.int32), depth.to(tl.int32)
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
         if task < searches:
-            owner = widen(task, WIDE) * BLOCK + tl.arange(0, BLOCK)
+            owner = tl.cast(task, tl.int32) * BLOCK + tl.arange(0, BLOCK)
             if BY_KEY:
-                tl.store(bounds + owner, count_below(keys, 0, count, owner, steps), owner <= size)
+                tl.store(bounds + owner, count_below(keys, 0, count, owner, depth), owner <= size)
             else:
                 key = tl.load(keys + owner, owner < count, 0)
                 previous = tl.load(keys + tl.maximum(tl.minimum(owner, count) - 1, 0))
                 starts = ((owner == 0) | (key != previous)) & (key < size)
-                end = count_below(keys, 0, count, key + 1, steps)
+                end = count_below(keys, 0, count, key + 1, depth)
                 tl.store(bounds + owner, tl.where(starts, end, owner), owner < count)
+            tl.device_assert(tl.load(keys + count - 1) < allowed, "index out of bounds")
         else:
             band = (task - searches) // pieces
             slot = rows_from(band * ROWS, ROWS)
             exists = slot < count // window
             start = tl.where(exists, slot * window, 0)
             first, last = tl.load(keys + start), tl.load(keys + start + window - 1)
-            length = tl.where(exists & (first == last) & (first < size), window, 0)
+            is_wanted = (first < size) & (first != skip)
+            length = tl.where(exists & is_wanted & (first == last), window, 0)
             if most(length, ROWS) > 0:
                 column = columns_from((task - searches - band * pieces) * COLUMNS, ROWS, COLUMNS)
                 inside = column < width // VEC * VEC
@@ -95,7 +102,7 @@ def sum_runs(
     keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
     tasks: tl.tensor, pieces: tl.tensor, owners: tl.tensor, shift: tl.tensor, width: tl.tensor,
     table_row: tl.tensor, table_column: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
-    low: tl.tensor, high: tl.tensor,
+    skip: tl.tensor, low: tl.tensor, high: tl.tensor,
     ONTO: tl.constexpr, BY_KEY: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, UNROLL: tl.constexpr,
     TABLE: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr, WIDE: tl.constexpr,
@@ -113,7 +120,9 @@ def sum_runs(
             key, start, end = owner, tl.load(bounds + owner), tl.load(bounds + owner + 1)
         else:
             key, start, end = tl.load(keys + owner), owner, tl.load(bounds + owner)
-        length = tl.where(exists, end - start, 0)
+        length = tl.where(exists & (key != skip), end - start, 0)
+        if not BY_KEY:
+            key = tl.where(length > 0, key, 0)  # a bad one must not reach an address
         writes = length > 0 if ONTO == ITSELF else exists
         mask = inside if ROWS == 1 else inside & writes
         to = cells(table, key * table_row, column, table_column, TABLE, ROWS)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from opreg.core.geometry import Dim, cdiv, merge_dims
+from opreg.core.geometry import Dim, cdiv, dense_strides, is_dense, merge_dims
 from opreg.operators.indexing.access import Access, Operand, Pick
 from opreg.operators.indexing.draft import (
     SCATTERED_LANE_BYTES,
@@ -18,9 +18,9 @@ from opreg.operators.indexing.draft import (
     vector_length,
 )
 from opreg.operators.indexing.moves import TAKE, clear, copy, locate, move
-from opreg.operators.indexing.ranking import rank
 from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, ZERO, prepare_runs, sum_runs
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
+from opreg.operators.sorting import Keys, sort
 
 MIN_WINDOW_BITS = 5
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
@@ -83,20 +83,22 @@ def add_in_order(
     if not by_key and input is not table:
         clear(draft, table) if input is None else copy(draft, input, table)
         input = table
-    keys, order = _sort(draft, rows, skip)
+    keys, order = _sort(draft, rows)
     order, values_row = _in_values(draft, rows, order)
 
+    allowed, skip = (rows.size, -1) if skip is None else (rows.size + 1, skip)
     config, count, width = draft.config, rows.count, rows.width
     # An owner adds up to two windows of rows, and a sum for each window: keep both short.
     shift = min(max(MIN_WINDOW_BITS, count.bit_length() // 2 - 2), count.bit_length() - 1)
     windows, owners = count >> shift, rows.size if by_key else count
-    bounds = draft.scratch(owners + by_key)
+    bounds = draft.scratch(owners + by_key, torch.int32)
     sums = draft.scratch(windows * width, sum_type(table.spec.dtype))
 
     vec = 1 if draft.has_few_cores else vector_length(table)
     values_layout = layout_of(values, rows.values_column, width, vec, values_row)
     table_layout = min(
-        layout_of(each, rows.table_column, width, vec, rows.pitch) for each in (table, input or table)
+        layout_of(each, rows.table_column, width, vec, rows.pitch)
+        for each in (table, input or table)
     )
     vec = vec if ALIGNED.value in (table_layout, values_layout) else 1
     itemsize = table.spec.dtype.itemsize
@@ -132,7 +134,8 @@ def add_in_order(
         tasks,
         (values, keys, order, bounds, sums),
         (
-            *(tasks, searches, cdiv(width, pc), count, count.bit_length(), rows.size, 1 << shift),
+            *(tasks, searches, cdiv(width, pc), count, count.bit_length() - 1, 1 << shift),
+            *(rows.size, allowed, skip),
             *(width, values_row, rows.values_column),
         ),
         {"BLOCK": config["BLOCK"], **prep},
@@ -146,29 +149,29 @@ def add_in_order(
         (table, input or table, values, keys, order, bounds, sums),
         (
             *(tasks, pieces, owners, shift, width, rows.pitch, rows.table_column),
-            *(values_row, rows.values_column, *halves(alpha, sums.spec.dtype)),
+            *(values_row, rows.values_column, skip, *halves(alpha, sums.spec.dtype)),
         ),
         {"ONTO": onto.value, "TABLE": table_layout, **tile},
         buffer_bytes,
     )
 
 
-def _sort(draft: Draft, rows: Rows, skip: int | None) -> tuple[Operand, Operand]:
+def _sort(draft: Draft, rows: Rows) -> tuple[Operand, Operand]:
     """The rows' keys in order, and the number of the row that has each."""
-    access, count, pitch = rows.access, rows.count, rows.pitch
+    access, pitch = rows.access, rows.pitch
     dims = merge_dims([(n, (strides[0] // pitch, *strides[2:])) for n, strides in rows.dims])
-    pick, *others = access.picks
-    if not others and not any(strides[0] for _, strides in dims):  # the indices are the keys
-        if len(dims) <= 1:
-            return rank(draft, pick, count, dims[0][1][1] if dims else 0, access.wraps, skip)
-        index, stride = draft.scratch(count, pick.index.spec.dtype), 1
-        for n, (size, strides) in enumerate(dims):
-            dims[n], stride = (size, (strides[1], stride)), stride * size
-        copy(draft, pick.index, index, dims)
-        return rank(draft, Pick(index, pick.size, 1), count, 1, access.wraps, skip)
-    picks = [Pick(index, size, step // pitch) for index, size, step in access.picks]
-    keys = locate(draft, picks, dims, access.wraps)
-    return rank(draft, Pick(keys, rows.size, 1), count, 1, False, None)
+    sizes, index = [size for size, _ in dims], access.picks[0].index
+    if len(access.picks) > 1 or access.wraps or any(strides[0] for _, strides in dims):
+        picks = [Pick(index, size, step // pitch) for index, size, step in access.picks]
+        index = locate(draft, picks, dims, access.wraps)
+    elif not is_dense(sizes, strides := [each[1] for _, each in dims]):
+        source, index = index, draft.scratch(rows.count, index.spec.dtype)
+        dense = dense_strides(sizes, range(len(sizes)))
+        copy(draft, source, index, list(zip(sizes, zip(strides, dense))))
+    ids = Keys(index.position, index.spec.dtype, rows.count, rows.size)
+    launches, keys, order = sort(draft.target, ids, draft.extras)
+    draft.launches += launches
+    return Operand(keys, draft.extras[-1]), Operand(order, draft.extras[-1])
 
 
 def _in_values(draft: Draft, rows: Rows, order: Operand) -> tuple[Operand, int]:

@@ -20,12 +20,13 @@ from opreg.operators.row_tiles import (
     INDICES,
     SETTINGS,
     at,
+    down,
     need_dense,
     need_rows,
     tile,
     tiling,
 )
-from opreg.operators.sorting import INT32, Keys, Scratch, sort
+from opreg.operators.sorting import INT32, Keys, Scratch, count_below, sort
 
 FP32 = torch.float32
 NUMBERED = 1024  # keys in a task that counts or numbers runs
@@ -95,7 +96,7 @@ def _add_span(
             live = row < end
             if ORDERED:
                 row = tl.load(order + row, live, 0)
-            value = tl.load(at(source, row, stride, column, VEC, WIDE), live & inside, 0.0)
+            value = tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
             total += value.to(tl.float32)
     return total
 
@@ -104,30 +105,24 @@ def _add_span(
 def sum_continuations(
     source: tl.tensor, keys: tl.tensor, order: tl.tensor, sums: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
-    count: tl.tensor, dead: tl.tensor, stride: tl.tensor,
-    ORDERED: tl.constexpr, SHIFT: tl.constexpr, UNROLL: tl.constexpr,
+    items: tl.tensor, count: tl.tensor, dead: tl.tensor, stride: tl.tensor,
+    EVERY: tl.constexpr, SHIFT: tl.constexpr, UNROLL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
-    """Sum the start of each chunk that continues a run: of the rows, or else of their sums."""
+    """Sum the start of each chunk that continues a run. An item stands for `EVERY` sorted rows."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         chunk, column = tile(task, pieces, multiplier, code, ROWS, COLUMNS)
         inside = column < width.to(tl.int32) * VEC
         first = chunk << SHIFT
-        position = first + tl.arange(0, 1 << SHIFT)[None, :]
-        before = first - 1
-        if not ORDERED:
-            position, before = position << SHIFT, (first << SHIFT) - 1
+        before = first * EVERY - 1
         key = tl.load(keys + before, (before >= 0) & (before < count), -1)
-        continues = (tl.load(keys + position, position < count, -2) == key) & (key < dead)
-        if ROWS > 1:
-            end = first + tl.sum(continues.to(tl.int32), 1)[:, None]
-        else:
-            end = first + tl.sum(continues.to(tl.int32))
+        length = tl.where(key < dead, tl.minimum(items.to(tl.int32) - first, 1 << SHIFT), 0)
+        end = first + count_below(keys, first, length, key + 1, SHIFT, EVERY)
         total = _add_span(
             tl.zeros([ROWS, COLUMNS], tl.float32), source, order, first, end, stride, column,
-            inside, ORDERED, UNROLL, ROWS, VEC, WIDE,
+            inside, EVERY == 1, UNROLL, ROWS, VEC, WIDE,
         )
-        tl.store(at(sums, chunk, width, column, VEC, WIDE), total, (end > first) & inside)
+        tl.store(at(sums, chunk, width, column, VEC, WIDE), total, down(end > first) & inside)
 
 
 @triton.jit
@@ -145,7 +140,7 @@ def sum_runs(
         live = run < tl.load(runs)
         first, end = tl.load(firsts + run, live, 0), tl.load(firsts + run + 1, live, 0)
         row = tl.load(order + first, live, 0)
-        total = tl.load(at(source, row, stride, column, VEC, WIDE), live & inside, 0.0)
+        total = tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
         total = total.to(tl.float32) + 0.0  # from +0, like any sum
         longest = end - first
         if ROWS > 1:
@@ -167,7 +162,7 @@ def sum_runs(
                 column, inside, False, UNROLL, ROWS, VEC, WIDE,
             )
         result = at(out, run, width, column, VEC, WIDE)
-        tl.store(result, total.to(out.dtype.element_ty), (run < size) & inside)
+        tl.store(result, total.to(out.dtype.element_ty), down(run < size) & inside)
 # fmt: on
 
 
@@ -217,16 +212,16 @@ def plan(target: Target, rows: TensorSpec, ids: TensorSpec, bound: int, size: in
     constants = {"SHIFT": chunk.bit_length() - 1, "UNROLL": tiles.config["UNROLL"]}
     has_far_sums = count > 16 * chunk**2
     levels = [(0, rows.dtype)]
-    for chunks in (cdiv(count, chunk), cdiv(count, chunk**2))[: 1 + has_far_sums]:
+    for every in (1, chunk) if has_far_sums else (1,):
+        chunks = cdiv(count, every * chunk)
         sums = scratch.add(dense_like(rows._replace(dtype=FP32), (chunks, width)))
-        of_rows = len(levels) == 1
         launches.append(
             tiles.launch(
                 sum_continuations,
                 tiles.tasks(chunks),
                 [levels[-1], (done.keys, INT32), (done.order, INT32), (sums, FP32)],
-                (count, bound, tiles.stride(rows if of_rows else result)),
-                ORDERED=of_rows,
+                (cdiv(count, every), count, bound, tiles.stride(rows if every == 1 else result)),
+                EVERY=every,
                 **constants,
             )
         )

@@ -17,6 +17,7 @@ from opreg.operators.row_tiles import (
     SETTINGS,
     at,
     band_rows,
+    down,
     need_dense,
     need_rows,
     tile,
@@ -24,7 +25,6 @@ from opreg.operators.row_tiles import (
 )
 
 CLEARED_ROWS = tl.constexpr(32)  # that one task looks at
-CLEARED_COLUMNS = tl.constexpr(128)
 
 
 # fmt: off
@@ -35,16 +35,17 @@ def clear_unfilled(
     VEC: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     """Zero those of the task's rows that no slot points to."""
+    COLUMNS: tl.constexpr = 16 * VEC
     row = band_rows(task, CLEARED_ROWS)
     source = tl.load(sources + row, row < rows.to(tl.int32), -1)
     claimed = tl.load(slots + source, (source >= 0) & (source < slot_count.to(tl.int32)), -1)
     unfilled = (claimed != row) & (row < rows.to(tl.int32))
     if tl.max(unfilled.to(tl.int32)) > 0:
-        zeros = tl.zeros([CLEARED_ROWS, CLEARED_COLUMNS], out.dtype.element_ty)
-        for start in range(0, width.to(tl.int32) * VEC, CLEARED_COLUMNS):
-            column = start + tl.arange(0, CLEARED_COLUMNS)[None, :]
+        zeros = tl.zeros([CLEARED_ROWS, COLUMNS], out.dtype.element_ty)
+        for start in range(0, width.to(tl.int32) * VEC, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
             inside = column < width.to(tl.int32) * VEC
-            tl.store(at(out, row, width, column, VEC, WIDE), zeros, unfilled & inside)
+            tl.store(at(out, row, width, column, VEC, WIDE), zeros, down(unfilled) & inside)
 
 
 @triton.jit
@@ -60,11 +61,11 @@ def moe_permute_kernel(
         else:
             token, column = tile(task - clearing, pieces, multiplier, code, ROWS, COLUMNS)
             inside = column < width.to(tl.int32) * VEC
-            value = tl.load(at(x, token, stride, column, VEC, WIDE), (token < tokens) & inside)
+            value = tl.load(at(x, token, stride, column, VEC, WIDE), down(token < tokens) & inside)
             for k in range(topk):
                 row = tl.load(slots + (token * topk + k), token < tokens, -1)
                 live = (row >= 0) & (row < rows)
-                tl.store(at(out, row, width, column, VEC, WIDE), value, live & inside)
+                tl.store(at(out, row, width, column, VEC, WIDE), value, down(live) & inside)
 # fmt: on
 
 

@@ -16,6 +16,7 @@ from opreg.operators.row_tiles import (
     SETTINGS,
     at,
     band_rows,
+    down,
     need_dense,
     need_rows,
     tile,
@@ -43,14 +44,14 @@ def moe_unpermute_kernel(
                 slot = token * topk + (first + k)
                 row = tl.load(slots + slot, (token < tokens) & (first + k < topk), -1)
                 live = (row >= 0) & (row < rows)
-                value = tl.load(at(y, row, stride, column, VEC, WIDE), live & inside, 0.0)
+                value = tl.load(at(y, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
                 if WEIGHTED:
                     weight = tl.load(weights + slot, live, 0.0).to(tl.float32)
-                    total += value.to(tl.float32) * weight
+                    total += value.to(tl.float32) * down(weight)
                 else:
                     total += value.to(tl.float32)
         result = at(out, token, width, column, VEC, WIDE)
-        tl.store(result, total.to(out.dtype.element_ty), (token < tokens) & inside)
+        tl.store(result, total.to(out.dtype.element_ty), down(token < tokens) & inside)
 
 
 @triton.jit
@@ -76,14 +77,14 @@ def moe_unpermute_backward_kernel(
             products = tl.zeros([ROWS, COLUMNS], tl.float32)
             for start in range(0, width.to(tl.int32) * VEC, COLUMNS):
                 column = start + tl.arange(0, COLUMNS)[None, :]
-                mask = live & (column < width.to(tl.int32) * VEC)
+                mask = down(live) & (column < width.to(tl.int32) * VEC)
                 value = tl.load(at(y, row, y_stride, column, VEC, WIDE), mask, 0.0)
                 upstream = tl.load(at(grad, token, grad_stride, column, VEC, WIDE), mask, 0.0)
                 products += upstream.to(tl.float32) * value.to(tl.float32)
-                scaled = (upstream.to(tl.float32) * weight).to(grad_y.dtype.element_ty)
+                scaled = (upstream.to(tl.float32) * down(weight)).to(grad_y.dtype.element_ty)
                 tl.store(at(grad_y, row, width, column, VEC, WIDE), scaled, mask)
             if ROWS > 1:
-                dot = tl.sum(products, 1)[:, None]
+                dot = tl.sum(products, 1)
             else:
                 dot = tl.sum(products)
             tl.store(grad_weights + slot, dot.to(grad_weights.dtype.element_ty), slot < slot_count)

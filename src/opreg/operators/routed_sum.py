@@ -9,7 +9,7 @@ from opreg.core.division import widen
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Plan, TensorSpec
 from opreg.operators.moe_unpermute import MAX_UNROLLED
-from opreg.operators.row_tiles import FLOATS, INDICES, at, cut, need_dense, tile, vector_of
+from opreg.operators.row_tiles import FLOATS, INDICES, at, cut, down, need_dense, tile, vector_of
 
 ROUTED = "routed"
 
@@ -40,9 +40,9 @@ def routed_sum_kernel(
                 if MAPPED:
                     live = tl.load(expert_map + expert, live & (expert < experts), -1) >= 0
                 slot = at(x + k * (expert_stride * VEC), token, token_stride, x_column, VEC, WIDE)
-                total += tl.load(slot, live & inside, 0.0).to(tl.float32)
+                total += tl.load(slot, down(live) & inside, 0.0).to(tl.float32)
         result = at(out, token, row_stride, out_column, VEC, WIDE)
-        tl.store(result, total.to(out.dtype.element_ty), (token < tokens) & inside)
+        tl.store(result, total.to(out.dtype.element_ty), down(token < tokens) & inside)
 # fmt: on
 
 

@@ -51,8 +51,16 @@ def band_rows(band: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """A lone row is a scalar, which an NPU can turn into one transfer."""
     row = tl.cast(band, tl.int32) * ROWS
     if ROWS > 1:
-        row = row + tl.arange(0, ROWS)[:, None]
+        row = row + tl.arange(0, ROWS)
     return row
+
+
+@triton.jit
+def down(per_row: tl.tensor) -> tl.tensor:
+    """A value for each row, shaped to broadcast against a tile."""
+    if len(per_row.shape) > 0:
+        per_row = per_row[:, None]
+    return per_row
 
 
 @triton.jit
@@ -65,7 +73,7 @@ def at(
     WIDE: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to those columns of those rows. `stride` counts vectors of `VEC` elements."""
-    pointers = base + widen(row, WIDE) * (stride * VEC) + column
+    pointers = base + down(widen(row, WIDE) * (stride * VEC)) + column
     if VEC > 1:
         pointers = tl.multiple_of(pointers, [16, 16])
     return pointers

@@ -20,6 +20,7 @@ from opreg.core.tasks import task_launch
 
 MAX_KEYS = 2**26
 ONE_RUN = 2048
+SHORTEST_RUN = 256
 INT32 = torch.int32
 PAST_ANY_KEY = tl.constexpr(2**31 - 1)
 
@@ -77,7 +78,7 @@ def rank_runs(
             group, group_multiplier, group_code, CHECKED,
         )
         first = tl.cast(task * BLOCK, tl.int32) >> shift << shift
-        before = tl.zeros([OTHERS, BLOCK], tl.int32)
+        place = first + tl.zeros([BLOCK], tl.int32)
         for start in range(first, tl.minimum(first + (1 << shift), count), OTHERS):
             other = start + tl.arange(0, OTHERS)
             other_key = _keys_at(
@@ -85,20 +86,20 @@ def rank_runs(
                 group, group_multiplier, group_code, CHECKED,
             )
             wins_ties = (other[:, None] < mine[None, :]).to(tl.int32)
-            before += (other_key[:, None] - wins_ties < key[None, :]).to(tl.int32)
-        place = first + tl.sum(before, 0)
+            place += tl.sum((other_key[:, None] - wins_ties < key[None, :]).to(tl.int32), 0)
         _place(keys, order, places, key, mine, place, mine < count, dead, PLACES)
 
 
 @triton.jit
 def count_below(
-    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor
+    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor,
+    EVERY: tl.constexpr = 1,
 ) -> tl.tensor:
     """How many of the `length < 2 << shift` sorted keys from `first` are under `bound`."""
-    found = tl.zeros(bound.shape, tl.int32)
+    found = bound * 0
     for done in range(shift + 1):
         probe = found + (1 << shift - done)
-        key = tl.load(keys + (first + probe - 1), probe <= length, PAST_ANY_KEY)
+        key = tl.load(keys + (first + probe - 1) * EVERY, probe <= length, PAST_ANY_KEY)
         found = tl.where(key < bound, probe, found)
     return found
 
@@ -108,16 +109,17 @@ def merge_runs(
     run_keys: tl.tensor, run_order: tl.tensor,
     keys: tl.tensor, order: tl.tensor, places: tl.tensor,
     tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, dead: tl.tensor,
-    PLACES: tl.constexpr, BLOCK: tl.constexpr, WAYS: tl.constexpr,
+    PLACES: tl.constexpr, BLOCK_SHIFT: tl.constexpr, WAYS: tl.constexpr,
 ) -> None:
     """Merge every `WAYS` runs of `1 << shift` keys into one."""
+    BLOCK: tl.constexpr = 1 << BLOCK_SHIFT
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         run = tl.cast(task * BLOCK, tl.int32) >> shift
         mine = task * BLOCK + tl.arange(0, BLOCK)
         # Flat, so that neighbouring lanes search one run for neighbouring keys.
         lane = tl.arange(0, WAYS * BLOCK)
         searcher = task * BLOCK + (lane & BLOCK - 1)
-        other = (run & -WAYS) + (lane // BLOCK)
+        other = (run & -WAYS) + (lane >> BLOCK_SHIFT)
         bound = tl.load(run_keys + searcher, searcher < count, 0) + (other < run).to(tl.int32)
         length = tl.where(other == run, 0, tl.minimum(count - (other << shift), 1 << shift))
         before = count_below(run_keys, other << shift, length, bound, shift)
@@ -177,32 +179,30 @@ def sort(
     if count == 0:
         return Sorted((), *buffers[0])
 
-    # The fewer the cores, the larger the tasks. The interpreter has one.
-    limits = target.device.limits
-    block = 256 if limits.cores == 1 else 64 if limits.has_few_cores else 32
+    tiles = _tiles_for(target)
     inverse = buffers[0][1] if places is None else places
-    common = (cdiv(count, block), count)
+    tasks = cdiv(count, tiles.ranked)
     launches = [
         task_launch(
             target,
             rank_runs,
-            common[0],
+            tasks,
             (of.ids, *buffers[len(merges) % 2], inverse),
             (of.dtype, INT32, INT32, INT32),
-            (*common, shift, limit, of.buckets, *magic(of.width), *magic(of.group or 1)),
+            (tasks, count, shift, limit, of.buckets, *magic(of.width), *magic(of.group or 1)),
             {
                 "CHECKED": of.group > 0,
                 "PLACES": places is not None and not merges,
-                "BLOCK": block,
-                "OTHERS": 64 if limits.has_few_cores else 256,
-                "num_warps": 8,
+                "BLOCK": tiles.ranked,
+                "OTHERS": tiles.others,
+                "num_warps": tiles.rank_warps,
             },
             False,
         )
     ]
     for left, ways in zip(range(len(merges), 0, -1), merges):
-        lanes = block * ways if block > 32 else max(256, block * ways)
-        tasks = cdiv(count, lanes // ways)
+        block = min(SHORTEST_RUN, tiles.searches // ways)
+        tasks = cdiv(count, block)
         launches.append(
             task_launch(
                 target,
@@ -213,15 +213,30 @@ def sort(
                 (tasks, count, shift, of.buckets),
                 {
                     "PLACES": places is not None and left == 1,
-                    "BLOCK": lanes // ways,
+                    "BLOCK_SHIFT": block.bit_length() - 1,
                     "WAYS": ways,
-                    "num_warps": 8 if ways > 4 else 4,
+                    "num_warps": tiles.merge_warps,
                 },
                 False,
             )
         )
         shift += ways.bit_length() - 1
     return Sorted(tuple(launches), *buffers[0])
+
+
+class _Tiles(NamedTuple):
+    ranked: int  # keys in a task
+    others: int  # that they are compared with at a time
+    rank_warps: int
+    searches: int  # in a task of a merge
+    merge_warps: int
+
+
+def _tiles_for(target: Target) -> _Tiles:
+    limits = target.device.limits
+    if limits.cores == 1:  # the interpreter, to which any task costs the same
+        return _Tiles(SHORTEST_RUN, 512, 4, 2**13, 4)
+    return _Tiles(64, 64, 4, 2048, 4) if limits.has_few_cores else _Tiles(32, 256, 8, 512, 4)
 
 
 def _schedule(count: int) -> tuple[int, list[int]]:

@@ -13,6 +13,7 @@ from opreg.operators.row_tiles import (
     INDICES,
     SETTINGS,
     at,
+    down,
     need_dense,
     need_rows,
     tile,
@@ -33,8 +34,8 @@ def take_rows_kernel(
         inside = column < width.to(tl.int32) * VEC
         row = tl.load(index + request, request < count, -1)
         live = (row >= 0) & (row < rows)
-        value = tl.load(at(table, row, stride, column, VEC, WIDE), live & inside, 0)
-        tl.store(at(out, request, width, column, VEC, WIDE), value, (request < count) & inside)
+        value = tl.load(at(table, row, stride, column, VEC, WIDE), down(live) & inside, 0)
+        tl.store(at(out, request, width, column, VEC, WIDE), value, down(request < count) & inside)
 # fmt: on
 
 

@@ -9,12 +9,16 @@ from opreg.bench.case import THRICE_EAGER, Case, Workloads, random
 from opreg.direct.rows import merge_rows
 
 
-def _plain(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+def _plain(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor, Tensor]:
     unique, inverse = ids.unique(return_inverse=True)
     precise = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    sums = precise.new_zeros(size, rows.shape[1]).index_add_(0, inverse, precise)
-    padded = torch.nn.functional.pad(unique, (0, size - len(unique)), value=-1)
-    return sums.to(rows.dtype), padded, ids.new_full((1,), len(unique))
+    sums = precise.new_zeros(len(unique), rows.shape[1]).index_add_(0, inverse, precise)
+    return sums.to(rows.dtype), unique
+
+
+def _trimmed(result: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Ours has a fixed size, and pays for writing the zeros past its count."""
+    return result if len(result) == 2 else (result[0][: result[2]], result[1][: result[2]])
 
 
 def gradients(count: int, width: int, bound: int, zipf: bool) -> Case:
@@ -33,6 +37,7 @@ def gradients(count: int, width: int, bound: int, zipf: bool) -> Case:
         lambda rows, ids, *_: rows.nbytes + ids.nbytes,
         THRICE_EAGER,
         merge_rows,
+        compared=_trimmed,
     )
 
 

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     ours: Callable[..., Any] | None = None  # opreg's function, for an op that PyTorch lacks
     keywords: Mapping[str, Any] = {}  # for the planner alone; `function` has them built in
     inplace: bool = False
+    compared: Callable[[Any], Any] = lambda result: result  # the part that `function` returns too
 
     def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
         torch.manual_seed(0)
@@ -68,7 +69,7 @@ class Case(NamedTuple):
         """A function that says what is wrong with a result for these arguments, if anything."""
         native = self.function(*self.fresh(args))
         precisely = cache(lambda: self.function(*in_fp64(args)))
-        return lambda result: mismatch(result, native, exact, args[0], precisely)
+        return lambda result: mismatch(self.compared(result), native, exact, args[0], precisely)
 
 
 class Workloads(NamedTuple):

@@ -51,7 +51,7 @@ def _compiled(function: Function, _name: str) -> Function:
     # Sizes are dynamic only after they have changed, as for any user. Dynamo notes such changes
     # under the code's name, so each case has its own.
     call.__code__ = call.__code__.replace(co_name=f"case{next(_numbers)}")
-    return torch.compile(call, fullgraph=True)
+    return torch.compile(call)
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def _flag_gems(case: Case) -> Iterator[Function]:
 
     # All of its ops, as its users have them, but the one that the clock flushes the cache with.
     with flag_gems.use_gems(exclude=["zero_"]):
-        yield moe_sum if case.op == "moe_sum" else case.function
+        yield moe_sum if case.op == "moe_sum" and not case.ours else case.function
 
 
 PEERS: dict[str, Callable[[Case], AbstractContextManager[Function]]] = {

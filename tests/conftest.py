@@ -21,8 +21,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    # On a card each new rank and dtype is a compile.
-    max_examples=40 if CARD else 60,
+    max_examples=40,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

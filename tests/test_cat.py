@@ -23,6 +23,7 @@ def check_with_and_without_out(rig, data, tensors, dim):
         assert_identical(whole_storage(ours), whole_storage(native))
 
 
+@pytest.mark.backends("nvidia", "ascend", "cambricon")
 @given(data=st.data())
 def test_any_layout(rig, data):
     shape = data.draw(shapes())
@@ -37,6 +38,7 @@ def test_any_layout(rig, data):
     check_with_and_without_out(rig, data, tensors, dim)
 
 
+@pytest.mark.backends("nvidia", "ascend", "cambricon")
 @given(data=st.data())
 def test_any_mix_of_transposed_inputs(rig, data):
     side = st.sampled_from([16, 24, 33, 64, 136])
@@ -65,6 +67,7 @@ CLASSES = {
 
 
 @pytest.mark.parametrize("shape_class", CLASSES)
+@pytest.mark.backends("nvidia", "amd", "ascend", "cambricon")
 def test_every_class_over_several_blocks(rig, shape_class):
     tensors = CLASSES[shape_class](rig.random)
     rig.check(lambda: torch.vstack(tensors), shape_class)

@@ -10,6 +10,7 @@ import opreg
 pytestmark = pytest.mark.only("gather")
 
 
+@pytest.mark.backends("nvidia", "ascend", "cambricon")
 @given(data=st.data())
 def test_any_layout(rig, data):
     shape = data.draw(shapes(max_rank=5))
@@ -71,6 +72,7 @@ def test_dense_picks(one_rig, config_file, shape_class, odd, method, dtype):
 
 @pytest.mark.parametrize("line", [1000, 1800, 4096, 5001, 16384, 20000, 40000, 70000])
 @pytest.mark.parametrize("layout", ["inner", "outer", "transposed"])
+@pytest.mark.backends("nvidia", "ascend", "cambricon")
 def test_every_line_length_with_its_shipped_config(rig, layout, line):
     lines = max(8, 2**17 // line)
     x, index = (

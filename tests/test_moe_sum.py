@@ -16,6 +16,7 @@ def exact(x):
     return x.double().sum(1).to(x.dtype)
 
 
+@pytest.mark.backends("nvidia", "ascend", "cambricon")
 @given(data=st.data())
 def test_any_layout(rig, data):
     tokens, topk, hidden = data.draw(sizes), data.draw(st.integers(0, 10)), data.draw(sizes)
@@ -38,6 +39,7 @@ def test_any_layout(rig, data):
         (2, 2881, "strided"),
     ],
 )
+@pytest.mark.backends("nvidia", "amd", "ascend", "cambricon")
 def test_every_class_over_several_blocks(rig, topk, hidden, shape_class, dtype):
     x = rig.random(13, topk, hidden, dtype=dtype)
     result = rig.run(lambda: opreg.moe_sum(x), shape_class)

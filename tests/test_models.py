@@ -1,0 +1,74 @@
+"""Unmodified `transformers` models give the same results with every op patched."""
+
+from functools import partial
+
+import pytest
+import torch
+from rig import CARD
+
+import opreg
+from opreg.bench import models
+from opreg.bench.model_run import Comparison, Side, difference, verdict
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_experts": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 1000,
+}
+# What no transformer does without.
+ALWAYS_RUN = {"mul", "add", "mean", "cat", "silu"}
+
+
+def patched(rig, call):
+    with rig.use(), opreg.record() as log:
+        result = call()
+    assert {row.op for row in log.rows if row.config} >= ALWAYS_RUN
+    return result
+
+
+@pytest.mark.parametrize("job", models.JOBS, ids=lambda job: job.run.__name__)
+@pytest.mark.parametrize("name", models.ARCHITECTURES)
+def test_the_benchmarked_jobs_with_random_weights(one_rig, name, job):
+    architecture = models.ARCHITECTURES[name]
+    # A card gets the true widths.
+    changes = {"num_hidden_layers": 1} if CARD else SMALL
+    small = architecture._replace(config=architecture.config | changes)
+    model = models.build(small, one_rig.device, torch.float32)
+    call = partial(job.run, model, models.prompt(model, 2, 9))
+    if job.run is models.generation:
+        call = partial(call, count=8 if CARD else 2)
+    assert difference(patched(one_rig, call), call()) < 1e-4
+
+
+@pytest.mark.skipif(CARD is not None, reason="a card runs random weights, which need no download")
+def test_a_pretrained_model_gives_the_same_greedy_tokens(one_rig):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = tokenizer("The capital of France is", return_tensors="pt").input_ids
+    call = partial(models.generation, model, tokens, count=3)
+    expected = call()
+    assert "Paris" in tokenizer.decode(expected[0])
+    assert torch.equal(patched(one_rig, call), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "seconds", "expected"),
+    [
+        ({}, 19, "met"),
+        ({}, 21, "MISSED compile time"),
+        ({"speedup": 1.11, "ours": Side(1, 101)}, 1, "MISSED 1.12 × eager, peak memory"),
+        ({"difference": float("nan")}, 1, "MISSED agreement"),
+    ],
+)
+def test_verdicts(changes, seconds, expected):
+    comparison = Comparison(Side(1, 100), Side(1, 100), 1.12, 0.01)._replace(**changes)
+    assert verdict(comparison, 1.12, seconds) == expected

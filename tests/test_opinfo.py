@@ -1,0 +1,169 @@
+"""Every patched op against native, on PyTorch's own samples, reference inputs and error inputs.
+
+A card runs all of them, and so does `--whole`. Otherwise each op gets a seeded few.
+"""
+
+import random
+from itertools import islice
+
+import pytest
+import torch
+from opinfos import (
+    ONLY_ON_A_CARD,
+    OPS,
+    Call,
+    difference,
+    differentiated,
+    error_difference,
+    infos_of,
+    is_backward,
+    stem,
+)
+from rig import CARD, RIGS, STANDARD_DTYPES
+
+import opreg
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+DTYPES = [*STANDARD_DTYPES, torch.complex64]
+KERNEL_RUNS = 4  # a subset ends when it has had so many, or after TRIES calls
+TRIES = 40
+SIMULATED_ELEMENTS = 2**14
+
+
+def pytest_generate_tests(metafunc):
+    """A test for each rig, op and dtype, so that the compiles spread over xdist's workers."""
+    if "dtype" not in metafunc.fixturenames:
+        return
+    gradients, cases = metafunc.function is test_gradients, []
+    for rig in RIGS:
+        whole = rig is CARD or metafunc.config.getoption("whole")
+        for name in OPS:
+            if (rig.simulate and name in ONLY_ON_A_CARD) or (is_backward(name) and not gradients):
+                continue
+            dtypes = _dtypes(rig, name, gradients, whole)
+            cases += [pytest.param(rig, name, d, whole, id=f"{rig}-{name}-{d}") for d in dtypes]
+    metafunc.parametrize(("on", "name", "dtype", "whole"), cases)
+
+
+def _dtypes(rig, name, gradients, whole):
+    pick = random.Random(f"{rig} {name}").choice
+    if gradients and not is_backward(name):  # only autograd's plumbing is new
+        return [] if rig.has_own_kernels else [torch.float32]
+    if whole:
+        return [*FLOATS, torch.float64] if gradients else DTYPES
+    if rig.has_own_kernels:
+        return [pick(FLOATS)]
+    return FLOATS[:2] if gradients else [torch.float32, pick([d for d in DTYPES if d != FLOATS[0]])]
+
+
+def samples_of(info, rig, dtype, whole, **options):
+    torch.manual_seed(0)
+    if dtype not in info.supported_dtypes(rig.device):
+        return []
+    # Reference inputs begin with the samples, where an op has any.
+    samples = info.reference_inputs(rig.device, dtype, **options)
+    calls = [Call.of(info, sample) for sample in samples]
+    limit = SIMULATED_ELEMENTS * (64 if whole else 1) if rig.simulate else 2**62
+    return [call for call in calls if all(tensor.numel() <= limit for tensor in call.tensors)]
+
+
+def variants(info, call):
+    yield call
+    if info.inplace_variant:
+        yield call._replace(label=f"{call.label} in place", function=info.inplace_variant)
+    if info.supports_out and isinstance(result := call.copied().outcome(), torch.Tensor):
+        spaced = result.new_full((*result.shape, 2), 77)[..., 1]
+        for out in (torch.full_like(result, 77), spaced, result.new_empty(0)):
+            yield call._replace(kwargs=call.kwargs | {"out": out})
+
+
+def compare(rig, name, groups, whole, exact, include):
+    """Each group holds one sample's variants. Returns the rows that the op logged."""
+    elementwise = torch.Tag.pointwise in _overload(name).tags and include == [name]
+    wrong = []
+    with opreg.record() as log:
+        for call in (c for group in groups for c in group) if whole else _subset(name, groups, log):
+            if found := difference(call, rig.use(include=include), exact, elementwise):
+                wrong.append(f"{call}: {found}")
+    assert not wrong, "\n".join([f"{len(wrong)} calls differ:", *wrong[:6]])
+    return [row for row in log.rows if row.op == name]
+
+
+def _overload(name):
+    packet, _, overload = OPS[name].overloads[0].partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _subset(name, groups, log):
+    seeded = random.Random(name)
+    seeded.shuffle(groups)
+    for group in islice(groups, TRIES):
+        plain, *others = group
+        yield plain
+        yield from seeded.sample(others, min(1, len(others)))
+        if sum(row.count for row in log.rows if row.op == name and row.config) >= KERNEL_RUNS:
+            return
+
+
+def assert_ran(rows):
+    assert any(row.config for row in rows), f"no kernel ran: { {row.reason for row in rows} }"
+
+
+def usual(rig, name, dtype):
+    """An op that takes no floats gets integers in their place."""
+    takes_floats = any(
+        torch.float32 in info.supported_dtypes(rig.device) for info in infos_of(name)
+    )
+    return dtype if takes_floats or dtype not in FLOATS else torch.int32
+
+
+def test_samples_and_reference_inputs(on, name, dtype, whole):
+    must_run, dtype = dtype in FLOATS, usual(on, name, dtype)
+    groups = [
+        variants(info, call)
+        for info in infos_of(name)
+        for call in samples_of(info, on, dtype, whole)
+    ]
+    if not groups and dtype != torch.float32:
+        pytest.skip("PyTorch has no kernel for the dtype")
+    rows = compare(on, name, groups, whole, OPS[name].exact, [name])
+    if must_run:
+        assert_ran(rows)
+
+
+def test_gradients(on, name, dtype, whole):
+    groups = [
+        [differentiated(call)]
+        for info in infos_of(name)
+        if info.supports_autograd and not is_backward(info.name)
+        for call in samples_of(info, on, dtype, whole, requires_grad=True)
+    ]
+    if not groups and not is_backward(name):
+        pytest.skip("the op has no gradient")
+    stems = {stem(overload) for overload in OPS[name].overloads}
+    kin = [other for other, op in OPS.items() if stem(op.overloads[0]) in stems]
+    # Autograd's own formulas need no more than a few samples.
+    rows = compare(on, name, groups, whole and is_backward(name), False, kin)
+    if dtype in FLOATS and is_backward(name):
+        assert_ran(rows)
+
+
+@pytest.mark.parametrize("family", sorted({op.config_name for op in OPS.values()}))
+def test_error_inputs(rig, family):
+    names = [name for name, op in OPS.items() if op.config_name == family]
+    infos = {info.full_name: info for name in names for info in infos_of(name)}.values()
+
+    def make_calls():
+        # Some of them alias each other, so they are made twice and not copied.
+        listed = [info for info in infos if info.error_inputs_func]
+        cases = [(info, case) for info in listed for case in info.error_inputs(rig.device)]
+        return [Call.of(info, case.sample_input) for info, case in cases]
+
+    native, calls = [call.outcome() for call in make_calls()], make_calls()
+    if not calls:
+        pytest.skip("PyTorch lists none")
+    with rig.use(include=[family]):
+        ours = [call.outcome() for call in calls]
+    assert any(isinstance(outcome, Exception) for outcome in native)
+    wrong = [(str(call), error_difference(*pair)) for call, *pair in zip(calls, ours, native)]
+    assert [each for each in wrong if each[1]] == []

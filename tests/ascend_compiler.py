@@ -53,6 +53,13 @@ def to_hivm(module, kernel, signature, constexprs, options):
         return Path(folder, "ir", "module.hivm.opt.mlir").read_text()
 
 
+def resolved(entry):
+    if "import" not in entry:
+        return entry
+    module, name = entry["import"]
+    return getattr(import_module(module), name)
+
+
 def answer(job):
     try:
         return {"ir": to_hivm(*job)}
@@ -65,4 +72,4 @@ if __name__ == "__main__":
     package = Path(__file__).parents[1] / "src" / "opreg"
     sys.modules["torch"] = MagicMock()
     sys.modules["opreg"] = MagicMock(__path__=[str(package)], __spec__=None)
-    print("\n" + json.dumps([answer(job) for job in json.load(sys.stdin)]))
+    print("\n" + json.dumps([answer(job) for job in json.load(sys.stdin, object_hook=resolved)]))

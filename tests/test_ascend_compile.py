@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton.language as tl
+from sampled import FAMILIES, distinct, profile_of, sample_plans, unreached
 
 from opreg.core.compiler import signature_of
 from opreg.core.describe import specs_of
 from opreg.core.op import Entry, Target
-from opreg.runtime.detect import known_backends
-from opreg.runtime.profile import profile_for
 from opreg.settings.layers import entries_for
 
 PYTHON = os.environ.get("OPREG_ASCEND_PYTHON")
@@ -76,8 +76,11 @@ CALLS = {
 }
 
 
+OWN_KERNELS = {name for name, _ in CALLS}
+
+
 def profile():
-    return profile_for(known_backends()["ascend"], True, True, None)
+    return profile_of("ascend")
 
 
 def launches_of(name, shape_class, args, config, **keywords):
@@ -90,18 +93,29 @@ def launches_of(name, shape_class, args, config, **keywords):
     return device, plan
 
 
+def by_name(value):
+    """For a constexpr that JSON cannot carry: a dtype or a kernel's helper."""
+    if isinstance(value, tl.dtype):
+        return {"import": ("triton.language", repr(value).rpartition(".")[2])}
+    return {"import": (value.fn.__module__, value.__name__)}
+
+
 def compile_all(launches):
     jobs = [
         (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each)) for each in launches
     ]
     command = [PYTHON, Path(__file__).with_name("ascend_compiler.py")]
-    done = subprocess.run(command, input=json.dumps(jobs), capture_output=True, text=True)
+    done = subprocess.run(
+        command, input=json.dumps(jobs, default=by_name), capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_the_calls_reach_every_class():
-    assert set(CALLS) == {(op.name, c) for op in profile().ops.values() for c in op.classes}
+    assert set(CALLS) == {
+        (op.name, c) for op in map(profile().ops.get, OWN_KERNELS) for c in op.classes
+    }
 
 
 @pytest.mark.parametrize(("name", "shape_class"), CALLS)
@@ -125,6 +139,21 @@ def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
         # Either gives a scalar loop over a tile away.
         is_scalar = re.search(r"ExtractedLoadOrStore|memref\.store", answer["ir"]) is not None
         assert is_scalar == entry.measure_first, (launch.dtypes, launch.constants)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in OWN_KERNELS])
+def test_every_class_of_the_shared_kernels_compiles(family):
+    plans = sample_plans("ascend", family)
+    assert not unreached("ascend", family, plans)
+    found = distinct({plan.shape_class: plan for plan in plans.values()}.values())
+    limit = profile().device(torch.device("cpu")).limits.buffer_bytes
+    wrong = []
+    for (shape_class, launch), answer in zip(found, compile_all(launch for _, launch in found)):
+        assert launch.buffer_bytes <= limit
+        if "error" in answer or "mulsi_extended" in answer["ir"]:
+            problem = answer.get("error", "a signed high multiply")
+            wrong.append(f"{shape_class}: {launch.kernel.__name__} {launch.constants}\n{problem}")
+    assert not wrong, "\n".join(wrong)
 
 
 def test_an_overflow_of_the_buffer_fails():

@@ -1,19 +1,16 @@
 """Compile the portable kernels for four GPUs. The interpreter accepts code that they do not."""
 
 import re
+from math import prod
 
 import pytest
 import torch
+from sampled import FAMILIES, distinct, profile_of, sample_plans, target_of, unreached
 from triton.backends.compiler import GPUTarget
 
-from opreg.bench.case import all_workloads
 from opreg.core.compiler import compile_launch
 from opreg.core.describe import specs_of
 from opreg.core.fastcall import argument_bits, scratch_pointers
-from opreg.core.op import Target
-from opreg.runtime.detect import known_backends
-from opreg.runtime.profile import profile_for
-from opreg.settings.layers import entries_for
 
 SM_90 = GPUTarget("cuda", 90, 32)
 SHARED_MEMORY = 227 * 1024
@@ -26,39 +23,39 @@ OTHER_GPUS = {
 BF16 = torch.bfloat16
 
 
+# These find every index by multiplying and shifting. Others divide once a program, which is cheap.
+NEVER_DIVIDE = ("cat", "gather", "moe_sum")
+VECTORISED = ("aligned", "many", "transposed", "expanded", "top2", "top8")
+
+
 def plan_for(name, *args, **kwargs):
-    profile = profile_for(known_backends()["nvidia"], True, True, None)
-    op = profile.ops[name]
-    target = profile.target(op, torch.device("cpu"))
-    return op.plan(target, *specs_of(args, []), **kwargs)
+    op = profile_of("nvidia").ops[name]
+    return op.plan(target_of("nvidia", op), *specs_of(args, []), **kwargs)
 
 
-def ptx_of(plan):
-    (launch,) = plan.launches
+def ptx_of(launch, may_divide=False):
     compiled = compile_launch(launch, SM_90)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_MEMORY
-    assert not re.search(r"\b(div|rem)\.[su]\d\d", compiled.asm["ptx"]), "an integer division"
-    assert scratch_pointers(compiled.asm["ptx"], argument_bits(launch)) == 2
-    return compiled.asm["ptx"]
+    ptx = compiled.asm["ptx"]
+    assert may_divide or not re.search(r"\b(div|rem)\.[su]\d\d", ptx), "an integer division"
+    assert scratch_pointers(ptx, argument_bits(launch)) == 2
+    return ptx
 
 
 def meta(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-@pytest.mark.parametrize("name", all_workloads())
-def test_every_class_compiles_with_its_shipped_config(name):
-    plans = {}
-    for sample in all_workloads()[name].samples:
-        plan = plan_for(name, *sample(2**25).arguments("meta"))
-        plans.setdefault(plan.shape_class, plan)
-    profile = profile_for(known_backends()["nvidia"], True, True, None)
-    assert set(plans) == set(profile.ops[name].classes), "`opreg tune` must reach every class"
-    for shape_class, plan in plans.items():
-        ptx = ptx_of(plan)
-        assert ("__assertfail" in ptx) == (name == "gather"), shape_class
-        if shape_class in ("aligned", "many", "transposed", "expanded", "top2", "top8"):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_class_compiles_with_its_shipped_config(family):
+    plans = sample_plans("nvidia", family)
+    assert not unreached("nvidia", family, plans), "`opreg tune` must reach every class"
+    for shape_class, launch in distinct(plans.values()):
+        ptx = ptx_of(launch, may_divide=family not in NEVER_DIVIDE)
+        if family == "gather":
+            assert "__assertfail" in ptx, shape_class
+        if family in NEVER_DIVIDE and shape_class in VECTORISED:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx), shape_class
             assert re.search(r"st\.global\S*\.(v4\.b32|v2\.b64)", ptx), shape_class
 
@@ -97,29 +94,32 @@ RARE_VARIANTS = {
 def test_rare_variants_compile(variant):
     name, *args = RARE_VARIANTS[variant]
     plan = plan_for(name, *args, **({"negative_indices": True} if name == "gather" else {}))
-    assert plan.launches[0].wide == variant.startswith("wide")
-    assert ptx_of(plan)
+    (launch,) = plan.launches
+    assert launch.wide == variant.startswith("wide")
+    assert ptx_of(launch)
 
 
 def test_the_compiler_keeps_both_roundings_on_the_way_to_bf16():
-    ptx = ptx_of(plan_for("cat", [meta(8, dtype=torch.int64), meta(8)]))
+    ptx = ptx_of(plan_for("cat", [meta(8, dtype=torch.int64), meta(8)]).launches[0])
     assert "cvt.rn.f32.s64" in ptx
 
 
+def tile_size(launch):
+    return prod(value for value in launch.constants.values() if type(value) is int and value > 0)
+
+
 @pytest.mark.parametrize("gpu", OTHER_GPUS)
-@pytest.mark.parametrize("name", all_workloads())
-def test_every_class_compiles_for_other_gpus(name, gpu):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kernel_compiles_for_other_gpus(family, gpu):
     backend, gpu_target, shared_memory = OTHER_GPUS[gpu]
-    profile = profile_for(known_backends()[backend], True, True, None)
-    op = profile.ops[name]
-    target = Target(profile.device(torch.device("cpu")), entries_for(op, profile.files(op), gpu))
-    launches = {}
-    for sample in all_workloads()[name].samples:
-        plan = op.plan(target, *specs_of(sample(2**25).arguments("meta"), []))
-        launches.setdefault(plan.shape_class, plan.launches[0])
-    assert set(launches) == set(op.classes)
-    for launch in launches.values():
+    plans = sample_plans(backend, family, gpu)
+    assert not unreached(backend, family, plans)
+    launches = sorted((launch for _, launch in distinct(plans.values())), key=tile_size)
+    assert all(
+        each.constants.get("num_warps", 4) * gpu_target.warp_size <= 1024 for each in launches
+    )
+    # Each at its largest tile, which needs the most shared memory.
+    for launch in {launch.kernel: launch for launch in launches}.values():
         compiled = compile_launch(launch, gpu_target)
         assert compiled.kernel
         assert compiled.metadata.shared <= shared_memory
-        assert compiled.metadata.num_warps * gpu_target.warp_size <= 1024

@@ -75,11 +75,11 @@ def resolve(picks: tl.tensor, size: tl.tensor, wrap: tl.tensor) -> tl.tensor:
 @triton.jit
 def number(low: tl.tensor, high: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """The value that `draft.halves` took apart."""
-    if TYPE == tl.float32:
+    if tl.float32 == TYPE:
         return as_float(low)
-    elif TYPE == tl.float64:
+    elif tl.float64 == TYPE:
         return ((high.to(tl.int64) << 32) + low).to(tl.float64, bitcast=True)
-    elif TYPE == tl.int64:
+    elif tl.int64 == TYPE:
         return (high.to(tl.int64) << 32) + low
     else:
         return low.to(TYPE)

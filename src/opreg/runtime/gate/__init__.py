@@ -1,4 +1,4 @@
-"""The C++ kernel that stands in front of every patched overload. `gate.cpp` is its entry point."""
+"""The C++ kernel that stands in front of every patched overload. Read `gate.h` first."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def _build(library: Path) -> ModuleType:
     try:
         module = cpp_extension.load(
             NAME,
-            [str(SOURCES / "gate.cpp")],
+            [str(SOURCES / "module.cpp")],
             extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden"],
             build_directory=str(folder),
         )

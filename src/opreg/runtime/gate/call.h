@@ -4,9 +4,11 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <cstring>
+#include <utility>
 
 namespace opreg {
 
@@ -37,7 +39,9 @@ struct Signature {
     for (const auto& argument : schema.arguments()) {
       c10::TypePtr type = argument.real_type();
       if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-      std::string keyword = argument.is_out() ? "out" : argument.kwarg_only() ? argument.name() : "";
+      std::string keyword = argument.is_out()       ? "out"
+                            : argument.kwarg_only() ? argument.name()
+                                                    : "";
       parameters.push_back({keyword, type->kind(), takes_numbers && !argument.alias_info()});
       looks_up |= argument.name() == "index" || argument.name() == "indices";
     }
@@ -62,6 +66,38 @@ inline c10::IValue number_in(const at::Tensor& tensor) {
   }
 }
 
+// Bytes of a call's tensors, and of the largest result that they are likely to give.
+class Size {
+ public:
+  explicit Size(const Signature& signature) : awaits_table_(signature.looks_up) {}
+
+  void add(const at::Tensor& tensor) {
+    if (!tensor.defined() || is_number(tensor)) return;
+    inputs_ += double(tensor.numel()) * tensor.itemsize();
+    widest_ = std::max(widest_, tensor.itemsize());
+    if (std::exchange(awaits_table_, false)) {
+      per_index_ = tensor.numel();
+      return;
+    }
+    auto sizes = tensor.sizes();
+    if (sizes.size() > broadcast_.size()) broadcast_.resize(sizes.size(), 1);
+    for (size_t dim = 0; dim < sizes.size(); dim++)
+      broadcast_[dim] = std::max(broadcast_[dim], sizes[sizes.size() - 1 - dim]);
+  }
+
+  double bytes() const {
+    double result = per_index_ * widest_;
+    for (int64_t size : broadcast_) result *= size;
+    return inputs_ + result;
+  }
+
+ private:
+  bool awaits_table_;
+  double inputs_ = 0, per_index_ = 1;
+  size_t widest_ = 0;
+  c10::SmallVector<int64_t, 8> broadcast_;  // innermost dim first
+};
+
 class Call {
  public:
   Tensors tensors;                // in the order that launches count them
@@ -74,30 +110,18 @@ class Call {
     if (tensors.empty() && !refusal) refusal = "there are no tensors";
   }
 
-  // Bytes of the tensors, and of the largest result that they are likely to give.
   double bytes() const {
-    double total = 0, elements = signature_.looks_up ? tensors[0]->numel() : 1;
-    size_t widest = 0;
-    c10::SmallVector<int64_t, 8> broadcast;  // innermost dim first
-    for (size_t i = 0; i < tensors.size(); i++) {
-      size_t itemsize = tensors[i]->itemsize();
-      total += double(tensors[i]->numel()) * itemsize;
-      widest = std::max(widest, itemsize);
-      if (signature_.looks_up && i == 0) continue;
-      auto sizes = tensors[i]->sizes();
-      if (sizes.size() > broadcast.size()) broadcast.resize(sizes.size(), 1);
-      for (size_t dim = 0; dim < sizes.size(); dim++)
-        broadcast[dim] = std::max(broadcast[dim], sizes[sizes.size() - 1 - dim]);
-    }
-    for (int64_t size : broadcast) elements *= size;
-    return total + elements * widest;
+    Size size(signature_);
+    for (const at::Tensor* tensor : tensors) size.add(*tensor);
+    return size.bytes();
   }
 
   // Equal for two calls only if a planner would be told the same, global state included.
   Key key() {
     const auto& context = at::globalContext();
     Key key;
-    key.push_back(context.deterministicAlgorithms() | context.deterministicAlgorithmsWarnOnly() << 1 |
+    key.push_back(context.deterministicAlgorithms() |
+                  context.deterministicAlgorithmsWarnOnly() << 1 |
                   int64_t(c10::get_default_dtype_as_scalartype()) << 2);
     for (const auto& value : values_) describe(value, key);
     return key;
@@ -181,7 +205,8 @@ class Call {
       return is_number(tensor) ? convert(number_in(tensor), kind) : py::cast(tensor);
     }
     if (value.isInt()) {
-      if (kind == c10::TypeKind::ScalarTypeType) return borrow(torch::getTHPDtype(value.toScalarType()));
+      if (kind == c10::TypeKind::ScalarTypeType)
+        return borrow(torch::getTHPDtype(value.toScalarType()));
       if (kind == c10::TypeKind::LayoutType) return borrow(torch::getTHPLayout(value.toLayout()));
       if (kind == c10::TypeKind::MemoryFormatType) return py::cast(value.toMemoryFormat());
       return py::int_(value.toInt());

@@ -1,5 +1,5 @@
-// What `Runner.run` does in Python, for kernels that the CUDA driver launches: allocate, and launch.
-// The driver's functions arrive as addresses, so this builds without CUDA's headers.
+// What `Runner.run` does in Python, for kernels that the CUDA driver launches: allocate, and
+// launch. The driver's functions arrive as addresses, so this builds without CUDA's headers.
 
 #pragma once
 
@@ -27,8 +27,10 @@ class Replay {
  public:
   // Tensors are named by position: the call's own, and then the allocated ones.
   using Allocation = std::tuple<Integers, Integers, at::ScalarType>;  // sizes, strides, dtype
-  using Launch = std::tuple<std::string, unsigned, Integers, Integers>;  // a `Kernel`, programs, pointers, scalars
-  using Input = std::tuple<int64_t, int64_t, bool>;  // position, bytes spanned, may be the written tensor
+  using Launch = std::tuple<std::string, unsigned, Integers,
+                            Integers>;  // a `Kernel`, programs, pointers, scalars
+  using Input =
+      std::tuple<int64_t, int64_t, bool>;  // position, bytes spanned, may be the written tensor
 
   // `sample` is any tensor from the device's allocator. A position of -1 stands for no tensor:
   // an undefined result, a null pointer, or `written` in a call that writes to none of its own.
@@ -63,14 +65,16 @@ class Replay {
     c10::SmallVector<at::Tensor, 4> allocated;
     allocated.reserve(allocations_.size());
     for (const auto& [sizes, strides, dtype] : allocations_) {
-      allocated.emplace_back(at::detail::empty_strided_generic(sizes, strides, allocator_, keys_, dtype));
+      allocated.emplace_back(
+          at::detail::empty_strided_generic(sizes, strides, allocator_, keys_, dtype));
       tensors.push_back(&allocated.back());
       addresses.push_back(address_of(allocated.back()));
     }
     for (const Launch& each : launches_) launch(each, addresses);
 
     c10::SmallVector<at::Tensor, 4> results;
-    for (int64_t position : results_) results.push_back(position < 0 ? at::Tensor() : *tensors[position]);
+    for (int64_t position : results_)
+      results.push_back(position < 0 ? at::Tensor() : *tensors[position]);
     torch::jit::drop(stack, arguments);
     for (at::Tensor& result : results) stack.emplace_back(std::move(result));
     return true;

@@ -1,9 +1,9 @@
 // A boxed kernel in front of each patched overload. It enters Python only for a call that is large
 // enough for a kernel to win, and whose metadata it has no verdict on.
 
+#pragma once
+
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/ScalarOps.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <mutex>
@@ -22,18 +22,16 @@ template <>
 class c10::TypedOperatorHandle<opreg::TableReader> {
  public:
   static KernelFunction kernel_at(const OperatorHandle& op, DispatchKey key) {
-    if (!op.hasComputedKernelForDispatchKey(key)) return {};
     return op.operatorDef_->op.lookup(DispatchKeySet(key));
   }
 };
 
 namespace opreg {
-namespace {
 
 // Guards `gates`, each gate's `patch`, and all verdicts. Nothing that takes the GIL runs under it.
-std::mutex lock;
-std::atomic<bool> recording{false};
-thread_local bool is_inside = false;  // opreg's own calls to PyTorch go native
+inline std::mutex lock;
+inline std::atomic<bool> recording{false};
+inline thread_local bool is_inside = false;  // opreg's own calls to PyTorch go native
 
 // What one planner has decided on the calls of one overload. A null replay stands for native.
 class Verdicts {
@@ -50,7 +48,10 @@ class Verdicts {
 
   void add(const Key& key, Verdict verdict) {
     std::lock_guard guard(lock);
-    if (words_ > MAX_WORDS) known_.clear(), words_ = 0;
+    if (words_ > MAX_WORDS) {
+      known_.clear();
+      words_ = 0;
+    }
     if (known_.emplace(key, std::move(verdict)).second) words_ += key.capacity();
   }
 
@@ -88,10 +89,16 @@ class Inside {
 // One for each overload and dispatch key. Never freed, as other threads may be on their way in.
 class Gate {
  public:
-  Gate(const std::string& name, const std::string& overload, const std::string& key, bool takes_numbers)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str())),
-        key_(c10::parseDispatchKey(key)),
-        signature_(op_.schema(), key_, takes_numbers) {
+  struct Patch {
+    c10::KernelFunction native;
+    std::shared_ptr<Verdicts> verdicts;  // null once closed
+  };
+
+  // `entrance` leads to `enter`, and must be a plain function. The dispatcher changes its table
+  // without a lock, so another thread may pair one kernel's function with another's functor.
+  Gate(c10::OperatorHandle op, c10::DispatchKey key, bool takes_numbers,
+       const c10::KernelFunction& entrance)
+      : op_(op), key_(key), signature_(op.schema(), key, takes_numbers), entrance_(entrance) {
     std::lock_guard guard(lock);
     gates[op_].push_back(this);
   }
@@ -102,11 +109,8 @@ class Gate {
     point_at(registration_ ? patch_->native : Table::kernel_at(op_, key_), std::move(verdicts));
     handler_ = std::move(handler);
     if (registration_) return;
-    // A function and not a functor: the dispatcher changes its table without a lock, so a call in
-    // another thread may pair one kernel's function with another's functor.
     registration_.emplace(c10::Dispatcher::singleton().registerImpl(
-        op_.operator_name(), key_, c10::KernelFunction::makeFromBoxedFunction<&enter>(),
-        std::nullopt, nullptr, "registered by opreg"));
+        op_.operator_name(), key_, entrance_, std::nullopt, nullptr, "registered by opreg"));
   }
 
   void close() {
@@ -116,17 +120,31 @@ class Gate {
     handler_ = py::none();
   }
 
- private:
-  struct Patch {
-    c10::KernelFunction native;
-    std::shared_ptr<Verdicts> verdicts;  // null once closed
-  };
+  static std::pair<Gate*, std::shared_ptr<const Patch>> find(const c10::OperatorHandle& op,
+                                                             c10::DispatchKeySet keys) {
+    std::lock_guard guard(lock);
+    Gate* found = nullptr;
+    for (Gate* gate : gates.at(op))
+      if (gate->patch_ && (!found || gate->key_ == keys.highestPriorityTypeId())) found = gate;
+    return {found, found->patch_};
+  }
 
+  static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack* stack) {
+    auto [gate, patch] = find(op, keys);
+    if (!patch->verdicts || is_inside || !gate->serve(*patch, *stack))
+      patch->native.callBoxed(op, keys, stack);
+  }
+
+  const Signature& signature() const { return signature_; }
+
+ private:
   static inline auto& gates = *new std::unordered_map<c10::OperatorHandle, std::vector<Gate*>>;
 
   c10::OperatorHandle op_;
   c10::DispatchKey key_;
   Signature signature_;
+  c10::KernelFunction entrance_;
   std::shared_ptr<const Patch> patch_;
   py::object handler_;
   std::optional<c10::RegistrationHandleRAII> registration_;
@@ -137,29 +155,12 @@ class Gate {
     patch_.swap(patch);
   }
 
-  static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    Gate* gate = nullptr;
-    std::shared_ptr<const Patch> patch;
-    {
-      std::lock_guard guard(lock);
-      for (Gate* each : gates.at(op))
-        if (each->patch_ && (!gate || each->key_ == keys.highestPriorityTypeId())) gate = each;
-      patch = gate->patch_;
-    }
-    if (patch->verdicts && !is_inside && gate->serve(*patch, *stack)) return;
-    TORCH_CHECK_NOT_IMPLEMENTED(patch->native.isValid(), op.operator_name(), " has no kernel for ", gate->key_);
-    patch->native.callBoxed(op, keys, stack);
-  }
-
   // False leaves the stack as it was, for the native kernel.
   bool serve(const Patch& patch, torch::jit::Stack& stack) {
     Call call(signature_, stack);
-    bool is_recorded = recording.load(std::memory_order_relaxed);
-    double native_below = patch.verdicts->native_below.load(std::memory_order_relaxed);
-    if (!call.refusal && native_below > 0 && call.bytes() < native_below)
+    bool is_recorded = recording;
+    if (!call.refusal && call.bytes() < patch.verdicts->native_below)
       call.refusal = "native is expected to be faster at this size";
-    if (call.refusal && !is_recorded) return false;
-
     Key key = call.refusal ? Key() : call.key();
     if (call.refusal && !is_recorded) return false;
     auto verdict = is_recorded ? std::nullopt : patch.verdicts->find(key);
@@ -171,7 +172,7 @@ class Gate {
       if (answer.is_none()) return false;
       if (answer.ptr() == Py_False) verdict.emplace(nullptr);
       else if (py::isinstance<Replay>(answer)) verdict = answer.cast<std::shared_ptr<Replay>>();
-      else return give(answer, stack), true;
+      else return give(answer, stack);
       patch.verdicts->add(key, *verdict);
     }
     return *verdict && (*verdict)->run(call.tensors, signature_.parameters.size(), stack);
@@ -184,48 +185,16 @@ class Gate {
     return handler(py::tuple(args), kwargs, call.refusal);
   }
 
-  void give(const py::object& answer, torch::jit::Stack& stack) const {
-    py::tuple results = PyTuple_Check(answer.ptr()) ? py::tuple(answer) : py::tuple(py::make_tuple(answer));
+  bool give(const py::object& answer, torch::jit::Stack& stack) const {
+    py::tuple results =
+        PyTuple_Check(answer.ptr()) ? py::tuple(answer) : py::tuple(py::make_tuple(answer));
+    TORCH_CHECK(results.size() == op_.schema().returns().size(), "the plan gives ", results.size(),
+                " results for ", op_.schema());
     torch::jit::drop(stack, signature_.parameters.size());
     for (py::handle result : results)
       stack.emplace_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
+    return true;
   }
 };
 
-at::Tensor wrap(py::handle number) {
-  if (PyBool_Check(number.ptr())) return at::native::wrapped_scalar_tensor(number.cast<bool>());
-  if (PyLong_Check(number.ptr())) return at::native::wrapped_scalar_tensor(number.cast<int64_t>());
-  return at::native::wrapped_scalar_tensor(number.cast<double>());
-}
-
-// Overriding a kernel warns, and here that is the whole purpose.
-struct Silence : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
-}  // namespace
 }  // namespace opreg
-
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  using namespace opreg;
-  pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
-
-  py::class_<Replay, std::shared_ptr<Replay>>(module, "Replay", py::module_local())
-      .def(py::init<const at::Tensor&, uintptr_t, std::vector<Replay::Allocation>,
-                    std::vector<Replay::Launch>, Integers, int64_t, int64_t, std::vector<Replay::Input>>());
-  py::class_<Verdicts, std::shared_ptr<Verdicts>>(module, "Verdicts", py::module_local())
-      .def(py::init<>())
-      .def("hand_back_below", [](Verdicts& self, double bytes) { self.native_below = bytes; })
-      .def("__len__", &Verdicts::size);
-  py::class_<Gate, std::unique_ptr<Gate, py::nodelete>>(module, "Gate", py::module_local())
-      .def(py::init<const std::string&, const std::string&, const std::string&, bool>())
-      .def("open", [](Gate& self, py::object handler, std::shared_ptr<Verdicts> verdicts) {
-        Silence silence;
-        c10::WarningUtils::WarningHandlerGuard guard(&silence);
-        self.open(std::move(handler), std::move(verdicts));
-      })
-      .def("close", &Gate::close);
-  module.def("set_recording", [](bool value) { recording = value; });
-  module.def("wrap", &wrap);
-  module.def("exchange_inside", [](bool value) { return std::exchange(is_inside, value); });
-}

@@ -1,0 +1,56 @@
+// The gate's Python interface.
+
+#include <ATen/ScalarOps.h>
+#include <pthread.h>
+
+#include "gate.h"
+#include "shortcuts.h"
+
+namespace opreg {
+namespace {
+
+Gate* make_gate(const std::string& name, const std::string& overload, const std::string& key,
+                bool takes_numbers) {
+  auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  return new Gate(op, c10::parseDispatchKey(key), takes_numbers, entrance_of(op.operator_name()));
+}
+
+at::Tensor wrap(py::handle number) {
+  if (PyBool_Check(number.ptr())) return at::native::wrapped_scalar_tensor(number.cast<bool>());
+  if (PyLong_Check(number.ptr())) return at::native::wrapped_scalar_tensor(number.cast<int64_t>());
+  return at::native::wrapped_scalar_tensor(number.cast<double>());
+}
+
+// Overriding a kernel warns, and here that is the whole purpose.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+}  // namespace opreg
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace opreg;
+  pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
+
+  py::class_<Replay, std::shared_ptr<Replay>>(module, "Replay", py::module_local())
+      .def(py::init<const at::Tensor&, uintptr_t, std::vector<Replay::Allocation>,
+                    std::vector<Replay::Launch>, Integers, int64_t, int64_t,
+                    std::vector<Replay::Input>>());
+  py::class_<Verdicts, std::shared_ptr<Verdicts>>(module, "Verdicts", py::module_local())
+      .def(py::init<>())
+      .def("hand_back_below", [](Verdicts& self, double bytes) { self.native_below = bytes; })
+      .def("__len__", &Verdicts::size);
+  py::class_<Gate, std::unique_ptr<Gate, py::nodelete>>(module, "Gate", py::module_local())
+      .def(py::init(&make_gate))
+      .def("open",
+           [](Gate& self, py::object handler, std::shared_ptr<Verdicts> verdicts) {
+             Silence silence;
+             c10::WarningUtils::WarningHandlerGuard guard(&silence);
+             self.open(std::move(handler), std::move(verdicts));
+           })
+      .def("close", &Gate::close);
+  module.def("set_recording", [](bool value) { recording = value; });
+  module.def("wrap", &wrap);
+  module.def("exchange_inside", [](bool value) { return std::exchange(is_inside, value); });
+}

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import HealthCheck, settings
 
 import opreg
-from opreg.runtime import gate, scopes
+from opreg.runtime import gate, registry, scopes
 
 pytest.register_assert_rewrite("rig")
 
@@ -47,6 +47,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _isolate(request):
     torch.manual_seed(0)
+    registry.registered_ops = {}
     yield
     opreg.disable()
     assert scopes.active() is None

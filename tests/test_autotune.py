@@ -8,7 +8,7 @@ import torch
 import opreg
 from opreg.core.op import Entry
 from opreg.runtime import autotune, profile, scopes
-from opreg.runtime.trial import Trial, agrees
+from opreg.runtime.trial import Trial
 from opreg.settings.document import read_document
 
 
@@ -79,7 +79,7 @@ def test_only_a_large_call_rules_out_a_slow_class(timed, monkeypatch, tmp_path):
 
 
 def test_a_candidate_that_writes_nothing_is_not_chosen_or_saved(timed, monkeypatch, tmp_path):
-    monkeypatch.setattr(Trial, "runner", lambda trial, _: lambda: trial.scratch)
+    monkeypatch.setattr(Trial, "_bind", lambda trial, *_: lambda: trial.scratch)
     assert gather_row(out=torch.empty(4, 8), autotune=True).path == "native"
     assert (timed, list(tmp_path.rglob("*.yaml"))) == ([], [])
 
@@ -106,14 +106,3 @@ def test_writers_do_not_lose_each_others_results(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(keep, range(24)))
     assert len(read_document(tmp_path / "amd-mi300x.yaml")["ops"]["cat"]) == 24
-
-
-def test_agreement():
-    x = torch.tensor([1000.0, 1e-3, float("nan")])
-    assert agrees(x, x.clone(), exact=True)
-    assert not agrees(x + 1e-4, x, exact=True)
-    assert agrees(x + 1e-4, x, exact=False)
-    assert not agrees(x + 1e-2, x, exact=False)
-    assert not agrees(x.nan_to_num(), x, exact=False)
-    assert not agrees(torch.zeros(1), -torch.zeros(1), exact=True)
-    assert agrees(torch.tensor([1e-7]), torch.tensor([-1e-7]), exact=False, largest_term=1)

@@ -157,13 +157,10 @@ def test_sparse_tensors_are_left_to_pytorch(one_rig, inputs):
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this torch has no named dims")
-def test_named_dims_are_refused_and_never_dropped(one_rig, inputs):
+def test_named_dims_are_left_to_pytorch(one_rig, inputs):
     named = inputs[0].refine_names("row", "column")
-    with (
-        one_rig.use(),
-        pytest.raises(RuntimeError, match="Named tensors"),
-    ):
-        torch.cat([named, named])
+    with one_rig.use():
+        assert torch.cat([named, named]).names == ("row", "column")
 
 
 def test_a_copy_on_write_out_does_not_reach_its_source(one_rig, inputs):

@@ -136,7 +136,7 @@ def test_the_interpreter_leaves_huge_calls_to_native():
 def test_a_composite_op_cannot_be_registered():
     declared = op("vstack", overloads=("vstack",), classes=(), settings={})(lambda target: None)
     with pytest.raises(ValueError, match="would lose gradients"):
-        registry._refuse_composites(declared)
+        registry.refuse_composites(declared)
 
 
 def test_an_override_must_take_the_shared_arguments():

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from opreg.core.op import op
+from opreg import plugin
 from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec, destination, extra
 from opreg.core.tasks import as_float, float_bits
 
@@ -41,12 +41,7 @@ def axpy(count, pointers, scale, shift=0.0):
     )
 
 
-def toy(name, *overloads, **declaration):
-    return op(name, overloads=overloads, classes=("any",), settings={}, gated=True, **declaration)
-
-
-@toy("add", "add.Tensor", "add_.Tensor", "add.out", "add.in_no_version_of_torch", exact=False)
-def add(target, x, y, *, alpha=1, out=None, inplace=False):
+def add(target, x, y, *, alpha=1, out=None, inplace=False, **ambient):
     planned.append((x, y, alpha))
     if not isinstance(x, TensorSpec):
         raise Decline("the first is a number")
@@ -60,7 +55,6 @@ def add(target, x, y, *, alpha=1, out=None, inplace=False):
     return Plan(result, (launch,), "any", 4 * x.numel, elementwise=True)
 
 
-@toy("aminmax", "aminmax")
 def aminmax(target, x, *, dim=None, keepdim=False):
     """By way of a copy in scratch memory."""
     require_vectors(x)
@@ -73,12 +67,14 @@ def aminmax(target, x, *, dim=None, keepdim=False):
     return Plan(one, launches, "any", 4 * x.numel, extras=(one, scratch), returned=1)
 
 
-def spy(name, *overloads, **declaration):
-    """An op that only notes its arguments."""
+def spy(target, *args, **kwargs):
+    planned.append((args, kwargs))
+    raise Decline("only looking")
 
-    @toy(name, *overloads, **declaration)
-    def plan(target, *args, **kwargs):
-        planned.append((args, kwargs))
-        raise Decline("only looking")
 
-    return plan
+ADD = ("add.Tensor", "add_.Tensor", "add.out")
+
+
+def register(plan, overloads=None, **declaration):
+    """Under the planner's name."""
+    return plugin.op(plan.__name__, overloads=overloads or plan.__name__, **declaration)(plan)

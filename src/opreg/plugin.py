@@ -1,13 +1,21 @@
-"""What another package needs to add a vendor. `docs/extending.md` has an example."""
+"""What it takes to add a kernel or a vendor. `docs/extending.md` has an example of each."""
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from opreg.core.backend import Backend, Evidence, probe_extension
 from opreg.core.device import Device, Limits
+from opreg.core.geometry import dense_like
 from opreg.core.op import Op, Target, override
-from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec
+from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination, extra
+from opreg.runtime.user import op
+
+if TYPE_CHECKING:
+    from opreg.core.tasks import as_float, float_bits, task_launch
 
 __all__ = [
+    "INT32_LIMIT",
     "OUT",
     "Backend",
     "Decline",
@@ -18,15 +26,30 @@ __all__ = [
     "Plan",
     "Target",
     "TensorSpec",
+    "as_float",
+    "dense_like",
+    "destination",
+    "extra",
+    "float_bits",
+    "op",
     "override",
     "portable_op",
     "probe_extension",
     "simulated_device",
+    "task_launch",
     "triton_device",
 ]
 
 
 # These import Triton, which a back end's `__init__` must not do until one of them is called.
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from opreg.core import tasks
+
+    return getattr(tasks, name)
 
 
 def portable_op(name: str) -> Op:

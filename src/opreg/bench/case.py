@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from opreg.bench import workloads
-from opreg.bench.compare import in_fp64, mismatch, tensors_in, twin
 from opreg.core.describe import specs_of
 from opreg.core.op import Op, Target
 from opreg.core.plan import Plan
+from opreg.runtime.compare import in_fp64, mismatch, tensors_in, twin
 
 SECTOR_BYTES = 32
 SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 import opreg
-from opreg.bench.compare import in_fp64, map_tensors, mismatch, twin
 from opreg.cli.conformance import Check, Mover, checks
 from opreg.cli.info import info
+from opreg.runtime.compare import in_fp64, map_tensors, mismatch, twin
 from opreg.runtime.detect import real_or_simulated
 from opreg.runtime.planner import RETIRED
 from opreg.runtime.registry import portable_ops

@@ -80,6 +80,8 @@ class Op:
     ambient: Callable[[], dict[str, Hashable]] | None = None
     falls_back_on: str = ""
     optional: Sequence[str] = ()
+    ambiguous: bool = False
+    default: Entry | None = None  # of a user's op, in place of the shipped configs
 
     @property
     def config_name(self) -> str:
@@ -109,6 +111,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
             dtype. The gate's cache knows of no other global state.
         falls_back_on: what the planner declines, for the table of ops.
         optional: keywords that a vendor's planner may lack. Calls that use them then go native.
+        ambiguous: whether some calls have several right results, as where indices repeat in a
+            write. Differing from native then sends such calls there, and retires no kernel.
     """
     return lambda plan: Op(name, plan, **declaration)
 

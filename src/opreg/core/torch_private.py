@@ -24,13 +24,20 @@ def keyset(key: str) -> Any:
 
 
 def aten_overload(overload: str) -> Any:
-    """`None` if this version of PyTorch lacks it."""
     name, _, variant = overload.partition(".")
-    return getattr(getattr(torch.ops.aten, name, None), variant or "default", None)
+    return getattr(getattr(torch.ops.aten, name), variant or "default")
+
+
+def exists(overload: str) -> bool:
+    """Whether this PyTorch's dispatcher has the aten overload. TorchScript has some of its own."""
+    return overload.replace(".", "_", 1).isidentifier() and _C._dispatch_has_kernel(
+        f"aten::{overload}"
+    )
 
 
 def schema_of(overload: str) -> Any:
-    return aten_overload(overload)._schema
+    name, _, variant = overload.partition(".")
+    return _C._get_schema(f"aten::{name}", variant)
 
 
 def _has_kernel(overload: str, key: str) -> bool:

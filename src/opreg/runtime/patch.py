@@ -88,10 +88,6 @@ def slots_of(op: Op, dispatch_key: str) -> list[Slot]:
     return [s for s in slots if not op.gated and (_CAN_CAPTURE or not s.overload.endswith(".out"))]
 
 
-def is_patched(op: Op) -> bool:
-    return any(slot.overload in op.overloads for slot in list(_installed))
-
-
 def reconcile(wanted: Mapping[Slot, Planner]) -> None:
     """Leave exactly these slots patched. Those that stay are only pointed at their new planner."""
     report.tell_gate()  # which may have been loaded since a log began
@@ -110,8 +106,7 @@ def _install(slot: Slot, planner: Planner) -> None:
 
 @cache  # so that the answer is from before any patch
 def _has_native(slot: Slot) -> bool:
-    exists = torch_private.aten_overload(slot.overload) is not None
-    return exists and torch_private.has_native_kernel(*slot)
+    return torch_private.exists(slot.overload) and torch_private.has_native_kernel(*slot)
 
 
 @cache

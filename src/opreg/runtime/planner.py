@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +23,8 @@ from opreg.runtime.trial import Call, Trial
 
 # The cache is bounded by the tensors that its keys describe, as one key may describe thousands.
 MAX_CACHED_TENSORS = 8192
+
+PATIENCE = 4
 
 RETIRED = "the kernel was retired: it failed its check against native"
 
@@ -56,6 +58,7 @@ class Planner:
         self._verify = verify
         self._keep_tuned = keep_tuned
         self._tried_at: dict[tuple[Device, str], int] = {}
+        self._unsettled: Counter[Hashable] = Counter()  # calls of each variant that is unchecked
         self._arrivals: deque[tuple[Hashable, int]] = deque()
         self._weight = 0
         self._lock = threading.Lock()
@@ -95,6 +98,8 @@ class Planner:
             runner = Runner(plan, device, written_with)
             return Step(runner, "the result is empty: nothing to launch")
 
+        if not plan.shape_class:
+            plan = plan._replace(shape_class=self.op.classes[0])
         shape_class = plan.shape_class
         if self._keep_tuned is not None and self._should_tune(target, plan):
             with _trial(call, device, plan, self.op, "tuned") as trial:
@@ -102,7 +107,7 @@ class Planner:
             target.entries[shape_class] = tuned
             self._floors.pop(device, None)
             self._tried_at[device, shape_class] = plan.size
-            if tuned.measured:
+            if tuned.measured and self.op.default is None:  # other programs lack a user's op
                 self._keep_tuned(device.name, self.op.name, shape_class, tuned)
             plan = self.op.plan(target, *args, **kwargs)
         entry = target.entries[shape_class]
@@ -146,10 +151,17 @@ class Planner:
         """Decline a wrong kernel. False if it is right on this call, but that proves too little."""
         variants = tuple(launch.variant for launch in plan.launches)
         if variants not in device.verdicts:
+            # A check is slow, so those that keep settling nothing become ever rarer.
+            if (count := self._unsettled[variants]) > PATIENCE and count & (count - 1):
+                self._unsettled[variants] += 1
+                raise NotNow("the kernel waits for a call that it can be checked on")
             with _trial(call, device, plan, self.op, "checked") as trial:
                 passed = trial.passes(plan)
+            self._unsettled[variants] += 1
             if passed and not trial.is_telling:
                 return False
+            if not passed and self.op.ambiguous:
+                raise Decline("the kernel differed from native, as it may rightly do for this op")
             device.verdicts[variants] = passed
             if not passed:
                 warnings.warn(

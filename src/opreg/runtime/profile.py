@@ -18,7 +18,7 @@ from opreg.core.plan import Decline
 from opreg.runtime import autotune as autotuning
 from opreg.runtime.detect import known_backends
 from opreg.runtime.planner import Planner
-from opreg.runtime.registry import ops_of, portable_ops
+from opreg.runtime.registry import ops_of, portable_ops, shipped_ops, users_ops
 from opreg.settings.document import ConfigError
 from opreg.settings.files import ConfigFile, load_file, yaml_files
 from opreg.settings.layers import cards_last, entries_for, shipped_folder
@@ -32,6 +32,7 @@ class Profile:
         force: bool,
         autotune: bool,
         user_files: tuple[ConfigFile, ...],
+        _users_ops: tuple[Op, ...],  # only so that a new one makes a new profile
     ) -> None:
         self.backend = backend
         self.simulate = simulate
@@ -62,6 +63,8 @@ class Profile:
 
     def files(self, op: Op | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""
+        if op is not None and op.default is not None:
+            return list(self.user_files)
         # The defaults of a portable op mean nothing to a planner with other settings.
         shared = op and portable_ops().get(op.name)
         own_settings = op is not None and (shared is None or shared.settings is not op.settings)
@@ -86,7 +89,9 @@ class Profile:
 def profile_for(
     backend: Backend, simulate: bool, force: bool, configs: Path | None, autotune: bool = False
 ) -> Profile:
-    return _profile(backend, simulate, force, autotune, user_files(backend, configs))
+    return _profile(
+        backend, simulate, force, autotune, user_files(backend, configs), users_ops(backend)
+    )
 
 
 _profile = lru_cache(maxsize=16)(Profile)
@@ -119,7 +124,7 @@ def _load_all(location: Path, backend: str, ops: dict[str, Op]) -> list[ConfigFi
 
 
 def _load_folder(folder: Path, backend: Backend) -> list[ConfigFile]:
-    return _load_all(folder, backend.name, ops_of(backend)) if folder.is_dir() else []
+    return _load_all(folder, backend.name, shipped_ops(backend)) if folder.is_dir() else []
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The ops of a back end: its own modules over the portable ones."""
+"""The ops of a back end: a user's, over its own modules, over the portable ones."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ NO_TRITON = (
 )
 
 
+# What users have registered, by its name and its back end's, which is `None` for all.
+registered_ops: dict[tuple[str, str | None], Op] = {}
+
+
 @cache
 def has_triton() -> bool:
     return find_spec("triton") is not None
@@ -30,8 +34,23 @@ def portable_ops() -> dict[str, Op]:
 
 
 @cache
-def ops_of(backend: Backend) -> dict[str, Op]:
+def shipped_ops(backend: Backend) -> dict[str, Op]:
     return portable_ops() | _declared_in(backend.package)
+
+
+def users_ops(backend: Backend) -> tuple[Op, ...]:
+    """Those for any back end, and then those for this one."""
+    registered = list(registered_ops.items())
+    return tuple(op for its in (None, backend.name) for (_, of), op in registered if of == its)
+
+
+def ops_of(backend: Backend) -> dict[str, Op]:
+    """By name. Of two that patch the same overload, the later one is to have it."""
+    ops = dict(shipped_ops(backend))
+    for op in users_ops(backend):
+        ops.pop(op.name, None)
+        ops[op.name] = op
+    return ops
 
 
 def _declared_in(package: str) -> dict[str, Op]:
@@ -42,13 +61,13 @@ def _declared_in(package: str) -> dict[str, Op]:
         for op in vars(import_module(module.name)).values():
             # A vendor's module also imports the portable op that it overrides.
             if isinstance(op, Op) and op.plan.__module__.startswith(module.name):
-                _refuse_composites(op)
+                refuse_composites(op)
                 ops[op.name] = op
     return ops
 
 
-def _refuse_composites(op: Op) -> None:
-    known = filter(torch_private.aten_overload, op.overloads)
+def refuse_composites(op: Op) -> None:
+    known = filter(torch_private.exists, op.overloads)
     for overload in filter(torch_private.is_composite, known):
         raise ValueError(
             f"aten::{overload} is a composite op, and patching it would lose gradients; "
@@ -59,6 +78,8 @@ def _refuse_composites(op: Op) -> None:
 def select(
     ops: Mapping[str, Op], include: Iterable[str] | None, exclude: Iterable[str] | None
 ) -> frozenset[str]:
+    if include is None and not exclude:
+        return frozenset(ops)
     meanings: dict[str, list[str]] = {}
     for op in ops.values():
         for name in filter(None, (op.name, *op.aliases, op.family)):

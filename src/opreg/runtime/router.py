@@ -93,7 +93,8 @@ class Router:
 
 
 def is_inplace(overload: str) -> bool:
-    return overload.partition(".")[0].endswith("_")
+    name = overload.partition(".")[0]
+    return name.endswith("_") and not name.endswith("__")
 
 
 def resize(out: torch.Tensor, request: Resize) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing_extensions import Unpack
 
 from opreg.core.backend import Backend
 from opreg.core.names import match_name
+from opreg.core.op import Op
 from opreg.runtime import gate, patch, registry
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
 from opreg.runtime.planner import Planner
@@ -37,7 +39,7 @@ class Options(TypedDict, total=False):
     configs: str | os.PathLike[str] | None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Scope:
     options: dict[str, Any]
     profile: Profile | None  # None without an accelerator
@@ -48,7 +50,7 @@ class OpInfo(NamedTuple):
     """A registered op."""
 
     name: str
-    backend: str  # whose module implements it; "portable" for the one that all vendors share
+    backend: str  # whose module implements it: a vendor's, the "portable" one, or a "user"'s
     overloads: tuple[str, ...]  # of aten; none for an op that is only called directly
     aliases: tuple[str, ...]
     patched: bool
@@ -141,23 +143,46 @@ class use:
 def ops() -> dict[str, OpInfo]:
     """What is registered for the live scope's back end, or else the detected one, by name."""
     scope = active()
-    profile = scope and scope.profile
-    backend = profile.backend if profile else real_or_simulated(None)[0]
-    return describe_ops(backend, scope.selected if scope else frozenset())
+    profile = scope.profile if scope else None
+    if scope is None or profile is None:
+        return describe_ops(real_or_simulated(None)[0])
+    patched = {planner.op.name for planner in _slots(profile, scope.selected).values()}
+    return describe_ops(profile.backend, patched)
 
 
-def describe_ops(backend: Backend, selected: frozenset[str] = frozenset()) -> dict[str, OpInfo]:
+def describe_ops(backend: Backend, patched: Container[str] = ()) -> dict[str, OpInfo]:
+    def origin(op: Op) -> str:
+        if op.default is not None:
+            return "user"
+        return "portable" if op is registry.portable_ops().get(op.name) else backend.name
+
     return {
         name: OpInfo(
             name,
-            "portable" if op is registry.portable_ops().get(name) else backend.name,
+            origin(op),
             tuple(f"aten::{overload}" for overload in op.overloads),
             tuple(op.aliases),
-            patched=name in selected and patch.is_patched(op),
+            patched=name in patched,
             needs_gate=op.gated,
         )
         for name, op in registry.ops_of(backend).items()
     }
+
+
+def register(op: Op, backend: str | None) -> None:
+    """Add a user's op to the registry, and to the scopes that are live."""
+    with _lock:
+        before = registry.registered_ops
+        others = {key: each for key, each in before.items() if key != (op.name, backend)}
+        registry.registered_ops = others | {(op.name, backend): op}
+        try:
+            resolved = [_resolve(scope.options) for scope in _scopes]
+        except BaseException:
+            registry.registered_ops = before
+            raise
+        for scope, fresh in zip(_scopes, resolved):
+            scope.profile, scope.selected = fresh.profile, fresh.selected
+        _make_live(_scopes)
 
 
 def active() -> Scope | None:
@@ -202,6 +227,13 @@ def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
 
 def _leave(leaving: Scope | None) -> None:
     _make_live(tuple(scope for scope in _scopes if scope is not leaving))
+
+
+@atexit.register
+def _leave_all() -> None:
+    """The gate would keep a user's planner, and with it their globals, from being finalised."""
+    with _lock:
+        _make_live(())
 
 
 def _resolve(options: dict[str, Any]) -> Scope:

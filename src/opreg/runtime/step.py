@@ -29,6 +29,7 @@ class Runner:
         """
         device.admit(plan)
         self.device = device
+        self.empty = device.empty
         self.layout = plan.result[:3]
         self.table = plan.table
         self.extras = [spec and spec[:3] for spec in plan.extras]
@@ -54,7 +55,7 @@ class Runner:
             with device.guard():
                 return self.run(addresses, out)
         if out is None:
-            out = device.empty(*self.layout)
+            out = self.empty(*self.layout)
             addresses.append(out.data_ptr())
         else:
             self.claim(addresses, out)
@@ -64,7 +65,7 @@ class Runner:
         elif self.extras:
             addresses.insert(TABLE + 1, 0)
         if self.extras:
-            extras = [layout and device.empty(*layout) for layout in self.extras]
+            extras = [layout and self.empty(*layout) for layout in self.extras]
             addresses[TABLE:TABLE] = [0 if t is None else t.data_ptr() for t in reversed(extras)]
         for launcher, programs, pointers, scalars in self.launches:
             launcher(programs, pointers, scalars, addresses)

@@ -26,7 +26,7 @@ def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[s
     """The op's entry for each shape class. Setting by setting, a later file wins, and within a
     file the op wins over its family.
     """
-    entries = {shape_class: Entry({}) for shape_class in op.classes}
+    entries = {shape_class: op.default or Entry({}) for shape_class in op.classes}
     for file in files:
         for name in (op.family, op.name) if file.serves(device_name) else ():
             for shape_class, fields in file.entries.get(name, {}).items():

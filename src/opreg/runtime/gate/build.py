@@ -50,6 +50,10 @@ def load() -> ModuleType:
         with FileLock(library.with_suffix(".lock")):
             if not library.exists():
                 return _build(library)
+    return _import(library)
+
+
+def _import(library: Path) -> ModuleType:
     spec = spec_from_file_location(NAME, library)
     assert spec is not None
     assert spec.loader is not None
@@ -75,6 +79,12 @@ def _build(library: Path) -> ModuleType:
             build_directory=str(folder),
         )
         Path(module.__file__).replace(library)
+    except RuntimeError as error:
+        log = library.with_suffix(".log")
+        log.write_text(str(error), encoding="utf-8")
+        lines = str(error).splitlines()
+        cause = next((line for line in lines if "error:" in line), lines[0])
+        raise BuildError(f"{cause} (all of it is in {log})") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     return module

@@ -1,0 +1,153 @@
+"""The gate allocates and launches a cached plan by itself. Without a card, the driver is a fake."""
+
+import ctypes
+import struct
+from functools import partial
+
+import pytest
+import torch
+from rig import CARD, assert_identical
+from test_gate import entries
+from toy_ops import ADD, add, aminmax, register
+
+import opreg
+from opreg.core import fastcall
+from opreg.runtime import scopes
+
+Pointer = ctypes.c_void_p
+STREAM = 1234
+
+
+class Driver:
+    """Takes launches as CUDA's does, and has the interpreter run them."""
+
+    def __init__(self, device):
+        self.status, self.context, self.streams = 0, None, set()
+        self._loaded, self._interpret = [], device.load
+        status, out = ctypes.c_int, ctypes.POINTER(Pointer)
+        self._calls = [
+            ctypes.CFUNCTYPE(status, out)(lambda result: self._give(result, self.context)),
+            ctypes.CFUNCTYPE(status, Pointer)(lambda new: setattr(self, "context", new) or 0),
+            ctypes.CFUNCTYPE(status, Pointer, *[ctypes.c_uint] * 7, Pointer, out, Pointer)(
+                self._launch
+            ),
+        ]
+        self.get_stream = ctypes.CFUNCTYPE(status, ctypes.c_int32, out)(
+            lambda _, result: self._give(result, STREAM)
+        )
+
+    def load(self, launch):
+        self._loaded.append(launch)
+        count = len(fastcall.argument_bits(launch))
+        calls = map(fastcall._address, self._calls)
+        launcher = partial(self._interpret(launch))
+        launcher.packed = struct.pack("5P4Q", *calls, 77, len(self._loaded), 128, 0, count, count)
+        return launcher
+
+    def _give(self, result, value):
+        result[0] = value
+        return 0
+
+    def _launch(self, function, programs, *rest):
+        stream, parameters, _ = rest[-3:]
+        self.streams.add(stream)
+        launch = self._loaded[function - 1]
+        values = (ctypes.c_int64.from_address(parameters[n]).value for n in range(512))
+        pointers, scalars = fastcall.compiler.map_leaves(
+            lambda _: next(values), (launch.pointers, launch.scalars)
+        )
+        self._interpret(launch)(programs, pointers, scalars, Identity())
+        return self.status
+
+
+class Identity:
+    def __getitem__(self, address):
+        return address
+
+
+@pytest.fixture
+def driver(one_rig, config_file, monkeypatch):
+    if CARD and CARD.backend != "nvidia":
+        pytest.skip("only CUDA launches are replayed")
+    register(add, ADD), register(aminmax)
+    names = ["add", "aminmax", "cat", "gather"]
+    with one_rig.use(include=names, configs=config_file({})):  # with no plans yet
+        if CARD:
+            yield None
+            return
+        device = scopes.active().profile.device(torch.device("cpu"))
+        fake = Driver(device)
+        monkeypatch.setattr(device, "variants", {})
+        monkeypatch.setattr(device, "load", fake.load)
+        monkeypatch.setattr(device, "stream_getter", fastcall._address(fake.get_stream))
+        yield fake
+
+
+CALLS = {
+    "new": lambda x, y: torch.add(x, y, alpha=2),
+    "number": lambda x, y: x + 0.5,
+    "out": lambda x, y: torch.add(x, y, out=torch.empty(300, device=x.device)[1:201]),
+    "in place": lambda x, y: x.clone().add_(y),
+    "onto itself": lambda x, y: (z := x.clone()).add_(z),
+    "tuple and scratch": lambda x, y: torch.stack(x.aminmax()),
+    "tuples of arguments": lambda x, y: torch.cat([x.view(20, 10).t(), y.view(10, 20)]),
+    "empty": lambda x, y: torch.cat([x[:0], y[:0]]),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_repeated_call_runs_without_python(one_rig, driver, call):
+    counts, results = [], []
+    for _ in range(3):
+        x, y = (one_rig.indices(99, 200).float() for _ in range(2))
+        counts.append(entries(lambda x=x, y=y: results.append(call(x, y))))
+        with opreg.use(include=[]):
+            assert_identical(results[-1], call(x, y))
+    with opreg.record() as log:
+        assert_identical(call(x, y), results[-1])
+    assert {row.path for row in log.rows} == {"triton"}
+    assert counts == [len(log.rows), 0, 0]
+
+
+def test_a_replay_minds_overlap_and_sharing(one_rig, driver):
+    pool = torch.ones(64, device=one_rig.device)
+    pool[:16].add_(pool[32:48])
+    with pytest.raises(RuntimeError, match="single memory location"):
+        pool[:16].add_(pool[4:20])
+    copy = pool._lazy_clone()
+    assert entries(lambda: copy[:16].add_(copy[32:48])) == 0
+    assert (pool[:16].tolist(), copy[:16].tolist()) == ([2] * 16, [3] * 16)
+
+
+def test_an_empty_out_is_resized_every_time(one_rig, driver):
+    x = one_rig.random(8)
+    for _ in range(3):
+        assert torch.equal(torch.add(x, x, out=x.new_empty(0)), 2 * x)
+
+
+@pytest.mark.skipif(CARD is not None, reason="needs the fake driver")
+def test_the_driver_gets_a_context_and_the_stream_and_may_fail(driver):
+    x = torch.ones(8)
+    x + x
+    assert (driver.context, driver.streams) == (77, {STREAM})
+    driver.status = 2
+    with pytest.raises(RuntimeError, match="CUDA error 2"):
+        x + x
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_streams_and_graphs(card, driver):
+    x, late = card.random(200), torch.zeros(200, device=card.device)
+    late + late
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)  # on any other stream the kernel would read zeros
+        result = late.copy_(x) + late
+    side.synchronize()
+    assert_identical(result, 2 * x)
+    with torch.cuda.graph(graph):
+        captured = x + x
+    x.normal_()
+    graph.replay()
+    assert_identical(captured, 2 * x)

@@ -352,7 +352,7 @@ def test_scopes_forks_and_the_exit_beside_busy_threads(one_rig):
             def __del__(self, x=x, write=os.write):
                 write(1, b"%d" % (x * 3).sum().item())
 
-        last = Last()
+        sys.last = Last()  # dies after the interpreter has begun to shut down
     """)
     assert (result.returncode, result.stdout) == (0, "192"), result.stderr
 

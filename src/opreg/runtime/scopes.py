@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import inspect
 import os
@@ -227,13 +226,6 @@ def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
 
 def _leave(leaving: Scope | None) -> None:
     _make_live(tuple(scope for scope in _scopes if scope is not leaving))
-
-
-@atexit.register
-def _leave_all() -> None:
-    """The gate would keep a user's planner, and with it their globals, from being finalised."""
-    with _lock:
-        _make_live(())
 
 
 def _resolve(options: dict[str, Any]) -> Scope:

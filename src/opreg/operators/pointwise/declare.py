@@ -1,0 +1,97 @@
+"""Make an op of a function that gives the `Formula` for a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+
+from opreg.core.op import FLAG, WARPS, Op, Target, powers_of_two
+from opreg.core.plan import Plan, TensorSpec
+from opreg.operators.pointwise import cores, planner
+from opreg.operators.pointwise.formula import Formula, Input
+from opreg.operators.pointwise.problem import (
+    CLASSES,
+    classify,
+    problem_of,
+    result_of,
+    transposed_dim,
+)
+
+SETTINGS = {
+    "BLOCK": powers_of_two(32, 2**16),
+    "evict_first": FLAG,
+    "TILE_BYTES": powers_of_two(2**10, 2**19),
+    "TILE_ROWS": powers_of_two(8, 1024),
+    "num_warps": WARPS,
+}
+
+Describe = Callable[..., Formula]
+
+
+def pointwise(
+    name: str, overloads: str = "", *, exact: bool = False, falls_back_on: str = ""
+) -> Callable[[Describe], Op]:
+    """Declare an op by a function that takes its arguments, with an `Input` for each tensor.
+
+    `overloads` are separated by spaces, and default to the plain, in-place and `out=` ones.
+    """
+
+    def declare(describe: Describe) -> Op:
+        def plan(
+            target: Target,
+            *args: Any,
+            out: TensorSpec | None = None,
+            inplace: bool = False,
+            default_dtype: torch.dtype | None = None,  # only keeps cached plans apart
+            **keywords: Any,
+        ) -> Plan:
+            formula = describe(*_with_inputs(args), **keywords)
+            return _plan(target, formula, args[0] if inplace else out, inplace)
+
+        return Op(
+            name,
+            plan,
+            CLASSES,
+            SETTINGS,
+            tuple((overloads or f"{name} {name}_ {name}.out").split()),
+            exact=exact,
+            family="pointwise",
+            gated=True,
+            ambient=_ambient,
+            falls_back_on=falls_back_on or "complex and 8-bit float dtypes",
+        )
+
+    return declare
+
+
+def _ambient() -> dict[str, Hashable]:
+    return {"default_dtype": torch.get_default_dtype()}
+
+
+def _with_inputs(args: tuple[Any, ...]) -> Iterator[Any]:
+    positions = count()
+    for each in args:
+        yield Input(next(positions), each.dtype, each) if isinstance(each, TensorSpec) else each
+
+
+def _plan(target: Target, formula: Formula, out: TensorSpec | None, inplace: bool) -> Plan:
+    result = result_of(formula, out, inplace)
+    if 0 in result.shape:
+        return Plan(result)
+    problem = problem_of(formula, result)
+    row = transposed_dim(problem)
+    # A selection in place is `masked_fill_`, which leaves most of its tensor alone.
+    is_masked = inplace and formula.selects and row is None and len(problem.tensors) == 3
+    shape_class = "masked" if is_masked else classify(problem, row)
+    config = target.config(shape_class)
+    if target.device.limits.has_few_cores:
+        launch = cores.launch(target, problem, row, config)
+    elif row is not None:
+        launch = planner.tiles(problem, row, config)
+    else:
+        launch = (planner.masked if is_masked else planner.flat)(problem, config)
+    size = result.numel * result.dtype.itemsize
+    return Plan(result, (launch,), shape_class, size, elementwise=True)

@@ -220,6 +220,7 @@ def lerp(input: Input, end: Input, weight: Operand) -> Formula:
 
 @triton.jit
 def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    base, exponent = tl.broadcast(base, exponent)
     return libdevice.pow(base, exponent)
 
 

@@ -25,6 +25,7 @@ from opreg.operators.pointwise.values import number, operand, stored
 
 RANK = 5
 TILE_WIDTHS = (64, 256, 1024)  # or a whole block; few, since each is a compile
+FEW_ROWS = 8
 
 # Bytes of buffer for each element of a tile, beside the tensors' own.
 TEMPORARIES = 48
@@ -190,5 +191,6 @@ def _access(strides: tuple[int, ...], height: int) -> int:
 
 def _columns(width: int, height: int, block: int, is_transposed: bool) -> int:
     if is_transposed:
-        return 1 << block.bit_length() // 2
+        side = 1 << block.bit_length() // 2
+        return side if height > FEW_ROWS else max(side, block // FEW_ROWS)
     return next((each for each in TILE_WIDTHS if width <= each < block and height > 1), block)

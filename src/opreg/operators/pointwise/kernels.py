@@ -5,6 +5,7 @@ in `ACCESS`. A number's pointer is unused, and its bits stand in the place of it
 result comes last in `strides` and `ACCESS`.
 """
 
+# ruff: noqa: SIM300 - takes a constexpr for a constant
 from __future__ import annotations
 
 import triton

@@ -1,5 +1,6 @@
 """An element's way from memory to a formula's function, and back. All kernels share this."""
 
+# ruff: noqa: SIM300 - takes a constexpr for a constant
 from __future__ import annotations
 
 import triton

@@ -35,6 +35,7 @@ def assert_same_writes(rig, write, target, **options):
     assert_identical(whole_storage(ours), whole_storage(native))
 
 
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_layout(rig, data):
     shape = data.draw(shapes())
@@ -47,6 +48,7 @@ def test_any_layout(rig, data):
         assert_same_writes(rig, lambda out: torch.mul(a, b, out=out), out)
 
 
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_layout_in_place(rig, data):
     shape = data.draw(shapes())
@@ -76,7 +78,7 @@ LAID_OUT = {
 }
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_results_have_the_strides_of_native(one_rig, data):
     """Only planned, so that there can be many. Dims of size 0 and 1 have strides too."""

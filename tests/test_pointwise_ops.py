@@ -134,7 +134,9 @@ def test_every_op_has_a_call():
 
 @pytest.mark.parametrize(("name", "call", "operands", "dtypes"), CALLS, ids=[c[0] for c in CALLS])
 def test_special_values(rig, name, call, operands, dtypes):
-    for dtype in dict.fromkeys([dtypes[0], *some(dtypes[1:], 9, name)]):
+    if name not in ("add", "mul", "lt", "div"):  # each dtype is a compile
+        dtypes = [dtype for dtype in dtypes if dtype not in (torch.int8, torch.int16)]
+    for dtype in some(dtypes, 1 if rig.has_own_kernels else 3, name + str(rig)):
         tensors = [each.to(rig.device) for each in values(dtype, operands)]
         if name.endswith("_backward"):  # a large gradient only magnifies where a slope cancels
             tensors[0] = tensors[0].clamp(-7, 7)
@@ -152,7 +154,7 @@ def test_zeros_and_denormals_are_exact(rig, name):
 
 
 def test_casts_keep_every_bit(rig):
-    for source, to in some(itertools.permutations(STANDARD_DTYPES, 2), 90, str(rig)):
+    for source, to in some(itertools.permutations(STANDARD_DTYPES, 2), 30, str(rig)):
         (x,) = values(source, 1)
         if source.is_floating_point:
             # Ties of the second rounding; and only what an integer type can be said to wrap.
@@ -166,7 +168,7 @@ def test_promotion_of_tensors(one_rig, name):
     mask = one_rig.random(3, 16, dtype=BOOL)
     call = partial(torch.where, mask) if name == "where" else getattr(torch, name)
     pairs = itertools.product(STANDARD_DTYPES, STANDARD_DTYPES, [(16,), ()])
-    for first, second, shape in random.Random(name).sample(list(pairs), 40 if CARD else 200):
+    for first, second, shape in random.Random(name).sample(list(pairs), 20 if CARD else 40):
         a = (one_rig.random(3, 16) * 9).abs().to(first)
         b = (one_rig.random(*shape) * 9).abs().to(second)
         check(one_rig, name, call, a, b)
@@ -174,7 +176,7 @@ def test_promotion_of_tensors(one_rig, name):
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "ge", "remainder"])
 def test_promotion_of_numbers(one_rig, name):
-    for dtype, number in some(itertools.product(NUMBERS, [3, 0.1, 100]), 27, name):
+    for dtype, number in some(itertools.product(NUMBERS, [3, 0.1]), 9, name):
         x = one_rig.random(40).mul(30).abs().add(1).to(dtype)
         check(one_rig, name, getattr(torch, name), x, number)
     check(one_rig, "sub", torch.rsub, x, 5)

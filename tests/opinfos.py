@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from layouts import whole_storage
 
-from opreg.bench.compare import in_fp64, map_tensors, mismatch, tensors_in, twin
+from opreg.runtime.compare import in_fp64, map_tensors, mismatch, tensors_in, twin
 from opreg.runtime.registry import portable_ops
 
 OPS = {name: op for name, op in portable_ops().items() if op.overloads}

@@ -26,7 +26,7 @@ from opreg.operators.row_tiles import (
     tile,
     tiling,
 )
-from opreg.operators.sorting import INT32, Keys, Scratch, count_below, sort
+from opreg.operators.sorting import INT32, Keys, Scratch, sort
 
 FP32 = torch.float32
 NUMBERED = 1024  # keys in a task that counts or numbers runs
@@ -116,8 +116,12 @@ def sum_continuations(
         first = chunk << SHIFT
         before = first * EVERY - 1
         key = tl.load(keys + before, (before >= 0) & (before < count), -1)
-        length = tl.where(key < dead, tl.minimum(items.to(tl.int32) - first, 1 << SHIFT), 0)
-        end = first + count_below(keys, first, length, key + 1, SHIFT, EVERY)
+        last = tl.where(key < dead, tl.minimum(items.to(tl.int32), first + (1 << SHIFT)), 0)
+        end = first
+        for done in tl.static_range(SHIFT + 1):  # a binary search for the run's end
+            probe = end + (1 << SHIFT - done)
+            found = tl.load(keys + (probe - 1) * EVERY, probe <= last, -2)
+            end = tl.where(found == key, probe, end)
         total = _add_span(
             tl.zeros([ROWS, COLUMNS], tl.float32), source, order, first, end, stride, column,
             inside, EVERY == 1, UNROLL, ROWS, VEC, WIDE,

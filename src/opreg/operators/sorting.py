@@ -92,14 +92,13 @@ def rank_runs(
 
 @triton.jit
 def count_below(
-    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor,
-    EVERY: tl.constexpr = 1,
+    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor
 ) -> tl.tensor:
     """How many of the `length < 2 << shift` sorted keys from `first` are under `bound`."""
     found = bound * 0
     for done in range(shift + 1):
         probe = found + (1 << shift - done)
-        key = tl.load(keys + (first + probe - 1) * EVERY, probe <= length, PAST_ANY_KEY)
+        key = tl.load(keys + (first + probe - 1), probe <= length, PAST_ANY_KEY)
         found = tl.where(key < bound, probe, found)
     return found
 
@@ -226,7 +225,7 @@ def sort(
 
 class _Tiles(NamedTuple):
     ranked: int  # keys in a task
-    others: int  # that they are compared with at a time
+    others: int  # that they are compared with at a time; neither may pass the shortest run
     rank_warps: int
     searches: int  # in a task of a merge
     merge_warps: int
@@ -235,7 +234,7 @@ class _Tiles(NamedTuple):
 def _tiles_for(target: Target) -> _Tiles:
     limits = target.device.limits
     if limits.cores == 1:  # the interpreter, to which any task costs the same
-        return _Tiles(SHORTEST_RUN, 512, 4, 2**13, 4)
+        return _Tiles(SHORTEST_RUN, SHORTEST_RUN, 4, 2**13, 4)
     return _Tiles(64, 64, 4, 2048, 4) if limits.has_few_cores else _Tiles(32, 256, 8, 512, 4)
 
 

@@ -51,6 +51,13 @@ def infos_of(name):
     ]
 
 
+def sample_inputs(info, device, dtype, requires_grad=False, reference=False):
+    """OpInfo's own methods inspect the stack and seed every device, which is slow."""
+    generate = (reference and info.reference_inputs_func) or info.sample_inputs_func
+    torch.default_generator.manual_seed(0)
+    return generate(info, device, dtype, requires_grad)
+
+
 class Call(NamedTuple):
     label: str
     function: Callable

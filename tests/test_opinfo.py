@@ -17,6 +17,7 @@ from opinfos import (
     error_difference,
     infos_of,
     is_backward,
+    sample_inputs,
     stem,
 )
 from rig import CARD, RIGS, STANDARD_DTYPES
@@ -56,12 +57,13 @@ def _dtypes(rig, name, gradients, whole):
     return FLOATS[:2] if gradients else [torch.float32, pick([d for d in DTYPES if d != FLOATS[0]])]
 
 
-def samples_of(info, rig, dtype, whole, **options):
-    torch.manual_seed(0)
+def samples_of(info, rig, dtype, whole, requires_grad=False):
     if dtype not in info.supported_dtypes(rig.device):
         return []
     # Reference inputs begin with the samples, where an op has any.
-    samples = info.reference_inputs(rig.device, dtype, **options)
+    samples = sample_inputs(
+        info, rig.device, dtype, requires_grad, whole or not (requires_grad or rig.has_own_kernels)
+    )
     calls = [Call.of(info, sample) for sample in samples]
     limit = SIMULATED_ELEMENTS * (64 if whole else 1) if rig.simulate else 2**62
     return [call for call in calls if all(tensor.numel() <= limit for tensor in call.tensors)]
@@ -156,7 +158,9 @@ def test_error_inputs(rig, family):
     def make_calls():
         # Some of them alias each other, so they are made twice and not copied.
         listed = [info for info in infos if info.error_inputs_func]
-        cases = [(info, case) for info in listed for case in info.error_inputs(rig.device)]
+        cases = [
+            (info, case) for info in listed for case in info.error_inputs_func(info, rig.device)
+        ]
         return [Call.of(info, case.sample_input) for info, case in cases]
 
     native, calls = [call.outcome() for call in make_calls()], make_calls()

@@ -146,7 +146,9 @@ def test_special_values(rig, name, call, operands, dtypes):
         check(rig, name, call, *tensors)
 
 
-@pytest.mark.parametrize("name", ["neg", "abs", "sqrt", "floor", "ceil", "trunc", "round", "reciprocal"])
+@pytest.mark.parametrize(
+    "name", ["neg", "abs", "sqrt", "floor", "ceil", "trunc", "round", "reciprocal"]
+)
 def test_zeros_and_denormals_are_exact(rig, name):
     x = torch.tensor([0.0, -0.0, 1e-40, 2e-38, -0.25, 0.5, 1.5, 2**23 - 0.5], device=rig.device)
     x = x[x >= 0] if name == "sqrt" else x

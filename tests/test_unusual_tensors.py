@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from opinfos import OPS, Call, error_difference, infos_of, is_backward
+from opinfos import OPS, Call, error_difference, infos_of, is_backward, sample_inputs
 from torch.testing._internal.two_tensor import TwoTensor
 
 import opreg
@@ -24,7 +24,7 @@ def ordinary_calls(device, dtype):
     found = []
     for info in infos.values():
         if dtype in info.supported_dtypes(device):
-            calls = (Call.of(info, sample) for sample in info.sample_inputs(device, dtype))
+            calls = (Call.of(info, sample) for sample in sample_inputs(info, device, dtype))
             sized = (
                 call
                 for call in calls

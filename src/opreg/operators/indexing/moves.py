@@ -56,7 +56,7 @@ def move_tiles(
     table3: tl.tensor, values3: tl.tensor, index3: tl.tensor,
     ACTION: tl.constexpr, INDICES: tl.constexpr, DEEP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
-    TABLE: tl.constexpr, VALUES: tl.constexpr,
+    TABLE: tl.constexpr, VALUES: tl.constexpr, EVICT: tl.constexpr,
     REPEAT: tl.constexpr,  # spare lanes repeat the last element, and need no mask to be harmless
     WIDE: tl.constexpr,
 ) -> None:
@@ -90,7 +90,7 @@ def move_tiles(
             if INDICES == ONE:
                 picks = tl.load(index + index_row)
             else:
-                picks = tl.load(index + index_row + column * index0, mask, 0)
+                picks = tl.load(index + index_row + column * index0, mask, 0, eviction_policy=EVICT)
             picks, valid = resolve(picks, size, wrap)
             table_row += picks * step
             if ACTION != TAKE:
@@ -99,13 +99,14 @@ def move_tiles(
         there = cells(table, table_row, column, table0, TABLE, ROWS)
         here = cells(values, values_row, column, values0, VALUES, ROWS)
         if ACTION == TAKE:
-            tl.store(here, tl.load(there, mask).to(values.dtype.element_ty), mask)
+            taken = tl.load(there, mask, eviction_policy=EVICT)
+            tl.store(here, taken.to(values.dtype.element_ty), mask)
         elif ACTION == PUT:
-            tl.store(there, tl.load(here, live | REPEAT), mask)
+            tl.store(there, tl.load(here, live | REPEAT, eviction_policy=EVICT), mask)
         elif ACTION == FILL:
             tl.store(there, number(low, high, table.dtype.element_ty), mask)
         elif ACTION == ADD:
-            term = tl.load(here, live).to(table.dtype.element_ty)
+            term = tl.load(here, live, eviction_policy=EVICT).to(table.dtype.element_ty)
             term *= number(low, high, table.dtype.element_ty)
             tl.atomic_add(there, term, live & mask, sem="relaxed")
         elif ACTION == LOCATE:
@@ -183,6 +184,7 @@ def move(
         "VEC": vec if ALIGNED.value in (table_layout, values_layout) else 1,
         "TABLE": table_layout,
         "VALUES": values_layout,
+        "EVICT": "evict_first" if config["evict_first"] and not tile_bytes else "",
         "REPEAT": draft.has_few_cores and not by_rows and action is not RELOCATE,
         "num_warps": 4 if tile_bytes else config["num_warps"],
     }

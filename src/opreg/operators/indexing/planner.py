@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from opreg.core.geometry import VECTOR_BYTES
-from opreg.core.op import WARPS, Target, powers_of_two
+from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import Decline, Plan
 from opreg.operators.indexing import moves, slabs, sums
 from opreg.operators.indexing.access import Access, Operand
@@ -20,6 +20,7 @@ SETTINGS = {
     "TILE_BYTES": powers_of_two(2**7, 2**18),
     "ROW_BYTES": powers_of_two(2**5, 2**18),
     "num_warps": WARPS,
+    "evict_first": FLAG,
     "UNROLL": (1, 2, 4, 8),
     "BLOCK": powers_of_two(64, 1024),
     "SLAB_BYTES": powers_of_two(2**10, 2**26),

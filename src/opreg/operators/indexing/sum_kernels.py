@@ -27,7 +27,7 @@ def _add_rows(
     total: tl.tensor, values: tl.tensor, order: tl.tensor,
     start: tl.tensor, count: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
     row_stride: tl.tensor, column: tl.tensor, column_stride: tl.tensor, inside: tl.tensor,
-    VALUES: tl.constexpr, ROWS: tl.constexpr, UNROLL: tl.constexpr,
+    VALUES: tl.constexpr, ROWS: tl.constexpr, UNROLL: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
     """Add the rows at `count` sorted positions from `start`, stepping over a gap."""
@@ -39,7 +39,7 @@ def _add_rows(
             row = tl.load(order + tl.where(live, position, 0)) * row_stride
             source = cells(values, row, column, column_stride, VALUES, ROWS)
             mask = inside if ROWS * UNROLL == 1 else inside & live
-            total += tl.load(source, mask, 0).to(total.dtype)
+            total += tl.load(source, mask, 0, eviction_policy=EVICT).to(total.dtype)
     return total
 
 
@@ -54,7 +54,8 @@ def prepare_runs(
     width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
     BLOCK: tl.constexpr, BY_KEY: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, UNROLL: tl.constexpr,
-    VALUES: tl.constexpr, SUMS: tl.constexpr, WIDE: tl.constexpr,
+    VALUES: tl.constexpr, SUMS: tl.constexpr,
+    EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     # fmt: on
     """The first `searches` tasks find the bounds of runs, and the rest sum windows.
@@ -90,7 +91,7 @@ def prepare_runs(
                 to = cells(sums, slot * width, column, 1, SUMS, ROWS)
                 total = _add_rows(
                     tl.zeros(to.shape, sums.dtype.element_ty), values, order, start, length, 0, 0,
-                    values_row, column, values_column, inside, VALUES, ROWS, UNROLL,
+                    values_row, column, values_column, inside, VALUES, ROWS, UNROLL, EVICT,
                 )  # fmt: skip
                 tl.store(to, total, inside if ROWS == 1 else inside & (length > 0))
 
@@ -105,7 +106,8 @@ def sum_runs(
     skip: tl.tensor, low: tl.tensor, high: tl.tensor,
     ONTO: tl.constexpr, BY_KEY: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, UNROLL: tl.constexpr,
-    TABLE: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr, WIDE: tl.constexpr,
+    TABLE: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
+    EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     # fmt: on
     SUM: tl.constexpr = sums.dtype.element_ty
@@ -138,7 +140,7 @@ def sum_runs(
             total = _add_rows(
                 tl.zeros(to.shape, SUM), values, order,
                 start, length - (windows << shift), first << shift, windows << shift,
-                values_row, column, values_column, inside, VALUES, ROWS, UNROLL,
+                values_row, column, values_column, inside, VALUES, ROWS, UNROLL, EVICT,
             )  # fmt: skip
             for done in range(0, most(windows, ROWS), UNROLL):
                 for ahead in tl.static_range(UNROLL):

@@ -120,6 +120,7 @@ def add_in_order(
         "UNROLL": config["UNROLL"],
         "VALUES": values_layout,
         "SUMS": (ALIGNED if vec > 1 else ADJACENT).value,
+        "EVICT": "evict_first" if config["evict_first"] else "",
         "num_warps": config["num_warps"],
     }
     pieces, searches = cdiv(width, columns), cdiv(owners + by_key, config["BLOCK"])

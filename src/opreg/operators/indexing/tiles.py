@@ -73,13 +73,13 @@ def resolve(picks: tl.tensor, size: tl.tensor, wrap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def number(low: tl.tensor, high: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def number(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The value that `draft.halves` took apart."""
-    if tl.float32 == TYPE:
+    if dtype == tl.float32:
         return as_float(low)
-    elif tl.float64 == TYPE:
+    elif dtype == tl.float64:
         return ((high.to(tl.int64) << 32) + low).to(tl.float64, bitcast=True)
-    elif tl.int64 == TYPE:
+    elif dtype == tl.int64:
         return (high.to(tl.int64) << 32) + low
     else:
-        return low.to(TYPE)
+        return low.to(dtype)

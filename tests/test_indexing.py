@@ -155,6 +155,8 @@ def test_zero_dims_and_an_empty_out(rig):
     rig.check(lambda: one.index_select(0, zero))
     rig.check(lambda: one.index_copy(0, zero, other))
     rig.check(lambda: one.scatter(0, zero, other))
+    half, twice = one.to(BF16), one.to(BF16) * 2
+    assert rig.run(lambda: half.index_add(0, zero, half)) == twice
     table, index = rig.random(5, 8), rig.indices(5, 3)
     rig.check(lambda: table.index_select(1, zero))
     rig.check(lambda: torch.index_select(table, 0, index, out=table.new_empty(0)))

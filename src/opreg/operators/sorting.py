@@ -30,10 +30,13 @@ PAST_ANY_KEY = tl.constexpr(2**31 - 1)
 def _keys_at(
     ids: tl.tensor, position: tl.tensor, count: tl.tensor, limit: tl.tensor, dead: tl.tensor,
     width: tl.tensor, width_multiplier: tl.tensor, width_code: tl.tensor,
-    group: tl.tensor, group_multiplier: tl.tensor, group_code: tl.tensor, CHECKED: tl.constexpr,
+    group: tl.tensor, group_multiplier: tl.tensor, group_code: tl.tensor,
+    CHECKED: tl.constexpr, WRAPS: tl.constexpr,
 ) -> tl.tensor:
     inside = position < count
     id = tl.load(ids + position, inside, 0)
+    if WRAPS:
+        id = tl.where(id < 0, id + limit, id)
     valid = (id >= 0) & (id < limit)
     key = tl.where(valid, divide(id, width, width_multiplier, width_code, False, False), dead)
     if CHECKED:
@@ -68,14 +71,15 @@ def rank_runs(
     tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, limit: tl.tensor, dead: tl.tensor,
     width: tl.tensor, width_multiplier: tl.tensor, width_code: tl.tensor,
     group: tl.tensor, group_multiplier: tl.tensor, group_code: tl.tensor,
-    CHECKED: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, OTHERS: tl.constexpr,
+    CHECKED: tl.constexpr, WRAPS: tl.constexpr, PLACES: tl.constexpr,
+    BLOCK: tl.constexpr, OTHERS: tl.constexpr,
 ) -> None:
     """Sort each run of `1 << shift` keys: a key's place is the number that go before it."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         mine = task * BLOCK + tl.arange(0, BLOCK)
         key = _keys_at(
             ids, mine, count, limit, dead, width, width_multiplier, width_code,
-            group, group_multiplier, group_code, CHECKED,
+            group, group_multiplier, group_code, CHECKED, WRAPS,
         )
         first = tl.cast(task * BLOCK, tl.int32) >> shift << shift
         place = first + tl.zeros([BLOCK], tl.int32)
@@ -83,7 +87,7 @@ def rank_runs(
             other = start + tl.arange(0, OTHERS)
             other_key = _keys_at(
                 ids, other, count, limit, dead, width, width_multiplier, width_code,
-                group, group_multiplier, group_code, CHECKED,
+                group, group_multiplier, group_code, CHECKED, WRAPS,
             )
             wins_ties = (other[:, None] < mine[None, :]).to(tl.int32)
             place += tl.sum((other_key[:, None] - wins_ties < key[None, :]).to(tl.int32), 0)
@@ -156,6 +160,7 @@ class Keys(NamedTuple):
     buckets: int
     width: int = 1
     group: int = 0
+    wraps: bool = False  # a negative id counts from the end
 
 
 class Sorted(NamedTuple):
@@ -191,6 +196,7 @@ def sort(
             (tasks, count, shift, limit, of.buckets, *magic(of.width), *magic(of.group or 1)),
             {
                 "CHECKED": of.group > 0,
+                "WRAPS": of.wraps,
                 "PLACES": places is not None and not merges,
                 "BLOCK": tiles.ranked,
                 "OTHERS": tiles.others,

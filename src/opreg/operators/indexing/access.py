@@ -50,7 +50,7 @@ class Access(NamedTuple):
 def dims_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:
     if 0 in shape:
         raise Decline("nothing is indexed")
-    return list(zip(shape, zip(*strides)))[::-1]
+    return list(zip(shape, zip(*strides)))[::-1] or [(1, (0,) * len(strides))]
 
 
 def pick_along(table: TensorSpec, dim: int, index: Operand) -> Pick:

@@ -32,8 +32,8 @@ def _determinism() -> dict[str, Hashable]:
 
 
 reading = partial(op, family="indexing", classes=CLASSES, settings=SETTINGS, gated=True)
-writing = partial(reading, ambient=_determinism)
-adding = partial(writing, exact=False)
+writing = partial(reading, ambient=_determinism, ambiguous=True)
+adding = partial(reading, ambient=_determinism, exact=False)
 
 
 @reading(
@@ -70,6 +70,7 @@ def index(
 @adding(
     "index_put",
     overloads=("_index_put_impl_",),
+    ambiguous=True,
     falls_back_on="masks, indices or values on the CPU, deterministic writes",
 )
 def index_put(

@@ -39,7 +39,7 @@ def take(target: Target, access: Access) -> Plan:
         shape_class = "take_elements"
     else:
         # Whole, aligned rows of a dense matrix, which PyTorch has a kernel of its own for.
-        is_plain = len(dims) <= 2 and len(access.picks) == 1 and table.contiguous
+        is_plain = len(dims) <= 2 and table.contiguous
         is_aligned = not (table.misalignment or dims[0][0] * table.dtype.itemsize % VECTOR_BYTES)
         shape_class = "take_rows" if is_plain and is_aligned else "take_slices"
     draft = Draft(target, shape_class, access)

@@ -162,14 +162,14 @@ def _sort(draft: Draft, rows: Rows) -> tuple[Operand, Operand]:
     access, pitch = rows.access, rows.pitch
     dims = merge_dims([(n, (strides[0] // pitch, *strides[2:])) for n, strides in rows.dims])
     sizes, index = [size for size, _ in dims], access.picks[0].index
-    if len(access.picks) > 1 or access.wraps or any(strides[0] for _, strides in dims):
+    if len(access.picks) > 1 or any(strides[0] for _, strides in dims):
         picks = [Pick(index, size, step // pitch) for index, size, step in access.picks]
         index = locate(draft, picks, dims, access.wraps)
     elif not is_dense(sizes, strides := [each[1] for _, each in dims]):
         source, index = index, draft.scratch(rows.count, index.spec.dtype)
         dense = dense_strides(sizes, range(len(sizes)))
         copy(draft, source, index, list(zip(sizes, zip(strides, dense))))
-    ids = Keys(index.position, index.spec.dtype, rows.count, rows.size)
+    ids = Keys(index.position, index.spec.dtype, rows.count, rows.size, wraps=access.wraps)
     launches, keys, order = sort(draft.target, ids, draft.extras)
     draft.launches += launches
     return Operand(keys, draft.extras[-1]), Operand(order, draft.extras[-1])

@@ -1,9 +1,12 @@
 """What opreg assumes of PyTorch's and Triton's private parts."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from ranks import on_ranks
 from rig import assert_identical
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -74,3 +77,23 @@ def test_the_launcher_for_other_triton_versions(card, count):
     target = Target(device, profile.target(op, tensors[0].device).entries)
     router = Router(Planner(op, card.backend, True, lambda _: target), native=None)
     assert_identical(router.route(tensors), torch.cat(tensors))
+
+
+def test_an_op_is_kept_in_order():
+    """`test_distributed_compile.py` checks the order under Inductor, across ranks."""
+    calls = []
+    with torch.library._scoped_library("opreg_test", "FRAGMENT") as library:
+        library.define("mark(Tensor x) -> Tensor")
+        library.impl("mark", lambda x: calls.append(x.item()) or x.clone(), "CPU")
+        library.impl("mark", torch.empty_like, "Meta")
+        mark = torch.ops.opreg_test.mark.default
+        torch_private.keep_in_order(mark)
+        torch.compile(lambda x: (mark(x), mark(x + 1))[1], backend="aot_eager")(torch.ones(1))
+    assert calls == [1, 2]
+
+
+@on_ranks(1)
+def test_a_groups_name_and_timeout():
+    group = torch.distributed.new_group(timeout=timedelta(seconds=7))
+    assert torch_private.group_named(group.group_name) is group
+    assert torch_private.group_timeout(group, torch.device("cpu")) == timedelta(seconds=7)

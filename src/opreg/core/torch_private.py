@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import reduce
 from operator import or_
 from typing import Any, TypeVar
@@ -136,3 +138,42 @@ def symmetric_addresses(memory: torch.Tensor, group: Any) -> tuple[list[int], ob
 def c_interface() -> tuple[ctypes.CDLL, str]:
     """The library with PyTorch's C interface, and the attribute with a tensor's `TensorImpl*`."""
     return ctypes.CDLL(_C.__file__), "_cdata"
+
+
+def group_named(name: str) -> Any:
+    """The process group that has this `group_name`."""
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def group_timeout(group: Any, device: torch.device) -> timedelta:
+    """How long the group's collectives on `device` wait."""
+    return group._get_backend(device).options._timeout
+
+
+def keep_in_order(op: Any) -> None:
+    """Forbid compilers to drop calls of the custom op, or to reorder those of such ops."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
+def keep_in_order_for_inductor(op: Any) -> None:
+    """Call while tracing an op that is kept in order, by when Inductor is loaded if it is in use.
+
+    Inductor (2.13, at least) files the edge between such ops under a buffer's name, and looks it
+    up under an operation's. Its scheduler then swaps them, differently on each rank.
+    """
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+
+    def lower(*args: Any) -> Any:
+        graph = lowering.V.graph
+        first = len(graph.operations)
+        result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
+        for added in graph.operations[first:]:
+            for previous in graph.effectful_ops.values():
+                graph.additional_buffer_deps[added.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.lowerings[op] = lower

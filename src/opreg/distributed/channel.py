@@ -1,0 +1,113 @@
+"""A process group, reduced to the one collective that this package uses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, ref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opreg.core.torch_private import group_named
+
+Group: TypeAlias = "dist.ProcessGroup | str | None"
+Splits: TypeAlias = "Sequence[int] | None"  # rows for each rank; None for equal blocks
+
+LONGEST_GROUP_NAME = 127
+
+
+class Channel:
+    """One for each group. That of no group is `alone`: one rank, which sends nothing."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.alone = group is None
+        self.calls = 0  # headers exchanged, and so equal on all ranks
+        self.windows: dict[Any, Any] = {}
+        self.ranks, self.rank, self.global_ranks = 1, 0, [0]
+        self.device_types: list[str] = []
+        if group is not None:
+            self._group = ref(group)  # a strong one would keep a destroyed group's sockets open
+            self.ranks, self.rank = group.size(), group.rank()
+            self.global_ranks = dist.get_process_group_ranks(group)
+            backends = dist.get_backend_config(group).split(",")
+            self.device_types = [backend.partition(":")[0] for backend in backends]
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise RuntimeError("the process group has been destroyed")
+        return group
+
+    @property
+    def header_device(self) -> torch.device:
+        return torch.device("cpu" if "cpu" in self.device_types else self.device_types[0])
+
+    def name_rank(self, rank: int) -> str:
+        overall = self.global_ranks[rank]
+        return f"rank {rank}" if overall == rank else f"rank {rank} (global rank {overall})"
+
+    def exchange(self, rows: Tensor, send: Splits = None, receive: Splits = None) -> Tensor:
+        """Send each rank its run of `rows`, and return what arrives, in the order of the ranks."""
+        return self.start_exchange(rows, send, receive, wait=True)[0]
+
+    def start_exchange(
+        self, rows: Tensor, send: Splits, receive: Splits, wait: bool
+    ) -> tuple[Tensor, dist.Work | None]:
+        if self.alone:
+            return rows, None
+        arrived = rows.new_empty((len(rows) if receive is None else sum(receive), *rows.shape[1:]))
+        # Back ends know no fp8.
+        wire = torch.uint8 if rows.dtype.itemsize == 1 else rows.dtype
+        work = dist.all_to_all_single(
+            arrived.view(wire),
+            rows.contiguous().view(wire),
+            receive,
+            send,
+            group=self.group,
+            async_op=not wait,
+        )
+        return arrived, work
+
+
+_ALONE = Channel(None)
+_channels: WeakKeyDictionary[dist.ProcessGroup, Channel] = WeakKeyDictionary()
+
+
+def name_of(group: Group) -> str:
+    """What stands for `group` in a graph: its name, or "" for one rank. None is the default."""
+    if isinstance(group, str):
+        if not 1 <= len(group) <= LONGEST_GROUP_NAME:
+            raise ValueError(
+                f"a group's name has 1 to {LONGEST_GROUP_NAME} characters, not {len(group)}"
+            )
+        return group
+    if group is None:
+        if not (dist.is_available() and dist.is_initialized()):
+            return ""
+        group = dist.group.WORLD
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is not a member of the group")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group or its name, not {type(group).__name__}")
+    return group.group_name if group.size() > 1 else ""
+
+
+def channel_named(name: str) -> Channel:
+    if not name:
+        return _ALONE
+    group = group_named(name)
+    if group not in _channels:
+        _channels[group] = Channel(group)
+    return _channels[group]
+
+
+def is_capturing(tensor: object) -> bool:
+    """Whether work on the tensor's device is being recorded into a graph."""
+    if not isinstance(tensor, Tensor) or tensor.is_cpu or tensor.is_meta:
+        return False
+    # Vendors' releases without graphs lack the call.
+    runtime = torch.get_device_module(tensor.device)
+    return bool(getattr(runtime, "is_current_stream_capturing", bool)())

@@ -1,0 +1,109 @@
+"""Whole graphs. Every rank compiles for itself, so these tests use few ranks and small graphs."""
+
+import torch
+import torch.distributed as dist
+from dense import MAX_TOKENS, Layer, Lookup, assert_equal, scale_by_expert
+from ranks import all_raise, on_ranks, place
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from opreg.distributed import EngramBuffer, ExpertParallel, moe_combine
+
+
+def check_compiled_layer(backend, static, device="cpu", group=None):
+    torch.compiler.reset()
+    rank, ranks = place()
+    ep = ExpertParallel(4, group, MAX_TOKENS if static else None)
+    counter = CompileCounterWithBackend(backend)
+
+    @torch.compile(fullgraph=True, backend=counter)
+    def forward(x, ids, weights, factors):
+        rows, handle = ep.dispatch(x, ids)
+        y = scale_by_expert(rows, handle.tokens_per_expert, factors)
+        again = moe_combine(y, handle.assist_info, handle.recv_counts, weights, group)
+        return (ep.combine(y, handle, weights) + again) / 2
+
+    for seed in (0, 6, 12):  # one graph for three routings, of which the last has no rows
+        layer = Layer(seed, experts=4, top_k=3, hidden=8, tokens=[5, 3][:ranks])
+        layer.ids = layer.ids.long() if seed < 12 else torch.full(layer.ids.shape, -1)
+        x, ids, weights = layer.inputs(device)
+        factors = layer.factors.view(ranks, -1)[rank].to(device)
+        layer.verify(forward(x, ids, weights, factors), x, weights)
+    assert counter.frame_count == 1
+    ids[0, 0] = 4 if rank == ranks - 1 else 0
+    with all_raise(ValueError, f"rank {ranks - 1}: .*out of range"):
+        forward(x, ids, weights, factors)
+        ep.check()
+
+
+def check_compiled_table(backend, static, device="cpu", group=None):
+    torch.compiler.reset()
+    case = Lookup(0, total=6, tokens=[5, 3][: place()[1]])
+    buffer = EngramBuffer(group, MAX_TOKENS, static=static)
+    buffer.write(case.table[case.mine].to(device))
+    module = case.embedding(group, static=static, device=device)
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def step(indices, grad):
+        rows, ctx = buffer.fetch_train(indices)
+        fetched = rows, buffer.fetch(indices), buffer.fetch_async(indices).wait(), module(indices)
+        return fetched, buffer.fetch_grad(grad, ctx), buffer.fetch_grad(grad, ctx, narrow=True)
+
+    for passes in (1, 2):
+        fetched, padded, narrow = step(case.indices.to(device), case.grad.to(device))
+        for rows in fetched:
+            assert_equal(rows, case.expected_rows())
+        case.verify_grad(*padded)
+        case.verify_grad(*narrow)
+        fetched[-1].backward(case.grad.to(device))
+        assert module.weight.grad.is_sparse
+        assert_equal(module.weight.grad.to_dense(), passes * case.expected_grad())
+
+
+@on_ranks(0, 2)
+def test_exact_and_static_graphs():
+    for static in (False, True):
+        group = dist.group.WORLD if static and dist.is_initialized() else None
+        check_compiled_layer("aot_eager", static, group=group)
+        check_compiled_table("aot_eager", static, group=group)
+
+
+@on_ranks(2)
+def test_inductor_keeps_every_exchange_in_its_place():
+    """The graph is of ops and matrix products, for which Inductor has no C++ to build."""
+    rank, _ = place()
+    layer, case = Layer(0, experts=2, top_k=2, hidden=4, tokens=[5, 3]), Lookup(0, tokens=[4, 2])
+    ep, module = ExpertParallel(2), case.embedding()
+
+    def forward(x, ids, weights, matrix, indices):
+        ep.dispatch(x.detach(), ids)  # unused here, but not by the other rank
+        rows, handle = ep.dispatch(x, ids)
+        return module(indices), ep.combine(rows @ matrix, handle, weights)
+
+    x, ids, weights = layer.inputs()
+    matrix = torch.eye(4) * layer.factors[rank]
+    forward = forward if rank else torch.compile(forward, fullgraph=True)
+    rows, out = forward(x, ids, weights, matrix, case.indices)
+    torch.autograd.backward((rows, out), (case.grad, layer.grad))
+    for found, expected in zip((out, x.grad, weights.grad), layer.expected()):
+        assert_equal(found, expected)
+    assert_equal(module.weight.grad.to_dense(), case.expected_grad())
+
+
+@on_ranks(2)
+def test_bad_arguments_are_refused_when_the_graph_runs():
+    """An error in tracing would leave the other rank waiting."""
+    ep = ExpertParallel(2)
+
+    def forward(x, ids, weights):
+        return ep.combine(*ep.dispatch(x, ids), weights)
+
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager", dynamic=False)
+    good = [torch.ones(2, 4, requires_grad=True), torch.tensor([[0], [1]]), torch.ones(2, 1)]
+    for position, bad, kind, cause in (
+        (0, torch.ones(2, 4, 1, requires_grad=True), ValueError, "x must have shape"),
+        (1, [0, 1], TypeError, "topk_ids must be a dense tensor"),
+        (2, None, TypeError, "topk_weights must be a dense tensor"),
+    ):
+        with all_raise(kind, f"rank 1: {cause}"):
+            compiled(*good[:position], bad, *good[position + 1 :]) if ep.rank else forward(*good)
+    assert_equal((compiled if ep.rank else forward)(*good), good[0])

@@ -198,7 +198,8 @@ def test_a_plan_is_not_reused_for_another_layout_or_number(rig):
     x, memory = rig.random(16, 16), rig.random(257)
     others = [x, x.t(), memory[:256].view(16, 16), memory[1:].view(16, 16), x[0], x[:, :1]]
     others += [2, 2.5, 0.0, -0.0, True]
-    for other, result in zip(others, rig.run(lambda: [x * other for other in others]), strict=True):
+    results = rig.run(lambda: [x * other for other in others])
+    for other, result in zip(others, results, strict=True):
         assert_identical(result, x * other)
 
 
@@ -250,5 +251,5 @@ def test_few_cores_get_one_program_each_and_tiles_that_fit(rig):
     x = torch.empty(2**16, 2**16, device="meta")
     for other in (x, x.t(), x[:, :1], x.repeat(1, 2)[:, ::2]):
         (launch,) = planner.op.plan(target, *specs_of([x, other, other], [])).launches
-        assert launch.wide and launch.programs == target.device.limits.cores
+        assert (launch.wide, launch.programs) == (True, target.device.limits.cores)
         assert 0 < launch.buffer_bytes <= target.device.limits.buffer_bytes

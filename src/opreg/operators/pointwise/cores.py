@@ -26,10 +26,13 @@ from opreg.operators.pointwise.values import number, operand, stored
 RANK = 5
 TILE_WIDTHS = (64, 256, 1024)  # or a whole block; few, since each is a compile
 FEW_ROWS = 8
+MIN_BLOCK = 64
+BYTES = (torch.int8, torch.uint8)
 
 # Bytes of buffer for each element of a tile, beside the tensors' own.
 TEMPORARIES = 48
 STRIDED = 128  # a transfer moves whole 32-byte blocks
+WRAPPED = 448  # what Huawei's compiler takes to cut an integer down to 8 bits
 
 NUMBER = tl.constexpr(0)
 ACROSS = tl.constexpr(1)  # adjacent along the tile's rows
@@ -54,11 +57,14 @@ def _argument(
             loaded = load_unpadded(pointer + column, column < columns)
         elif ACCESS == ONE_COLUMN:
             loaded = load_unpadded(pointer + row * down, row < rows)
+        elif ACCESS == DOWN:
+            line = tl.arange(0, column.shape[1])[:, None]
+            along = tl.arange(0, row.shape[0])[None, :]
+            mask = (line < columns) & (along < rows)
+            loaded = tl.trans(load_unpadded(pointer + line * across + along, mask))
         else:
             if ACCESS == ACROSS:
                 source = pointer + row * down + column
-            elif ACCESS == DOWN:
-                source = pointer + row + column * across
             else:
                 source = pointer + row * down + column * across
             loaded = load_unpadded(source, (row < rows) & (column < columns))
@@ -142,9 +148,8 @@ def launch(target: Target, problem: Problem, row: int | None, config: Config) ->
         ]
     )
 
-    each_element = TEMPORARIES + 2 * sum([tensor.dtype.itemsize for tensor in problem.tensors])
-    each_element += STRIDED * (access.count(APART.value) + (of_result[0] != 1))
-    block = 1 << (config["TILE_BYTES"] // each_element).bit_length() - 1
+    each_element = _buffer_for_an_element(problem, access.count(APART.value) + (of_result[0] != 1))
+    block = 1 << (max(config["TILE_BYTES"] // each_element, MIN_BLOCK)).bit_length() - 1
     columns = _columns(sizes[0], sizes[1], block, is_transposed=row is not None)
     rows = block // columns
     tasks = cdiv(sizes[0], columns) * cdiv(sizes[1], rows) * prod(sizes[2:])
@@ -179,6 +184,14 @@ def _check(problem: Problem) -> None:
         raise Decline("the chip has no exact quotient or remainder")
     if problem.working == torch.int64 and (formula.selects or not formula.moves):
         raise Decline("the chip has no 64-bit vector arithmetic")
+
+
+def _buffer_for_an_element(problem: Problem, strided: int) -> int:
+    dtypes = [tensor.dtype for tensor in problem.tensors]
+    is_wider = max(problem.widest, problem.working.itemsize) > 1
+    wraps = is_wider and not {problem.formula.dtype, dtypes[-1]}.isdisjoint(BYTES)
+    transfers = 2 * sum([dtype.itemsize for dtype in dtypes]) + STRIDED * strided
+    return TEMPORARIES + transfers + WRAPPED * wraps
 
 
 def _access(strides: tuple[int, ...], height: int) -> int:

@@ -1,16 +1,17 @@
-# For any MLU. Nobody has measured these. TILE_BYTES is the buffer that a tile may take. The
-# vendor's own pointwise kernels may well be as fast, so each class waits for a measurement.
+# For any MLU. Nobody has measured these, and the native_below values are guesses:
+# `opreg tune` replaces both. TILE_BYTES is the buffer that a tile may take.
 version: 1
 backend: cambricon
 ops:
   pointwise:
-    dense: &tiles
-      measure_first: true
+    strided: &tiles
       config: {TILE_BYTES: 262144}
+      native_below: 4194304
       candidates: [{TILE_BYTES: [65536, 131072, 262144]}]
-    converted: *tiles
-    strided: *tiles
     masked: *tiles
-    unaligned: *tiles
     transposed: *tiles
     transposed_unaligned: *tiles
+    # The vendor's own kernels are made for the first two. The last may move element by element.
+    dense: &waiting {<<: *tiles, measure_first: true}
+    converted: *waiting
+    unaligned: *waiting

@@ -1,0 +1,215 @@
+"""The kernel behind sum, mean, amax, argmax and their twins, and its launches.
+
+A launch folds one dim. Where rows are cut into parts, or more dims are to go, it leaves partial
+results for the next launch. Nothing is atomic, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from opreg.core.division import widen
+from opreg.core.geometry import WORDS, Dim
+from opreg.core.op import Target
+from opreg.core.plan import Config, Launch, TensorSpec, extra
+from opreg.core.tasks import task_launch
+from opreg.operators.reductions.keys import highest, key_of, lowest, value_of
+from opreg.operators.reductions.layout import Rows, Tiling, accumulator, scratch, split, tile, arrange
+from opreg.operators.reductions.tiles import as_term, lanes, load, locate, skew_of, store, within
+
+# The fewest tiles that are worth a part: of the input, and of partial results.
+FIRST_STEPS, LATER_STEPS = 4, 16
+LATER_WIDTH = 32  # partial results are few, so narrow tiles spread them over more cores
+
+
+# fmt: off
+@triton.jit
+def fold_kernel(
+    x: tl.tensor, x_places: tl.tensor, out: tl.tensor, out_places: tl.tensor,
+    tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, terms: tl.tensor, row_places: tl.tensor,
+    bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
+    x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
+    out_part: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
+    KIND: tl.constexpr, LEAST: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr,
+    TERM: tl.constexpr, ACC: tl.constexpr, PARTIAL: tl.constexpr,
+    X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
+    BATCHED: tl.constexpr, WIDE: tl.constexpr,
+) -> None:
+    r, c = lanes(ROWS, COLS, AXIS, WIDE)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        band, part = widen(task, WIDE), 0
+        if not LAST:
+            band, part = band // parts, band % parts
+        row, inner, outer = locate(band, bands, batches, ROWS, BATCHED)
+        rows = count - row
+        source = row * x_pitch + inner * x_inner + outer * x_outer
+        skew = skew_of(x + source, r, x_pitch, SKEW)
+        begin = widen(part * steps, WIDE) * COLS
+
+        places = (r + c) * 0 + tl.maximum(begin - skew, 0)
+        folded = tl.zeros(places.shape, PARTIAL)
+        if KIND == "extreme":
+            folded += lowest(folded)
+        elif KIND == "place":
+            folded += lowest(folded)
+            if not FIRST:
+                places = places * 0 + highest(places)
+        for column in range(begin, tl.minimum(begin + steps * COLS, length + SKEW), COLS):
+            start = widen(column, WIDE) - skew
+            valid = within(c, start, length, SKEW)
+            values = load(x + source, r, c, start, rows, length, x_step, x_pitch, X_RUN)
+            if FIRST:
+                values = _prepare(as_term(values, TERM, ACC), KIND, LEAST)
+            if KIND == "extreme":
+                folded = tl.where(valid, tl.maximum(folded, values), folded)
+            elif KIND == "place":
+                if FIRST:
+                    found = start + c
+                    better = valid & (values > folded)
+                else:
+                    found = load(x_places + source, r, c, start, rows, length, x_step, x_pitch, X_RUN)
+                    better = valid & ((values > folded) | ((values == folded) & (found < places)))
+                folded, places = tl.where(better, values, folded), tl.where(better, found, places)
+            else:
+                folded += tl.where(valid, values, 0)
+
+        offset = row * out_pitch + inner * out_inner + outer * out_outer
+        if KIND == "extreme":
+            result = tl.max(folded, AXIS, keep_dims=True)
+            if LAST:
+                result = value_of(result, LEAST, ACC)
+        elif KIND == "place":
+            result = tl.max(folded, AXIS, keep_dims=True)
+            place = tl.min(tl.where(folded == result, places, highest(places)), AXIS, keep_dims=True)
+            if LAST:
+                result = place
+            else:
+                place += (offset + r * out_pitch) * row_places
+                store(out_places + offset + part * out_part, place, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
+        else:
+            result = tl.sum(folded, AXIS, keep_dims=True)
+            if KIND == "mean":
+                result /= terms.to(ACC)
+        store(out + offset + part * out_part, result, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
+
+
+@triton.jit
+def _prepare(values: tl.tensor, KIND: tl.constexpr, LEAST: tl.constexpr) -> tl.tensor:
+    if KIND == "extreme":
+        return key_of(values, LEAST, True)
+    elif KIND == "place":
+        return key_of(tl.where(values == 0, 0, values), LEAST, True)  # the two zeros tie
+    else:
+        return values
+# fmt: on
+
+
+class Operand(NamedTuple):
+    spec: TensorSpec
+    pointer: int
+    places: int | None = None  # points to the indices that go with partial extremes
+
+
+class Fold(NamedTuple):
+    kind: str  # sum, mean, extreme, or the place of the extreme
+    term: torch.dtype  # what each value is cast to
+    terms: int  # in each result
+    wide: bool
+    least: bool = False
+
+
+def rows_of(folded: Sequence[Dim], kept: Sequence[Dim]) -> Rows:
+    """What the first launch sees. Dims run innermost first, with strides in input and result."""
+    along, *later = folded
+    return _to_partials(along, later, kept)[0] if later else arrange(along, kept)
+
+
+def _to_partials(along: Dim, later: Sequence[Dim], kept: Sequence[Dim]) -> tuple[Rows, list[Dim]]:
+    """Partial results are dense: kept dims innermost, then those to fold later, then the parts.
+
+    Returns the rows to fold into them, and the kept dims as the next launch sees them.
+    """
+    dims, then, size = [], [], 1
+    for extent, (stride, result_stride) in (*kept, *later):
+        dims.append((extent, (stride, size)))
+        then.append((extent, (size, result_stride)))
+        size *= extent
+    return arrange((along[0], (along[1][0], size)), dims), then[: len(kept)]
+
+
+def fold_launches(
+    target: Target,
+    config: Config,
+    fold: Fold,
+    source: Operand,
+    result: Operand,
+    folded: Sequence[Dim],
+    kept: Sequence[Dim],
+    extras: list[TensorSpec | None],
+    first: bool = True,
+) -> tuple[Launch, ...]:
+    """Fold `source` into `result`. The scratch memory that this needs is added to `extras`."""
+    acc = accumulator(fold.term)
+    partial = WORDS[acc.itemsize] if fold.kind in ("extreme", "place") else acc
+    place_type = torch.int64 if fold.wide else torch.int32
+    loaded = [source.spec] if source.places is None else [source.spec] * 2
+
+    def cut(layout: Rows) -> tuple[Tiling, int, int]:
+        working = acc.itemsize * (10 if fold.kind == "place" else 6)
+        tiling = tile(target, layout, config, loaded, working, may_skew=first)
+        most = tiling.tiles // (FIRST_STEPS if first else LATER_STEPS)
+        return tiling, *split(target, tiling, config, most)
+
+    along, *later = folded
+    tiling, parts, steps = cut(rows_of(folded, kept))
+    written, last = result, parts == 1 and not later
+    if not last:
+        layout, kept = _to_partials(along, later, kept)
+        tiling, parts, steps = cut(layout)
+        total = layout.strides[1][0] * parts
+        written = Operand(scratch(source.spec, total, partial), extra(len(extras)))
+        extras.append(written.spec)
+        if fold.kind == "place":
+            written = written._replace(places=extra(len(extras)))
+            extras.append(scratch(source.spec, total, place_type))
+
+    x_strides, out_strides = tiling.layout.strides
+    tasks = tiling.all_bands * parts
+    launch = task_launch(
+        target,
+        fold_kernel,
+        tasks,
+        (source.pointer, source.places or 0, written.pointer, written.places or 0),
+        (source.spec.dtype, place_type, written.spec.dtype, place_type),
+        (tasks, parts, steps, fold.terms, along[0] if later else 0, *tiling.scalars)
+        + (*x_strides, *out_strides),
+        {
+            "KIND": "sum" if fold.kind == "mean" and not last else fold.kind,
+            "LEAST": fold.least,
+            "FIRST": first,
+            "LAST": last,
+            "TERM": fold.term if first else acc,
+            "ACC": acc,
+            "PARTIAL": partial,
+            "X_RUN": tiling.run(source.spec, x_strides),
+            "OUT_RUN": tiling.run_of_results(written.spec, out_strides),
+            **tiling.constants(fold.wide),
+        },
+        fold.wide,
+        tiling.buffer_bytes,
+    )
+    if last:
+        return (launch,)
+    results = result.spec.numel
+    rest = [(written.spec.numel // results, (results, 0))]
+    if results > 1:
+        config = {**config, "WIDTH": LATER_WIDTH}
+    else:
+        config = {**config, "WIDTH": config["BLOCK"]}
+    return launch, *fold_launches(target, config, fold, written, result, rest, kept, extras, False)

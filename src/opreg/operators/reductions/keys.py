@@ -1,0 +1,53 @@
+"""Integers that compare as PyTorch orders values, so that one maximum serves every dtype."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def highest(like: tl.tensor) -> tl.tensor:
+    if like.dtype == tl.int64:
+        return tl.full([], 2**63 - 1, tl.int64)
+    else:
+        return tl.full([], 2**31 - 1, tl.int32)
+
+
+@triton.jit
+def lowest(like: tl.tensor) -> tl.tensor:
+    return -highest(like) - 1
+
+
+@triton.jit
+def _mirror(bits: tl.tensor) -> tl.tensor:
+    """Negative floats count the wrong way. This is its own inverse."""
+    return tl.where(bits < 0, bits ^ highest(bits), bits)
+
+
+@triton.jit
+def key_of(x: tl.tensor, LEAST: tl.constexpr, NAN_WINS: tl.constexpr) -> tl.tensor:
+    """`x` has 32 or 64 bits. NaN is the greatest value, or with `NAN_WINS` the least one too."""
+    if x.dtype == tl.float32:
+        key = _mirror(x.to(tl.int32, bitcast=True))
+    elif x.dtype == tl.float64:
+        key = _mirror(x.to(tl.int64, bitcast=True))
+    else:
+        key = x
+    nan = highest(key)
+    if LEAST:
+        key = key ^ -1
+        if not NAN_WINS:
+            nan = lowest(key)
+    if x.dtype != key.dtype:
+        key = tl.where(x == x, key, nan)
+    return key
+
+
+@triton.jit
+def value_of(key: tl.tensor, LEAST: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
+    if LEAST:
+        key = key ^ -1
+    if key.dtype != ACC:
+        key = _mirror(key).to(ACC, bitcast=True)
+    return key

@@ -1,0 +1,231 @@
+"""See a call's tensors as batches of rows, and cut those into the tiles of `tiles.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import Any, NamedTuple
+
+import torch
+
+from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, merge_dims, next_power_of_two
+from opreg.core.op import WARPS, Target, powers_of_two
+from opreg.core.plan import INT32_LIMIT, Config, Decline, TensorSpec
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+CLASSES = ("short", "medium", "long", "outer_short", "outer", "narrow")
+SETTINGS = {
+    "BLOCK": powers_of_two(64, 2**17),
+    "WIDTH": powers_of_two(8, 2**17),
+    "TASKS_PER_CORE": range(1, 257),
+    "num_warps": WARPS,
+}
+
+SHORT, MEDIUM, OUTER_SHORT = 512, 16384, 32  # the longest rows of these classes
+NARROW = 256  # elements in a batch, under which tiles are mostly empty
+SKEW_FROM = 128  # shorter rows would be mostly edges
+MAX_WARPS = 16  # of 64 threads, on some GPUs
+
+# Where a core manages its own buffer: a transfer moves blocks of this size, however little it needs.
+TRANSFER_BYTES = 32
+
+
+class Rows(NamedTuple):
+    length: int
+    count: int  # in a batch
+    batches: tuple[int, int]  # inner and outer
+    strides: tuple[tuple[int, ...], ...]  # for each tensor: step, pitch, and those of the batches
+    outer: bool  # in some input, rows lie closer together than a row's elements
+
+    @property
+    def shape_class(self) -> str:
+        if self.length * self.count < NARROW < self.batches[0] * self.batches[1]:
+            return "narrow"
+        if self.outer:
+            return "outer_short" if self.length <= OUTER_SHORT else "outer"
+        return "short" if self.length <= SHORT else "medium" if self.length <= MEDIUM else "long"
+
+
+class Tiling(NamedTuple):
+    layout: Rows
+    rows: int
+    columns: int
+    skew: int  # the vector to whose boundary tiles are moved back, or 0
+    tiles: int  # along a row
+    bands: int  # of `rows` rows, in a batch
+    warps: int
+    widest_run: int  # in bytes
+    buffer_bytes: int
+
+    @property
+    def all_bands(self) -> int:
+        return self.bands * self.layout.batches[0] * self.layout.batches[1]
+
+    @property
+    def scalars(self) -> tuple[int, ...]:
+        return self.bands, self.layout.batches[0], self.layout.count, self.layout.length
+
+    def constants(self, wide: bool) -> dict[str, Any]:
+        return {
+            "ROWS": self.rows,
+            "COLS": self.columns,
+            "AXIS": 0 if self.layout.outer else 1,
+            "SKEW": self.skew,
+            "BATCHED": self.layout.batches[0] > 1,
+            "WIDE": wide,
+            "num_warps": self.warps,
+        }
+
+    def run(self, tensor: TensorSpec, strides: Sequence[int], written: bool = False) -> int:
+        """The tensor's `RUN`. A load may read on to the end of a vector, but a store may not."""
+        if self.skew and strides[0] == 1:
+            return self.skew
+        step, pitch, *batches = strides
+        if step == 1:
+            sign, lanes, extent, other = 1, self.columns, self.layout.length, pitch
+        elif pitch == 1 and self.layout.outer:
+            sign, lanes, extent, other = -1, self.rows, self.layout.count, step
+        else:
+            return 0
+        size = tensor.dtype.itemsize
+        widest = min(lanes, max(1, self.widest_run // size))
+        return sign * gcd(widest, tensor.misalignment // size, other, *batches, extent * written)
+
+    def run_of_results(self, tensor: TensorSpec, strides: Sequence[int]) -> int:
+        """The `RUN` of a tensor that is written one value a row."""
+        if strides[1] != 1:
+            return 0
+        if not self.layout.outer:
+            return -1
+        # The step leads to another part's results, so only its alignment counts.
+        return self.run(tensor, (strides[0] * (strides[0] != 1), *strides[1:]), written=True)
+
+
+def wrap_dim(dim: int, tensor: TensorSpec) -> int:
+    rank = len(tensor.shape) or 1
+    if not -rank <= dim < rank:
+        raise Decline("dim is out of range")
+    return dim % rank
+
+
+def require(tensor: TensorSpec, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        raise Decline(f"no kernel for {tensor.dtype}")
+    if 0 in tensor.shape:
+        raise Decline("the input is empty")
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Narrow integers wrap to the same result from 32 bits as from 64."""
+    if dtype.itemsize == 8:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def summed_type(input: TensorSpec, dtype: torch.dtype | None) -> torch.dtype:
+    """The type of a sum, and of its terms."""
+    floating = input.dtype.is_floating_point
+    if dtype is None:
+        return input.dtype if floating else torch.int64
+    if dtype not in (FLOATS if floating else FLOATS + INTEGERS[1:]):
+        raise Decline(f"no kernel sums {input.dtype} as {dtype}")
+    return dtype
+
+
+def is_wide(*tensors: TensorSpec) -> bool:
+    return any(max(tensor.span, tensor.numel) >= INT32_LIMIT for tensor in tensors)
+
+
+def scratch(like: TensorSpec, count: int, dtype: torch.dtype) -> TensorSpec:
+    return TensorSpec((count,), (1,), dtype, like.device, 0, True)
+
+
+def dims_of(*tensors: TensorSpec) -> list[Dim]:
+    """Outermost first. A 0-dim tensor has one element along dim 0."""
+    dims = list(zip(tensors[0].shape, zip(*[tensor.strides for tensor in tensors])))
+    return dims or [(1, (1,) * len(tensors))]
+
+
+def arrange(along: Dim, kept: Sequence[Dim]) -> Rows:
+    """Rows that run `along` one dim. The last tensor is the one written."""
+    length, steps = along
+    dims = merge_dims(sorted(kept, key=lambda dim: dim[1][-1]))
+    if len(dims) > 3:
+        raise Decline("the rows lie along more than three dims that do not merge")
+    closer = [
+        (tensor, dim[1][tensor], n)
+        for tensor, step in enumerate(steps[:-1])
+        for n, dim in enumerate(dims)
+        if dim[1][tensor] and (length == 1 or dim[1][tensor] < (step or 2))
+    ]
+    if closer:
+        dims.insert(0, dims.pop(min(closer)[2]))
+    elif len(dims) > 1:
+        dims.sort(key=lambda dim: -min(dim[0], 32))  # enough rows to fill a tile
+    dims += [(1, (0,) * len(steps))] * (3 - len(dims))
+    strides = tuple(zip(steps, *[dim[1] for dim in dims]))
+    return Rows(length, dims[0][0], (dims[1][0], dims[2][0]), strides, bool(closer))
+
+
+def tile(
+    target: Target,
+    layout: Rows,
+    config: Config,
+    tensors: Sequence[TensorSpec],
+    working_bytes: int,
+    may_skew: bool = True,
+) -> Tiling:
+    """`BLOCK` elements a tile, at most `WIDTH` of them along memory. Where `WIDTH` is the larger,
+    a row of up to that length gets one tile, and more warps.
+
+    `tensors` are those that move in whole tiles. The kernel holds `working_bytes` more an element.
+    """
+    limits = target.device.limits
+    block, width = config["BLOCK"], config["WIDTH"]
+    element = skew = 0
+    least = 1
+    if limits.has_few_cores:
+        element = working_bytes
+        for tensor, strides in zip(tensors, layout.strides):
+            adjacent = strides[layout.outer] == 1
+            element += 2 * (tensor.dtype.itemsize if adjacent else TRANSFER_BYTES)  # two buffers
+        room = 1 << (limits.buffer_bytes // element).bit_length() - 1
+        block, width, least = min(block, room), min(width, room), TRANSFER_BYTES
+    elif may_skew and not layout.outer and layout.length >= SKEW_FROM:
+        skew = _shared_skew(layout, tensors)
+
+    reach = layout.length + max(skew - 1, 0)
+    columns = next_power_of_two(reach)
+    if layout.outer:
+        most_rows = max(next_power_of_two(layout.count), least)
+        columns = min(columns, max(1, block // min(most_rows, width)))
+        rows = min(most_rows, block // columns)
+    else:
+        columns = max(least, columns if columns <= width else min(width, block))
+        rows = max(1, block // columns)
+    warps = min(max(1, config["num_warps"] * rows * columns // block), MAX_WARPS)
+    tiles, bands = cdiv(reach, columns), cdiv(layout.count, rows)
+    run = 1 if limits.has_few_cores else VECTOR_BYTES
+    return Tiling(layout, rows, columns, skew, tiles, bands, warps, run, rows * columns * element)
+
+
+def _shared_skew(layout: Rows, tensors: Sequence[TensorSpec]) -> int:
+    """Rows that are off the 16-byte grid still move in vectors, if every tensor's are off alike."""
+    size = tensors[0].dtype.itemsize
+    vector = VECTOR_BYTES // size
+    phases = set()
+    for tensor, (step, *others) in zip(tensors, layout.strides):
+        if step != 1 or tensor.dtype.itemsize != size:
+            return 0
+        phases.add((tensor.misalignment, *[stride % vector for stride in others]))
+    return vector if len(phases) == 1 and (any(phases.pop()) or layout.length % vector) else 0
+
+
+def split(target: Target, tiling: Tiling, config: Config, most: int) -> tuple[int, int]:
+    """Into how many parts to cut each row so that every core has work, and the tiles in a part."""
+    wanted = target.device.limits.cores * config["TASKS_PER_CORE"] // tiling.all_bands
+    steps = cdiv(tiling.tiles, max(1, min(wanted, most)))
+    return cdiv(tiling.tiles, steps), steps

@@ -1,0 +1,156 @@
+"""topk: by repeated maxima in short rows, and by bisection in long ones."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from opreg.core.geometry import WORDS, cdiv, dense_like, next_power_of_two
+from opreg.core.op import Target, op
+from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, extra
+from opreg.core.tasks import task_launch
+from opreg.operators.reductions.layout import FLOATS, HALVES, INTEGERS, MAX_WARPS, SETTINGS, Rows, accumulator, arrange, dims_of, is_wide, require, scratch, tile, wrap_dim
+from opreg.operators.reductions.topk_kernels import extract_kernel, peaks_kernel, select_kernel
+
+EXTRACT_LENGTH, EXTRACT_K = 1024, 32  # repeated maxima cost their product
+MAX_K = 256  # sorting costs its square
+MAX_CANDIDATES = 16384
+MIN_GROUP = 8
+KEYS_PER_WARP = 512
+UNUSED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of their keys
+
+
+class TopK(NamedTuple):
+    input: TensorSpec
+    values: TensorSpec
+    layout: Rows
+    k: int
+    least: bool
+    wide: bool
+
+
+@op(
+    "topk",
+    overloads=("topk",),
+    gated=True,
+    classes=("router", "medium", "vocabulary", "outer"),
+    settings=SETTINGS,
+    falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, all but routers",
+)
+def plan_topk(
+    target: Target,
+    input: TensorSpec,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+) -> Plan:
+    require(input, FLOATS + INTEGERS[1:])
+    dim = wrap_dim(dim, input)
+    if not 0 < k <= dims_of(input)[dim][0]:
+        raise Decline("k is 0, or out of range")
+    if k > MAX_K:
+        raise Decline(f"k is over {MAX_K}")
+    values = dense_like(input, tuple(k if n == dim else size for n, size in enumerate(input.shape)))
+    dims = dims_of(input, values)
+    layout = arrange(dims.pop(dim), dims)
+    call = TopK(input, values, layout, k, not largest, is_wide(input, values))
+
+    extras: list[TensorSpec | None] = [values._replace(dtype=torch.int64)]
+    if layout.length <= EXTRACT_LENGTH and k <= EXTRACT_K:
+        shape_class = "outer" if layout.outer else "router"
+        launches = [_extract(target, target.config(shape_class), call)]
+    elif target.device.limits.has_few_cores:
+        raise Decline("selection scatters single elements, which this chip does one at a time")
+    else:
+        shape_class = "outer" if layout.outer else "vocabulary" if layout.length > 16384 else "medium"
+        launches = _select(target, target.config(shape_class), call, extras)
+    size = input.numel * input.dtype.itemsize
+    return Plan(values, tuple(launches), shape_class, size, None, tuple(extras), 1)
+
+
+def _extract(target: Target, config: Config, call: TopK) -> Launch:
+    input, layout = call.input, call.layout
+    acc = accumulator(input.dtype)
+    # Tiles must hold whole rows.
+    columns = next_power_of_two(layout.length)
+    block = max(config["BLOCK"], columns)
+    config = {**config, "BLOCK": block, "WIDTH": max(1, block // columns) if layout.outer else block}
+    tiling = tile(target, layout, config, [input], 12 * acc.itemsize, may_skew=False)
+    if tiling.tiles > 1:
+        raise Decline("a row is too long to stay on the chip")
+    x_strides, out_strides = layout.strides
+    tasks = tiling.all_bands
+    return task_launch(
+        target,
+        extract_kernel,
+        tasks,
+        (0, OUT, extra(0)),
+        (input.dtype, input.dtype, torch.int64),
+        (tasks, call.k, *tiling.scalars, *x_strides, *out_strides),
+        {
+            "K": max(8, next_power_of_two(call.k)),
+            "LEAST": call.least,
+            "PACKED": input.dtype in HALVES,
+            "ACC": acc,
+            "X_RUN": tiling.run(input, x_strides),
+            "OUT_RUN": 1 if out_strides[0] == 1 else -1 if out_strides[1] == 1 else 0,
+            **tiling.constants(call.wide),
+        },
+        call.wide,
+        tiling.buffer_bytes,
+    )
+
+
+def _select(
+    target: Target, config: Config, call: TopK, extras: list[TensorSpec | None]
+) -> list[Launch]:
+    input, wide = call.input, call.wide
+    layout = call.layout._replace(outer=False)
+    x_strides, out_strides = layout.strides
+    acc = accumulator(input.dtype)
+    key = WORDS[acc.itemsize]
+    slots = next_power_of_two(call.k)
+    # About as many groups as there are candidates in the groups picked.
+    group = 1 << (layout.length // slots).bit_length() // 2
+    if group < MIN_GROUP:
+        group = 1
+    block = max(group, min(config["BLOCK"], next_power_of_two(layout.length) // 2))
+    tiling = tile(target, layout, {**config, "BLOCK": block, "WIDTH": block}, [input], 0)
+    rows = layout.count * layout.batches[0] * layout.batches[1]
+    groups = cdiv(layout.length + max(tiling.skew - 1, 0), group)
+    candidates = slots * group if group > 1 else next_power_of_two(layout.length)
+    held = max(candidates, next_power_of_two(groups) if group > 1 else 0)
+    if held > MAX_CANDIDATES:
+        raise Decline("a row has too many candidates to stay on the chip")
+
+    geometry = (layout.count, layout.batches[0], layout.count, layout.length, *x_strides)
+    shared = {"SKEW": tiling.skew, "BATCHED": layout.batches[0] > 1, "WIDE": wide}
+    order = {"GROUP": group, "LEAST": call.least, "ACC": acc}
+    launches, peaks = [], 0
+    if group > 1:
+        peaks = extra(len(extras))
+        extras.append(scratch(input, rows * groups, key))
+        constants = {"X_RUN": tiling.run(input, x_strides), "COLS": block, **order, **shared}
+        constants["num_warps"] = max(1, config["num_warps"] * block // config["BLOCK"])
+        arguments = (0, peaks), (input.dtype, key), (tiling.tiles, groups, *geometry)
+        launches.append(Launch(peaks_kernel, rows * tiling.tiles, *arguments, constants, wide))
+    launch = Launch(
+        select_kernel,
+        rows,
+        (0, peaks, OUT, extra(0)),
+        (input.dtype, key, input.dtype, torch.int64),
+        (call.k, groups, *geometry, *out_strides),
+        {
+            "K": slots,
+            "GROUPS": next_power_of_two(groups) if group > 1 else 1,
+            "CANDIDATES": candidates,
+            "UNUSED_BITS": UNUSED_BITS.get(input.dtype, 0),
+            **order,
+            **shared,
+            "num_warps": min(max(1, max(held, slots**2 // 4) // KEYS_PER_WARP), MAX_WARPS),
+        },
+        wide,
+    )
+    return [*launches, launch]

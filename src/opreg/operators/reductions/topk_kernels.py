@@ -1,0 +1,153 @@
+"""topk's kernels. All return sorted values, and among equal ones any may be chosen."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from opreg.core.division import widen
+from opreg.operators.reductions.keys import highest, key_of, lowest, value_of
+from opreg.operators.reductions.tiles import lanes, load, locate, skew_of, store, within
+
+# The key of a 16-bit float leaves at least these low bits unused.
+SPARE_BITS = tl.constexpr(2**13 - 1)
+
+
+# fmt: off
+@triton.jit
+def extract_kernel(
+    x: tl.tensor, values: tl.tensor, indices: tl.tensor, tasks: tl.tensor, k: tl.tensor,
+    bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
+    x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
+    out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
+    K: tl.constexpr, LEAST: tl.constexpr, PACKED: tl.constexpr, ACC: tl.constexpr,
+    X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
+    BATCHED: tl.constexpr, WIDE: tl.constexpr,
+) -> None:
+    """Take the maximum out of short rows, `k` times. `PACKED` keys carry their own column."""
+    r, c = lanes(ROWS, COLS, AXIS, WIDE)
+    rank = tl.expand_dims(widen(tl.arange(0, K), WIDE), 1 - AXIS)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, inner, outer = locate(widen(task, WIDE), bands, batches, ROWS, BATCHED)
+        rows = count - row
+        origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
+        keys = key_of(load(origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN).to(ACC), LEAST, False)
+        places = (r * 0 + c).to(tl.int32)
+        if PACKED:
+            keys = (keys | SPARE_BITS) - places
+        keys = tl.where(c < length, keys, lowest(keys))
+
+        chosen = tl.zeros((r + rank).shape, keys.dtype)
+        chosen_places = tl.zeros((r + rank).shape, tl.int32)
+        for turn in range(k):
+            best = tl.max(keys, AXIS, keep_dims=True)
+            taken = keys == best
+            if not PACKED:
+                place = tl.min(tl.where(taken, places, COLS), AXIS, keep_dims=True)
+                taken = places == place
+                places = tl.where(taken, COLS, places)
+                chosen_places = tl.where(rank == turn, place, chosen_places)
+            keys = tl.where(taken, lowest(keys), keys)
+            chosen = tl.where(rank == turn, best, chosen)
+        if PACKED:
+            chosen_places = SPARE_BITS - (chosen & SPARE_BITS)
+            chosen = tl.where(chosen < 0, chosen | SPARE_BITS, (chosen | SPARE_BITS) - SPARE_BITS)
+
+        offset = row * out_pitch + inner * out_inner + outer * out_outer
+        store(values + offset, value_of(chosen, LEAST, ACC), r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
+        store(indices + offset, chosen_places, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
+
+
+@triton.jit
+def peaks_kernel(
+    x: tl.tensor, peaks: tl.tensor, tiles: tl.tensor, groups: tl.tensor,
+    bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
+    x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
+    GROUP: tl.constexpr, LEAST: tl.constexpr, ACC: tl.constexpr, X_RUN: tl.constexpr,
+    COLS: tl.constexpr, SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
+) -> None:
+    """The greatest key in each `GROUP` adjacent elements of a row."""
+    r, c = lanes(1, COLS, 1, WIDE)
+    task = widen(tl.program_id(0), WIDE)
+    band, at = task // tiles, task % tiles
+    row, inner, outer = locate(band, bands, batches, 1, BATCHED)
+    origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
+    start = at * COLS - skew_of(origin, 0, 0, SKEW)
+    keys = key_of(load(origin, r, c, start, 1, length, x_step, 0, X_RUN).to(ACC), LEAST, False)
+    keys = tl.where(within(c, start, length, SKEW), keys, lowest(keys))
+    group = at * (COLS // GROUP) + tl.arange(0, COLS // GROUP)
+    peak = tl.max(tl.reshape(keys, [COLS // GROUP, GROUP]), 1)
+    tl.store(peaks + band * groups + group, peak, group < groups)
+
+
+@triton.jit
+def _pick(
+    picks: tl.tensor, step: tl.tensor, keys: tl.tensor, places: tl.tensor, valid: tl.tensor,
+    k: tl.tensor, UNUSED_BITS: tl.constexpr,
+) -> None:
+    """Write the places of the `k` greatest valid keys to `picks`, in no order."""
+    keys = tl.where(valid, keys, lowest(keys)) >> UNUSED_BITS
+    # Bisect for the k-th key. It is enough to find any value that exactly `k` keys reach.
+    bar = lowest(keys) >> UNUSED_BITS
+    trial, stride = bar * 0, (highest(keys) >> (UNUSED_BITS + 1)) + 1
+    while trial != bar:
+        reached = tl.sum((keys >= trial).to(tl.int32))
+        bar = tl.where(reached >= k, trial, bar)
+        trial = tl.where(reached == k, bar, bar + stride)
+        stride >>= 1
+    above, tied = keys > bar, valid & (keys == bar)
+    counts = tl.where(above, 1, tl.where(tied, 1 << 16, 0))
+    before = tl.cumsum(counts, 0) - counts
+    position = tl.where(above, before & 0xFFFF, (tl.sum(counts) & 0xFFFF) + (before >> 16))
+    tl.debug_barrier()  # for whoever still reads the last picks
+    tl.store(picks + position * step, places, (above | tied) & (position < k))
+    tl.debug_barrier()
+
+
+@triton.jit
+def select_kernel(
+    x: tl.tensor, peaks: tl.tensor, values: tl.tensor, indices: tl.tensor,
+    k: tl.tensor, groups: tl.tensor,
+    bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
+    x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
+    out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
+    K: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, CANDIDATES: tl.constexpr,
+    LEAST: tl.constexpr, ACC: tl.constexpr, UNUSED_BITS: tl.constexpr,
+    SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
+) -> None:
+    """One row. Its `k` greatest lie in the `k` groups with the highest peaks, so only those are read.
+
+    The row's `indices` serve as scratch: for the groups picked, and then for the elements.
+    """
+    band = widen(tl.program_id(0), WIDE)
+    row, inner, outer = locate(band, bands, batches, 1, BATCHED)
+    origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
+    offset = row * out_pitch + inner * out_inner + outer * out_outer
+    picks = indices + offset
+
+    places = widen(tl.arange(0, CANDIDATES), WIDE)
+    valid = places < length
+    if GROUP > 1:
+        group = tl.arange(0, GROUPS)
+        peak = tl.load(peaks + band * groups + group, group < groups)
+        _pick(picks, out_step, peak, group, group < groups, k, UNUSED_BITS)
+        valid = places < k * GROUP
+        first = widen(tl.load(picks + places // GROUP * out_step, valid, 0), WIDE) * GROUP
+        places = first + places % GROUP - skew_of(origin, 0, 0, SKEW)
+        valid &= (places >= 0) & (places < length)
+    keys = key_of(tl.load(origin + places * x_step, valid).to(ACC), LEAST, False)
+    _pick(picks, out_step, keys, places, valid, k, UNUSED_BITS)
+
+    # Each goes behind as many as beat it.
+    slot = tl.arange(0, K)
+    place = tl.load(picks + slot * out_step, slot < k, 0)
+    value = tl.load(origin + place * x_step)
+    key = tl.where(slot < k, key_of(value.to(ACC), LEAST, False), lowest(keys))
+    earlier = slot[:, None] < slot[None, :]
+    ahead = (key[:, None] > key[None, :]) | ((key[:, None] == key[None, :]) & earlier)
+    rank = tl.sum(ahead.to(tl.int32), 0)
+    tl.debug_barrier()
+    tl.store(values + offset + rank * out_step, value, slot < k)
+    tl.store(picks + rank * out_step, place, slot < k)
+# fmt: on

@@ -6,7 +6,15 @@ import torch
 
 from opreg.core.op import Target, op
 from opreg.core.plan import Plan, TensorSpec
-from opreg.operators.reductions.layout import CLASSES, FLOATS, INTEGERS, dims_of, require, summed_type, wrap_dim
+from opreg.operators.reductions.layout import (
+    CLASSES,
+    FLOATS,
+    INTEGERS,
+    dims_of,
+    require,
+    summed_type,
+    wrap_dim,
+)
 from opreg.operators.reductions.rowwise import SETTINGS, plan_along
 
 

@@ -19,7 +19,15 @@ from opreg.core.op import Target
 from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.reductions.keys import highest, key_of, lowest, value_of
-from opreg.operators.reductions.layout import Rows, Tiling, accumulator, scratch, split, tile, arrange
+from opreg.operators.reductions.layout import (
+    Rows,
+    Tiling,
+    accumulator,
+    arrange,
+    scratch,
+    split,
+    tile,
+)
 from opreg.operators.reductions.tiles import as_term, lanes, load, locate, skew_of, store, within
 
 # The fewest tiles that are worth a part: of the input, and of partial results.

@@ -7,10 +7,18 @@ from functools import partial
 
 import torch
 
-from opreg.core.geometry import dense_like, is_dense, merge_dims
+from opreg.core.geometry import dense_like, merge_dims
 from opreg.core.op import Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec
-from opreg.operators.reductions.layout import CLASSES, FLOATS, Rows, accumulator, arrange, dims_of, require
+from opreg.operators.reductions.layout import (
+    CLASSES,
+    FLOATS,
+    Rows,
+    accumulator,
+    arrange,
+    dims_of,
+    require,
+)
 from opreg.operators.reductions.rowwise import SETTINGS, Norm, plan_rowwise
 
 

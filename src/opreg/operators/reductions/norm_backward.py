@@ -14,8 +14,8 @@ from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.reductions.fold import LATER_WIDTH, Fold, Operand, fold_launches
-from opreg.operators.reductions.layout import FLOATS, SETTINGS, accumulator, is_wide, scratch, tile
-from opreg.operators.reductions.norm import rows_of, statistic_of
+from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
+from opreg.operators.reductions.norm import rows_of
 from opreg.operators.reductions.tiles import lanes, load, locate, store
 
 

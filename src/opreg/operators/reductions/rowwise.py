@@ -14,9 +14,18 @@ from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec, destination,
 from opreg.core.tasks import float_bits, task_launch
 from opreg.operators.reductions import layout as layouts
 from opreg.operators.reductions.exchange import clear_kernel
-from opreg.operators.reductions.layout import Rows, accumulator, arrange, dims_of, is_wide, scratch, split, tile, wrap_dim
+from opreg.operators.reductions.layout import (
+    Rows,
+    accumulator,
+    arrange,
+    dims_of,
+    is_wide,
+    scratch,
+    split,
+    tile,
+    wrap_dim,
+)
 from opreg.operators.reductions.rowwise_kernel import rowwise_kernel
-
 
 # `patience` counts the looks for other programs' summaries. With 0 a long row is read twice.
 SETTINGS = {**layouts.SETTINGS, "patience": range(1025)}
@@ -54,7 +63,9 @@ def plan_rowwise(
     x_strides, y_strides, out_strides = (layout.strides[n] for n in (0, -2, -1))
 
     eps, weight, bias, saved = norm or (0.0, None, None, ())
-    eps_bits = float_bits(eps) if acc.itemsize == 4 else struct.unpack("q", struct.pack("d", eps))[0]
+    eps_bits = (
+        float_bits(eps) if acc.itemsize == 4 else struct.unpack("q", struct.pack("d", eps))[0]
+    )
     extras = list(saved)
     launches = []
     slots = min(MAX_SLOTS, max(tiling.rows * tiling.columns // 4, tiling.rows)) // tiling.rows or 1

@@ -10,7 +10,22 @@ from opreg.core.geometry import WORDS, cdiv, dense_like, next_power_of_two
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
-from opreg.operators.reductions.layout import FLOATS, HALVES, INTEGERS, MAX_WARPS, SETTINGS, Rows, accumulator, arrange, dims_of, is_wide, require, scratch, tile, wrap_dim
+from opreg.operators.reductions.layout import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    MAX_WARPS,
+    SETTINGS,
+    Rows,
+    accumulator,
+    arrange,
+    dims_of,
+    is_wide,
+    require,
+    scratch,
+    tile,
+    wrap_dim,
+)
 from opreg.operators.reductions.topk_kernels import extract_kernel, peaks_kernel, select_kernel
 
 EXTRACT_LENGTH, EXTRACT_K = 1024, 32  # repeated maxima cost their product
@@ -35,7 +50,7 @@ class TopK(NamedTuple):
     overloads=("topk",),
     gated=True,
     classes=("router", "medium", "vocabulary", "outer"),
-    settings=SETTINGS,
+    settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps")},
     falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, all but routers",
 )
 def plan_topk(
@@ -64,7 +79,9 @@ def plan_topk(
     elif target.device.limits.has_few_cores:
         raise Decline("selection scatters single elements, which this chip does one at a time")
     else:
-        shape_class = "outer" if layout.outer else "vocabulary" if layout.length > 16384 else "medium"
+        shape_class = (
+            "outer" if layout.outer else "vocabulary" if layout.length > 16384 else "medium"
+        )
         launches = _select(target, target.config(shape_class), call, extras)
     size = input.numel * input.dtype.itemsize
     return Plan(values, tuple(launches), shape_class, size, None, tuple(extras), 1)
@@ -76,7 +93,11 @@ def _extract(target: Target, config: Config, call: TopK) -> Launch:
     # Tiles must hold whole rows.
     columns = next_power_of_two(layout.length)
     block = max(config["BLOCK"], columns)
-    config = {**config, "BLOCK": block, "WIDTH": max(1, block // columns) if layout.outer else block}
+    config = {
+        **config,
+        "BLOCK": block,
+        "WIDTH": max(1, block // columns) if layout.outer else block,
+    }
     tiling = tile(target, layout, config, [input], 12 * acc.itemsize, may_skew=False)
     if tiling.tiles > 1:
         raise Decline("a row is too long to stay on the chip")

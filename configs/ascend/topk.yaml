@@ -1,0 +1,11 @@
+# Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
+version: 1
+backend: ascend
+ops:
+  topk:
+    router: &rows
+      config: {BLOCK: 4096}
+      candidates: [{BLOCK: [1024, 2048, 4096]}]
+    medium: *rows
+    vocabulary: *rows
+    outer: *rows

@@ -1,0 +1,15 @@
+# Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
+version: 1
+backend: cambricon
+ops:
+  norm:
+    short: &inner
+      config: {BLOCK: 8192, WIDTH: 8192, TASKS_PER_CORE: 1}
+      candidates: [{BLOCK: [2048, 4096, 8192]}]
+    medium: *inner
+    long: *inner
+    outer_short: &outer
+      config: {BLOCK: 8192, WIDTH: 256, TASKS_PER_CORE: 1}
+      candidates: [{BLOCK: [2048, 4096, 8192]}]
+    outer: *outer
+    narrow: *outer

@@ -1,0 +1,11 @@
+# Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
+version: 1
+backend: cambricon
+ops:
+  topk:
+    router: &rows
+      config: {BLOCK: 8192}
+      candidates: [{BLOCK: [2048, 4096, 8192]}]
+    medium: *rows
+    vocabulary: *rows
+    outer: *rows

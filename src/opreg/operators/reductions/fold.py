@@ -28,7 +28,7 @@ from opreg.operators.reductions.layout import (
     split,
     tile,
 )
-from opreg.operators.reductions.tiles import as_term, lanes, load, locate, skew_of, store, within
+from opreg.operators.reductions.tiles import as_term, lanes, load, locate, my_tasks, skew_of, store, within
 
 # The fewest tiles that are worth a part: of the input, and of partial results.
 FIRST_STEPS, LATER_STEPS = 4, 16
@@ -47,10 +47,12 @@ def fold_kernel(
     TERM: tl.constexpr, ACC: tl.constexpr, PARTIAL: tl.constexpr,
     X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
-    BATCHED: tl.constexpr, WIDE: tl.constexpr,
+    BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+    length = length // UNIT * UNIT
+    first_task, end_task, stride = my_tasks(tasks, LOOPS)
+    for task in range(first_task, end_task, stride):
         band, part = widen(task, WIDE), 0
         if not LAST:
             band, part = band // parts, band % parts
@@ -60,7 +62,7 @@ def fold_kernel(
         skew = skew_of(x + source, r, x_pitch, SKEW)
         begin = widen(part * steps, WIDE) * COLS
 
-        places = (r + c) * 0 + tl.maximum(begin - skew, 0)
+        places = (r + c) * 0 + (begin - skew)
         folded = tl.zeros(places.shape, PARTIAL)
         if KIND == "extreme":
             folded += lowest(folded)
@@ -78,7 +80,7 @@ def fold_kernel(
                 folded = tl.where(valid, tl.maximum(folded, values), folded)
             elif KIND == "place":
                 if FIRST:
-                    found = start + c
+                    found = start  # the lane's own column is added once, below
                     better = valid & (values > folded)
                 else:
                     found = load(x_places + source, r, c, start, rows, length, x_step, x_pitch, X_RUN)
@@ -94,7 +96,10 @@ def fold_kernel(
                 result = value_of(result, LEAST, ACC)
         elif KIND == "place":
             result = tl.max(folded, AXIS, keep_dims=True)
+            if FIRST:
+                places += c
             place = tl.min(tl.where(folded == result, places, highest(places)), AXIS, keep_dims=True)
+            place = tl.maximum(place, 0)  # in a row of lowest keys, lanes before a skewed row tie
             if LAST:
                 result = place
             else:

@@ -57,7 +57,7 @@ class Tiling(NamedTuple):
     tiles: int  # along a row
     bands: int  # of `rows` rows, in a batch
     warps: int
-    widest_run: int  # in bytes
+    few_cores: bool
     buffer_bytes: int
 
     @property
@@ -76,6 +76,9 @@ class Tiling(NamedTuple):
             "SKEW": self.skew,
             "BATCHED": self.layout.batches[0] > 1,
             "WIDE": wide,
+            # What the length is a multiple of, so that one comparison masks a whole vector.
+            "UNIT": 1 if self.layout.outer or self.layout.length % 8 else 8,
+            "LOOPS": self.few_cores,
             "num_warps": self.warps,
         }
 
@@ -91,7 +94,7 @@ class Tiling(NamedTuple):
         else:
             return 0
         size = tensor.dtype.itemsize
-        widest = min(lanes, max(1, self.widest_run // size))
+        widest = 1 if self.few_cores else min(lanes, VECTOR_BYTES // size)
         return sign * gcd(widest, tensor.misalignment // size, other, *batches, extent * written)
 
     def run_of_results(self, tensor: TensorSpec, strides: Sequence[int]) -> int:
@@ -208,8 +211,8 @@ def tile(
         rows = max(1, block // columns)
     warps = min(max(1, config["num_warps"] * rows * columns // block), MAX_WARPS)
     tiles, bands = cdiv(reach, columns), cdiv(layout.count, rows)
-    run = 1 if limits.has_few_cores else VECTOR_BYTES
-    return Tiling(layout, rows, columns, skew, tiles, bands, warps, run, rows * columns * element)
+    held = rows * columns * element
+    return Tiling(layout, rows, columns, skew, tiles, bands, warps, limits.has_few_cores, held)
 
 
 def _shared_skew(layout: Rows, tensors: Sequence[TensorSpec]) -> int:

@@ -16,7 +16,7 @@ from opreg.core.tasks import task_launch
 from opreg.operators.reductions.fold import LATER_WIDTH, Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
 from opreg.operators.reductions.norm import rows_of
-from opreg.operators.reductions.tiles import lanes, load, locate, store
+from opreg.operators.reductions.tiles import lanes, load, locate, my_tasks, store
 
 
 # fmt: off
@@ -33,11 +33,13 @@ def norm_backward_kernel(
     GRAD_RUN: tl.constexpr, X_RUN: tl.constexpr, OUT_RUN: tl.constexpr, PART_RUN: tl.constexpr,
     WEIGHT_RUN: tl.constexpr,  # `None` for no weight
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
-    BATCHED: tl.constexpr, WIDE: tl.constexpr,
+    BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     """A task takes every `tasks`-th band of rows, and leaves its share of the parameters' sums."""
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+    length = length // UNIT * UNIT
+    first_task, end_task, stride = my_tasks(tasks, LOOPS)
+    for task in range(first_task, end_task, stride):
         weight_sum = tl.zeros((r + c).shape, ACC)
         bias_sum = weight_sum
         for band in range(task, all_bands, tasks):

@@ -15,7 +15,7 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.operators.reductions.exchange import exchange
 from opreg.operators.reductions.formulas import INF, condense, join, rewrite, scale_of, term_of
-from opreg.operators.reductions.tiles import as_term, lanes, load, locate, skew_of, store, within
+from opreg.operators.reductions.tiles import as_term, lanes, load, locate, my_tasks, skew_of, store, within
 
 
 # fmt: off
@@ -33,11 +33,13 @@ def rowwise_kernel(
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     WEIGHT_RUN: tl.constexpr, BIAS_RUN: tl.constexpr,  # these and Y_RUN: `None` for no tensor
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
-    BATCHED: tl.constexpr, WIDE: tl.constexpr,
+    BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     slot = tl.expand_dims(tl.arange(0, SLOTS), 1 - AXIS)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+    length = length // UNIT * UNIT
+    first_task, end_task, stride = my_tasks(tasks, LOOPS)
+    for task in range(first_task, end_task, stride):
         band, part, end = widen(task, WIDE), widen(0, WIDE), 1
         if PHASE != "whole":
             band, part = band // parts, band % parts

@@ -17,6 +17,16 @@ from opreg.core.forks import load_unpadded
 
 # fmt: off
 @triton.jit
+def my_tasks(tasks: tl.tensor, LOOPS: tl.constexpr) -> tl.tuple:
+    """This program's range. A loop that is seen to run once vanishes, and costs no registers."""
+    first = tl.program_id(0)
+    if LOOPS:
+        return first, tasks, tl.num_programs(0)
+    else:
+        return first, first + 1, 1
+
+
+@triton.jit
 def lanes(
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:

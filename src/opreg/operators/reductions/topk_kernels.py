@@ -7,7 +7,7 @@ import triton.language as tl
 
 from opreg.core.division import widen
 from opreg.operators.reductions.keys import highest, key_of, lowest, value_of
-from opreg.operators.reductions.tiles import lanes, load, locate, skew_of, store, within
+from opreg.operators.reductions.tiles import lanes, load, locate, my_tasks, skew_of, store, within
 
 # The key of a 16-bit float leaves at least these low bits unused.
 SPARE_BITS = tl.constexpr(2**13 - 1)
@@ -23,12 +23,14 @@ def extract_kernel(
     K: tl.constexpr, LEAST: tl.constexpr, PACKED: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
-    BATCHED: tl.constexpr, WIDE: tl.constexpr,
+    BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     """Take the maximum out of short rows, `k` times. `PACKED` keys carry their own column."""
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     rank = tl.expand_dims(widen(tl.arange(0, K), WIDE), 1 - AXIS)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+    length = length // UNIT * UNIT
+    first_task, end_task, stride = my_tasks(tasks, LOOPS)
+    for task in range(first_task, end_task, stride):
         row, inner, outer = locate(widen(task, WIDE), bands, batches, ROWS, BATCHED)
         rows = count - row
         origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)

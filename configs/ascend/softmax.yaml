@@ -9,7 +9,7 @@ ops:
     medium: *inner
     long: *inner
     outer_short: &outer
-      config: {BLOCK: 4096, WIDTH: 256, TASKS_PER_CORE: 1}
+      config: {BLOCK: 4096, WIDTH: 64, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
     outer: *outer
     narrow: *outer

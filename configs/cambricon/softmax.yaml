@@ -9,7 +9,7 @@ ops:
     medium: *inner
     long: *inner
     outer_short: &outer
-      config: {BLOCK: 8192, WIDTH: 256, TASKS_PER_CORE: 1}
+      config: {BLOCK: 8192, WIDTH: 64, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [2048, 4096, 8192]}]
     outer: *outer
     narrow: *outer

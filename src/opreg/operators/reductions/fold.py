@@ -174,7 +174,7 @@ def fold_launches(
     loaded = [source.spec] if source.places is None else [source.spec] * 2
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
-        working = acc.itemsize * (10 if fold.kind == "place" else 6)
+        working = acc.itemsize * (14 if fold.kind == "place" else 6)
         tiling = tile(target, layout, config, loaded, working, may_skew=first)
         most = tiling.tiles // (FIRST_STEPS if first else LATER_STEPS)
         return tiling, *split(target, tiling, config, most)

@@ -37,6 +37,7 @@ def norm_backward_kernel(
 ) -> None:
     """A task takes every `tasks`-th band of rows, and leaves its share of the parameters' sums."""
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
+    one, _ = lanes(1, COLS, AXIS, WIDE)  # the only row of a parameter
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
     for task in range(first_task, end_task, stride):
@@ -59,7 +60,7 @@ def norm_backward_kernel(
             weight_sum += grads * normal
             bias_sum += grads
             if WEIGHT_RUN is not None:
-                weights = load(weight, 0, c, 0, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
+                weights = load(weight, one, c, 0, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
                 grads *= tl.where(c < length, weights, 0.0)
             share = 1.0 / length.to(ACC)
             result = grads - normal * (tl.sum(grads * normal, AXIS, keep_dims=True) * share)
@@ -71,10 +72,10 @@ def norm_backward_kernel(
         own = widen(task, WIDE) * length
         if FOR_WEIGHT:
             total = tl.sum(weight_sum, 1 - AXIS, keep_dims=True)
-            store(weight_parts + own, total, 0, c, 0, 1, length, 1, 0, PART_RUN, 0)
+            store(weight_parts + own, total, one, c, 0, 1, length, 1, 0, PART_RUN, 0)
         if FOR_BIAS:
             total = tl.sum(bias_sum, 1 - AXIS, keep_dims=True)
-            store(bias_parts + own, total, 0, c, 0, 1, length, 1, 0, PART_RUN, 0)
+            store(bias_parts + own, total, one, c, 0, 1, length, 1, 0, PART_RUN, 0)
 # fmt: on
 
 

@@ -36,6 +36,7 @@ def rowwise_kernel(
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
+    one, _ = lanes(1, COLS, AXIS, WIDE)  # the only row of a parameter
     slot = tl.expand_dims(tl.arange(0, SLOTS), 1 - AXIS)
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
@@ -101,9 +102,9 @@ def rowwise_kernel(
                         row_b = scale_of(row_a, row_b, length, eps, KIND)
                     result = rewrite(xs, ys, valid, row_a, row_b, KIND, AXIS)
                     if WEIGHT_RUN is not None:
-                        result *= load(weight, 0, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
+                        result *= load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
                     if BIAS_RUN is not None:
-                        result += load(bias, 0, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
+                        result += load(bias, one, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
                     store(out + offset, result, r, c, start, rows, length, out_step, out_pitch, OUT_RUN, SKEW)
                     if NORM:
                         # A norm's result is dense, so its offsets also number the rows.

@@ -49,6 +49,7 @@ class TopK(NamedTuple):
     "topk",
     overloads=("topk",),
     gated=True,
+    ambiguous=True,  # unsorted results may come in any order
     classes=("router", "medium", "vocabulary", "outer"),
     settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps")},
     falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, all but routers",
@@ -90,14 +91,10 @@ def plan_topk(
 def _extract(target: Target, config: Config, call: TopK) -> Launch:
     input, layout = call.input, call.layout
     acc = accumulator(input.dtype)
-    # Tiles must hold whole rows.
-    columns = next_power_of_two(layout.length)
-    block = max(config["BLOCK"], columns)
-    config = {
-        **config,
-        "BLOCK": block,
-        "WIDTH": max(1, block // columns) if layout.outer else block,
-    }
+    # A tile holds whole rows. Across memory, then, it is as wide as those leave room for.
+    config = {**config, "WIDTH": 1 if layout.outer else EXTRACT_LENGTH}
+    if layout.outer:
+        config["BLOCK"] = max(config["BLOCK"], next_power_of_two(layout.length))
     tiling = tile(target, layout, config, [input], 12 * acc.itemsize, may_skew=False)
     if tiling.tiles > 1:
         raise Decline("a row is too long to stay on the chip")

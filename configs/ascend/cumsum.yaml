@@ -4,6 +4,7 @@ backend: ascend
 ops:
   cumsum:
     short: &inner
+      measure_first: true # a scan along memory compiles to a scalar loop
       config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
     medium: *inner

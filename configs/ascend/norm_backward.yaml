@@ -6,5 +6,4 @@ ops:
     short: &rows
       config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
-    medium: *rows
     long: *rows

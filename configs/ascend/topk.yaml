@@ -6,6 +6,5 @@ ops:
     router: &rows
       config: {BLOCK: 4096}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
-    medium: *rows
-    vocabulary: *rows
+    long: *rows
     outer: *rows

@@ -6,5 +6,4 @@ ops:
     short: &rows
       config: {BLOCK: 8192, WIDTH: 8192, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [2048, 4096, 8192]}]
-    medium: *rows
     long: *rows

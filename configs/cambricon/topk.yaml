@@ -6,6 +6,5 @@ ops:
     router: &rows
       config: {BLOCK: 8192}
       candidates: [{BLOCK: [2048, 4096, 8192]}]
-    medium: *rows
-    vocabulary: *rows
+    long: *rows
     outer: *rows

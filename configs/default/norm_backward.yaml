@@ -5,6 +5,5 @@ ops:
     short: &rows
       config: {BLOCK: 2048, WIDTH: 8192, TASKS_PER_CORE: 4, num_warps: 4}
       native_below: 4194304
-      candidates: [{BLOCK: [1024, 2048], TASKS_PER_CORE: [1, 2, 4], num_warps: 4}]
-    medium: {<<: *rows, config: {BLOCK: 2048, WIDTH: 8192, TASKS_PER_CORE: 2, num_warps: 4}}
-    long: {<<: *rows, config: {BLOCK: 2048, WIDTH: 8192, TASKS_PER_CORE: 1, num_warps: 4}}
+      candidates: [{BLOCK: [1024, 2048], TASKS_PER_CORE: [2, 4, 8], num_warps: 4}]
+    long: *rows

@@ -5,5 +5,4 @@ ops:
   norm_backward:
     short: &rows
       config: {BLOCK: 16384, WIDTH: 16384, TASKS_PER_CORE: 4}
-    medium: *rows
     long: *rows

@@ -5,6 +5,5 @@ ops:
   topk:
     router: &rows
       config: {BLOCK: 16384}
-    medium: *rows
-    vocabulary: *rows
+    long: *rows
     outer: *rows

@@ -28,7 +28,16 @@ from opreg.operators.reductions.layout import (
     split,
     tile,
 )
-from opreg.operators.reductions.tiles import as_term, lanes, load, locate, my_tasks, skew_of, store, within
+from opreg.operators.reductions.tiles import (
+    as_term,
+    lanes,
+    load,
+    locate,
+    my_tasks,
+    skew_of,
+    store,
+    within,
+)
 
 # The fewest tiles that are worth a part: of the input, and of partial results.
 FIRST_STEPS, LATER_STEPS = 4, 16
@@ -83,7 +92,8 @@ def fold_kernel(
                     found = start  # the lane's own column is added once, below
                     better = valid & (values > folded)
                 else:
-                    found = load(x_places + source, r, c, start, rows, length, x_step, x_pitch, X_RUN)
+                    given = x_places + source
+                    found = load(given, r, c, start, rows, length, x_step, x_pitch, X_RUN)
                     better = valid & ((values > folded) | ((values == folded) & (found < places)))
                 folded, places = tl.where(better, values, folded), tl.where(better, found, places)
             else:
@@ -98,13 +108,15 @@ def fold_kernel(
             result = tl.max(folded, AXIS, keep_dims=True)
             if FIRST:
                 places += c
-            place = tl.min(tl.where(folded == result, places, highest(places)), AXIS, keep_dims=True)
+            places = tl.where(folded == result, places, highest(places))
+            place = tl.min(places, AXIS, keep_dims=True)
             place = tl.maximum(place, 0)  # in a row of lowest keys, lanes before a skewed row tie
             if LAST:
                 result = place
             else:
                 place += (offset + r * out_pitch) * row_places
-                store(out_places + offset + part * out_part, place, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
+                origin = out_places + offset + part * out_part
+                store(origin, place, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
         else:
             result = tl.sum(folded, AXIS, keep_dims=True)
             if KIND == "mean":

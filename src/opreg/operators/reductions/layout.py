@@ -27,9 +27,10 @@ SETTINGS = {
 SHORT, MEDIUM, OUTER_SHORT = 512, 16384, 32  # the longest rows of these classes
 NARROW = 256  # elements in a batch, under which tiles are mostly empty
 SKEW_FROM = 128  # shorter rows would be mostly edges
+MAX_RANK = 64  # PyTorch's reductions take no more
 MAX_WARPS = 16  # of 64 threads, on some GPUs
 
-# Where a core manages its own buffer: a transfer moves blocks of this size, however little it needs.
+# Where a core manages its own buffer: a transfer moves whole blocks of this size.
 TRANSFER_BYTES = 32
 
 
@@ -119,6 +120,8 @@ def require(tensor: TensorSpec, dtypes: Sequence[torch.dtype]) -> None:
         raise Decline(f"no kernel for {tensor.dtype}")
     if 0 in tensor.shape:
         raise Decline("the input is empty")
+    if len(tensor.shape) > MAX_RANK:
+        raise Decline(f"the input has over {MAX_RANK} dims")
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""The gradients of layer_norm and rms_norm, for input, weight and bias, from one read of each row."""
+"""All the gradients of layer_norm and rms_norm, from one read of each row."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
-from opreg.core.geometry import dense_like
+from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -55,7 +55,8 @@ def norm_backward_kernel(
             scale = load(scales + number, r, 0, 0, rows, 1, 0, row_pitch, 0).to(ACC)
             if CENTRED:
                 normal -= load(means + number, r, 0, 0, rows, 1, 0, row_pitch, 0).to(ACC)
-            grads, normal = tl.where(valid, grads.to(ACC), 0.0), tl.where(valid, normal * scale, 0.0)
+            grads = tl.where(valid, grads.to(ACC), 0.0)
+            normal = tl.where(valid, normal * scale, 0.0)
 
             weight_sum += grads * normal
             bias_sum += grads
@@ -66,8 +67,8 @@ def norm_backward_kernel(
             result = grads - normal * (tl.sum(grads * normal, AXIS, keep_dims=True) * share)
             if CENTRED:
                 result -= tl.sum(grads, AXIS, keep_dims=True) * share
-            pitch = row_pitch * widen(length, WIDE)
-            store(out + number * length, result * scale, r, c, 0, rows, length, 1, pitch, OUT_RUN, 0)
+            target, pitch = out + number * length, row_pitch * widen(length, WIDE)
+            store(target, result * scale, r, c, 0, rows, length, 1, pitch, OUT_RUN, 0)
 
         own = widen(task, WIDE) * length
         if FOR_WEIGHT:
@@ -79,7 +80,7 @@ def norm_backward_kernel(
 # fmt: on
 
 
-SHORT, MEDIUM = 1024, 4096  # the longest rows of these classes
+SHORT = 1024  # the longest row of that class
 
 
 def _plan(
@@ -104,7 +105,7 @@ def _plan(
     if not wanted[0] or any(w and p is None for w, p in zip(wanted[1:], parameters)):
         raise Decline("the input needs no gradient, or a missing parameter needs one")
 
-    shape_class = "short" if length <= SHORT else "medium" if length <= MEDIUM else "long"
+    shape_class = "short" if length <= SHORT else "long"
     config = target.config(shape_class)
     tensors = [grad, input, result]
     # A tile holds whole rows, even where they lie across memory.
@@ -112,7 +113,9 @@ def _plan(
     tiling = tile(target, layout, config, tensors, 12 * acc.itemsize, may_skew=False)
     if tiling.tiles > 1:
         raise Decline("a row is too long to stay on the chip")
-    tasks = min(tiling.all_bands, target.device.limits.cores * config["TASKS_PER_CORE"])
+    # All tasks run at once, so a core gets fewer of those whose tiles outgrow `BLOCK`.
+    per_core = config["TASKS_PER_CORE"] // cdiv(tiling.columns, config["BLOCK"])
+    tasks = min(tiling.all_bands, target.device.limits.cores * max(1, per_core))
     wide = is_wide(*tensors)
 
     extras = [dense_like(input, tuple(shape)) if each else None for each in wanted[1:]]
@@ -168,7 +171,7 @@ _backward = partial(
     family="norm_backward",
     gated=True,
     exact=False,
-    classes=("short", "medium", "long"),
+    classes=("short", "long"),
     settings=SETTINGS,
     falls_back_on="as the forward op; rows too long for a tile; an input that needs no gradient",
 )

@@ -15,7 +15,16 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.operators.reductions.exchange import exchange
 from opreg.operators.reductions.formulas import INF, condense, join, rewrite, scale_of, term_of
-from opreg.operators.reductions.tiles import as_term, lanes, load, locate, my_tasks, skew_of, store, within
+from opreg.operators.reductions.tiles import (
+    as_term,
+    lanes,
+    load,
+    locate,
+    my_tasks,
+    skew_of,
+    store,
+    within,
+)
 
 
 # fmt: off
@@ -57,7 +66,7 @@ def rowwise_kernel(
         b = a
         if SUMMARY == "exponentials":
             a -= INF
-        needed = parts
+        needed, total = parts, length.to(ACC)
         if KIND == "cumsum":
             needed = part
         if PHASE != "whole":
@@ -65,7 +74,7 @@ def rowwise_kernel(
         if PHASE == "finish":
             all_a = tl.load(board + slot * ROWS + r, slot < needed)
             all_b = tl.load(board + tasks * ROWS + slot * ROWS + r, slot < needed)
-            a, b = condense(all_a, all_b, counts, slot < needed, length.to(ACC), SUMMARY, AXIS)
+            a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
         elif PHASE == "shared":
             end, waits = parts, patience
 
@@ -73,7 +82,8 @@ def rowwise_kernel(
         while at < end:
             start = at * COLS - skew
             valid = within(c, start, length, SKEW)
-            xs = as_term(load(x_origin, r, c, start, rows, length, x_step, x_pitch, X_RUN), TERM, ACC)
+            xs = load(x_origin, r, c, start, rows, length, x_step, x_pitch, X_RUN)
+            xs = as_term(xs, TERM, ACC)
             ys = xs
             if Y_RUN is not None:
                 ys = load(y_origin, r, c, start, rows, length, y_step, y_pitch, Y_RUN).to(ACC)
@@ -86,8 +96,10 @@ def rowwise_kernel(
                 if KIND != "cumsum":
                     row_a, row_b = tile_a, tile_b
             elif PHASE == "shared":
-                all_a, all_b, missing, waits = exchange(board, tile_a, tile_b, r, slot, at, needed, waits, ROWS)
-                row_a, row_b = condense(all_a, all_b, counts, slot < needed, length.to(ACC), SUMMARY, AXIS)
+                all_a, all_b, missing, waits = exchange(
+                    board, tile_a, tile_b, r, slot, at, needed, waits, ROWS
+                )
+                row_a, row_b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
                 ready = (missing == needed) & (at == part)
                 following = tl.where(missing < needed, missing, tl.where(ready, end, part))
             elif PHASE == "summarise":
@@ -105,10 +117,14 @@ def rowwise_kernel(
                         result *= load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
                     if BIAS_RUN is not None:
                         result += load(bias, one, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
-                    store(out + offset, result, r, c, start, rows, length, out_step, out_pitch, OUT_RUN, SKEW)
+                    store(
+                        out + offset, result, r, c, start, rows, length, out_step, out_pitch,
+                        OUT_RUN, SKEW,
+                    )
                     if NORM:
                         # A norm's result is dense, so its offsets also number the rows.
-                        number, pitch, saved = offset // length, out_pitch // length, rows * (at == 0)
+                        number, pitch = offset // length, out_pitch // length
+                        saved = tl.where(at == 0, rows, 0)
                         store(scales + number, row_b, r, 0, 0, saved, 1, 0, pitch, 0, 0)
                         if KIND == "layer_norm":
                             store(means + number, row_a, r, 0, 0, saved, 1, 0, pitch, 0, 0)

@@ -50,9 +50,9 @@ class TopK(NamedTuple):
     overloads=("topk",),
     gated=True,
     ambiguous=True,  # unsorted results may come in any order
-    classes=("router", "medium", "vocabulary", "outer"),
+    classes=("router", "long", "outer"),
     settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps")},
-    falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, all but routers",
+    falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, rows over 1,024",
 )
 def plan_topk(
     target: Target,
@@ -74,16 +74,14 @@ def plan_topk(
     call = TopK(input, values, layout, k, not largest, is_wide(input, values))
 
     extras: list[TensorSpec | None] = [values._replace(dtype=torch.int64)]
-    if layout.length <= EXTRACT_LENGTH and k <= EXTRACT_K:
-        shape_class = "outer" if layout.outer else "router"
-        launches = [_extract(target, target.config(shape_class), call)]
-    elif target.device.limits.has_few_cores:
-        raise Decline("selection scatters single elements, which this chip does one at a time")
+    is_router = layout.length <= EXTRACT_LENGTH and k <= EXTRACT_K
+    shape_class = "outer" if layout.outer else "router" if is_router else "long"
+    config = target.config(shape_class)
+    # Selection scatters single elements, which a chip with few cores does one at a time.
+    if is_router or target.device.limits.has_few_cores:
+        launches = [_extract(target, config, call)]
     else:
-        shape_class = (
-            "outer" if layout.outer else "vocabulary" if layout.length > 16384 else "medium"
-        )
-        launches = _select(target, target.config(shape_class), call, extras)
+        launches = _select(target, config, call, extras)
     size = input.numel * input.dtype.itemsize
     return Plan(values, tuple(launches), shape_class, size, None, tuple(extras), 1)
 
@@ -94,9 +92,9 @@ def _extract(target: Target, config: Config, call: TopK) -> Launch:
     # A tile holds whole rows. Across memory, then, it is as wide as those leave room for.
     config = {**config, "WIDTH": 1 if layout.outer else EXTRACT_LENGTH}
     if layout.outer:
-        config["BLOCK"] = max(config["BLOCK"], next_power_of_two(layout.length))
+        config["BLOCK"] = max(config["BLOCK"], EXTRACT_LENGTH)
     tiling = tile(target, layout, config, [input], 12 * acc.itemsize, may_skew=False)
-    if tiling.tiles > 1:
+    if tiling.tiles > 1 or layout.length > EXTRACT_LENGTH:
         raise Decline("a row is too long to stay on the chip")
     x_strides, out_strides = layout.strides
     tasks = tiling.all_bands

@@ -34,7 +34,8 @@ def extract_kernel(
         row, inner, outer = locate(widen(task, WIDE), bands, batches, ROWS, BATCHED)
         rows = count - row
         origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
-        keys = key_of(load(origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN).to(ACC), LEAST, False)
+        loaded = load(origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN)
+        keys = key_of(loaded.to(ACC), LEAST, False)
         places = (r * 0 + c).to(tl.int32)
         if PACKED:
             keys = (keys | SPARE_BITS) - places
@@ -57,7 +58,8 @@ def extract_kernel(
             chosen = tl.where(chosen < 0, chosen | SPARE_BITS, (chosen | SPARE_BITS) - SPARE_BITS)
 
         offset = row * out_pitch + inner * out_inner + outer * out_outer
-        store(values + offset, value_of(chosen, LEAST, ACC), r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
+        found = value_of(chosen, LEAST, ACC)
+        store(values + offset, found, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
         store(indices + offset, chosen_places, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
 
 
@@ -118,7 +120,7 @@ def select_kernel(
     LEAST: tl.constexpr, ACC: tl.constexpr, UNUSED_BITS: tl.constexpr,
     SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
-    """One row. Its `k` greatest lie in the `k` groups with the highest peaks, so only those are read.
+    """A row's `k` greatest lie in the `k` groups with the highest peaks, so only those are read.
 
     The row's `indices` serve as scratch: for the groups picked, and then for the elements.
     """

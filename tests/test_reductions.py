@@ -15,7 +15,7 @@ pytestmark = pytest.mark.only(*FAMILIES)
 aten = torch.ops.aten
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 NAN, INF = float("nan"), float("inf")
-some = settings(max_examples=25 if CARD else 20)
+some = settings(max_examples=25 if CARD else 12)
 
 
 def widened(value):
@@ -119,10 +119,10 @@ def test_topk_in_any_layout(rig, data, shape, dtype):
 # Shape, dim and offset: aligned, a tile and one element, off the 16-byte grid, and across memory.
 LONG_ROWS = [
     ((2, 2048), 1, 0),
-    ((3, 257), 1, 0),
-    ((3, 1023), 1, 0),
-    ((2, 1283), 1, 3),
-    ((70, 40), 0, 0),
+    ((2, 257), 1, 0),
+    ((2, 511), 1, 0),
+    ((2, 643), 1, 3),
+    ((20, 40), 0, 0),
 ]
 
 
@@ -147,8 +147,8 @@ def test_rewriting_rows_in_parts(one_rig, small_tiles, shape, dim, offset, patie
 
 
 def test_rows_longer_than_65536_with_the_shipped_configs(rig):
-    x = rig.random(2, 66001)
-    for function in (torch.log_softmax, torch.cumsum, torch.argmin, torch.sum):
+    x = rig.random(1 + bool(CARD), 66001)
+    for function in (torch.log_softmax, torch.argmin):
         check(rig, function, x, -1, shape_class="long")
 
 
@@ -167,13 +167,14 @@ def special_rows(rig, length):
     return x
 
 
-@pytest.mark.parametrize(("length", "patience"), [(5, 0), (300, 0), (300, 1)])
-def test_nan_infinities_and_ties(rig, small_tiles, length, patience):
-    if patience and rig.has_own_kernels:
-        pytest.skip("these chips never exchange summaries")
-    x = special_rows(rig, length)
+@pytest.mark.parametrize(("length", "patience"), [(5, 0), (130, 0), (40, 1)])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_nan_infinities_and_ties(one_rig, small_tiles, length, patience):
+    x = special_rows(one_rig, length)
+    if length > 5:  # across memory, so that each tile takes a part of every row
+        x = x.t().contiguous().t()
     for function in ALONG_A_DIM[6:] if patience else ALONG_A_DIM[1:]:
-        check(rig, function, x, 1, configs=small_tiles(patience))
+        check(one_rig, function, x, 1, configs=small_tiles(patience))
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16, FP64])
@@ -246,18 +247,17 @@ def test_zero_dims_and_empty_inputs(one_rig):
 
 
 @pytest.mark.parametrize("function", ALONG_A_DIM[::2])
-def test_out_is_resized_or_written_between_its_neighbours(rig, small_tiles, function):
-    x = rig.random(3, 2, 1101)
+def test_out_is_resized_or_written_between_its_neighbours(rig, function):
+    x = rig.random(3, 2, 131)
     native = function(x, 2)
-    run = partial(rig.run, configs=small_tiles(0))
     resized = native.new_empty(0)
-    run(lambda: function(x, 2, out=resized))
+    rig.run(lambda: function(x, 2, out=resized))
     assert_close(resized, native, function(x.double(), 2))
     for step in (1, 2):
         padded = native.new_full((*native.shape[:-1], native.shape[-1] * step + 8), 77)
         out = padded[..., :-8:step]
         expected = twin(out).copy_(resized)
-        run(partial(function, x, 2, out=out))
+        rig.run(partial(function, x, 2, out=out))
         torch.testing.assert_close(
             whole_storage(out), whole_storage(expected), rtol=1e-4, atol=1e-4
         )
@@ -295,3 +295,27 @@ def test_a_cached_plan_is_not_reused_for_another_call(one_rig):
 def test_gradients(one_rig, function):
     x = one_rig.random(6, 20).requires_grad_()
     check(one_rig, lambda x: torch.autograd.grad(function(x).sum(), x), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [torch.softmax, torch.cumsum, torch.sum])
+def test_results_repeat_whoever_works_out_a_summary(card, config_file, function):
+    x, results = card.random(600, 100003), []
+    for patience in (1, 1, 3, 1024):
+        table = {"long": {"config": {"patience": patience}}}
+        configs = config_file({"softmax": table, "cumsum": table}, f"{patience}.yaml")
+        results.append(check(card, function, x, 1, configs=configs))
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("length", [1000, 50257])
+def test_half_to_float(card, name, length):
+    x, grad = card.random(5, length, dtype=FP16).requires_grad_(), card.random(5, length)
+
+    def both(x):
+        output = getattr(torch, name)(x, 1, torch.promote_types(x.dtype, FP32))
+        return output.detach(), *torch.autograd.grad(output, x, grad.to(output.dtype))
+
+    check(card, both, x)

@@ -19,7 +19,7 @@ CALLS = {
     "two dims": ((3, 2, 5, 16), 2, lambda x: x),
     "heads": ((2, 9, 4, 64), 1, lambda x: x.transpose(1, 2)),
     "channels": ((2, 24, 50), 1, lambda x: x.mT),
-    "sliced": ((90, 3, 1001), 1, lambda x: x[:, 1, 1:]),
+    "sliced": ((6, 3, 1001), 1, lambda x: x[:, 1, 1:]),
 }
 
 

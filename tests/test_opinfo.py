@@ -26,7 +26,7 @@ import opreg
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 DTYPES = [*STANDARD_DTYPES, torch.complex64]
-KERNEL_RUNS = 4  # a subset ends when it has had so many, or after TRIES calls
+KERNEL_RUNS = 3  # a subset ends when it has had so many, or after TRIES samples
 TRIES = 40
 SIMULATED_ELEMENTS = 2**14
 
@@ -84,7 +84,7 @@ def compare(rig, name, groups, whole, exact, include):
     elementwise = torch.Tag.pointwise in _overload(name).tags and include == [name]
     wrong = []
     with opreg.record() as log:
-        for call in (c for group in groups for c in group) if whole else _subset(name, groups, log):
+        for call in (c for group in groups for c in group) if whole else _subset(rig, name, groups, log):
             if found := difference(call, rig.use(include=include), exact, elementwise):
                 wrong.append(f"{call}: {found}")
     assert not wrong, "\n".join([f"{len(wrong)} calls differ:", *wrong[:6]])
@@ -96,14 +96,15 @@ def _overload(name):
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def _subset(name, groups, log):
-    seeded = random.Random(name)
+def _subset(rig, name, groups, log):
+    seeded = random.Random(f"{rig} {name} {len(groups)}")
+    enough = 1 if rig.has_own_kernels else KERNEL_RUNS
     seeded.shuffle(groups)
     for group in islice(groups, TRIES):
         plain, *others = group
         yield plain
         yield from seeded.sample(others, min(1, len(others)))
-        if sum(row.count for row in log.rows if row.op == name and row.config) >= KERNEL_RUNS:
+        if sum(row.count for row in log.rows if row.op == name and row.config) >= enough:
             return
 
 

@@ -1,14 +1,28 @@
 """The commands, and the arithmetic behind the benchmark's verdicts."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
-from rig import CARD
+from opinfos import ONLY_ON_A_CARD
+from rig import CARD, assert_kernels_ran
 
-from opreg.bench.case import all_workloads, sector_bytes
-from opreg.bench.goals import verdict
+import opreg
+from opreg.bench.case import (
+    NEAR_THE_FLOOR,
+    THRICE_EAGER,
+    THRICE_EAGER_AND_AHEAD,
+    all_workloads,
+    sector_bytes,
+)
+from opreg.bench.goals import hand_back_verdict, mean_verdict, verdict
+from opreg.bench.jobs import Job
 from opreg.bench.peers import PEERS
+from opreg.bench.run import report
 from opreg.bench.workloads import gather
 from opreg.cli import main
+from opreg.runtime.registry import portable_ops
 from opreg.runtime.step import Runner
 
 
@@ -30,6 +44,12 @@ def test_info(capsys, config_file):
         "tuned.yaml",
     ):
         assert expected in printed
+
+
+def test_the_table_of_ops_is_current(capsys):
+    assert main(["ops"]) == 0
+    page = Path(__file__).parents[1] / "docs" / "ops.md"
+    assert capsys.readouterr().out == page.read_text("utf-8"), "run: opreg ops > docs/ops.md"
 
 
 def test_an_error_is_one_line(capsys, config_file):
@@ -56,9 +76,17 @@ def test_bench(capsys):
 def test_the_benchmarked_function_is_ours(one_rig, name):
     for case in all_workloads()[name].small:
         args = case.arguments(one_rig.device)
-        expected = case.function(*args)
-        with one_rig.use(), PEERS["opreg"](case) as function:
-            torch.testing.assert_close(one_rig.run(lambda args=args: function(*args)), expected)
+        judge, fresh = case.judge(args, portable_ops()[case.op].exact), case.fresh(args)
+        with (
+            one_rig.use(include=[case.op]),
+            PEERS["opreg"](case) as function,
+            opreg.record() as log,
+        ):
+            result = function(*fresh)
+        assert judge(result) is None, case.name
+        assert case.floor_bytes(args, result) > 0
+        if not (one_rig.simulate and case.op in ONLY_ON_A_CARD):
+            assert_kernels_ran(log)
 
 
 def test_the_floor_counts_each_touched_sector_once():
@@ -85,16 +113,60 @@ def test_verdicts(dim, ours, eager, expected):
     assert verdict(gather.at_random((8, 8), dim), 100, results) == expected
 
 
-@pytest.mark.parametrize("backend", ["nvidia", "ascend", "cambricon"])
-def test_check_passes_and_writes_its_report(tmp_path, capsys, backend):
+@pytest.mark.parametrize(
+    ("goal", "floor", "ours", "compiled", "expected"),
+    [
+        (NEAR_THE_FLOOR, 30, 90, 90, "met"),
+        (NEAR_THE_FLOOR, 30, 93, 90, "MISSED level with best peer"),
+        (NEAR_THE_FLOOR, 19, 93, 90, ""),
+        (NEAR_THE_FLOOR, 30, None, 90, "MISSED a result, level with best peer"),
+        (THRICE_EAGER, 5, 40, 20, "met"),
+        (THRICE_EAGER, 5, 41, 20, "MISSED 3 × eager"),
+        (THRICE_EAGER, 50, 60, 90, "met"),
+        (THRICE_EAGER_AND_AHEAD, 5, 20, 20, "MISSED ahead of best peer"),
+    ],
+)
+def test_verdicts_on_a_plain_enable(goal, floor, ours, compiled, expected):
+    results = {"opreg": {"time": 1}, "eager": {"time": 120}, "compile": {"time": compiled}}
+    results["opreg unforced"] = {"time": ours} if ours else {"error": "failed"}
+    assert verdict(gather.at_random((8, 8), 0)._replace(goal=goal), floor, results) == expected
+
+
+def test_the_mean_and_the_hand_back_are_judged():
+    def mean_of(*results):
+        return mean_verdict([(100, {"opreg": result}) for result in results])
+
+    assert mean_of({"time": 103}, {"time": 135}).startswith("met (1.15")
+    assert mean_of({"time": 103}, {"time": 136}).startswith("MISSED")
+    assert mean_of({"time": 103}, {"error": "failed"}).startswith("MISSED")
+    for handed_back, cost, expected in [(1, 0.3, "met"), (1, 0.31, "MISSED 0.3 µs"), (0, 2, "")]:
+        result = {"handed_back": handed_back, "over_eager": cost}
+        assert hand_back_verdict({"opreg unforced": result}) == expected
+
+
+def test_the_report_shows_a_failure_and_leaves_it_out_of_the_mean():
+    worked, failed = {"time": 200, "bytes": 100}, {"error": "no such kernel"}
+    results = {
+        Job("device", "cat", 0): {"eager": worked, "compile": worked},
+        Job("device", "cat", 1): {"eager": worked | {"time": 800}, "compile": failed},
+    }
+    times, means, failures = report(results, ["eager", "compile"], rate=1)
+    assert "800.0 (8.00) | failed" in times
+    assert "| 4.00  | 2.00 (of 1) |" in means
+    assert "| compile | no such kernel |" in failures
+
+
+@pytest.mark.parametrize(
+    ("backend", "match"),
+    [("nvidia", "an index out of range"), ("ascend", "negative int32"), ("cambricon", "topk")],
+)
+def test_check_passes_and_writes_its_report(tmp_path, capsys, backend, match):
     report = tmp_path / "report.md"
-    # On a card, everything. The interpreter gets the cases with "ind" in their name.
-    match = "" if CARD and CARD.backend == backend else "ind"
+    match = "" if CARD and CARD.backend == backend else match  # on a card, everything
     assert main(["check", "--backend", backend, "--match", match, "-o", str(report)]) == 0
     text = report.read_text()
     assert torch.__version__ in text
-    assert "| gather | negative int32 indices | passed |" in text
-    assert "| gather | an index out of range | passed |" in text
+    assert re.search(rf"{match}.* \| passed \|", text)
     assert ", 0 failed" in capsys.readouterr().out
 
 

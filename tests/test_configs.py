@@ -18,7 +18,8 @@ ops:
 
 
 def config_used(configs=None, backend="portable"):
-    with opreg.use(simulate=True, backend=backend, configs=configs), opreg.record() as log:
+    scope = opreg.use(simulate=True, backend=backend, configs=configs, include=["cat"])
+    with scope, opreg.record() as log:
         torch.cat([torch.ones(8)] * 2)
     return log.rows[0].config
 
@@ -33,14 +34,18 @@ def test_every_class_has_a_whole_config_on_any_card(backend, monkeypatch):
             assert entry.candidates, (op.name, shape_class)
 
 
-def test_the_h100_file_is_measured_and_covers_every_class():
+def test_the_h100_files_are_measured_and_cover_every_class():
     profile = profile_for(known_backends()["nvidia"], True, True, None)
-    (file,) = [file for file in profile.files() if "H100" in str(file.devices)]
-    assert file.measured.keys() >= {"torch", "triton", "date"}
-    assert {name: set(classes) for name, classes in file.entries.items()} == {
-        name: set(op.classes) for name, op in profile.ops.items()
+    files = [file for file in profile.files() if "H100" in str(file.devices)]
+    assert all(file.measured.keys() >= {"torch", "triton", "date"} for file in files)
+    tables = {name: classes for file in files for name, classes in file.entries.items()}
+    lacking = {
+        op.config_name
+        for op in profile.ops.values()
+        if set(op.classes) - {*tables.get(op.family, ()), *tables.get(op.name, ())}
     }
-    assert config_used(backend="nvidia") == file.entries["cat"]["aligned"]["config"]
+    assert not lacking
+    assert config_used(backend="nvidia") == tables["cat"]["aligned"]["config"]
 
 
 def test_later_layers_win_setting_by_setting(config_file, tmp_path):

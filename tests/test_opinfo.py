@@ -84,7 +84,9 @@ def compare(rig, name, groups, whole, exact, include):
     elementwise = torch.Tag.pointwise in _overload(name).tags and include == [name]
     wrong = []
     with opreg.record() as log:
-        for call in (c for group in groups for c in group) if whole else _subset(rig, name, groups, log):
+        for call in (
+            (c for group in groups for c in group) if whole else _subset(rig, name, groups, log)
+        ):
             if found := difference(call, rig.use(include=include), exact, elementwise):
                 wrong.append(f"{call}: {found}")
     assert not wrong, "\n".join([f"{len(wrong)} calls differ:", *wrong[:6]])

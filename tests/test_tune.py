@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import opreg
+from opreg.bench.case import Case
 from opreg.bench.workloads.moe_sum import experts
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
+from opreg.settings.document import read_document
 from opreg.tune.race import ALWAYS, Race, crossovers
 from opreg.tune.tune import tune
 
@@ -77,6 +79,27 @@ def test_skips_a_candidate_whose_result_is_wrong(run_tune, tmp_path, monkeypatch
     run_tune(tmp_path / "new" / "out.yaml", said.append)
     assert tuned_rows(tmp_path / "new")[1].config["BLOCK"] != 2048
     assert sum("skipping" in line for line in said) == 1
+
+
+class Indifferent(ScriptedClock):
+    def device_time(self, call, repeats):
+        call()
+        return 10
+
+
+def test_a_family_is_saved_under_its_name_and_goes_native_where_it_never_wins(tmp_path):
+    def in_place(size):
+        def build():
+            return torch.randn(size // 4), torch.randn(size // 4)
+
+        return Case("add", "in place", torch.Tensor.add_, build, None, inplace=True)
+
+    said, output = [], tmp_path / "tuned.yaml"
+    profile = profile_for(known_backends()["portable"], True, True, None)
+    tune(profile, [in_place], Indifferent(), output, said.append, size=256, ladder=(128, 512))
+    assert not any("skipping" in line for line in said)
+    ((entry,),) = (classes.values() for classes in read_document(output)["ops"].values())
+    assert (list(read_document(output)["ops"]), entry["native_below"]) == (["pointwise"], ALWAYS)
 
 
 def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path):

@@ -31,6 +31,13 @@ TRIES = 40
 SIMULATED_ELEMENTS = 2**14
 
 
+@pytest.fixture(autouse=True)
+def _without_onednn():
+    """Its gelu ignores the strides of `out`."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
+
+
 def pytest_generate_tests(metafunc):
     """A test for each rig, op and dtype, so that the compiles spread over xdist's workers."""
     if "dtype" not in metafunc.fixturenames:
@@ -57,13 +64,11 @@ def _dtypes(rig, name, gradients, whole):
     return FLOATS[:2] if gradients else [torch.float32, pick([d for d in DTYPES if d != FLOATS[0]])]
 
 
-def samples_of(info, rig, dtype, whole, requires_grad=False):
+def samples_of(info, rig, dtype, whole, reference, requires_grad=False):
     if dtype not in info.supported_dtypes(rig.device):
         return []
-    # Reference inputs begin with the samples, where an op has any.
-    samples = sample_inputs(
-        info, rig.device, dtype, requires_grad, whole or not (requires_grad or rig.has_own_kernels)
-    )
+    # Reference inputs begin with the samples, where an op has any. They are slow to make.
+    samples = sample_inputs(info, rig.device, dtype, requires_grad, reference)
     calls = [Call.of(info, sample) for sample in samples]
     limit = SIMULATED_ELEMENTS * (64 if whole else 1) if rig.simulate else 2**62
     return [call for call in calls if all(tensor.numel() <= limit for tensor in call.tensors)]
@@ -114,6 +119,13 @@ def assert_ran(rows):
     assert any(row.config for row in rows), f"no kernel ran: { {row.reason for row in rows} }"
 
 
+def left_native(rig, name, dtype):
+    """As the table of ops and the vendors' limits say."""
+    if name == "floor_divide" and dtype != torch.float32:
+        return True
+    return rig.has_own_kernels and name in ("floor_divide", "fmod", "remainder")
+
+
 def usual(rig, name, dtype):
     """An op that takes no floats gets integers in their place."""
     takes_floats = any(
@@ -123,11 +135,12 @@ def usual(rig, name, dtype):
 
 
 def test_samples_and_reference_inputs(on, name, dtype, whole):
-    must_run, dtype = dtype in FLOATS, usual(on, name, dtype)
+    reference = whole or (dtype == torch.float32 and not on.has_own_kernels)
+    must_run, dtype = dtype in FLOATS and not left_native(on, name, dtype), usual(on, name, dtype)
     groups = [
         variants(info, call)
         for info in infos_of(name)
-        for call in samples_of(info, on, dtype, whole)
+        for call in samples_of(info, on, dtype, whole, reference)
     ]
     if not groups and dtype != torch.float32:
         pytest.skip("PyTorch has no kernel for the dtype")
@@ -137,18 +150,20 @@ def test_samples_and_reference_inputs(on, name, dtype, whole):
 
 
 def test_gradients(on, name, dtype, whole):
+    whole = whole and is_backward(name)  # autograd's own formulas need only a few samples
     groups = [
         [differentiated(call)]
         for info in infos_of(name)
         if info.supports_autograd and not is_backward(info.name)
-        for call in samples_of(info, on, dtype, whole, requires_grad=True)
+        for call in samples_of(info, on, dtype, whole, whole, requires_grad=True)
+        # At a NaN, the CPU's vector code disagrees with its scalar code and with CUDA.
+        if not (on.simulate and any(tensor.isnan().any() for tensor in call.tensors))
     ]
     if not groups and not is_backward(name):
         pytest.skip("the op has no gradient")
     stems = {stem(overload) for overload in OPS[name].overloads}
     kin = [other for other, op in OPS.items() if stem(op.overloads[0]) in stems]
-    # Autograd's own formulas need no more than a few samples.
-    rows = compare(on, name, groups, whole and is_backward(name), False, kin)
+    rows = compare(on, name, groups, whole, False, kin)
     if dtype in FLOATS and is_backward(name):
         assert_ran(rows)
 

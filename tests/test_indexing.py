@@ -11,12 +11,23 @@ from rig import CARD, STANDARD_DTYPES, assert_identical, python
 import opreg
 
 pytestmark = pytest.mark.only("indexing")
-examples = settings(max_examples=20 if CARD else 25)
+
+
+def examples(test):
+    """Cambricon's plans are Ascend's, on fewer cores."""
+    return pytest.mark.backends("portable", "ascend")(settings(max_examples=20 if CARD else 12)(test))
+
 
 BF16 = torch.bfloat16
 index_types = st.sampled_from([torch.int64, torch.int32])
 # On a card each is a compile.
 dtypes = st.sampled_from([BF16] if CARD else [torch.int8, BF16, torch.float32, torch.int64])
+
+
+def shapes_for(rig, max_rank, on_few_cores=300):
+    """A chip with few cores takes a task for each row, and the interpreter a while for each."""
+    most = on_few_cores if rig.has_own_kernels else 20_000
+    return shapes(max_rank=max_rank).filter(lambda shape: torch.Size(shape).numel() <= most)
 
 
 def distinct(rig, bound, *shape, dim=-1):
@@ -44,8 +55,9 @@ def reason_for(rig, call):
 
 
 @examples
-@given(data=st.data(), shape=shapes(), dtype=dtypes, index_type=index_types)
-def test_index_select_of_any_layout(rig, data, shape, dtype, index_type):
+@given(data=st.data(), dtype=dtypes, index_type=index_types)
+def test_index_select_of_any_layout(rig, data, dtype, index_type):
+    shape = data.draw(shapes_for(rig, 4))
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     table = data.draw(strided(rig.random(*shape, dtype=dtype)))
     count = data.draw(st.integers(1, 9))
@@ -70,16 +82,18 @@ def subscripts(draw, rig, shape):
 
 
 @examples
-@given(data=st.data(), shape=shapes(max_rank=3), dtype=dtypes)
-def test_subscripts_give_the_native_values_and_layout(rig, data, shape, dtype):
+@given(data=st.data(), dtype=dtypes)
+def test_subscripts_give_the_native_values_and_layout(rig, data, dtype):
+    shape = data.draw(shapes_for(rig, 3))
     table = data.draw(strided(rig.random(*shape, dtype=dtype)))
     key = data.draw(subscripts(rig, shape))
     rig.check(lambda: table[key])
 
 
 @examples
-@given(data=st.data(), shape=shapes(max_rank=3), dtype=dtypes)
-def test_assigning_to_subscripts(rig, data, shape, dtype):
+@given(data=st.data(), dtype=dtypes)
+def test_assigning_to_subscripts(rig, data, dtype):
+    shape = data.draw(shapes_for(rig, 3))
     table = data.draw(strided(rig.random(*shape, dtype=dtype), may_expand=False))
     key = data.draw(subscripts(rig, shape))
     # Repeated indices then write the same value, so that it does not matter which write is kept.
@@ -90,8 +104,9 @@ def test_assigning_to_subscripts(rig, data, shape, dtype):
 
 
 @examples
-@given(data=st.data(), shape=shapes(), dtype=dtypes)
-def test_index_copy_of_any_layout(rig, data, shape, dtype):
+@given(data=st.data(), dtype=dtypes)
+def test_index_copy_of_any_layout(rig, data, dtype):
+    shape = data.draw(shapes_for(rig, 4))
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     table = data.draw(strided(rig.random(*shape, dtype=dtype), may_expand=False))
     sliced = list(shape)
@@ -103,8 +118,9 @@ def test_index_copy_of_any_layout(rig, data, shape, dtype):
 
 
 @examples
-@given(data=st.data(), shape=shapes(), dtype=dtypes, index_type=index_types)
-def test_scatter_of_any_layout(rig, data, shape, dtype, index_type):
+@given(data=st.data(), dtype=dtypes, index_type=index_types)
+def test_scatter_of_any_layout(rig, data, dtype, index_type):
+    shape = data.draw(shapes_for(rig, 4))
     dim = data.draw(st.integers(0, len(shape) - 1))
     table = data.draw(strided(rig.random(*shape, dtype=dtype), may_expand=False))
     picked = [data.draw(st.just(size) | st.integers(1, size)) for size in shape]

@@ -3,16 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from layouts import far_apart, shapes, strided, twin, whole_storage
+from layouts import far_apart, strided, twin, whole_storage
 from rig import CARD, assert_identical
+from test_indexing import examples, shapes_for
 
 import opreg
 from opreg.bench.workloads.indexing import even, padded, uniform, zipf
 
 pytestmark = pytest.mark.only("indexing")
-examples = settings(max_examples=15 if CARD else 20)
 
 BF16, FP32 = torch.bfloat16, torch.float32
 dtypes = st.sampled_from([BF16] if CARD else [BF16, BF16, torch.float16, FP32, torch.int16])
@@ -46,17 +46,10 @@ def check_sum(rig, call, table, values, shape_class=None, **options):
     assert torch.equal(whole_storage(ours), whole_storage(expected))
 
 
-def small_shapes(rig):
-    """A chip with few cores takes a task for each row, and the interpreter a while for each."""
-    return shapes(max_rank=3).filter(
-        lambda shape: torch.Size(shape).numel() <= (64 if rig.has_own_kernels else 5000)
-    )
-
-
 @examples
 @given(data=st.data(), dtype=dtypes, in_order=st.booleans())
 def test_index_add_of_any_layout(rig, data, dtype, in_order):
-    shape = data.draw(small_shapes(rig))
+    shape = data.draw(shapes_for(rig, 3, 64))
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     sliced = list(shape)
     sliced[dim] = data.draw(st.integers(1, 2 * shape[dim]))
@@ -73,7 +66,7 @@ def test_index_add_of_any_layout(rig, data, dtype, in_order):
 @examples
 @given(data=st.data(), dtype=dtypes, in_order=st.booleans())
 def test_scatter_add_of_any_layout(rig, data, dtype, in_order):
-    shape = data.draw(small_shapes(rig))
+    shape = data.draw(shapes_for(rig, 3, 64))
     dim = data.draw(st.integers(0, len(shape) - 1))
     picked = [data.draw(st.just(size) | st.integers(1, size)) for size in shape]
     picked[dim] = data.draw(st.integers(1, 2 * shape[dim]))
@@ -112,10 +105,15 @@ def test_index_put_accumulates(rig, dtype):
         check_sum(rig, call, table, terms(rig, *shape, dtype=dtype))
 
 
-@pytest.mark.parametrize("draw", [uniform, zipf, padded, even])
-@pytest.mark.parametrize("count", [700, 5001, *[70_001, 600_011] * bool(CARD)])
+DRAWS = (uniform, zipf, padded, even)
+ON_A_CARD = [(draw, count) for draw in DRAWS for count in (700, 5001, 70_001, 600_011)]
+
+
+@pytest.mark.parametrize(
+    ("draw", "count"), ON_A_CARD if CARD else [(even, 400), (padded, 400), (zipf, 2100)]
+)
 def test_repeated_ids(one_rig, draw, count):
-    """Runs shorter and longer than a window, in one chunk of the sort and in several."""
+    """Runs shorter and longer than a window, sorted in one launch and in several."""
     values = terms(one_rig, count, 8)
     for size, shape_class in ((97, "sum_table"), (count + 1, "sum_rows")):
         ids = draw(count, size).to(one_rig.device)

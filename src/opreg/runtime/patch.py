@@ -35,11 +35,14 @@ class GatePatch:
 
     def __init__(self, slot: Slot, planner: Planner) -> None:
         self._overload, self._gate = slot.overload, _gate_at(slot)
+        self._planner: Planner | None = None
         self.point_at(planner)
 
     def point_at(self, planner: Planner) -> None:
-        router = _gate_router(planner, self._overload)
-        self._gate.open(router.answer, router.verdicts)
+        if planner is not self._planner:
+            router = _gate_router(planner, self._overload)
+            self._gate.open(router.answer, router.verdicts)
+            self._planner = planner
 
     def remove(self) -> None:
         self._gate.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -71,11 +72,13 @@ def _build(library: Path) -> ModuleType:
     folder = Path(mkdtemp(prefix=f"{library.stem}-", dir=library.parent))
     if shutil.which("ninja") is None:  # pip's, in an environment that was not activated
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
+    # Conda's PyTorch keeps pybind11 with the environment's headers, and not with its own.
+    last_resort = shlex.quote(f"-idirafter{sys.prefix}/include")
     try:
         module = cpp_extension.load(
             NAME,
             [str(SOURCES / "module.cpp")],
-            extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden"],
+            extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden", last_resort],
             build_directory=str(folder),
         )
         Path(module.__file__).replace(library)

@@ -97,3 +97,4 @@ def _register_kernels(device):
         library.impl(view, lambda *args, view=view: view.redispatch(CPU, *args))
     for overload in ("gather", "gather.out", "cat", "cat.out", "sum.dim_IntList"):
         library.impl(overload, vendor_kernel(overload.partition(".")[0]))
+    library.impl("mul_.Tensor", lambda tensor, other: (host(tensor).mul_(host(other)), tensor)[1])

@@ -198,8 +198,8 @@ def test_threads(one_rig):
         assert_identical(result, plain_program(*job))
 
 
-def test_patching_while_other_threads_call(one_rig):
-    result = python(f"""
+def test_patching_from_python_while_other_threads_call(one_rig, tmp_path):
+    source = f"""
         import sys, threading, torch, opreg
         sys.setswitchinterval(1e-5)
         x, done, wrong = torch.ones(0, 4, device="{one_rig.device}"), threading.Event(), []
@@ -216,13 +216,14 @@ def test_patching_while_other_threads_call(one_rig):
             thread.start()
         with opreg.record() as log:
             for _ in range(1000):
-                with opreg.use(simulate={one_rig.simulate}):
+                with opreg.use(simulate={one_rig.simulate}, include=["cat"]):
                     pass
         done.set()
         for thread in threads:
             thread.join()
         assert log.rows and not wrong, wrong
-    """)
+    """
+    result = python(source, environment={"CXX": "absent", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
     assert result.returncode == 0, result.stderr
 
 

@@ -24,7 +24,7 @@ def routed(device="cpu"):
         torch.gather(x, 0, x.long())
         torch.vstack([x, x])
         opreg.moe_sum(x)
-    return {row.op for row in log.rows if row.path == "triton"}
+    return {row.op for row in log.rows if row.path == "triton"} & ALL
 
 
 ALL = {"gather", "cat", "moe_sum"}
@@ -204,7 +204,7 @@ def test_direct_calls_use_plain_pytorch_where_there_is_no_kernel():
 
 def test_record_counts_distinct_calls_and_says_why():
     x = torch.ones(2, 3)
-    with opreg.use(simulate=True), opreg.record() as log:
+    with opreg.use(simulate=True, include=["cat"]), opreg.record() as log:
         for _ in range(3):
             torch.vstack([x, x])
         with opreg.record() as inner:

@@ -7,22 +7,24 @@ import pytest
 import torch
 from rig import CARD, python
 
+import opreg
 from opreg.runtime.detect import known_backends
 
 pytestmark = pytest.mark.skipif(CARD is not None, reason="a real accelerator would be detected")
 
-TESTS = Path(__file__).parent
+TESTS, SOURCE = Path(__file__).parent, Path(opreg.__file__).parents[1]
 PRELUDE = """
 import warnings, torch, opreg, stand_in
 stand_in.install({device!r})
 x, index = torch.randn(6, 16), torch.randint(16, (6, 16))
 dx, dindex = x.to({device!r}), index.to({device!r})
 warnings.simplefilter("always")
+FIRST_OPS = ["cat", "gather", "moe_sum"]
 """
 
 
 def run(source, path=TESTS):
-    result = python(source, environment={"PYTHONPATH": f"{path}:{TESTS}"})
+    result = python(source, environment={"PYTHONPATH": f"{path}:{TESTS}:{SOURCE}"})
     assert result.returncode == 0, result.stderr
     return result
 
@@ -43,7 +45,7 @@ def test_detects_patches_falls_back_and_restores(device, vendor, cores):
         dump = lambda: [torch._C._dispatch_dump(f"aten::{{n}}") for n in ("cat", "gather.out")]
         before = dump()
         opreg.enable()
-        opreg.enable(force=True)
+        opreg.enable(force=True, include=FIRST_OPS)
         out = torch.zeros(6, 32).to(dx.device)
         with opreg.record() as log:
             for _ in range(3):
@@ -74,11 +76,25 @@ def test_detects_patches_falls_back_and_restores(device, vendor, cores):
     assert result.stderr.count("Run `opreg tune`") == 1
 
 
-def test_a_private_layout_goes_to_the_vendors_kernel():
+def test_the_gate_stands_on_a_vendors_device():
     on_stand_in(
         "npu",
         """
         with opreg.use(force=True), opreg.record() as log:
+            total = dx.clone().mul_(2.5).cpu()
+        assert torch.equal(total, x * 2.5)
+        found = [(row.op, row.reason) for row in log.rows]
+        assert found[:2] == [("copy_", "supported"), ("mul", "supported")], log
+        assert found[2:] == [("copy_", "the tensors are on different devices")], log
+        """,
+    )
+
+
+def test_a_private_layout_goes_to_the_vendors_kernel():
+    on_stand_in(
+        "npu",
+        """
+        with opreg.use(force=True, include=FIRST_OPS), opreg.record() as log:
             torch.cat([dx, dx])
             stand_in.private_layouts.add(dx.data_ptr())
             assert torch.equal(torch.cat([dx, dx]).cpu(), x.repeat(2, 1))
@@ -97,7 +113,7 @@ def test_a_kernel_that_differs_at_first_use_is_retired_before_it_does_harm():
         JitDevice.load = lambda device, launch: load(
             device, launch._replace(constants=launch.constants | {"TOP2": True})
         )
-        with opreg.use(force=True), opreg.record() as log:
+        with opreg.use(force=True, include=FIRST_OPS), opreg.record() as log:
             for tokens, topk in [(5, 3), (6, 3), (5, 2)]:
                 out = torch.zeros(tokens, 8).to(dx.device)
                 opreg.moe_sum(torch.ones(tokens, topk, 8).to(dx.device), out)
@@ -122,7 +138,7 @@ def test_zeros_prove_nothing_and_a_failed_launch_retires_a_kernel():
             return load(device, launch._replace(constants=launch.constants | {"TOP2": True}))
 
         JitDevice.load = broken
-        with opreg.use(force=True), opreg.record() as log:
+        with opreg.use(force=True, include=FIRST_OPS), opreg.record() as log:
             for value in (0.0, 1.0):
                 total = opreg.moe_sum(torch.full((5, 3, 8), value).to(dx.device))
                 assert total.cpu().eq(3 * value).all()
@@ -164,11 +180,12 @@ def test_a_vendor_in_another_package(tmp_path):
         import torch, opreg
         from opreg.cli import main
         main(["info"])
-        with opreg.use(backend="acme", simulate=True), opreg.record() as log:
+        names = ["cat", "moe_sum"]
+        with opreg.use(backend="acme", simulate=True, include=names), opreg.record() as log:
             assert opreg.moe_sum(torch.ones(3, 2, 8)).eq(2).all()
             assert opreg.moe_sum(torch.ones(3, 9, 8)).eq(9).all()
             torch.cat([torch.ones(8)] * 2)
-            assert [opreg.ops()[op].backend for op in ("cat", "moe_sum")] == ["portable", "acme"]
+            assert [opreg.ops()[op].backend for op in names] == ["portable", "acme"]
         assert [row.path for row in log.rows] == ["triton", "native", "triton"]
         assert log.rows[0].config["BLOCK"] == 64
         """,

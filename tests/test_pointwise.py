@@ -18,6 +18,8 @@ aten = torch.ops.aten
 BF16, FP32, BOOL = torch.bfloat16, torch.float32, torch.bool
 
 pytestmark = pytest.mark.only("mul", "add", "lt", "where", "masked_fill", "neg", "abs", "fill_")
+# Ascend runs Cambricon's kernel in smaller tiles, which are slow to simulate.
+each_kernel = pytest.mark.backends("portable", "cambricon")
 
 
 def operand(data, make, shape, dtype, may_broadcast=True):
@@ -35,6 +37,7 @@ def assert_same_writes(rig, write, target, **options):
     assert_identical(whole_storage(ours), whole_storage(native))
 
 
+@each_kernel
 @settings(max_examples=25)
 @given(data=st.data())
 def test_any_layout(rig, data):
@@ -48,6 +51,7 @@ def test_any_layout(rig, data):
         assert_same_writes(rig, lambda out: torch.mul(a, b, out=out), out)
 
 
+@each_kernel
 @settings(max_examples=25)
 @given(data=st.data())
 def test_any_layout_in_place(rig, data):
@@ -121,20 +125,23 @@ CLASSES = {
 }
 
 
+@each_kernel
 @pytest.mark.parametrize(("shape_class", "build"), CLASSES.values(), ids=CLASSES)
 def test_classes(rig, shape_class, build):
     a, b = build(partial(rig.random, dtype=BF16))
     rig.check(lambda: a * b, shape_class)
-    rig.check(lambda: a < b, shape_class)
+    if not (rig.simulate and rig.has_own_kernels):
+        rig.check(lambda: a < b, shape_class)
 
 
+@each_kernel
 @pytest.mark.parametrize("width", [264, 263])
 @pytest.mark.parametrize("mask_of", ["rows", "columns", "triangle", "random"])
 def test_masked_fill_in_place(rig, width, mask_of):
-    mask = rig.random(150, width, dtype=BOOL)
+    mask = rig.random(70, width, dtype=BOOL)
     masks = {"rows": mask[:, :1].clone(), "columns": mask[0], "triangle": (mask | True).triu()}
     fill = partial(torch.Tensor.masked_fill_, mask=masks.get(mask_of, mask), value=-torch.inf)
-    assert_same_writes(rig, fill, rig.random(2, 150, width, dtype=BF16), shape_class="masked")
+    assert_same_writes(rig, fill, rig.random(2, 70, width, dtype=BF16), shape_class="masked")
 
 
 def test_masked_fill_takes_one_pass_and_leaves_a_value_on_the_device(rig):

@@ -132,6 +132,7 @@ def test_every_op_has_a_call():
     assert declared == {name for name, *_ in CALLS}
 
 
+@pytest.mark.backends("portable", "ascend")
 @pytest.mark.parametrize(("name", "call", "operands", "dtypes"), CALLS, ids=[c[0] for c in CALLS])
 def test_special_values(rig, name, call, operands, dtypes):
     if name not in ("add", "mul", "lt", "div"):  # each dtype is a compile

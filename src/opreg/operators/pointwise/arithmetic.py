@@ -61,7 +61,7 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Formula:
 def _sum(input: Operand, other: Operand, dtype: torch.dtype, alpha: Number, sign: int) -> Formula:
     if type(alpha) is not int and (type(alpha) is not float or dtype not in FLOATS):
         raise Decline(f"alpha is not of the kind of {dtype}")
-    check_fits(abs(alpha), dtype)
+    check_fits(abs(alpha) if dtype == torch.uint8 else alpha, dtype)
     return Formula(_add, (input, other), dtype, (sign * alpha,), casts=True, rounds_numbers=False)
 
 
@@ -113,8 +113,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     if rounding_mode is not None:
         return _rounded_quotient(input, other, rounding_mode)
     dtype = promote_to_float(input, other)
-    rounds = isinstance(other, Input) and not rounds_each_step(other)
-    return Formula(quotient, (input, other), dtype, casts=True, rounds_numbers=rounds)
+    return Formula(quotient, (input, other), dtype, casts=True, rounds_numbers=False)
 
 
 @pointwise(
@@ -239,7 +238,7 @@ def _inverse_square(x: tl.tensor) -> tl.tensor:
     return inverse(times(x, x))
 
 
-_PRODUCTS = {2: _square, 3: _cube, -2: _inverse_square}
+_PRODUCTS: dict[float, object] = {2: _square, 3: _cube, -2: _inverse_square}
 _ROOTS = {0.5: root, -0.5: inverse_root, -1: inverse}
 
 

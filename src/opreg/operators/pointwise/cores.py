@@ -85,7 +85,7 @@ def pointwise_tasks(
     RESULT: tl.constexpr, OUT: tl.constexpr, ARGUMENTS: tl.constexpr,
     X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr, ADJACENT: tl.constexpr,
     X_TYPE: tl.constexpr, Y_TYPE: tl.constexpr, Z_TYPE: tl.constexpr,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE: tl.constexpr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE: tl.constexpr, VERSION: tl.constexpr,
 ) -> None:
     """Only the first three arguments of the function can be tensors. Strides are named by dim."""
     column, row = tl.arange(0, COLUMNS)[None, :], tl.arange(0, ROWS)[:, None]
@@ -162,6 +162,8 @@ def launch(target: Target, problem: Problem, row: int | None, config: Config) ->
         "COLUMNS": columns,
         "ROWS": rows,
         "WIDE": problem.is_wide,
+        # Triton 3.2 caches a kernel by the name of a constexpr function, and not by its source.
+        "VERSION": problem.formula.function.cache_key,
     }
     return task_launch(
         target,

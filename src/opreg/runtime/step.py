@@ -30,9 +30,9 @@ class Runner:
         device.admit(plan)
         self.device = device
         self.empty = device.empty
-        self.layout = plan.result[:3]
+        self.layout = _layout(plan.result)
         self.table = plan.table
-        self.extras = [spec and spec[:3] for spec in plan.extras]
+        self.extras = [spec and _layout(spec) for spec in plan.extras]
         self.returned = plan.returned
         self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
         self.twins = [plan.elementwise and t[:3] == written_with[-1][:3] for t in written_with]
@@ -91,3 +91,8 @@ class Runner:
         return self.device.upload(
             torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8)
         )
+
+
+def _layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    """The fast allocator takes plain tuples only, and a `torch.Size` is none."""
+    return tuple(spec.shape), tuple(spec.strides), spec.dtype

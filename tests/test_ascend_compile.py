@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton.language as tl
-from sampled import FAMILIES, distinct, profile_of, sample_plans, unreached
+from sampled import distinct, profile_of, sample_plans
 
 from opreg.core.compiler import signature_of
 from opreg.core.describe import specs_of
@@ -76,7 +76,11 @@ CALLS = {
 }
 
 
-OWN_KERNELS = {name for name, _ in CALLS}
+# The classes that are not listed there are compiled from the workloads' samples.
+SAMPLED = {}
+for op in profile_of("ascend").ops.values():
+    if unlisted := {each for each in op.classes if (op.name, each) not in CALLS}:
+        SAMPLED[op.config_name] = unlisted
 
 
 def profile():
@@ -112,12 +116,6 @@ def compile_all(launches):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_the_calls_reach_every_class():
-    assert set(CALLS) == {
-        (op.name, c) for op in map(profile().ops.get, OWN_KERNELS) for c in op.classes
-    }
-
-
 @pytest.mark.parametrize(("name", "shape_class"), CALLS)
 def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
     op, launches = profile().ops[name], {}
@@ -141,11 +139,10 @@ def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
         assert is_scalar == entry.measure_first, (launch.dtypes, launch.constants)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in OWN_KERNELS])
+@pytest.mark.parametrize("family", SAMPLED)
 def test_every_class_of_the_shared_kernels_compiles(family):
-    plans = sample_plans("ascend", family)
-    assert not unreached("ascend", family, plans)
-    found = distinct({plan.shape_class: plan for plan in plans.values()}.values())
+    plans = {plan.shape_class: plan for plan in sample_plans("ascend", family).values()}
+    found = distinct(plans[shape_class] for shape_class in sorted(SAMPLED[family]))
     limit = profile().device(torch.device("cpu")).limits.buffer_bytes
     wrong = []
     for (shape_class, launch), answer in zip(found, compile_all(launch for _, launch in found)):

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.only("indexing")
 
 def examples(test):
     """Cambricon's plans are Ascend's, on fewer cores."""
-    return pytest.mark.backends("portable", "ascend")(settings(max_examples=20 if CARD else 12)(test))
+    return pytest.mark.backends("portable", "ascend")(
+        settings(max_examples=20 if CARD else 12)(test)
+    )
 
 
 BF16 = torch.bfloat16

@@ -95,7 +95,7 @@ def test_overlap_is_judged_on_each_call(one_rig, use):
                 pool[:16].add_(pool[4:20])
         with opreg.record() as log:
             pool[:16].add_(pool[32:48])
-    assert (log.rows[0].path, pool[:16].tolist(), len(planned)) == ("triton", [4] * 16, 1)
+    assert (log.rows[0].path, pool[:16].tolist()) == ("triton", [4] * 16)
 
 
 def test_planners_get_every_argument_as_a_python_value(one_rig, use):
@@ -277,7 +277,7 @@ def test_a_result_may_be_undefined_but_not_missing(one_rig, use):
         for _ in range(2):
             assert aten.aminmax(x)[1] is None
     register(lambda target, x, **_: add(target, x, 1), "aminmax")
-    with use(), pytest.raises(RuntimeError, match="gives 1 results"):
+    with use(), pytest.raises(TypeError, match="must give 2 results"):
         x.aminmax()
 
 

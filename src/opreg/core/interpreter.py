@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from time import monotonic_ns
 from typing import Any
@@ -91,6 +92,8 @@ def _interpreted_language() -> Iterator[None]:
     # Triton patches the language modules that the function's file imports: `tl` and `core`.
     patches = interpreter._patch_lang(_interpret)
     try:
+        # As in compiled kernels. The checks never fire here, and take most of the time.
+        patches.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
         patches.set_attr(JITFunction, "__call__", _call)
         patches.set_attr(_builder, "cast_impl", _cast)
         patches.set_attr(_builder, "binary_op", _binary)

@@ -113,7 +113,7 @@ def cuda_shortcuts() -> tuple[Callable[..., torch.Tensor], Callable[[], int], Ca
 
 def cuda_stream_getter() -> int | None:
     """The address of `int32_t (int32_t device, void **stream)`, from PyTorch's C interface."""
-    getter = getattr(c_interface()[0], "aoti_torch_get_current_cuda_stream", None)
+    getter = getattr(c_interface()[0], "aoti_torch_get_current_cuda_stream", 0)
     return ctypes.cast(getter, ctypes.c_void_p).value
 
 

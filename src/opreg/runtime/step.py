@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.core.device import Device
-from opreg.core.plan import TABLE, Config, Decline, Plan, PointerTable, TensorSpec
+from opreg.core.plan import (
+    TABLE,
+    Config,
+    Decline,
+    Plan,
+    Pointers,
+    PointerTable,
+    Scalars,
+    TensorSpec,
+)
 
 
 class Step(NamedTuple):
@@ -38,7 +47,7 @@ class Runner:
         self.twins = [plan.elementwise and t[:3] == written_with[-1][:3] for t in written_with]
         if len(written_with) > 1 and written_with[0] is written_with[-1]:
             self.spans[0] = 0  # in place
-        self.launches = []
+        self.launches: list[tuple[Any, int, Pointers, Scalars]] = []
         for launch in plan.launches:
             launcher = device.launcher(launch)
             self.launches.append((launcher, launch.programs, launch.pointers, launch.scalars))

@@ -32,7 +32,8 @@ def op(
     """
     if backend is not None:
         backend = match_name(backend, known_backends(), "back end")
-    fields = {"classes": ("any",), "settings": {}, "exact": False, "gated": True} | declaration
+    fields: dict[str, Any] = {"classes": ("any",), "settings": {}, "exact": False, "gated": True}
+    fields |= declaration
     fields["overloads"] = _overloads(declaration.get("overloads", name))
     first_values = {setting: values[0] for setting, values in fields["settings"].items()}
 

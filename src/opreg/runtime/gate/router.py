@@ -23,6 +23,7 @@ class GateRouter(Router):
     def __init__(self, planner: Planner, overload: str) -> None:
         super().__init__(planner, partial(_call_again, overload), is_inplace(overload))
         self.verdicts = gate.module.Verdicts()
+        self._results = len(schema_of(overload).returns)
         self._native_below = 0.0
 
     @hide_from_dynamo
@@ -42,6 +43,8 @@ class GateRouter(Router):
                 self.verdicts.hand_back_below(planner.native_below)
             if (runner := step.runner) is None:
                 answer = NATIVE_ALWAYS if final else NATIVE_NOW
+            elif runner.returned + 1 != self._results:
+                raise TypeError(f"a plan for {planner.op.name} must give {self._results} results")
             elif final and step.holds and runner.is_replayable:
                 if out is not None:
                     runner.claim(addresses, out)

@@ -17,7 +17,7 @@ ops:
   merge_rows:
     short_rows: &runs
       measure_first: true
-      config: {BLOCK: 2048, ROWS: 1, UNROLL: 1}
-      candidates: [{BLOCK: [1024, 2048], CHUNK: [32, 64]}]
+      config: {BLOCK: 1024, ROWS: 1, UNROLL: 4}
+      candidates: [{BLOCK: [512, 1024], CHUNK: [32, 64]}]
     long_rows: *runs
     unaligned: *runs

@@ -80,6 +80,18 @@ def number_runs(
 
 
 @triton.jit
+def _load_row(
+    source: tl.tensor, order: tl.tensor, row: tl.tensor, end: tl.tensor,
+    stride: tl.tensor, column: tl.tensor, inside: tl.tensor,
+    ORDERED: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:
+    live = row < end
+    if ORDERED:
+        row = tl.load(order + row, live, 0)
+    return tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
+
+
+@triton.jit
 def _add_span(
     total: tl.tensor, source: tl.tensor, order: tl.tensor, first: tl.tensor, end: tl.tensor,
     stride: tl.tensor, column: tl.tensor, inside: tl.tensor,
@@ -91,13 +103,14 @@ def _add_span(
     if ROWS > 1:
         longest = tl.max(longest)
     for start in range(0, longest, UNROLL):
-        for step in tl.static_range(UNROLL):
+        for step in tl.static_range(0, UNROLL, 4):
+            # Written out, as the compiler would else wait for each row before asking for the next.
             row = first + (start + step)
-            live = row < end
-            if ORDERED:
-                row = tl.load(order + row, live, 0)
-            value = tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
-            total += value.to(tl.float32)
+            a = _load_row(source, order, row, end, stride, column, inside, ORDERED, VEC, WIDE)
+            b = _load_row(source, order, row + 1, end, stride, column, inside, ORDERED, VEC, WIDE)
+            c = _load_row(source, order, row + 2, end, stride, column, inside, ORDERED, VEC, WIDE)
+            d = _load_row(source, order, row + 3, end, stride, column, inside, ORDERED, VEC, WIDE)
+            total += (a.to(tl.float32) + d.to(tl.float32)) + (b.to(tl.float32) + c.to(tl.float32))
     return total
 
 
@@ -193,7 +206,7 @@ def _numbering(
     "merge_rows",
     exact=False,
     classes=CLASSES,
-    settings=SETTINGS | {"CHUNK": (8, 16, 32, 64), "UNROLL": (1, 2, 4, 8, 16)},
+    settings=SETTINGS | {"CHUNK": (8, 16, 32, 64), "UNROLL": (4, 8, 16)},
     falls_back_on="fp64; over 2^26 rows",
 )
 def plan(target: Target, rows: TensorSpec, ids: TensorSpec, bound: int, size: int) -> Plan:

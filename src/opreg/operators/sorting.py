@@ -183,7 +183,7 @@ def sort(
     if count == 0:
         return Sorted((), *buffers[0])
 
-    tiles = _tiles_for(target)
+    tiles = _tiles_for(target, count)
     inverse = buffers[0][1] if places is None else places
     tasks = cdiv(count, tiles.ranked)
     launches = [
@@ -237,11 +237,16 @@ class _Tiles(NamedTuple):
     merge_warps: int
 
 
-def _tiles_for(target: Target) -> _Tiles:
+def _tiles_for(target: Target, count: int) -> _Tiles:
     limits = target.device.limits
     if limits.cores == 1:  # the interpreter, to which any task costs the same
         return _Tiles(SHORTEST_RUN, SHORTEST_RUN, 4, 2**13, 4)
-    return _Tiles(64, 64, 4, 2048, 4) if limits.has_few_cores else _Tiles(32, 256, 8, 512, 4)
+    if limits.has_few_cores:
+        return _Tiles(64, 64, 4, 2048, 4)
+    # Measured on an H100. Few keys want many small tasks, to fill the card.
+    if count <= 2**14:
+        return _Tiles(16 if count <= ONE_RUN else 32, 256, 8, 512, 4)
+    return _Tiles(32, 128, 4, 256, 4) if count <= 2**16 else _Tiles(128, 128, 4, 1024, 8)
 
 
 def _schedule(count: int) -> tuple[int, list[int]]:
@@ -254,5 +259,7 @@ def _schedule(count: int) -> tuple[int, list[int]]:
     if count <= 2**14:
         return 9, [32]
     if count <= 2**16:
-        return 8, [16, 16]
+        return 8, [16, 8 if count <= 2**15 else 16]
+    if count <= 2**17:
+        return 8, [8, 8, 8]
     return 8, [4] * cdiv((count - 1).bit_length() - 8, 2)

@@ -82,7 +82,7 @@ leaky_relu = _activation("leaky_relu", _leaky)
 
 @pointwise("leaky_relu_backward", _with_out("leaky_relu_backward"), falls_back_on=FLOATS_ONLY)
 def leaky_relu_backward(grad: Input, input: Input, slope: Number, is_result: bool) -> Formula:
-    if is_result and slope < 0:
+    if is_result and not slope >= 0:
         raise Decline("the result does not tell the input's sign")
     return Formula(_leaky_backward, (input, grad), same_dtype(grad, input), (slope,))
 
@@ -207,7 +207,7 @@ elu = _activation("elu", _elu)
 def elu_backward(
     grad: Input, alpha: Number, scale: Number, input_scale: Number, is_result: bool, x: Input
 ) -> Formula:
-    if is_result and alpha < 0:
+    if is_result and not alpha >= 0:
         raise Decline("the result does not tell the input's sign")
     function = _elu_backward_from_result if is_result else _elu_backward
     return Formula(function, (grad, x), same_dtype(grad, x), (alpha, scale, input_scale))

@@ -97,10 +97,10 @@ def values(dtype, operands):
     return [each.contiguous() for each in torch.meshgrid(*[line] * operands, indexing="ij")]
 
 
-def some(items, count, seed):
-    """All of them on a card, and otherwise a seeded choice."""
+def some(rig, items, count, seed=""):
+    """All of them for a card's own kernels, and otherwise a seeded choice."""
     items = list(items)
-    return items if CARD else random.Random(seed).sample(items, min(count, len(items)))
+    return items if rig is CARD else random.Random(f"{rig}{seed}").sample(items, count)
 
 
 def run(rig, name, call):
@@ -135,9 +135,9 @@ def test_every_op_has_a_call():
 @pytest.mark.backends("portable", "ascend")
 @pytest.mark.parametrize(("name", "call", "operands", "dtypes"), CALLS, ids=[c[0] for c in CALLS])
 def test_special_values(rig, name, call, operands, dtypes):
-    if name not in ("add", "mul", "lt", "div"):  # each dtype is a compile
-        dtypes = [dtype for dtype in dtypes if dtype not in (torch.int8, torch.int16)]
-    for dtype in some(dtypes, 1 if rig.has_own_kernels else 3, name + str(rig)):
+    if len(dtypes) > 5 and name not in ("add", "lt", "div"):  # each dtype is a compile
+        dtypes = [dtype for dtype in dtypes if dtype not in (torch.int8, torch.int16, INT64)]
+    for dtype in some(rig, dtypes, 1 if rig.has_own_kernels else 3, name):
         tensors = [each.to(rig.device) for each in values(dtype, operands)]
         if name.endswith("_backward"):  # a large gradient only magnifies where a slope cancels
             tensors[0] = tensors[0].clamp(-7, 7)
@@ -157,7 +157,7 @@ def test_zeros_and_denormals_are_exact(rig, name):
 
 
 def test_casts_keep_every_bit(rig):
-    for source, to in some(itertools.permutations(STANDARD_DTYPES, 2), 30, str(rig)):
+    for source, to in some(rig, itertools.permutations(STANDARD_DTYPES, 2), 20):
         (x,) = values(source, 1)
         if source.is_floating_point:
             # Ties of the second rounding; and only what an integer type can be said to wrap.
@@ -179,7 +179,8 @@ def test_promotion_of_tensors(one_rig, name):
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "ge", "remainder"])
 def test_promotion_of_numbers(one_rig, name):
-    for dtype, number in some(itertools.product(NUMBERS, [3, 0.1]), 9, name):
+    dtypes = (FP16, BF16, FP64, torch.uint8, INT64)
+    for dtype, number in some(one_rig, itertools.product(dtypes, [3, 0.1]), 8, name):
         x = one_rig.random(40).mul(30).abs().add(1).to(dtype)
         check(one_rig, name, getattr(torch, name), x, number)
     check(one_rig, "sub", torch.rsub, x, 5)

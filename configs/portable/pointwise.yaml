@@ -5,7 +5,7 @@ backend: portable
 ops:
   pointwise:
     dense: &flat {config: {BLOCK: 4096}}
-    converted: *flat
+    converted: {config: {BLOCK: 4096, backwards: true}}
     strided: *flat
     masked: *flat
     unaligned: *flat

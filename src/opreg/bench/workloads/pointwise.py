@@ -139,7 +139,7 @@ def _triangle(rows: int, width: int) -> Tensor:
 
 
 def _scattered(rows: int, width: int) -> Tensor:
-    return torch.rand(rows, width) < 0.1
+    return torch.rand(rows, width) < 0.5
 
 
 MASKS = {"rows": _row_mask, "triangle": _triangle, "scattered": _scattered}
@@ -186,7 +186,7 @@ SAMPLES: list[tuple[Callable[[int], Case], int]] = [
     (lambda n: over_rows(n, 1531), 3062),
     (lambda n: stepped(n, 1536), 3072),
     (lambda n: masked("rows", n, 1536, inplace=True), 3072),
-    (lambda n: masked("triangle", n // 8, 1024, 1024, inplace=True), 2**18),
+    (lambda n: masked("scattered", n, 1024, inplace=True), 2048),
     (lambda n: permuted((1, 0), n, 3072), 6144),
     (lambda n: with_transpose(n, 1536, FP32), 6144),
     (lambda n: permuted((1, 0), n + 1, 3071), 6142),

@@ -23,6 +23,7 @@ from opreg.operators.pointwise.problem import (
 SETTINGS = {
     "BLOCK": powers_of_two(32, 2**16),
     "evict_first": FLAG,
+    "backwards": FLAG,
     "TILE_BYTES": powers_of_two(2**10, 2**19),
     "TILE_ROWS": powers_of_two(8, 1024),
     "num_warps": WARPS,

@@ -45,7 +45,7 @@ class Formula(NamedTuple):
     moves: bool = False  # the function only passes operands on, so it may get their bits
     rounds_numbers: bool = True  # if not, a number among the operands is held like a parameter
     converts_first: bool = False  # PyTorch copies operands to `dtype`, which affects the layout
-    row_major: bool = False  # the result is, whatever the operands' layout
+    clones_first: bool = False  # PyTorch takes two passes, in place on a row-major clone
     selects: bool = False  # the first operand is a mask, which picks the second or else the third
     divides: bool = False  # needs an exact integer quotient or remainder
 

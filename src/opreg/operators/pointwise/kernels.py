@@ -60,10 +60,12 @@ def pointwise_flat(
     BLOCK: tl.constexpr,
     VEC: tl.constexpr,
     EVICT: tl.constexpr,  # for each argument
+    BACKWARDS: tl.constexpr,  # start where the last kernel ended, which is still in cache
 ) -> None:
     """Any layout: each lane computes one unit of the result."""
     LAST: tl.constexpr = len(inputs)
-    start = tl.program_id(0).to(total.dtype) * BLOCK
+    block = tl.num_programs(0) - 1 - tl.program_id(0) if BACKWARDS else tl.program_id(0)
+    start = block.to(total.dtype) * BLOCK
     # Single elements make vectors only where there is no mask, so full blocks get their own code.
     for FULL in tl.static_range(2 if VEC == 1 else 1):
         if (VEC > 1) | ((start + BLOCK <= total) == (FULL == 1)):

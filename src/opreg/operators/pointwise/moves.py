@@ -50,7 +50,7 @@ def masked_fill(input: Input, mask: Input, value: Operand) -> Formula:
     dtype = promote(input)
     if isinstance(value, Input) and (value.spec.shape or value.dtype != dtype):
         raise Decline("the value is not a 0-dim tensor of the input's dtype")
-    return _selection(mask, value, input, dtype)._replace(row_major=True)
+    return _selection(mask, value, input, dtype)._replace(clones_first=True)
 
 
 def _selection(mask: Input, chosen: Operand, other: Operand, dtype: torch.dtype) -> Formula:

@@ -31,6 +31,7 @@ def flat(problem: Problem, config: Config) -> Launch:
         "BLOCK": block,
         "VEC": vec,
         "EVICT": _for_each_argument(problem, policies, ""),
+        "BACKWARDS": config["backwards"],
         "num_warps": config["num_warps"],
     }
     scalars = (total, dividers(sizes, wide))

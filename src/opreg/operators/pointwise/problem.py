@@ -90,7 +90,7 @@ def _new_result(
     formula: Formula, inputs: list[TensorSpec], shape: layout.Shape, dtype: torch.dtype
 ) -> TensorSpec:
     device = inputs[0].device
-    if formula.row_major:
+    if formula.clones_first:
         return TensorSpec(shape, dense_strides(shape), dtype, device, 0, True)
     if formula.converts_first or device.type == "cpu":  # where no kernel converts as it loads
         for n in range(formula.selects, len(inputs)):
@@ -187,7 +187,7 @@ def classify(problem: Problem, row: int | None) -> str:
         return "transposed" if is_aligned else "transposed_unaligned"
     if len(problem.dims) == 1 and set(steps) == {1}:
         if not any([tensor.misalignment for tensor in problem.tensors]):
-            return "converted" if _converts(problem) else "dense"
+            return "converted" if problem.formula.clones_first or _converts(problem) else "dense"
     return "strided" if max(steps) == 1 and alignment(problem, 0, units) > 1 else "unaligned"
 
 

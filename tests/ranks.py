@@ -71,8 +71,6 @@ def _main(rank, module, name, args, ranks, backend, dying, folder):
             store.wait([f"done {r}" for r in range(ranks) if r not in dying])
     except BaseException:
         (folder / f"rank {rank}.error").write_text(traceback.format_exc())
-    sys.stdout.flush()
-    os._exit(0)
 
 
 def on_ranks(*sizes, **options):

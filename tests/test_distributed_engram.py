@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -114,6 +115,8 @@ def test_an_embedding_is_an_ordinary_module():
     assert abs(module.weight.std() - 1) < 0.1
     assert len(module(torch.tensor([0, 1000, 2000])).unique()) == 12, "ranks drew the same rows"
     assert copy.deepcopy(module).half()(torch.tensor(5)).dtype == torch.float16
+    with pytest.raises(TypeError, match="save its state_dict"):
+        pickle.dumps(module)
 
     case = Lookup(0, total=10, tokens=[7] * ranks)
     module, whole = case.embedding(), torch.nn.Embedding.from_pretrained(case.table.clone(), False)

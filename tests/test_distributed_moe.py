@@ -146,6 +146,17 @@ def test_what_may_be_passed():
     with pytest.raises(AttributeError):
         handle.tokens_per_expert = None
 
+    def tangent():
+        return torch.func.jvp(lambda x: forward(x, ids, layer.weights), (layer.x,), (layer.grad,))[
+            1
+        ]
+
+    if ranks == 1:
+        assert_equal(tangent(), dx)
+    else:
+        with pytest.raises(RuntimeError, match="do not cross ranks"):
+            tangent()
+
     # The weight of an unused slot is never read.
     assert (ids < 0).any()
     assert_equal(forward(layer.x, ids, layer.weights.masked_fill(ids < 0, torch.nan)), out)

@@ -52,7 +52,7 @@ class Call:
             if self.exchanges:
                 self._exchange_headers(error)
             elif isinstance(error, _ERRORS) and type(error) in _ERRORS:
-                raise type(error)(self._blame(error)) from None
+                raise type(error)(self._blame(error)).with_traceback(error.__traceback__) from None
 
     def _blame(self, error: Exception) -> str:
         cause = str(error) if type(error) in _ERRORS else f"{type(error).__name__}: {error}"

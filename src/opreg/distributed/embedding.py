@@ -109,8 +109,8 @@ class EngramEmbedding(nn.Module):
         key = prefix + "weight"
         weight = state_dict.get(key)
         if weight is not None and hasattr(weight, "to_local"):
-            state_dict[key] = weight.to_local()
-        elif isinstance(weight, Tensor) and weight.shape[:1] == (self.num_embeddings,):
+            weight = state_dict[key] = weight.to_local()
+        if isinstance(weight, Tensor) and weight.shape[:1] == (self.num_embeddings,):
             state_dict[key] = weight[self.first_row : self.first_row + len(self.weight)]
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -36,6 +36,9 @@ class Endpoint:
 
     def __deepcopy__(self, memo: object) -> Endpoint:
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("what is tied to a process group cannot be pickled: save its state_dict()")
 
     def _add_faults(self, device: torch.device) -> None:
         with torch.inference_mode(False):

@@ -43,8 +43,8 @@ def count_moe(static):
     (rows, handle), counted["dispatch"] = sent_by(ep.dispatch, x, ids)
     y = rows.detach().requires_grad_()
     out, counted["combine"] = sent_by(ep.combine, y, handle, weights)
-    counted["dispatch's rows"], counted["a handle"] = rows.nbytes, held_by(*handle)
-    known = {tensor.data_ptr() for tensor in (weights, *handle[4:])}
+    counted["dispatch's rows"], counted["a handle"] = rows.nbytes, held_by(*vars(handle).values())
+    known = {tensor.data_ptr() for tensor in (weights, *vars(handle).values()) if held_by(tensor)}
     saved = [tensor for tensor in out.grad_fn.saved_tensors if tensor.data_ptr() not in known]
     counted["saved by combine"] = held_by(*saved)
     _, counted["combine's backward"] = sent_by(out.backward, layer.grad)

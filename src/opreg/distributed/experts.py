@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum,
 _SUMMED = (*FLOATS, torch.float64)
 
 
-class DispatchHandle(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class DispatchHandle:
     """Where a dispatch took each row. It may be combined with any number of times."""
 
     group: str
@@ -140,8 +142,10 @@ class ExpertParallel:
         `y` has the rows of `dispatch`'s result, in that order. `check=False` leaves out the header.
         """
         group, key = self._group, self._key
-        ours = isinstance(handle, DispatchHandle) and handle.group == group and handle.key == key
-        route = handle[5:] if ours else (None,) * 6
+        route: tuple[Tensor | None, ...] = (None,) * 6
+        if isinstance(handle, DispatchHandle) and handle.group == group and handle.key == key:
+            route = handle.slots, handle.sources, handle.places, handle.origins
+            route += handle.counts, handle.labels
         tracked = wants_grad(y), wants_grad(topk_weights)
         settings = group, key, self.max_tokens or 0, str(transport), bool(check), *tracked
         if runs_directly(y, group, tracked[0] or tracked[1]):

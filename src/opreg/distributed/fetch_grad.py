@@ -48,7 +48,8 @@ def fetch_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     context: tuple[Any, ...]
     if isinstance(ctx, FetchContext) and ctx.group == group:
-        context = *ctx[:4], ctx.receipt, ctx.rows, ctx.hidden, ctx.dtype, ctx.static
+        context = ctx.perm, ctx.send_counts, ctx.recv_counts, ctx.recv_local_entry
+        context += ctx.receipt, ctx.rows, ctx.hidden, ctx.dtype, ctx.static
     else:
         context = None, None, None, None, None, 0, 0, torch.float32, False
     if runs_directly(grad):

@@ -2,13 +2,14 @@
 
     torchrun --standalone --nproc-per-node 8 benchmarks/across_cards.py
 
-Times are wall times of the slowest rank, in microseconds. GB/s counts the rows that a rank sends,
+Times are the slowest rank's median of five loops. GB/s counts the rows that a rank sends,
 its own included. `--cpu` runs on gloo, which tries the script and measures nothing of use.
 """
 
 import argparse
 import os
 import time
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -27,8 +28,9 @@ def exchange(rows, send, receive):
 
 def plain_dispatch(x, ids, experts):
     ranks = dist.get_world_size()
-    order = ids.flatten().argsort(stable=True)
-    counts = ids.flatten().bincount(minlength=experts).view(ranks, -1)
+    keys, order = ids.flatten().sort(stable=True)
+    counts = torch.searchsorted(keys, torch.arange(experts + 1, device=x.device)).diff()
+    counts = counts.view(ranks, -1)
     rows = x.index_select(0, order // ids.shape[1])
     if ranks == 1:
         return rows, (order, None, None, None)
@@ -75,10 +77,12 @@ def moe_calls(options, tokens, device):
     expected = plain_combine(y, handle, weights)
     yield "dispatch, plain", size, lambda: plain_dispatch(x, ids, experts)
     yield "combine, plain", size, lambda: plain_combine(y, handle, weights)
+    yield "both, plain", 2 * size, lambda: plain_combine(*plain_dispatch(x, ids, experts), weights)
     for mode, max_tokens in (("exact", None), ("static", tokens)):
         ep = ExpertParallel(experts, max_tokens=max_tokens)
         rows, route = ep.dispatch(x, ids)
         yield f"dispatch, {mode}", size, lambda ep=ep: ep.dispatch(x, ids)
+        yield f"both, {mode}", 2 * size, lambda ep=ep: ep.combine(*ep.dispatch(x, ids), weights)
         for transport in options.transports:
             for check in (True, False):
 
@@ -116,8 +120,7 @@ def wall_time(call, repeats, device):
         torch.get_device_module(device).synchronize()
         return (time.perf_counter() - started) * 1e6 / calls
 
-    mean_of(1 + repeats // 10)
-    slowest = torch.tensor(mean_of(repeats), device=device)
+    slowest = torch.tensor(median(mean_of(repeats) for _ in range(5)), device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return slowest.item()
 

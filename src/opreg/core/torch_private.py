@@ -161,7 +161,8 @@ def keep_in_order_for_inductor(op: Any) -> None:
     """Call while tracing an op that is kept in order, by when Inductor is loaded if it is in use.
 
     Inductor (2.13, at least) files the edge between such ops under a buffer's name, and looks it
-    up under an operation's. Its scheduler then swaps them, differently on each rank.
+    up under an operation's. Its scheduler then swaps them, differently on each rank. It
+    also misses such an op's `cudagraph_unsafe` tag.
     """
     lowering: Any = sys.modules.get("torch._inductor.lowering")
     if lowering is None or op in lowering.lowerings:
@@ -174,6 +175,8 @@ def keep_in_order_for_inductor(op: Any) -> None:
         for added in graph.operations[first:]:
             for previous in graph.effectful_ops.values():
                 graph.additional_buffer_deps[added.get_operation_name()].add(previous.get_name())
+        if torch.Tag.cudagraph_unsafe in op.tags:
+            graph.disable_cudagraphs_reason = f"{op} cannot be captured"
         return result
 
     lowering.lowerings[op] = lower

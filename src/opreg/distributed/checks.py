@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opreg.distributed.channel import Channel
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+UP_TO_FP32 = (torch.float16, torch.bfloat16, torch.float32)
 INDEX_LIMIT = 2**31  # rows and slots are numbered in int32
 
 

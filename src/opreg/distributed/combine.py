@@ -12,8 +12,8 @@ from opreg.distributed import blocks
 from opreg.distributed.agreement import Call
 from opreg.distributed.channel import Channel, Group, channel_named, is_capturing, name_of
 from opreg.distributed.checks import (
-    FLOATS,
     INDEX_LIMIT,
+    UP_TO_FP32,
     check_choice,
     check_device,
     check_sendable,
@@ -25,7 +25,7 @@ from opreg.distributed.route import Counts, Route, combine_backward, come_home, 
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
 
 _ARGUMENTS = {
-    "expand_x": (("rows", "hidden"), FLOATS),
+    "expand_x": (("rows", "hidden"), UP_TO_FP32),
     "assist_info": (("rows", "3"), (torch.int32,)),
     "recv_counts": (("1",), (torch.int32,)),
     "expert_scales": (("tokens", "top_k"), (torch.float32,)),

@@ -69,7 +69,8 @@ def dispatch(
     if not group:
         if max_tokens:
             endpoints[key].note(tally[None, -2:])
-            sources = pad(order, (0, capacity - len(order)), value=-1)
+            spare = capacity - ids.numel()
+            sources = pad(order, (0, spare), value=-1) if spare else order
         return [permute_rows(x, slots, sources), tally, slots, sources]
 
     if max_tokens:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from opreg.distributed.agreement import Call
 from opreg.distributed.channel import Group, is_capturing
-from opreg.distributed.checks import FLOATS, check_count
+from opreg.distributed.checks import UP_TO_FP32, check_count
 from opreg.distributed.collective import define, dense, runs_directly, wants_grad
 from opreg.distributed.fetch import REQUEST, fake_fetch, fetch
 from opreg.distributed.fetch_grad import FetchContext, fetch_grad
@@ -44,7 +44,7 @@ class EngramEmbedding(nn.Module):
         with Call(channel, "EngramEmbedding") as call:
             check_count("num_embeddings", num_embeddings)
             check_count("embedding_dim", embedding_dim)
-            if dtype not in FLOATS:
+            if dtype not in UP_TO_FP32:
                 raise TypeError(f"dtype must be fp16, bf16 or fp32, not {dtype}")
             table.rows, table.total = -(-num_embeddings // channel.ranks), num_embeddings
             check_count("the number of rows, rounded up to ranks,", table.rows * channel.ranks)
@@ -131,14 +131,11 @@ def _sparse(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, static
     else:
         live = int(count)
         sums, entries = sums[:live].to(weight.device, copy=True), entries[:live].to(weight.device)
-    return torch.sparse_coo_tensor(
-        entries.long()[None],
-        sums,
-        weight.shape,
-        device=weight.device,
-        check_invariants=False,
-        is_coalesced=not padded,
-    )
+    # torch 2.11 warns of unchecked invariants even when its own argument turns them off.
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(
+            entries.long()[None], sums, weight.shape, device=weight.device, is_coalesced=not padded
+        )
 
 
 def _accumulate(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, static: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opreg.distributed.agreement import Call
 from opreg.distributed.channel import Group
-from opreg.distributed.checks import FLOATS, INDEX_LIMIT, check_sendable, check_tensor
+from opreg.distributed.checks import INDEX_LIMIT, UP_TO_FP32, check_sendable, check_tensor
 from opreg.distributed.collective import dense, runs_directly
 from opreg.distributed.fetch import PendingFetch, fetch, fetch_op, start_fetch
 from opreg.distributed.fetch_grad import FetchContext, fetch_grad
@@ -70,7 +70,7 @@ class EngramBuffer:
         channel, table = self._channel, self._table
         with Call(channel, "write") as call:
             self._check_alive()
-            check_tensor("shard", shard, ("rows", "hidden"), FLOATS)
+            check_tensor("shard", shard, ("rows", "hidden"), UP_TO_FP32)
             rows, hidden = shard.shape
             if not (rows and hidden):
                 raise ValueError(f"shard must have rows and columns, not shape [{rows}, {hidden}]")

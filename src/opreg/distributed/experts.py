@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.direct.custom_op import FLOATS
 from opreg.direct.moe import unpermute_rows
 from opreg.direct.rows import take_rows
+from opreg.distributed import shortcut
 from opreg.distributed.agreement import Call
 from opreg.distributed.channel import Group, channel_named, is_capturing, name_of
 from opreg.distributed.checks import (
-    FLOATS,
     check_choice,
     check_count,
     check_device,
@@ -32,8 +33,6 @@ from opreg.distributed.route import (
     save_for_combine,
 )
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
-
-_SUMMED = (*FLOATS, torch.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +119,10 @@ class ExpertParallel:
         Returns this rank's experts' rows, ordered by (expert, source rank, token, k). In static
         mode zero rows follow them, and `check=False` leaves out the header.
         """
+        if not (self._group or self.max_tokens):
+            if quick := shortcut.dispatch(x, topk_ids, self.num_experts):
+                rows, tally, slots, sources = quick
+                return rows, DispatchHandle("", 1, 0, self.num_experts, tally, slots, sources)
         group, ranks, key, tracked = self._group, self.world_size, self._key, wants_grad(x)
         settings = group, ranks, self.num_experts, self.max_tokens or 0, key, bool(check), tracked
         if runs_directly(x, group, tracked):
@@ -144,6 +147,10 @@ class ExpertParallel:
         group, key = self._group, self._key
         route: tuple[Tensor | None, ...] = (None,) * 6
         if isinstance(handle, DispatchHandle) and handle.group == group and handle.key == key:
+            if not group and transport == "collective":
+                out = shortcut.combine(y, topk_weights, handle.slots, handle.sources)
+                if out is not None:
+                    return out
             route = handle.slots, handle.sources, handle.places, handle.origins
             route += handle.counts, handle.labels
         tracked = wants_grad(y), wants_grad(topk_weights)
@@ -216,7 +223,7 @@ def _check(y: Any, weights: Any, route: Any, transport: str) -> None:
     slots, sources, _, origins, _ = route
     if slots is None:
         raise TypeError("handle must come from this ExpertParallel's dispatch")
-    check_tensor("y", y, ("rows", "hidden"), _SUMMED)
+    check_tensor("y", y, ("rows", "hidden"), FLOATS)
     check_tensor("topk_weights", weights, ("tokens", "top_k"), (torch.float32,))
     check_choice("transport", transport, TRANSPORTS)
     device = slots.device

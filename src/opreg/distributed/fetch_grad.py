@@ -52,10 +52,11 @@ def fetch_grad(
         context += ctx.receipt, ctx.rows, ctx.hidden, ctx.dtype, ctx.static
     else:
         context = None, None, None, None, None, 0, 0, torch.float32, False
+    rest: tuple[Any, ...] = *context, group, bool(check), refusal
     if runs_directly(grad):
-        return _fetch_grad(grad, *context, group, check, refusal)
+        return _fetch_grad(grad, *rest)
     grad = None if dense(grad) is None else grad.detach()
-    return _fetch_grad_op(grad, *context, group, bool(check), refusal)
+    return _fetch_grad_op(grad, *rest)
 
 
 def _fetch_grad(

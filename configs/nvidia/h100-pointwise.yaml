@@ -1,8 +1,8 @@
 # From a sweep of each class's configs over the benchmark cases.
 version: 1
 backend: nvidia
-device: H100
-measured: {device: NVIDIA H100 80GB HBM3, torch: 2.11.0, triton: 3.6.0}
+device: NVIDIA H100 80GB HBM3
+measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-25'}
 ops:
   pointwise:
     strided: &flat

@@ -64,18 +64,20 @@ def _lanes(
     A unit is 16 bytes of the widest tensor, so that all tensors spread alike over the threads.
     """
     sizes = [size for size, _ in problem.dims]
-    strides = list(zip(*[strides for _, strides in problem.dims]))
+    given = list(zip(*[strides for _, strides in problem.dims]))
     full = VECTOR_BYTES // problem.widest
     if max(problem.dims[0][1]) == 1 and alignment(problem, 0, full) > 1:
         sizes[0] //= full
-        access = [ADJACENT if each[0] else SINGLE for each in strides]
-        strides = [(1, *[s // full for s in each[1:]]) if each[0] else each for each in strides]
-        return full, config["BLOCK"], sizes, access, strides
+        access = [ADJACENT if each[0] else SINGLE for each in given]
+        strides = [(1, *[s // full for s in each[1:]]) if each[0] else each for each in given]
+        # A wide tensor that is only broadcast makes units small, so a block takes more of them.
+        streamed = max([t.dtype.itemsize for t, s in zip(problem.tensors, given) if all(s)])
+        return full, config["BLOCK"] * problem.widest // streamed, sizes, access, strides
     access = [
         DENSE if may_be_dense and not tensor.misalignment and is_dense(sizes, each) else SINGLE
-        for tensor, each in zip(problem.tensors, strides)
+        for tensor, each in zip(problem.tensors, given)
     ]
-    return 1, config["BLOCK"] * min(full, 8), sizes, access, strides
+    return 1, config["BLOCK"] * min(full, 8), sizes, access, given
 
 
 def tiles(problem: Problem, row: int, config: Config) -> Launch:

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from rig import assert_identical, python
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy_ops import ADD, add, aminmax, planned, register, spy
 
 import opreg
-from opreg.core.plan import Decline, TensorSpec
+from opreg.core.geometry import dense_like
+from opreg.core.plan import Decline, Plan, TensorSpec, destination
 from opreg.runtime import patch, registry, scopes
 from opreg.runtime.gate.router import GateRouter
 
@@ -98,6 +100,32 @@ def test_overlap_is_judged_on_each_call(one_rig, use):
     assert (log.rows[0].path, pool[:16].tolist()) == ("triton", [4] * 16)
 
 
+def test_an_empty_input_is_never_resized_to_hold_the_result(one_rig, use):
+    def broadcasts(target, x, y, *, alpha, out=None, inplace=False):
+        return Plan(destination(dense_like(x, (3, 0)), x if inplace else out))
+
+    register(broadcasts, ADD)
+    empty, column = one_rig.random(0), one_rig.random(3, 1)
+    for call in (lambda: empty.add_(column), lambda: torch.add(empty, column, out=empty)):
+        with use(), pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+            call()
+
+
+def test_compiled_and_fake_programs_beside_every_patch(one_rig):
+    def program(x):
+        return (x.t().contiguous() * torch.tensor(2.0).exp().item()).softmax(0).sum(1)
+
+    x, graphs = one_rig.random(4, 8), []
+    torch.compiler.reset()
+    with one_rig.use():
+        with FakeTensorMode() as mode:
+            assert program(mode.from_tensor(x)).shape == (8,)
+        skipped = torch.compiler.disable(program, recursive=False)
+        result = torch.compile(lambda x: skipped(x), backend=lambda g, _: graphs.append(g) or g)(x)
+    torch.testing.assert_close(result, program(x))
+    assert graphs == [], "Dynamo has traced opreg"
+
+
 def test_planners_get_every_argument_as_a_python_value(one_rig, use):
     overloads = ["index.Tensor", "sum.dim_IntList", "gelu_backward.grad_input", "_to_copy"]
     register(spy, [*overloads, "mul.Tensor", "native_layer_norm"])
@@ -135,7 +163,7 @@ def test_numbers_reach_native_as_numbers(one_rig, use, dtype):
             assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())
 
 
-@pytest.mark.parametrize("overload", ["mul.Tensor", "maximum"], ids=["unboxed", "boxed"])
+@pytest.mark.parametrize("overload", ["mul.Tensor", "atan2"], ids=["unboxed", "boxed"])
 def test_small_calls_stay_out_of_python_at_any_shape(one_rig, use, config_file, overload):
     register(spy, overload)
     function = getattr(aten, overload.partition(".")[0])
@@ -315,7 +343,7 @@ def test_scopes_forks_and_the_exit_beside_busy_threads(one_rig):
         import os, sys, threading, torch, opreg
         from opreg import plugin
 
-        @plugin.op("spy", overloads=["mul.Tensor", "maximum"], native_below=256)
+        @plugin.op("spy", overloads=["mul.Tensor", "atan2"], native_below=256)
         def spy(target, x, y):
             raise plugin.Decline("only looking")
 
@@ -326,7 +354,7 @@ def test_scopes_forks_and_the_exit_beside_busy_threads(one_rig):
             try:
                 while not done.is_set():
                     for part in (x, x[:2]):
-                        assert torch.maximum(part, part * 2).shape == part.shape
+                        assert torch.atan2(part, part * 2).shape == part.shape
             except Exception as error:
                 wrong.append(error)
 

@@ -16,8 +16,9 @@ import torch
 from opreg.core.describe import Describer, describe, specs_of
 from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry, Op, Target
-from opreg.core.plan import Decline, Plan, TensorSpec
+from opreg.core.plan import Decline, Plan, Resize, TensorSpec
 from opreg.runtime.autotune import tune_class
+from opreg.runtime.compare import tensors_in
 from opreg.runtime.step import Runner, Step
 from opreg.runtime.trial import Call, Trial
 
@@ -72,6 +73,10 @@ class Planner:
             raise
         except Decline as decline:
             return Step(None, str(decline))
+        except Resize:
+            if call.inplace or any(each is call.kwargs["out"] for each in tensors_in(call.args)):
+                return Step(None, "an input has another shape than the result that it is to hold")
+            raise
         except CompileError as error:
             if self.force:
                 raise

@@ -98,6 +98,68 @@ class Size {
   c10::SmallVector<int64_t, 8> broadcast_;  // innermost dim first
 };
 
+// A key that is equal for two calls only if a planner would be told the same.
+class Metadata {
+ public:
+  Key key;
+  const char* refusal = nullptr;
+
+  Metadata() {
+    const auto& context = at::globalContext();
+    key.push_back(context.deterministicAlgorithms() |
+                  context.deterministicAlgorithmsWarnOnly() << 1 |
+                  int64_t(c10::get_default_dtype_as_scalartype()) << 2);
+  }
+
+  void add_list_of(size_t length) { key.append({LIST, int64_t(length)}); }
+
+  void add(const at::Tensor& tensor) {
+    if (!tensor.defined()) {
+      key.push_back(NONE);
+    } else if (is_number(tensor)) {
+      add(number_in(tensor));
+    } else if (!tensor.has_storage() || (tensor.numel() && !tensor.storage().data())) {
+      refusal = "a tensor has no memory";
+    } else {
+      int64_t misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & 15;
+      key.push_back(TENSOR | misalignment << 8 | int64_t(tensor.scalar_type()) << 16 |
+                    int64_t(uint16_t(tensor.device().index())) << 24 | tensor.dim() << 40);
+      key.append(tensor.sizes().begin(), tensor.sizes().end());
+      key.append(tensor.strides().begin(), tensor.strides().end());
+    }
+  }
+
+  void add(const c10::IValue& value) {
+    if (value.isTensor()) {
+      add(value.toTensor());
+    } else if (value.isNone()) {
+      key.push_back(NONE);
+    } else if (value.isInt()) {
+      key.append({INTEGER, value.toInt()});
+    } else if (value.isBool()) {
+      key.append({BOOLEAN, value.toBool()});
+    } else if (value.isDouble()) {
+      double number = value.toDouble();
+      key.append({FLOAT, 0});
+      std::memcpy(&key.back(), &number, sizeof number);
+    } else if (value.isList()) {
+      add_list_of(value.toListRef().size());
+      for (const auto& item : value.toListRef()) add(item);
+    } else if (value.isString()) {
+      const std::string& text = value.toStringRef();
+      key.append({STRING, int64_t(text.size())});
+      key.append(text.begin(), text.end());
+    } else if (value.isDevice()) {
+      key.append({DEVICE, int64_t(value.toDevice().type()), value.toDevice().index()});
+    } else {
+      refusal = "an argument is of a type that kernels do not take";
+    }
+  }
+
+ private:
+  enum Tag : int64_t { NONE, TENSOR, LIST, INTEGER, FLOAT, BOOLEAN, STRING, DEVICE };
+};
+
 class Call {
  public:
   Tensors tensors;                // in the order that launches count them
@@ -116,15 +178,11 @@ class Call {
     return size.bytes();
   }
 
-  // Equal for two calls only if a planner would be told the same, global state included.
   Key key() {
-    const auto& context = at::globalContext();
-    Key key;
-    key.push_back(context.deterministicAlgorithms() |
-                  context.deterministicAlgorithmsWarnOnly() << 1 |
-                  int64_t(c10::get_default_dtype_as_scalartype()) << 2);
-    for (const auto& value : values_) describe(value, key);
-    return key;
+    Metadata metadata;
+    for (const auto& value : values_) metadata.add(value);
+    refusal = metadata.refusal;
+    return std::move(metadata.key);
   }
 
   std::pair<py::list, py::dict> to_python() const {
@@ -140,8 +198,6 @@ class Call {
   }
 
  private:
-  enum Tag : int64_t { NONE, TENSOR, LIST, INTEGER, FLOAT, BOOLEAN, STRING, DEVICE };
-
   const Signature& signature_;
   Values values_;
 
@@ -159,43 +215,6 @@ class Call {
       } else {
         refusal = "a tensor is named, lazily conjugated, negated or zero, or of a subclass";
       }
-    }
-  }
-
-  void describe(const c10::IValue& value, Key& key) {
-    if (value.isTensor() && value.toTensor().defined()) {
-      const at::Tensor& tensor = value.toTensor();
-      if (is_number(tensor)) return describe(number_in(tensor), key);
-      if (!tensor.has_storage() || (tensor.numel() && !tensor.storage().data())) {
-        refusal = "a tensor has no memory";
-        return;
-      }
-      int64_t misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & 15;
-      key.push_back(TENSOR | misalignment << 8 | int64_t(tensor.scalar_type()) << 16 |
-                    int64_t(uint16_t(tensor.device().index())) << 24 | tensor.dim() << 40);
-      key.append(tensor.sizes().begin(), tensor.sizes().end());
-      key.append(tensor.strides().begin(), tensor.strides().end());
-    } else if (value.isNone() || value.isTensor()) {
-      key.push_back(NONE);
-    } else if (value.isInt()) {
-      key.append({INTEGER, value.toInt()});
-    } else if (value.isBool()) {
-      key.append({BOOLEAN, value.toBool()});
-    } else if (value.isDouble()) {
-      double number = value.toDouble();
-      key.append({FLOAT, 0});
-      std::memcpy(&key.back(), &number, sizeof number);
-    } else if (value.isList()) {
-      key.append({LIST, int64_t(value.toListRef().size())});
-      for (const auto& item : value.toListRef()) describe(item, key);
-    } else if (value.isString()) {
-      const std::string& text = value.toStringRef();
-      key.append({STRING, int64_t(text.size())});
-      key.append(text.begin(), text.end());
-    } else if (value.isDevice()) {
-      key.append({DEVICE, int64_t(value.toDevice().type()), value.toDevice().index()});
-    } else {
-      refusal = "an argument is of a type that kernels do not take";
     }
   }
 

@@ -188,8 +188,6 @@ class Gate {
   bool give(const py::object& answer, torch::jit::Stack& stack) const {
     py::tuple results =
         PyTuple_Check(answer.ptr()) ? py::tuple(answer) : py::tuple(py::make_tuple(answer));
-    TORCH_CHECK(results.size() == op_.schema().returns().size(), "the plan gives ", results.size(),
-                " results for ", op_.schema());
     torch::jit::drop(stack, signature_.parameters.size());
     for (py::handle result : results)
       stack.emplace_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());

@@ -1,13 +1,10 @@
-// Unboxed entrances for the ops that models call most. Boxing a call costs 0.2 to 0.4 µs, and takes
-// the GIL for a tensor that only Python refers to, so a small call is handed back before that.
+// Unboxed entrances for the overloads that programs call often. Boxing a call costs up to 1 µs, and
+// takes the GIL for a tensor that only Python refers to, so native calls are handed back before
+// that.
 
 #pragma once
 
-#include <ATen/ops/_softmax_ops.h>
-#include <ATen/ops/cat_ops.h>
-#include <ATen/ops/gelu_ops.h>
-#include <ATen/ops/native_layer_norm_ops.h>
-#include <ATen/ops/silu_ops.h>
+#include <ATen/Operators.h>
 
 #include "gate.h"
 
@@ -26,49 +23,99 @@ void measure(Size& size, const Argument& argument) {
   }
 }
 
+template <class Argument>
+void describe(Metadata& metadata, const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    metadata.add(argument);
+  } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+    argument ? metadata.add(*argument) : metadata.add(c10::IValue());
+  } else if constexpr (std::is_same_v<Argument, at::ITensorListRef>) {
+    metadata.add_list_of(argument.size());
+    for (const at::Tensor& tensor : argument) metadata.add(tensor);
+  } else {
+    metadata.add(c10::IValue(argument));
+  }
+}
+
+template <class... Arguments>
+bool is_known_as_native(const Gate& gate, const Verdicts& verdicts, const Arguments&... arguments) {
+  Size size(gate.signature());
+  (measure(size, arguments), ...);
+  if (size.bytes() < verdicts.native_below) return true;
+  Metadata metadata;
+  (describe(metadata, arguments), ...);
+  auto verdict = verdicts.find(metadata.key);
+  return verdict && !*verdict;
+}
+
+// Not inlined, so that it is compiled once for all overloads with the same parameters.
+template <class Result, class... Arguments>
+C10_NOINLINE Result enter_unboxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                  Arguments... arguments) {
+  auto [gate, patch] = Gate::find(op, keys);
+  if (!patch->verdicts || (!recording && is_known_as_native(*gate, *patch->verdicts, arguments...)))
+    return patch->native.template call<Result, Arguments...>(op, keys, arguments...);
+  auto boxed = c10::BoxedKernel::makeFromFunction<&Gate::enter>();
+  return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, keys, arguments...);
+}
+
 template <class Op, class Schema = typename Op::schema>
 struct Shortcut;
 
 template <class Op, class Result, class... Arguments>
 struct Shortcut<Op, Result(Arguments...)> {
+  static inline const c10::OperatorHandle* op;
+
   static Result enter(c10::DispatchKeySet keys, Arguments... arguments) {
-    static const auto op =
-        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    static const auto& boxed =
-        *new c10::BoxedKernel(c10::BoxedKernel::makeFromFunction<&Gate::enter>());
-    auto [gate, patch] = Gate::find(op, keys);
-    if (patch->verdicts) {
-      Size size(gate->signature());
-      (measure(size, arguments), ...);
-      if (recording || size.bytes() >= patch->verdicts->native_below)
-        return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, keys,
-                                                                         arguments...);
-    }
-    return patch->native.template call<Result, Arguments...>(op, keys, arguments...);
+    return enter_unboxed<Result, Arguments...>(*op, keys, arguments...);
+  }
+
+  static c10::KernelFunction entrance(const c10::OperatorHandle& handle) {
+    op = new c10::OperatorHandle(handle);
+    return c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(enter));
   }
 };
 
 template <class... Ops>
-c10::KernelFunction entrance_among(const c10::OperatorName& name) {
-  auto entrance = c10::KernelFunction::makeFromBoxedFunction<&Gate::enter>();
-  auto consider = [&](auto op) {
-    using Op = decltype(op);
-    if (name.name == Op::name && name.overload_name == Op::overload_name)
-      entrance = c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(Shortcut<Op>::enter));
-  };
-  (consider(Ops()), ...);
-  return entrance;
+c10::KernelFunction entrance_among(const c10::OperatorHandle& op) {
+  using Entrance = c10::KernelFunction(const c10::OperatorHandle&);
+  static constexpr std::tuple<const char*, const char*, Entrance*> shortcuts[] = {
+      {Ops::name, Ops::overload_name, &Shortcut<Ops>::entrance}...};
+  for (auto [name, overload, entrance] : shortcuts)
+    if (op.operator_name().name == name && op.operator_name().overload_name == overload)
+      return entrance(op);
+  return c10::KernelFunction::makeFromBoxedFunction<&Gate::enter>();
 }
 
-inline c10::KernelFunction entrance_of(const c10::OperatorName& name) {
+inline c10::KernelFunction entrance_of(const c10::OperatorHandle& op) {
   namespace ops = at::_ops;
-  return entrance_among<ops::add_Tensor, ops::add__Tensor, ops::sub_Tensor, ops::mul_Tensor,
-                        ops::mul__Tensor, ops::div_Tensor, ops::div__Tensor, ops::pow_Tensor_Scalar,
-                        ops::neg, ops::rsqrt, ops::silu, ops::gelu, ops::sigmoid, ops::copy_,
-                        ops::fill__Scalar, ops::masked_fill__Scalar, ops::where_self, ops::cat,
-                        ops::gather, ops::index_Tensor, ops::index_select, ops::sum_dim_IntList,
-                        ops::mean_dim, ops::argmax, ops::cumsum, ops::topk, ops::_softmax,
-                        ops::native_layer_norm>(name);
+  return entrance_among<
+#if __has_include(<ATen/ops/_fused_rms_norm_backward_ops.h>)
+      ops::_fused_rms_norm, ops::_fused_rms_norm_backward,
+#endif
+      ops::cat, ops::gather, ops::embedding_dense_backward, ops::index_Tensor, ops::index_add,
+      ops::index_add_, ops::index_copy, ops::index_copy_, ops::_index_put_impl_, ops::index_select,
+      ops::scatter_src, ops::scatter__src, ops::scatter_value, ops::scatter__value,
+      ops::scatter_add, ops::scatter_add_, ops::relu, ops::relu_, ops::threshold_backward,
+      ops::sigmoid_backward, ops::tanh_backward, ops::silu, ops::silu_, ops::silu_backward,
+      ops::gelu, ops::gelu_backward, ops::add_Tensor, ops::add__Tensor, ops::sub_Tensor,
+      ops::sub__Tensor, ops::mul_Tensor, ops::mul__Tensor, ops::div_Tensor, ops::div__Tensor,
+      ops::div_Tensor_mode, ops::div__Tensor_mode, ops::floor_divide, ops::remainder_Tensor,
+      ops::maximum, ops::minimum, ops::addcmul, ops::addcmul_, ops::addcdiv, ops::addcdiv_,
+      ops::lerp_Scalar, ops::lerp__Scalar, ops::lerp_Tensor, ops::lerp__Tensor,
+      ops::pow_Tensor_Scalar, ops::pow_Tensor_Tensor, ops::clamp, ops::clamp_, ops::clamp_Tensor,
+      ops::clamp__Tensor, ops::clamp_min, ops::clamp_min_Tensor, ops::clamp_max,
+      ops::clamp_max_Tensor, ops::eq_Tensor, ops::eq_Scalar, ops::ne_Tensor, ops::ne_Scalar,
+      ops::lt_Tensor, ops::lt_Scalar, ops::le_Tensor, ops::le_Scalar, ops::gt_Tensor,
+      ops::gt_Scalar, ops::ge_Tensor, ops::ge_Scalar, ops::logical_and_out, ops::logical_or_out,
+      ops::logical_not_out, ops::bitwise_and_Tensor, ops::bitwise_or_Tensor, ops::bitwise_not,
+      ops::copy_, ops::fill__Scalar, ops::where_self, ops::masked_fill_Scalar,
+      ops::masked_fill__Scalar, ops::masked_fill_Tensor, ops::masked_fill__Tensor, ops::neg,
+      ops::abs_out, ops::floor, ops::round, ops::reciprocal, ops::sqrt, ops::sqrt_, ops::rsqrt,
+      ops::sigmoid, ops::exp, ops::log, ops::sin, ops::cos, ops::tanh, ops::cumsum,
+      ops::native_layer_norm, ops::native_layer_norm_backward, ops::amax, ops::amin, ops::argmax,
+      ops::argmin, ops::mean_dim, ops::sum_dim_IntList, ops::_softmax, ops::_log_softmax,
+      ops::_log_softmax_backward_data, ops::_softmax_backward_data, ops::topk>(op);
 }
 
 }  // namespace opreg

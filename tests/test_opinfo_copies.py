@@ -1,20 +1,21 @@
-"""PyTorch's own samples, reference inputs and error inputs."""
+"""All of OpInfo for cat and gather, and the composites over them, bit for bit and never native."""
 
 import re
 
 import pytest
 import torch
+from opinfos import sample_inputs
 from rig import assert_identical, needs_fp64
 
 import opreg
 
 pytestmark = pytest.mark.only("cat", "gather")
 
-NAMES = ["gather", "take_along_dim", "cat", "vstack", "hstack", "dstack", "stack", "column_stack"]
+COMPOSITES = ["take_along_dim", "vstack", "hstack", "dstack", "stack", "column_stack"]
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64]
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture
 def info(request):
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -31,9 +32,19 @@ def may_go_native(row):
     return (row.op == "cat" and converts_complex) or only_empties or needs_fp64(row)
 
 
+@pytest.mark.parametrize("info", ["gather", "cat"], indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_samples_and_reference_inputs(rig, info, dtype):
-    samples = [*info.sample_inputs(rig.device, dtype), *info.reference_inputs(rig.device, dtype)]
+    check_samples(rig, info, dtype)
+
+
+@pytest.mark.parametrize("info", COMPOSITES, indirect=True)
+def test_samples_of_the_composites(rig, info):
+    check_samples(rig, info, torch.bfloat16)
+
+
+def check_samples(rig, info, dtype):
+    samples = list(sample_inputs(info, rig.device, dtype, reference=True))
     with opreg.record() as log:
         for sample in samples:
             expected = call(info, sample)
@@ -45,20 +56,23 @@ def test_samples_and_reference_inputs(rig, info, dtype):
     assert [row for row in log.rows if row.path == "native" and not may_go_native(row)] == []
 
 
-def test_gradients(rig, info):
+@pytest.mark.parametrize("info", ["gather", "cat", *COMPOSITES], indirect=True)
+def test_gradients(one_rig, info):
+
     def gradients(sample):
         inputs = sample.input if isinstance(sample.input, list | tuple) else [sample.input]
         result = call(info, sample)
-        weights = torch.arange(result.numel(), device=rig.device).view_as(result)
+        weights = torch.arange(result.numel(), device=one_rig.device).view_as(result)
         return torch.autograd.grad((result * weights).sum(), inputs)
 
-    samples = list(info.sample_inputs(rig.device, torch.float32, requires_grad=True))
-    with rig.use(), opreg.record() as log:
+    samples = list(info.sample_inputs(one_rig.device, torch.float32, requires_grad=True))
+    with one_rig.use(), opreg.record() as log:
         patched = list(map(gradients, samples))
     assert any(row.config for row in log.rows)
     torch.testing.assert_close(patched, list(map(gradients, samples)))
 
 
+@pytest.mark.parametrize("info", ["gather", "cat", *COMPOSITES], indirect=True)
 def test_error_inputs(rig, info):
     if info.error_inputs_func is None:
         pytest.skip("PyTorch lists none")

@@ -90,7 +90,7 @@ def test_the_vendor_supplies_all_three_ops(vendor):
 def test_every_path_refuses_an_index_out_of_range(vendor, shape, dim, bad):
     index = torch.zeros(shape, dtype=torch.int64)
     index[-1, -1] = bad
-    scope = opreg.use(backend=vendor, simulate=True)
+    scope = opreg.use(backend=vendor, simulate=True, include=["gather"])
     with scope, opreg.record() as log, pytest.raises(RuntimeError, match="out of bounds"):
         torch.gather(torch.ones(64, 64), dim, index.expand(9, 64))
     assert log.rows[0].reason == "gather: index out of bounds"
@@ -173,7 +173,8 @@ def test_upstream_pads_a_block_that_is_no_power_of_two():
 
 def test_simulation_holds_a_config_to_the_buffer_and_the_grid(config_file, monkeypatch):
     def reason(configs):
-        with opreg.use(backend="ascend", simulate=True, configs=configs), opreg.record() as log:
+        scope = opreg.use(backend="ascend", simulate=True, configs=configs, include=["moe_sum"])
+        with scope, opreg.record() as log:
             assert opreg.moe_sum(torch.ones(9, 2, 512)).eq(2).all()
         assert log.rows[0].path == "native"
         return log.rows[0].reason
@@ -186,7 +187,8 @@ def test_simulation_holds_a_config_to_the_buffer_and_the_grid(config_file, monke
 
 def test_a_scalar_path_waits_for_force_or_a_measurement(config_file):
     def path(**options):
-        with opreg.use(backend="ascend", simulate=True, **options), opreg.record() as log:
+        scope = opreg.use(backend="ascend", simulate=True, include=["gather"], **options)
+        with scope, opreg.record() as log:
             torch.gather(torch.ones(4, 4), 0, torch.zeros(2, 4, dtype=torch.int64))
         return log.rows[0].path
 

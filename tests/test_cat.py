@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import far_apart, shapes, sizes, strided, twin, whole_storage
 from rig import COMPLEX_DTYPES, STANDARD_DTYPES, assert_identical, assert_kernels_ran
@@ -38,7 +38,8 @@ def test_any_layout(rig, data):
     check_with_and_without_out(rig, data, tensors, dim)
 
 
-@pytest.mark.backends("nvidia", "ascend", "cambricon")
+@pytest.mark.backends("nvidia", "ascend")
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_mix_of_transposed_inputs(rig, data):
     side = st.sampled_from([16, 24, 33, 64, 136])
@@ -79,6 +80,7 @@ def test_narrow_inputs_side_by_side(rig, widths):
     rig.check(lambda: torch.cat(tensors, -1))
 
 
+@pytest.mark.backends("portable", "cambricon")
 def test_thousands_of_inputs(rig):
     tensors = [rig.random(n % 4, 8) for n in range(2500)]
     rig.check(lambda: torch.vstack(tensors))

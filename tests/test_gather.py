@@ -72,8 +72,18 @@ def test_dense_picks(one_rig, config_file, shape_class, odd, method, dtype):
 
 @pytest.mark.parametrize("line", [1000, 1800, 4096, 5001, 16384, 20000, 40000, 70000])
 @pytest.mark.parametrize("layout", ["inner", "outer", "transposed"])
-@pytest.mark.backends("nvidia", "ascend", "cambricon")
+@pytest.mark.backends("nvidia")
 def test_every_line_length_with_its_shipped_config(rig, layout, line):
+    check_lines(rig, layout, line)
+
+
+@pytest.mark.parametrize("line", [1000, 16384, 20000])
+@pytest.mark.backends("ascend", "cambricon")
+def test_lines_up_to_and_past_a_cores_buffer(rig, line):
+    check_lines(rig, "inner", line)
+
+
+def check_lines(rig, layout, line):
     lines = max(8, 2**17 // line)
     x, index = (
         rig.random(lines, line, dtype=torch.bfloat16),

@@ -8,7 +8,7 @@ from rig import CARD
 
 import opreg
 from opreg.bench import models
-from opreg.bench.model_run import Comparison, Side, difference, verdict
+from opreg.bench.model_run import MAX_DIFFERENCE, Comparison, Side, difference, verdict
 
 transformers = pytest.importorskip("transformers")
 
@@ -45,7 +45,12 @@ def test_the_benchmarked_jobs_with_random_weights(one_rig, name, job):
     call = partial(job.run, model, models.prompt(model, 2, 9))
     if job.run is models.generation:
         call = partial(call, count=8 if CARD else 2)
-    assert difference(patched(one_rig, call), call()) < 1e-4
+        tokens = patched(one_rig, call)
+        assert torch.equal(tokens, call())
+        assert models.shortfall(*call.args, tokens) < 1e-4
+        assert models.shortfall(*call.args, tokens // 2) > MAX_DIFFERENCE
+    else:
+        assert difference(patched(one_rig, call), call()) < 1e-4
 
 
 @pytest.mark.skipif(CARD is not None, reason="a card runs random weights, which need no download")

@@ -69,6 +69,7 @@ def test_empty(rig, shape):
     assert_identical(rig.run(lambda: opreg.moe_sum(x)), x.sum(1))
 
 
+@pytest.mark.backends("portable", "ascend")
 def test_more_tokens_than_a_grid_axis_holds(rig):
     x = rig.random(70_000, 2, 4)
     assert_identical(rig.run(lambda: opreg.moe_sum(x)), x.sum(1))

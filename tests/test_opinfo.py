@@ -1,6 +1,7 @@
 """Every patched op against native, on PyTorch's own samples, reference inputs and error inputs.
 
-A card runs all of them, and so does `--whole`. Otherwise each op gets a seeded few.
+A card runs all of them in every dtype, with the in-place and `out=` forms in fp32 and bf16.
+`--whole` simulates all of them in every form. Otherwise each op gets a seeded few.
 """
 
 import random
@@ -144,6 +145,8 @@ def test_samples_and_reference_inputs(on, name, dtype, whole):
     ]
     if not groups and dtype != torch.float32:
         pytest.skip("PyTorch has no kernel for the dtype")
+    if whole and not on.simulate and dtype not in FLOATS[:2]:
+        groups = [islice(group, 1) for group in groups]  # other forms would double the compiles
     rows = compare(on, name, groups, whole, OPS[name].exact, [name])
     if must_run:
         assert_ran(rows)

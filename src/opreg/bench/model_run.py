@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 import opreg
-from opreg.bench.models import ARCHITECTURES, JOBS, Job, build, generation, prompt
+from opreg.bench.models import ARCHITECTURES, JOBS, Job, build, generation, prompt, shortfall
 from opreg.core.text import table
 
-ROUNDS = 9
+ROUNDS = 7
+GENERATION_ROUNDS = 19  # the host's speed varies more than the device's
 NO_SLOWER = 0.98
 COMPILE_SECONDS = 20
 # Of a result's norm. Rounding alone flips near ties in a router, which moves a few tokens a lot.
@@ -89,9 +90,7 @@ def verdict(comparison: Comparison, speedup: float, compile_seconds: float) -> s
 
 
 def difference(ours: Tensor, eager: Tensor) -> float:
-    """Relative to the norm of eager's result; for tokens, the share that differ."""
-    if not eager.is_floating_point():
-        return (ours != eager).float().mean().item()
+    """Relative to the norm of eager's result."""
     return ((ours.float() - eager).norm() / eager.float().norm()).item()
 
 
@@ -100,7 +99,7 @@ def _model(name: str, device: torch.device) -> Any:
     return build(ARCHITECTURES[name], device)
 
 
-def _call(name: str, device: torch.device, job: Job) -> Callable[[], Tensor]:
+def _call(name: str, device: torch.device, job: Job) -> partial[Tensor]:
     model = _model(name, device)
     return partial(job.run, model, prompt(model, job.batch, job.length))
 
@@ -121,12 +120,19 @@ def _compare(name: str, device: torch.device, job: Job) -> Comparison:
     call = _call(name, device, job)
     with opreg.use():
         result = call()
-    differs_by = difference(result, call())
-    del result
+    expected = call()
+    if job.run is not generation:
+        differs_by = difference(result, expected)
+    else:
+        model, tokens = call.args
+        differs_by = 0 if result.equal(expected) else shortfall(model, tokens, result)
+    del result, expected
     eager: list[Side] = []
     ours: list[Side] = []
-    for _ in range(ROUNDS):
-        for scope, sides in ((nullcontext(), eager), (opreg.use(), ours)):
+    turns: list[tuple[Any, list[Side]]] = [(nullcontext(), eager), (opreg.use(), ours)]
+    for _ in range(GENERATION_ROUNDS if job.run is generation else ROUNDS):
+        turns.reverse()
+        for scope, sides in turns:
             with scope:
                 sides.append(_measure(call, device))
     speedup = median(native.seconds / patched.seconds for native, patched in zip(eager, ours))

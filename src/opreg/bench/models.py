@@ -82,7 +82,7 @@ def training_step(model: Any, tokens: Tensor) -> Tensor:
     return gradient
 
 
-def generation(model: Any, tokens: Tensor, count: int = 32) -> Tensor:
+def generation(model: Any, tokens: Tensor, count: int = 16) -> Tensor:
     """The next `count` greedy tokens."""
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
     mask = torch.ones_like(tokens)
@@ -90,6 +90,18 @@ def generation(model: Any, tokens: Tensor, count: int = 32) -> Tensor:
         tokens, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths
     )
     return whole[:, -count:]
+
+
+@torch.no_grad()
+def shortfall(model: Any, tokens: Tensor, generated: Tensor) -> float:
+    """The most that a generated token's logit falls short of the best one's, as a share of it.
+
+    Tokens alone cannot be compared in bf16: rounding breaks a near tie, and the texts then part.
+    """
+    whole = torch.cat([tokens, generated[:, :-1]], 1)
+    logits = model.eval()(whole, logits_to_keep=generated.shape[1]).logits.float()
+    chosen = logits.gather(2, generated[..., None])[..., 0]
+    return (1 - chosen / logits.amax(2)).max().item()
 
 
 class Job(NamedTuple):
@@ -101,4 +113,5 @@ class Job(NamedTuple):
         return f"{self.run.__name__.replace('_', ' ')} {self.batch}x{self.length}"
 
 
-JOBS = (Job(prefill, 4, 2048), Job(training_step, 2, 2048), Job(generation, 1, 128))
+# The first two are large enough that the device is the limit. Generation is bound by the host.
+JOBS = (Job(prefill, 4, 2048), Job(training_step, 4, 2048), Job(generation, 1, 128))

@@ -133,7 +133,7 @@ def _poisoning(device: Device) -> Device:
 
     def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         tensor = device.empty(shape, strides, dtype)
-        tensor.untyped_storage().fill_(0xFF)
+        tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)
         return tensor
 
     poisoning = copy(device)

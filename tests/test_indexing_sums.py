@@ -114,19 +114,19 @@ ON_A_CARD = [(draw, count) for draw in DRAWS for count in (700, 5001, 70_001, 60
 )
 def test_repeated_ids(one_rig, draw, count):
     """Runs shorter and longer than a window, sorted in one launch and in several."""
-    values = terms(one_rig, count, 8)
+    values = terms(one_rig, count, 64)
     for size, shape_class in ((97, "sum_table"), (count + 1, "sum_rows")):
         ids = draw(count, size).to(one_rig.device)
-        table = terms(one_rig, size, 8)
+        table = terms(one_rig, size, 64)
         check_sum(one_rig, lambda x, v: x.index_add_(0, ids, v), table, values, shape_class)  # noqa: B023
 
 
 @pytest.mark.backends("nvidia", "ascend", "cambricon")
-@pytest.mark.parametrize("width", [24, 2056, 4099])
+@pytest.mark.parametrize("width", [72, 2056, 4099])
 def test_long_runs_across_tile_edges(rig, width):
-    lengths = torch.tensor([32, 1, 0, 70, 2])
-    ids = torch.arange(5).repeat_interleave(lengths)[torch.randperm(105)].to(rig.device)
-    table, values = terms(rig, 5, width), terms(rig, 105, width)
+    lengths = torch.tensor([64, 1, 0, 140, 2])
+    ids = torch.arange(5).repeat_interleave(lengths)[torch.randperm(207)].to(rig.device)
+    table, values = terms(rig, 5, width), terms(rig, 207, width)
     check_sum(rig, lambda x, v: x.index_add(0, ids, v), table, values, "sum_table")
 
 

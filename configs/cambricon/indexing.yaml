@@ -16,6 +16,9 @@ ops:
       candidates: [{TILE_BYTES: [512, 2048]}]
     put_elements: *elements
     atomic_elements: *elements
+    take_lines: *elements
+    put_lines: *elements
+    add_lines: *elements
     slabs: *elements
     sum_table: &sums
       measure_first: true # rows move whole, but their indices are sorted one at a time
@@ -23,3 +26,4 @@ ops:
       candidates: [{TILE_BYTES: [4096, 8192]}]
     sum_rows: *sums
     sum_elements: *sums
+    sum_sparse: *sums

@@ -10,7 +10,12 @@ ops:
     put_elements: *large
     atomic_rows: *large
     atomic_elements: *large
+    take_lines: *large
+    put_lines: *large
+    add_lines: *large
     slabs: *large
-    sum_table: &sums {config: {TILE_BYTES: 65536, ROW_BYTES: 16384, BLOCK: 1024, UNROLL: 1}}
+    sum_table: &sums
+      config: {TILE_BYTES: 65536, ROW_BYTES: 16384, STRIP_BYTES: 4096, BLOCK: 1024, UNROLL: 1}
     sum_rows: *sums
-    sum_elements: {config: {TILE_BYTES: 8192, ROW_BYTES: 8192, BLOCK: 1024, UNROLL: 1}}
+    sum_elements: &narrow {config: {TILE_BYTES: 8192, ROW_BYTES: 8192, BLOCK: 1024, UNROLL: 1}}
+    sum_sparse: *narrow

@@ -39,6 +39,8 @@ class Limits(NamedTuple):
 
 
 class Device(ABC):
+    runs_ptx = False  # so that kernels may use `onchip`
+
     def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
         self.device = device
         self.name = name

@@ -18,7 +18,9 @@ def _open(device: torch.device) -> Device:
     from opreg.core.fastcall import cuda_launcher
     from opreg.core.gpu import GpuDevice
 
-    return GpuDevice(device, cuda_launcher)
+    opened = GpuDevice(device, cuda_launcher)
+    opened.runs_ptx = True
+    return opened
 
 
 def _simulate() -> Device:

@@ -21,7 +21,15 @@ from opreg.operators.indexing.draft import (
     layout_of,
     vector_length,
 )
-from opreg.operators.indexing.tiles import ALIGNED, cells, columns_from, number, resolve, rows_from
+from opreg.operators.indexing.tiles import (
+    ALIGNED,
+    cells,
+    columns_from,
+    down,
+    number,
+    resolve,
+    rows_from,
+)
 
 MAX_DIMS = 4
 MIN_ROW = 8
@@ -67,7 +75,7 @@ def move_tiles(
         column = columns_from((task - band * pieces) * COLUMNS, ROWS, COLUMNS)
         live = column < width // VEC * VEC
         if ROWS > 1:
-            live &= row < rows
+            live &= down(row < rows, ROWS)
             row = tl.minimum(row, rows - 1)
         mask = live
         if REPEAT:
@@ -86,12 +94,15 @@ def move_tiles(
         values_row += row * values1
         index_row += row * index1
 
-        if INDICES != NONE:
-            if INDICES == ONE:
-                picks = tl.load(index + index_row)
-            else:
-                picks = tl.load(index + index_row + column * index0, mask, 0, eviction_policy=EVICT)
-            picks, valid = resolve(picks, size, wrap)
+        if INDICES == ONE:
+            picks, valid = resolve(tl.load(index + index_row), size, wrap)
+            table_row += picks * step
+            if ACTION != TAKE:
+                mask &= down(valid, ROWS)
+        table_row, values_row = down(table_row, ROWS), down(values_row, ROWS)
+        if INDICES == EACH:
+            source = index + down(index_row, ROWS) + column * index0
+            picks, valid = resolve(tl.load(source, mask, 0), size, wrap)
             table_row += picks * step
             if ACTION != TAKE:
                 mask &= valid
@@ -99,8 +110,8 @@ def move_tiles(
         there = cells(table, table_row, column, table0, TABLE, ROWS)
         here = cells(values, values_row, column, values0, VALUES, ROWS)
         if ACTION == TAKE:
-            taken = tl.load(there, mask, eviction_policy=EVICT)
-            tl.store(here, taken.to(values.dtype.element_ty), mask)
+            taken = tl.load(there, mask).to(values.dtype.element_ty)
+            tl.store(here, taken, mask, eviction_policy=EVICT)
         elif ACTION == PUT:
             tl.store(there, tl.load(here, live | REPEAT, eviction_policy=EVICT), mask)
         elif ACTION == FILL:

@@ -7,18 +7,24 @@ import torch
 from opreg.core.geometry import VECTOR_BYTES
 from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import Decline, Plan
+from opreg.core.tasks import float_bits
 from opreg.operators.indexing import moves, slabs, sums
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.draft import Draft, as_words, halves
+from opreg.operators.indexing.lines import as_lines, move_by_lines
 from opreg.operators.indexing.moves import MIN_ROW, arranged, moves_rows
 
 CLASSES = (
-    *("take_rows", "take_slices", "take_elements", "put_rows", "put_elements"),
-    *("atomic_rows", "atomic_elements", "slabs", "sum_table", "sum_rows", "sum_elements"),
+    *("take_rows", "take_slices", "take_lines", "take_elements"),
+    *("put_rows", "put_lines", "put_elements"),
+    *("atomic_rows", "atomic_elements", "add_lines", "slabs"),
+    *("sum_table", "sum_rows", "sum_elements", "sum_sparse"),
 )
 SETTINGS = {
     "TILE_BYTES": powers_of_two(2**7, 2**18),
     "ROW_BYTES": powers_of_two(2**5, 2**18),
+    "STRIP_BYTES": powers_of_two(2**5, 2**18),
+    "WINDOW": powers_of_two(16, 1024),
     "num_warps": WARPS,
     "evict_first": FLAG,
     "UNROLL": (1, 2, 4, 8),
@@ -26,8 +32,12 @@ SETTINGS = {
     "SLAB_BYTES": powers_of_two(2**10, 2**26),
 }
 
+SORTED_ROW = 64  # elements: the atomics of a shorter row cost less than sorting it
+SORTED_BYTES = 2**24  # of values, under which fp32 atomics cost less than a sort's launches
+
+FP32 = torch.float32
 HALVES = (torch.float16, torch.bfloat16)
-ATOMIC = (torch.float32, torch.float64, torch.int32, torch.int64)
+ATOMIC = (FP32, torch.float64, torch.int32, torch.int64)
 SUMMED = (*HALVES, *ATOMIC, torch.uint8, torch.int8, torch.int16)
 
 
@@ -35,15 +45,19 @@ def take(target: Target, access: Access) -> Plan:
     """The values become what the indices pick."""
     table, result = access.table.spec, access.values.spec
     dims = arranged(access.dims)
+    by_lines = as_lines(access, writes=False)
     if not moves_rows(dims):
-        shape_class = "take_elements"
+        shape_class = "take_lines" if by_lines else "take_elements"
     else:
         # Whole, aligned rows of a dense matrix, which PyTorch has a kernel of its own for.
         is_plain = len(dims) <= 2 and table.contiguous
         is_aligned = not (table.misalignment or dims[0][0] * table.dtype.itemsize % VECTOR_BYTES)
         shape_class = "take_rows" if is_plain and is_aligned else "take_slices"
     draft = Draft(target, shape_class, access)
-    moves.move(draft, moves.TAKE, _in_words(access))
+    if by_lines and target.device.runs_ptx:
+        move_by_lines(draft, moves.TAKE, by_lines, access.table)
+    else:
+        moves.move(draft, moves.TAKE, _in_words(access))
     return draft.plan(result, access.numel * table.dtype.itemsize)
 
 
@@ -52,14 +66,18 @@ def put(target: Target, access: Access, input: Operand, value: complex | None = 
     table, fills = access.table, value is not None
     _check_values(access)
     by_rows = moves_rows(arranged(access.dims), fills)
-    draft = Draft(target, "put_rows" if by_rows else "put_elements", access, input)
-    words = _in_words(access)
-    if input is not table:
-        moves.copy(draft, input, table)
-    if value is None:
-        moves.move(draft, moves.PUT, words)
+    by_lines = as_lines(access, writes=True)
+    shape_class = "put_rows" if by_rows else "put_lines" if by_lines else "put_elements"
+    draft, words = Draft(target, shape_class, access, input), _in_words(access)
+    if by_lines and target.device.runs_ptx:
+        move_by_lines(draft, moves.PUT, by_lines, input)
     else:
-        moves.move(draft, moves.FILL, words, halves(value, table.spec.dtype))
+        if input is not table:
+            moves.copy(draft, input, table)
+        if value is None:
+            moves.move(draft, moves.PUT, words)
+        else:
+            moves.move(draft, moves.FILL, words, halves(value, table.spec.dtype))
     return draft.plan(table.spec, access.numel * table.spec.dtype.itemsize)
 
 
@@ -81,19 +99,18 @@ def add(
     if dtype not in SUMMED:
         raise Decline(f"{dtype} is not summed here")
     rows = sums.as_rows(access)
-    is_long = rows.width >= MIN_ROW and rows.table_column == 1
     by_key = sums.visits_table(rows, input)
-    shape_class = "sum_elements" if not is_long else "sum_table" if by_key else "sum_rows"
+    by_lines = None if in_order or dtype not in (*HALVES, FP32) else as_lines(access, writes=True)
     if input is not None and not (in_order and dtype.is_floating_point):
-        if dtype in ATOMIC:
-            by_rows = moves_rows(arranged(access.dims)) and dtype.itemsize == 4
-            shape_class = "atomic_rows" if by_rows else "atomic_elements"
-        elif dtype in HALVES and not is_long:
-            fits = slabs.fits_slabs(access, target.config("slabs")["SLAB_BYTES"])
-            shape_class = "slabs" if fits else shape_class
+        shape_class = _in_any_order(target, rows, input is table)
+    else:
+        shape_class = None if rows.is_at_least(MIN_ROW) else "sum_elements"
+    shape_class = shape_class or ("sum_table" if by_key else "sum_rows")
 
-    draft = Draft(target, shape_class, access, input or table)
-    if input is None or shape_class.startswith("sum"):
+    draft = Draft(target, "add_lines" if by_lines else shape_class, access, input or table)
+    if input is not None and by_lines and target.device.runs_ptx:
+        move_by_lines(draft, moves.ADD, by_lines, input, float_bits(alpha))
+    elif input is None or shape_class.startswith("sum"):
         sums.add_in_order(draft, rows, input, by_key, alpha, skip)
     elif shape_class == "slabs":
         slabs.add_through_slabs(draft, access, input, alpha)
@@ -102,6 +119,24 @@ def add(
             moves.copy(draft, input, table)
         moves.move(draft, moves.ADD, access, halves(alpha, dtype))
     return draft.plan(table.spec, access.numel * dtype.itemsize)
+
+
+def _in_any_order(target: Target, rows: sums.Rows, inplace: bool) -> str | None:
+    """The class of a sum that may use atomics, or `None` if sorting its rows is faster."""
+    access, dtype = rows.access, rows.access.table.spec.dtype
+    repays_sorting = rows.is_at_least(SORTED_ROW)
+    if dtype in ATOMIC:
+        # Sorting pays where it saves a copy of the table, or many visits to each row.
+        saves = rows.count > rows.size or not inplace
+        is_large = access.numel * dtype.itemsize >= SORTED_BYTES
+        if repays_sorting and saves and is_large and not target.device.limits.has_few_cores:
+            return None
+        by_rows = moves_rows(arranged(access.dims)) and dtype.itemsize == 4
+        return "atomic_rows" if by_rows else "atomic_elements"
+    if repays_sorting:
+        return None
+    fits = dtype in HALVES and slabs.fits_slabs(access, target.config("slabs")["SLAB_BYTES"])
+    return "slabs" if fits else "sum_sparse"
 
 
 def _check_values(access: Access) -> None:

@@ -51,7 +51,7 @@ def add_through_slabs(draft: Draft, access: Access, input: Operand, alpha: float
 
     cut = _cut(access)
     length, (table_stride, values_stride, index_stride) = reach[cut][0], dims[cut][1]
-    thickness = min(length, draft.config["SLAB_BYTES"] // 4 // (reached // length))
+    thickness = min(length, draft.target.config("slabs")["SLAB_BYTES"] // 4 // (reached // length))
     if COLUMN_GROUP < thickness < length:
         thickness -= thickness % COLUMN_GROUP
     sizes = [thickness if d == cut else size for d, (size, _) in enumerate(reach)]

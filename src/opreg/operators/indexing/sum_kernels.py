@@ -1,8 +1,11 @@
 """Add up the rows that share a key, in a fixed order, and round once.
 
-Sorted keys lie in *runs*, and are cut into *windows* of equal length. `prepare_runs` sums each
-window that lies within one run, so that a long run is shared among many programs. Each run then has
-one *owner* in `sum_runs`, which adds those sums and the rows at either end.
+Sorted keys lie in *runs*. A short run falls to its *owner*, which adds a row at a time. That would
+stall on a hot key, so a long run is cut into narrow strips, each summed `DEPTH` rows at a time by
+one of the first tasks. Before that, `prepare_runs` sums each *window* that lies within one run.
+
+`BY_KEY`, every possible key is an owner, and `bounds` holds where its run starts. Otherwise every
+sorted position is, and `bounds` holds its run's end if it is the first, or else its run's start.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import triton.language as tl
 
 from opreg.core.compiler import asserting
 from opreg.core.division import widen
-from opreg.operators.indexing.tiles import cells, columns_from, most, number, rows_from
+from opreg.operators.indexing.tiles import cells, columns_from, down, most, number, rows_from
 from opreg.operators.sorting import count_below
 
 # What a sum is added to.
@@ -20,134 +23,207 @@ ITSELF = tl.constexpr(0)  # the table's row, so that rows without a run are left
 INPUT = tl.constexpr(1)  # another tensor's
 ZERO = tl.constexpr(2)
 
+PROBES = tl.constexpr(32)  # positions at which one task looks for long runs
+
 
 # fmt: off
 @triton.jit
 def _add_rows(
     total: tl.tensor, values: tl.tensor, order: tl.tensor,
-    start: tl.tensor, count: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
+    start: tl.tensor, count: tl.tensor, longest: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
     row_stride: tl.tensor, column: tl.tensor, column_stride: tl.tensor, inside: tl.tensor,
-    VALUES: tl.constexpr, ROWS: tl.constexpr, UNROLL: tl.constexpr, EVICT: tl.constexpr,
+    ORDERED: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    UNROLL: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tensor:
-    # fmt: on
-    """Add the rows at `count` sorted positions from `start`, stepping over a gap."""
-    for done in range(0, most(count, ROWS), UNROLL):
+    """Add to each row every `STEP`-th of `count` rows from `start`, stepping over a gap."""
+    for done in range(0, longest, STEP * UNROLL):
         for ahead in tl.static_range(UNROLL):
-            position = start + done + ahead
-            position += tl.where(position < gap_start, 0, gap)
-            live = done + ahead < count
-            row = tl.load(order + tl.where(live, position, 0)) * row_stride
-            source = cells(values, row, column, column_stride, VALUES, ROWS)
-            mask = inside if ROWS * UNROLL == 1 else inside & live
+            live = done + ahead * STEP < count
+            row = start + (done + ahead * STEP)
+            row = tl.where(live, row + tl.where(row < gap_start, 0, gap), 0)
+            if ORDERED:
+                row = tl.load(order + row)
+            source = cells(values, down(row * row_stride, ROWS), column, column_stride, LAYOUT, ROWS)
+            mask = inside if ROWS * UNROLL == 1 else inside & down(live, ROWS)
             total += tl.load(source, mask, 0, eviction_policy=EVICT).to(total.dtype)
     return total
 
 
-# fmt: off
+@triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    if ROWS == 1:
+        return tl.zeros([COLUMNS], dtype)
+    else:
+        return tl.zeros([ROWS, COLUMNS], dtype)
+
+
+@triton.jit
+def _one_row(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    if ROWS == 1:
+        return total
+    else:
+        return tl.sum(total, 0)
+
+
 @asserting
 @triton.jit
 def prepare_runs(
     values: tl.tensor, keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
-    tasks: tl.tensor, searches: tl.tensor, pieces: tl.tensor,
-    count: tl.tensor, depth: tl.tensor, window: tl.tensor,
+    tasks: tl.tensor, searches: tl.tensor, strips: tl.tensor,
+    count: tl.tensor, levels: tl.tensor, window: tl.tensor,
     size: tl.tensor, allowed: tl.tensor, skip: tl.tensor,
     width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
-    BLOCK: tl.constexpr, BY_KEY: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, UNROLL: tl.constexpr,
-    VALUES: tl.constexpr, SUMS: tl.constexpr,
+    BLOCK: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
+    VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
     EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
-    # fmt: on
-    """The first `searches` tasks find the bounds of runs, and the rest sum windows.
+    """The first `searches` tasks find `bounds`, and the rest sum a strip of a window.
 
-    `BY_KEY`, every possible key is an owner, and `bounds` gets where its run starts. Otherwise
-    every position is, and `bounds` gets where the run that starts there ends.
     An index that was out of range has the key `size`, which fails unless it is below `allowed`.
     """
-    count, depth = count.to(tl.int32), depth.to(tl.int32)
+    count, levels = count.to(tl.int32), levels.to(tl.int32)
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
         if task < searches:
             owner = tl.cast(task, tl.int32) * BLOCK + tl.arange(0, BLOCK)
             if BY_KEY:
-                tl.store(bounds + owner, count_below(keys, 0, count, owner, depth), owner <= size)
+                tl.store(bounds + owner, count_below(keys, 0, count, owner, levels), owner <= size)
             else:
                 key = tl.load(keys + owner, owner < count, 0)
                 previous = tl.load(keys + tl.maximum(tl.minimum(owner, count) - 1, 0))
-                starts = ((owner == 0) | (key != previous)) & (key < size)
-                end = count_below(keys, 0, count, key + 1, depth)
-                tl.store(bounds + owner, tl.where(starts, end, owner), owner < count)
+                is_first = (owner == 0) | (key != previous)
+                bound = count_below(keys, 0, count, key + is_first.to(tl.int32), levels)
+                tl.store(bounds + owner, tl.where(key < size, bound, owner), owner < count)
             tl.device_assert(tl.load(keys + count - 1) < allowed, "index out of bounds")
         else:
-            band = (task - searches) // pieces
-            slot = rows_from(band * ROWS, ROWS)
-            exists = slot < count // window
-            start = tl.where(exists, slot * window, 0)
-            first, last = tl.load(keys + start), tl.load(keys + start + window - 1)
-            is_wanted = (first < size) & (first != skip)
-            length = tl.where(exists & is_wanted & (first == last), window, 0)
-            if most(length, ROWS) > 0:
-                column = columns_from((task - searches - band * pieces) * COLUMNS, ROWS, COLUMNS)
-                inside = column < width // VEC * VEC
-                to = cells(sums, slot * width, column, 1, SUMS, ROWS)
+            slot = (task - searches) // strips
+            first, last = tl.load(keys + slot * window), tl.load(keys + slot * window + window - 1)
+            if ((first == last) & (first < size)) & (first != skip):
+                left = (task - searches - slot * strips) * STRIP
+                column, lane = columns_from(left, DEPTH, STRIP), rows_from(slot * 0, DEPTH)
                 total = _add_rows(
-                    tl.zeros(to.shape, sums.dtype.element_ty), values, order, start, length, 0, 0,
-                    values_row, column, values_column, inside, VALUES, ROWS, UNROLL, EVICT,
-                )  # fmt: skip
-                tl.store(to, total, inside if ROWS == 1 else inside & (length > 0))
+                    _zeros(DEPTH, STRIP, sums.dtype.element_ty), values, order,
+                    slot * window + lane, window - lane, window, 0, 0,
+                    values_row, column, values_column, column < width // VEC * VEC,
+                    True, VALUES, DEPTH, DEPTH, UNROLL, EVICT,
+                )
+                across = columns_from(left, 1, STRIP)
+                to = cells(sums, slot * width, across, 1, SUMS, 1)
+                tl.store(to, _one_row(total, DEPTH), across < width // VEC * VEC)
 
 
-# fmt: off
+@triton.jit
+def _before(
+    table: tl.tensor, input: tl.tensor, row: tl.tensor, column: tl.tensor, stride: tl.tensor,
+    mask: tl.tensor,
+    ONTO: tl.constexpr, TABLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    if ONTO == ZERO:
+        return _zeros(ROWS, COLUMNS, table.dtype.element_ty)
+    else:
+        return tl.load(cells(input, row, column, stride, TABLE, ROWS), mask)
+
+
+@triton.jit
+def _run_at(
+    keys: tl.tensor, bounds: tl.tensor, position: tl.tensor, size: tl.tensor, BY_KEY: tl.constexpr
+) -> tl.tensor:
+    """The key at a sorted position, and the start and end of its run. A bad key's is empty."""
+    key = tl.load(keys + position)
+    if BY_KEY:
+        return key, tl.load(bounds + key), tl.load(bounds + tl.minimum(key + 1, size))
+    else:
+        start = tl.minimum(tl.load(bounds + position), position.to(tl.int32))
+        return key, start, tl.load(bounds + start)
+
+
 @triton.jit
 def sum_runs(
     table: tl.tensor, input: tl.tensor, values: tl.tensor,
     keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
-    tasks: tl.tensor, pieces: tl.tensor, owners: tl.tensor, shift: tl.tensor, width: tl.tensor,
-    table_row: tl.tensor, table_column: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
-    skip: tl.tensor, low: tl.tensor, high: tl.tensor,
-    ONTO: tl.constexpr, BY_KEY: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, UNROLL: tl.constexpr,
-    TABLE: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
+    tasks: tl.tensor, groups: tl.tensor, strips: tl.tensor, pieces: tl.tensor,
+    count: tl.tensor, size: tl.tensor, skip: tl.tensor, short: tl.tensor, shift: tl.tensor,
+    width: tl.tensor, table_row: tl.tensor, table_column: tl.tensor,
+    values_row: tl.tensor, values_column: tl.tensor, low: tl.tensor, high: tl.tensor,
+    ONTO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TABLE: tl.constexpr,
+    BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
+    VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
     EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
-    # fmt: on
+    """A run of more than `short` rows holds a multiple of `short`, and is found at the first."""
     SUM: tl.constexpr = sums.dtype.element_ty
+    alpha, edge = number(low, high, SUM), width // VEC * VEC
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
-        band = widen(task, WIDE) // pieces
-        column = columns_from((task - band * pieces) * COLUMNS, ROWS, COLUMNS)
-        inside = column < width // VEC * VEC
-        owner = rows_from(band * ROWS, ROWS)
-        exists = owner < owners
-        owner = tl.minimum(owner, owners - 1)
-        if BY_KEY:
-            key, start, end = owner, tl.load(bounds + owner), tl.load(bounds + owner + 1)
+        if task < groups * strips:
+            group = widen(task, WIDE) // strips
+            left = (task - group * strips) * STRIP
+            probe = (group + groups * tl.arange(0, PROBES)) * short
+            found, starts, ends = _run_at(keys, bounds, tl.minimum(probe, count - 1), size, BY_KEY)
+            is_long = (ends - starts > short) & (found != skip)
+            starts = tl.where(is_long & (probe < ends) & (probe - starts < short), starts, -1)
+            for _ in range(tl.sum((starts >= 0).to(tl.int32))):
+                key, start, end = _run_at(keys, bounds, tl.max(starts), size, BY_KEY)
+                starts = tl.where(starts == start, -1, starts)
+                first = ((start - 1) >> shift) + 1
+                windows = tl.maximum((end >> shift) - first, 0)
+                rest = end - start - (windows << shift)
+                column, lane = columns_from(left, DEPTH, STRIP), rows_from(start * 0, DEPTH)
+                part = _add_rows(
+                    _zeros(DEPTH, STRIP, SUM), values, order,
+                    start + lane, rest - lane, rest, first << shift, windows << shift,
+                    values_row, column, values_column, column < edge,
+                    True, VALUES, DEPTH, DEPTH, UNROLL, EVICT,
+                )
+                part = _add_rows(
+                    part, sums, order, first + lane, windows - lane, windows, 0, 0,
+                    width, column, 1, column < edge, False, SUMS, DEPTH, DEPTH, 1, EVICT,
+                )
+                across, row = columns_from(left, 1, STRIP), key * table_row
+                old = _before(
+                    table, input, row, across, table_column, across < edge, ONTO, TABLE, 1, STRIP
+                )
+                new = (old.to(SUM) + _one_row(part, DEPTH) * alpha).to(old.dtype)
+                tl.store(cells(table, row, across, table_column, TABLE, 1), new, across < edge)
         else:
-            key, start, end = tl.load(keys + owner), owner, tl.load(bounds + owner)
-        length = tl.where(exists & (key != skip), end - start, 0)
-        if not BY_KEY:
-            key = tl.where(length > 0, key, 0)  # a bad one must not reach an address
-        writes = length > 0 if ONTO == ITSELF else exists
-        mask = inside if ROWS == 1 else inside & writes
-        to = cells(table, key * table_row, column, table_column, TABLE, ROWS)
-        before = tl.zeros(to.shape, table.dtype.element_ty)
-        if ONTO == INPUT:
-            before = tl.load(cells(input, key * table_row, column, table_column, TABLE, ROWS), mask)
+            band = (task - groups * strips) // pieces
+            _sum_short_runs(
+                table, input, values, keys, order, bounds, rows_from(band * ROWS, ROWS),
+                columns_from((task - groups * strips - band * pieces) * COLUMNS, ROWS, COLUMNS),
+                size if BY_KEY else count, skip, short, edge, alpha,
+                table_row, table_column, values_row, values_column,
+                ONTO, ROWS, COLUMNS, TABLE, BY_KEY, UNROLL, VALUES, EVICT,
+            )
 
-        if most(length, ROWS) > 0:
-            if ONTO == ITSELF:
-                before = tl.load(to, mask)
-            first = ((start - 1) >> shift) + 1
-            windows = tl.maximum(((start + length) >> shift) - first, 0)
-            total = _add_rows(
-                tl.zeros(to.shape, SUM), values, order,
-                start, length - (windows << shift), first << shift, windows << shift,
-                values_row, column, values_column, inside, VALUES, ROWS, UNROLL, EVICT,
-            )  # fmt: skip
-            for done in range(0, most(windows, ROWS), UNROLL):
-                for ahead in tl.static_range(UNROLL):
-                    source = cells(sums, (first + done + ahead) * width, column, 1, SUMS, ROWS)
-                    live = inside if ROWS * UNROLL == 1 else inside & (done + ahead < windows)
-                    total += tl.load(source, live, 0)
-            after = (before.to(SUM) + total * number(low, high, SUM)).to(before.dtype)
-            tl.store(to, after if ROWS == 1 else tl.where(length > 0, after, before), mask)
-        elif ONTO != ITSELF:
-            tl.store(to, before, mask)
+
+@triton.jit
+def _sum_short_runs(
+    table: tl.tensor, input: tl.tensor, values: tl.tensor,
+    keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, owner: tl.tensor, column: tl.tensor,
+    owners: tl.tensor, skip: tl.tensor, short: tl.tensor, width: tl.tensor, alpha: tl.tensor,
+    table_row: tl.tensor, table_column: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
+    ONTO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TABLE: tl.constexpr,
+    BY_KEY: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, EVICT: tl.constexpr,
+) -> None:
+    exists, inside = owner < owners, column < width
+    owner = tl.minimum(owner, owners - 1)
+    if BY_KEY:
+        key, start, end = owner, tl.load(bounds + owner), tl.load(bounds + owner + 1)
+    else:
+        start, end = owner, tl.load(bounds + owner)
+        key = tl.where(end > start, tl.load(keys + owner), 0)  # a bad one must not reach an address
+    length = tl.where(key != skip, end - start, 0)
+    writes = exists & (length <= short)
+    if ONTO == ITSELF:
+        writes &= length > 0
+    length = tl.where(writes, length, 0)
+    if ROWS > 1 or writes:
+        mask = inside if ROWS == 1 else inside & down(writes, ROWS)
+        row = down(key * table_row, ROWS)
+        old = _before(table, input, row, column, table_column, mask, ONTO, TABLE, ROWS, COLUMNS)
+        total = _add_rows(
+            _zeros(ROWS, COLUMNS, alpha.dtype), values, order, start, length, most(length, ROWS),
+            0, 0, values_row, column, values_column, inside, True, VALUES, ROWS, 1, UNROLL, EVICT,
+        )
+        new = (old.to(alpha.dtype) + total * alpha).to(old.dtype)
+        to = cells(table, row, column, table_column, TABLE, ROWS)
+        tl.store(to, tl.where(down(length > 0, ROWS), new, old), mask)
+# fmt: on

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from math import gcd, prod
+from math import gcd, isqrt, prod
 from typing import NamedTuple
 
 import torch
 
-from opreg.core.geometry import Dim, cdiv, dense_strides, is_dense, merge_dims
+from opreg.core.geometry import Dim, cdiv, dense_strides, is_dense, merge_dims, next_power_of_two
 from opreg.operators.indexing.access import Access, Operand, Pick
 from opreg.operators.indexing.draft import (
     SCATTERED_LANE_BYTES,
@@ -18,13 +18,13 @@ from opreg.operators.indexing.draft import (
     vector_length,
 )
 from opreg.operators.indexing.moves import TAKE, clear, copy, locate, move
-from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, ZERO, prepare_runs, sum_runs
+from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, PROBES, ZERO, prepare_runs, sum_runs
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
 from opreg.operators.sorting import Keys, sort
 
-MIN_WINDOW_BITS = 5
+SHORT_RUN, LONG_RUN = 8, 64  # between these, a run is long if it is well above the average
+PER_CORE = 4  # tasks that look for long runs
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
-PREP = (8, 4, 2048)
 
 
 class Rows(NamedTuple):
@@ -38,6 +38,10 @@ class Rows(NamedTuple):
     count: int
     pitch: int  # a row of the table starts at its *key* times this
     size: int  # keys are below it
+
+    def is_at_least(self, width: int) -> bool:
+        """Whether a row is that many adjacent elements of the table."""
+        return self.width >= width and self.table_column == 1
 
 
 def as_rows(access: Access) -> Rows:
@@ -86,13 +90,14 @@ def add_in_order(
     keys, order = _sort(draft, rows)
     order, values_row = _in_values(draft, rows, order)
 
-    allowed, skip = (rows.size, -1) if skip is None else (rows.size + 1, skip)
-    config, count, width = draft.config, rows.count, rows.width
-    # An owner adds up to two windows of rows, and a sum for each window: keep both short.
-    shift = min(max(MIN_WINDOW_BITS, count.bit_length() // 2 - 2), count.bit_length() - 1)
-    windows, owners = count >> shift, rows.size if by_key else count
+    config, count, width, size = draft.config, rows.count, rows.width, rows.size
+    allowed, skip = (size, -1) if skip is None else (size + 1, skip)
+    # A long run's task adds up to two windows of rows, and a sum for each window: keep both short.
+    window = max(config["WINDOW"], next_power_of_two(isqrt(count)) // 4)
+    short = min(max(SHORT_RUN, 3 * count // size), LONG_RUN)
+    owners = size if by_key else count
     bounds = draft.scratch(owners + by_key, torch.int32)
-    sums = draft.scratch(windows * width, sum_type(table.spec.dtype))
+    sums = draft.scratch(max(1, count // window) * width, sum_type(table.spec.dtype))
 
     vec = 1 if draft.has_few_cores else vector_length(table)
     values_layout = layout_of(values, rows.values_column, width, vec, values_row)
@@ -103,19 +108,19 @@ def add_in_order(
     vec = vec if ALIGNED.value in (table_layout, values_layout) else 1
     itemsize = table.spec.dtype.itemsize
     lanes = config["TILE_BYTES"] // itemsize
-    if not draft.has_few_cores:
-        height, columns = draft.tile(width, lanes, config["ROW_BYTES"] // itemsize)
-        buffer_bytes = 0
-    elif STRIDED.value in (table_layout, values_layout):
-        height, columns = 1, min(lanes, SCATTERED_LANES)
-        buffer_bytes = columns * SCATTERED_LANE_BYTES
+    if draft.has_few_cores:
+        is_strided = STRIDED.value in (table_layout, values_layout)
+        height = depth = 1
+        columns = strip = min(lanes, SCATTERED_LANES) if is_strided else lanes
+        buffer_bytes = columns * (SCATTERED_LANE_BYTES if is_strided else 12 * itemsize)
     else:
-        height, columns = 1, lanes
-        buffer_bytes = 6 * columns * sums.spec.dtype.itemsize
-    tile = {
+        height, columns = draft.tile(width, lanes, config["ROW_BYTES"] // itemsize)
+        depth, strip = draft.tile(width, lanes, config["STRIP_BYTES"] // itemsize)
+        buffer_bytes = 0
+    shared = {
         "BY_KEY": by_key,
-        "ROWS": height,
-        "COLUMNS": columns,
+        "DEPTH": depth,
+        "STRIP": strip,
         "VEC": vec,
         "UNROLL": config["UNROLL"],
         "VALUES": values_layout,
@@ -123,36 +128,36 @@ def add_in_order(
         "EVICT": "evict_first" if config["evict_first"] else "",
         "num_warps": config["num_warps"],
     }
-    pieces, searches = cdiv(width, columns), cdiv(owners + by_key, config["BLOCK"])
-    prep = dict(tile)
-    ph, pc = height, columns
-    if not draft.has_few_cores:
-        ph, pc = draft.tile(width, min(lanes, PREP[2] // itemsize), 2**20)
-        prep |= {"UNROLL": PREP[0], "num_warps": PREP[1], "ROWS": ph, "COLUMNS": pc}
-    tasks = searches + cdiv(windows, ph) * cdiv(width, pc)
+
+    strips, searches = cdiv(width, strip), cdiv(owners + by_key, config["BLOCK"])
+    tasks = searches + count // window * strips
     draft.launch(
         prepare_runs,
         tasks,
         (values, keys, order, bounds, sums),
         (
-            *(tasks, searches, cdiv(width, pc), count, count.bit_length() - 1, 1 << shift),
-            *(rows.size, allowed, skip),
+            *(tasks, searches, strips, count, count.bit_length() - 1, window, size, allowed, skip),
             *(width, values_row, rows.values_column),
         ),
-        {"BLOCK": config["BLOCK"], **prep},
+        {"BLOCK": config["BLOCK"], **shared},
         buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
     )
-    tasks = cdiv(owners, height) * pieces
+
+    probes, pieces = cdiv(count, short), cdiv(width, columns)
+    enough = PER_CORE * draft.target.device.limits.cores // strips
+    groups = max(cdiv(probes, PROBES.value), min(probes, enough)) if count > short else 0
+    tasks = groups * strips + cdiv(owners, height) * pieces
     onto = ZERO if input is None else ITSELF if input is table else INPUT
     draft.launch(
         sum_runs,
         tasks,
         (table, input or table, values, keys, order, bounds, sums),
         (
-            *(tasks, pieces, owners, shift, width, rows.pitch, rows.table_column),
-            *(values_row, rows.values_column, skip, *halves(alpha, sums.spec.dtype)),
+            *(tasks, groups, strips, pieces, count, size, skip, short, window.bit_length() - 1),
+            *(width, rows.pitch, rows.table_column, values_row, rows.values_column),
+            *halves(alpha, sums.spec.dtype),
         ),
-        {"ONTO": onto.value, "TABLE": table_layout, **tile},
+        {"ONTO": onto.value, "ROWS": height, "COLUMNS": columns, "TABLE": table_layout, **shared},
         buffer_bytes,
     )
 

@@ -22,7 +22,16 @@ def rows_from(first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         return first
     else:
-        return first + tl.arange(0, ROWS)[:, None]
+        return first + tl.arange(0, ROWS)
+
+
+@triton.jit
+def down(per_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Shaped to broadcast over a tile. Loaded in that shape, it would be once for each column."""
+    if ROWS == 1:
+        return per_row
+    else:
+        return per_row[:, None]
 
 
 @triton.jit

@@ -23,8 +23,6 @@ ITSELF = tl.constexpr(0)  # the table's row, so that rows without a run are left
 INPUT = tl.constexpr(1)  # another tensor's
 ZERO = tl.constexpr(2)
 
-PROBES = tl.constexpr(32)  # positions at which one task looks for long runs
-
 
 # fmt: off
 @triton.jit
@@ -43,7 +41,8 @@ def _add_rows(
             row = tl.where(live, row + tl.where(row < gap_start, 0, gap), 0)
             if ORDERED:
                 row = tl.load(order + row)
-            source = cells(values, down(row * row_stride, ROWS), column, column_stride, LAYOUT, ROWS)
+            row = down(row * row_stride, ROWS)
+            source = cells(values, row, column, column_stride, LAYOUT, ROWS)
             mask = inside if ROWS * UNROLL == 1 else inside & down(live, ROWS)
             total += tl.load(source, mask, 0, eviction_policy=EVICT).to(total.dtype)
     return total
@@ -145,23 +144,26 @@ def sum_runs(
     width: tl.tensor, table_row: tl.tensor, table_column: tl.tensor,
     values_row: tl.tensor, values_column: tl.tensor, low: tl.tensor, high: tl.tensor,
     ONTO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TABLE: tl.constexpr,
-    BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
+    PROBES: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
     VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
     EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
-    """A run of more than `short` rows holds a multiple of `short`, and is found at the first."""
+    """A run of more than `short` rows holds a multiple of `short`, and is found at the first.
+
+    The first `groups * strips` tasks each try `PROBES` of those multiples.
+    """
     SUM: tl.constexpr = sums.dtype.element_ty
     alpha, edge = number(low, high, SUM), width // VEC * VEC
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
         if task < groups * strips:
             group = widen(task, WIDE) // strips
             left = (task - group * strips) * STRIP
-            probe = (group + groups * tl.arange(0, PROBES)) * short
+            probe = (group + groups * rows_from(group * 0, PROBES)) * short
             found, starts, ends = _run_at(keys, bounds, tl.minimum(probe, count - 1), size, BY_KEY)
             is_long = (ends - starts > short) & (found != skip)
             starts = tl.where(is_long & (probe < ends) & (probe - starts < short), starts, -1)
-            for _ in range(tl.sum((starts >= 0).to(tl.int32))):
-                key, start, end = _run_at(keys, bounds, tl.max(starts), size, BY_KEY)
+            for _ in range(_one_row((starts >= 0).to(tl.int32), PROBES)):
+                key, start, end = _run_at(keys, bounds, most(starts, PROBES), size, BY_KEY)
                 starts = tl.where(starts == start, -1, starts)
                 first = ((start - 1) >> shift) + 1
                 windows = tl.maximum((end >> shift) - first, 0)

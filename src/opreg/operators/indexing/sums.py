@@ -18,11 +18,12 @@ from opreg.operators.indexing.draft import (
     vector_length,
 )
 from opreg.operators.indexing.moves import TAKE, clear, copy, locate, move
-from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, PROBES, ZERO, prepare_runs, sum_runs
+from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, ZERO, prepare_runs, sum_runs
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
 from opreg.operators.sorting import Keys, sort
 
 SHORT_RUN, LONG_RUN = 8, 64  # between these, a run is long if it is well above the average
+PROBES = 32
 PER_CORE = 4  # tasks that look for long runs
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
 
@@ -110,13 +111,13 @@ def add_in_order(
     lanes = config["TILE_BYTES"] // itemsize
     if draft.has_few_cores:
         is_strided = STRIDED.value in (table_layout, values_layout)
-        height = depth = 1
+        height = depth = probes = 1
         columns = strip = min(lanes, SCATTERED_LANES) if is_strided else lanes
         buffer_bytes = columns * (SCATTERED_LANE_BYTES if is_strided else 12 * itemsize)
     else:
         height, columns = draft.tile(width, lanes, config["ROW_BYTES"] // itemsize)
         depth, strip = draft.tile(width, lanes, config["STRIP_BYTES"] // itemsize)
-        buffer_bytes = 0
+        probes, buffer_bytes = PROBES, 0
     shared = {
         "BY_KEY": by_key,
         "DEPTH": depth,
@@ -143,9 +144,9 @@ def add_in_order(
         buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
     )
 
-    probes, pieces = cdiv(count, short), cdiv(width, columns)
+    multiples, pieces = cdiv(count, short), cdiv(width, columns)
     enough = PER_CORE * draft.target.device.limits.cores // strips
-    groups = max(cdiv(probes, PROBES.value), min(probes, enough)) if count > short else 0
+    groups = max(cdiv(multiples, probes), min(multiples, enough)) if count > short else 0
     tasks = groups * strips + cdiv(owners, height) * pieces
     onto = ZERO if input is None else ITSELF if input is table else INPUT
     draft.launch(
@@ -157,7 +158,8 @@ def add_in_order(
             *(width, rows.pitch, rows.table_column, values_row, rows.values_column),
             *halves(alpha, sums.spec.dtype),
         ),
-        {"ONTO": onto.value, "ROWS": height, "COLUMNS": columns, "TABLE": table_layout, **shared},
+        {"ONTO": onto.value, "ROWS": height, "COLUMNS": columns, "TABLE": table_layout}
+        | {"PROBES": probes, **shared},
         buffer_bytes,
     )
 

@@ -156,7 +156,7 @@ def test_numbers_reach_native_as_numbers(one_rig, use, dtype):
     register(spy, ["mul.Tensor", "add.Tensor", "remainder.Tensor", "copy_", "_to_copy"])
     vector = one_rig.random(9, dtype=dtype)
     for x in (vector, vector[0]):
-        for call in [lambda x: x * 2.1, lambda x: 3 + x, lambda x: x * 1j, lambda x: x % 7]:
+        for call in [lambda x: x * 2.1, lambda x: 3 + x, lambda x: x.int() * 1j, lambda x: x % 7]:
             expected = call(x)
             with use():
                 result = call(x)

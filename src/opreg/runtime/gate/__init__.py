@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from subprocess import SubprocessError
 from typing import Any
 
 from opreg.runtime.gate import build
@@ -20,7 +21,7 @@ def why_missing() -> str | None:
     global module, exchange_inside
     try:
         module = build.load()
-    except (RuntimeError, ImportError, OSError) as error:
+    except (RuntimeError, ImportError, OSError, SubprocessError) as error:
         return str(error)
     exchange_inside = module.exchange_inside
     return None

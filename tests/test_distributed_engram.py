@@ -45,7 +45,7 @@ def test_random_tables_equal_a_dense_reference():
 
 @on_ranks(0, 2)
 def test_tables_on_simulated_kernels():
-    with on_kernels({"moe_sort", "take_rows", "merge_rows"}):
+    with on_kernels({"moe_sort", "take_rows", "merge_rows"}, backend="portable"):
         for static in (False, True):
             check_table(1, static, total=6, tokens=[7, 5][: place()[1]])
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from dense import LOCAL_OPS, Layer, assert_equal, check_layer, on_kernels
-from ranks import on_ranks, place
+from ranks import on_ranks, place, run
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -65,11 +65,15 @@ def test_random_layers_equal_a_dense_reference():
         check_layer(seed, static=True)
 
 
-@on_ranks(0, 2)
-def test_layers_on_simulated_kernels():
+@pytest.mark.parametrize(("ranks", "backend"), [(0, "cambricon"), (2, "portable"), (2, "ascend")])
+def test_layers_on_simulated_kernels(ranks, backend):
+    run(ranks, simulate, backend)
+
+
+def simulate(backend):
     _, ranks = place()
-    with on_kernels(LOCAL_OPS if ranks > 1 else LOCAL_OPS - {"take_rows"}):
-        for static in (False, True):
+    with on_kernels(LOCAL_OPS if ranks > 1 else LOCAL_OPS - {"take_rows"}, backend=backend):
+        for static in (False, True) if backend == "portable" else (False,):
             check_layer(1, static, experts=4, top_k=2, hidden=16, tokens=[4, 3][:ranks])
 
 

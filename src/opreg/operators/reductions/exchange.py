@@ -20,33 +20,31 @@ def clear_kernel(words: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> Non
 
 
 @triton.jit
-def exchange(
-    words: tl.tensor, a: tl.tensor, b: tl.tensor, r: tl.tensor, slot: tl.tensor,
-    part: tl.tensor, needed: tl.tensor, patience: tl.tensor, ROWS: tl.constexpr,
-) -> tl.tuple:
-    """Publish the summary of `part`, and look for those of the first `needed` parts.
-
-    Returns them, the first part that is still missing or else `needed`, and the patience left.
-    There is a slot for every thread at least, so that all warps come to the same answer.
-    """
-    # One word carries both numbers and says that they are there, so no fence is needed.
+def publish(words: tl.tensor, a: tl.tensor, b: tl.tensor) -> None:
+    """One word carries both numbers and says that they are there, so no fence is needed."""
     word = a.to(tl.int32, bitcast=True).to(tl.int64) << 32
     word |= b.to(tl.uint32, bitcast=True).to(tl.int64)
-    word = tl.where(word == ABSENT, ABSENT - 1, word)
-    tl.atomic_xchg(words + part * ROWS + r, word, sem="relaxed")
-
-    seen, missing = _look(words + slot * ROWS + r, word, slot, part, needed)
-    while (missing < needed) & (patience > 0):
-        seen, missing = _look(words + slot * ROWS + r, word, slot, part, needed)
-        patience -= 1
-    all_a = (seen >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-    return all_a, seen.to(tl.int32).to(tl.float32, bitcast=True), missing, patience
+    tl.atomic_xchg(words, tl.where(word == ABSENT, ABSENT - 1, word), sem="relaxed")
 
 
 @triton.jit
-def _look(
-    pointers: tl.tensor, word: tl.tensor, slot: tl.tensor, part: tl.tensor, needed: tl.tensor
+def unpack(words: tl.tensor) -> tl.tuple:
+    a, b = (words >> 32).to(tl.int32), words.to(tl.int32)
+    return a.to(tl.float32, bitcast=True), b.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def look(
+    words: tl.tensor, slot: tl.tensor, needed: tl.tensor, parts: tl.tensor, patience: tl.tensor
 ) -> tl.tuple:
-    seen = tl.where(slot == part, word, tl.load(pointers, slot < needed, 0, volatile=True))
-    return seen, tl.min(tl.where(seen == ABSENT, slot, needed))
+    """The words of the first `needed` parts, and the first that is missing, or else `parts`.
+
+    There is a slot for every thread at least, so that all warps come to the same answer.
+    """
+    seen, missing = tl.zeros(words.shape, tl.int64), parts * 0
+    while (missing < parts) & (patience >= 0):
+        seen = tl.load(words, slot < needed, 0, volatile=True)
+        missing = tl.min(tl.where(seen == ABSENT, slot, parts))
+        patience -= 1
+    return seen, missing
 # fmt: on

@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
-from opreg.core.geometry import WORDS, Dim
+from opreg.core.geometry import Dim
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
-from opreg.operators.reductions.keys import highest, key_of, lowest, value_of
+from opreg.operators.reductions.keys import beats, highest, key_of, value_of, worst
 from opreg.operators.reductions.layout import (
     Rows,
     Tiling,
@@ -39,9 +39,9 @@ from opreg.operators.reductions.tiles import (
     within,
 )
 
-# The fewest tiles that are worth a part: of the input, and of partial results.
-FIRST_STEPS, LATER_STEPS = 4, 16
-LATER_WIDTH = 32  # partial results are few, so narrow tiles spread them over more cores
+SAVED_STEPS = 6  # cutting rows costs a launch, which takes about as long as this many tiles
+# Partial results are few, so small and narrow tiles spread them over more cores.
+FOR_PARTIALS = {"BLOCK": 2048, "WIDTH": 8, "num_warps": 8, "stages": 1, "evict_first": False}
 
 
 # fmt: off
@@ -53,16 +53,18 @@ def fold_kernel(
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     out_part: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     KIND: tl.constexpr, LEAST: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr,
-    TERM: tl.constexpr, ACC: tl.constexpr, PARTIAL: tl.constexpr,
+    TERM: tl.constexpr, ACC: tl.constexpr, ORDERS: tl.constexpr,
     X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
     for task in range(first_task, end_task, stride):
-        band, part = widen(task, WIDE), 0
+        # Backwards, as whatever wrote the input has left its end in the cache.
+        band, part = widen(tasks - 1 - task, WIDE), 0
         if not LAST:
             band, part = band // parts, band % parts
         row, inner, outer = locate(band, bands, batches, ROWS, BATCHED)
@@ -72,45 +74,42 @@ def fold_kernel(
         begin = widen(part * steps, WIDE) * COLS
 
         places = (r + c) * 0 + (begin - skew)
-        folded = tl.zeros(places.shape, PARTIAL)
-        if KIND == "extreme":
-            folded += lowest(folded)
-        elif KIND == "place":
-            folded += lowest(folded)
+        folded = tl.zeros(places.shape, ACC)
+        if ORDERS:
+            folded = worst(folded, LEAST)
             if not FIRST:
                 places = places * 0 + highest(places)
-        for column in range(begin, tl.minimum(begin + steps * COLS, length + SKEW), COLS):
+        end = tl.minimum(begin + widen(steps, WIDE) * COLS, length + SKEW)
+        for column in tl.range(begin, end, COLS, num_stages=STAGES):
             start = widen(column, WIDE) - skew
             valid = within(c, start, length, SKEW)
-            values = load(x + source, r, c, start, rows, length, x_step, x_pitch, X_RUN)
-            if FIRST:
-                values = _prepare(as_term(values, TERM, ACC), KIND, LEAST)
-            if KIND == "extreme":
-                folded = tl.where(valid, tl.maximum(folded, values), folded)
-            elif KIND == "place":
-                if FIRST:
-                    found = start  # the lane's own column is added once, below
-                    better = valid & (values > folded)
-                else:
-                    given = x_places + source
-                    found = load(given, r, c, start, rows, length, x_step, x_pitch, X_RUN)
-                    better = valid & ((values > folded) | ((values == folded) & (found < places)))
+            values = load(x + source, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT)
+            values = as_term(values, TERM, ACC)
+            if ORDERS:
+                better = valid & beats(values, folded, LEAST)
+                found = start  # the lane's own column is added once, below
+                if KIND == "place":
+                    if not FIRST:
+                        given = x_places + source
+                        found = load(given, r, c, start, rows, length, x_step, x_pitch, X_RUN)
+                        better |= valid & ~beats(folded, values, LEAST) & (found < places)
                 folded, places = tl.where(better, values, folded), tl.where(better, found, places)
             else:
                 folded += tl.where(valid, values, 0)
 
         offset = row * out_pitch + inner * out_inner + outer * out_outer
         if KIND == "extreme":
-            result = tl.max(folded, AXIS, keep_dims=True)
-            if LAST:
-                result = value_of(result, LEAST, ACC)
+            best = tl.max(key_of(folded, LEAST, True), AXIS, keep_dims=True)
+            result = value_of(best, LEAST, ACC)
         elif KIND == "place":
-            result = tl.max(folded, AXIS, keep_dims=True)
+            keys = key_of(tl.where(folded == 0, 0, folded), LEAST, True)  # the two zeros tie
+            best = tl.max(keys, AXIS, keep_dims=True)
+            result = value_of(best, LEAST, ACC)
             if FIRST:
                 places += c
-            places = tl.where(folded == result, places, highest(places))
+            places = tl.where(keys == best, places, highest(places))
             place = tl.min(places, AXIS, keep_dims=True)
-            place = tl.maximum(place, 0)  # in a row of lowest keys, lanes before a skewed row tie
+            place = tl.maximum(place, 0)  # in a row of worst values, lanes before a skewed row tie
             if LAST:
                 result = place
             else:
@@ -122,16 +121,6 @@ def fold_kernel(
             if KIND == "mean":
                 result /= terms.to(ACC)
         store(out + offset + part * out_part, result, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
-
-
-@triton.jit
-def _prepare(values: tl.tensor, KIND: tl.constexpr, LEAST: tl.constexpr) -> tl.tensor:
-    if KIND == "extreme":
-        return key_of(values, LEAST, True)
-    elif KIND == "place":
-        return key_of(tl.where(values == 0, 0, values), LEAST, True)  # the two zeros tie
-    else:
-        return values
 # fmt: on
 
 
@@ -181,15 +170,19 @@ def fold_launches(
 ) -> tuple[Launch, ...]:
     """Fold `source` into `result`. The scratch memory that this needs is added to `extras`."""
     acc = accumulator(fold.term)
-    partial = WORDS[acc.itemsize] if fold.kind in ("extreme", "place") else acc
     place_type = torch.int64 if fold.wide else torch.int32
     loaded = [source.spec] if source.places is None else [source.spec] * 2
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
         working = acc.itemsize * (14 if fold.kind == "place" else 6)
-        tiling = tile(target, layout, config, loaded, working, may_skew=first)
-        most = tiling.tiles // (FIRST_STEPS if first else LATER_STEPS)
-        return tiling, *split(target, tiling, config, most)
+        own = config
+        if not first:
+            own = {**config, **FOR_PARTIALS} | ({} if layout.outer else {"WIDTH": 2048})
+        tiling = tile(target, layout, own, loaded, working, may_skew=first)
+        parts, steps = split(target, tiling, own, tiling.tiles)
+        if tiling.tiles - steps < SAVED_STEPS:
+            return tiling, 1, tiling.tiles
+        return tiling, parts, steps
 
     along, *later = folded
     tiling, parts, steps = cut(rows_of(folded, kept))
@@ -198,7 +191,7 @@ def fold_launches(
         layout, kept = _to_partials(along, later, kept)
         tiling, parts, steps = cut(layout)
         total = layout.strides[1][0] * parts
-        written = Operand(scratch(source.spec, total, partial), extra(len(extras)))
+        written = Operand(scratch(source.spec, total, acc), extra(len(extras)))
         extras.append(written.spec)
         if fold.kind == "place":
             written = written._replace(places=extra(len(extras)))
@@ -221,7 +214,7 @@ def fold_launches(
             "LAST": last,
             "TERM": fold.term if first else acc,
             "ACC": acc,
-            "PARTIAL": partial,
+            "ORDERS": fold.kind in ("extreme", "place"),
             "X_RUN": tiling.run(source.spec, x_strides),
             "OUT_RUN": tiling.run_of_results(written.spec, out_strides),
             **tiling.constants(fold.wide),
@@ -233,8 +226,4 @@ def fold_launches(
         return (launch,)
     results = result.spec.numel
     rest = [(written.spec.numel // results, (results, 0))]
-    if results > 1:
-        config = {**config, "WIDTH": LATER_WIDTH}
-    else:
-        config = {**config, "WIDTH": config["BLOCK"]}
     return launch, *fold_launches(target, config, fold, written, result, rest, kept, extras, False)

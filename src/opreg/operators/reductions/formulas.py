@@ -1,7 +1,6 @@
 """The arithmetic of the ops that rewrite each row from a summary of it.
 
-A summary is two numbers, `a` and `b`. One element has a summary too, so the same code condenses
-elements, tiles and parts.
+A summary is two numbers, `a` and `b`. Those of a row's parts condense into that of the row.
 
 | kind                 | a                      | b                        |
 |----------------------|------------------------|--------------------------|
@@ -20,20 +19,30 @@ INF = tl.constexpr(float("inf"))
 
 # fmt: off
 @triton.jit
-def term_of(x: tl.tensor, y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """The `a` of one element. Backward ops have the gradient in `x` and the output in `y`."""
-    if KIND == "rms_norm":
-        return x * x
-    elif KIND == "softmax_backward":
-        return x * y
-    else:
-        return x
-
-
-@triton.jit
 def _exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """A part that is all -inf adds nothing to its row, where `-inf - -inf` would add NaN."""
     return tl.exp(x - tl.where(peak == -INF, 0.0, peak))
+
+
+@triton.jit
+def condense_tile(
+    x: tl.tensor, y: tl.tensor, valid: tl.tensor, total: tl.tensor,
+    KIND: tl.constexpr, SUMMARY: tl.constexpr, AXIS: tl.constexpr,
+) -> tl.tuple:
+    """The summary of `total` elements. Backward ops have the gradient in `x`, the output in `y`."""
+    if SUMMARY == "exponentials":
+        peak = tl.max(x, AXIS, keep_dims=True)
+        return peak, tl.sum(_exp_below(x, peak), AXIS, keep_dims=True)
+    elif SUMMARY == "moments":
+        mean = tl.sum(x, AXIS, keep_dims=True) / total
+        return mean, tl.sum(tl.where(valid, (x - mean) * (x - mean), 0.0), AXIS, keep_dims=True)
+    else:
+        if KIND == "rms_norm":
+            x *= x
+        elif KIND == "softmax_backward":
+            x *= tl.where(valid, y, 0.0)
+        summed = tl.sum(x, AXIS, keep_dims=True)
+        return summed, summed
 
 
 @triton.jit
@@ -41,23 +50,17 @@ def condense(
     a: tl.tensor, b: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor,
     SUMMARY: tl.constexpr, AXIS: tl.constexpr,
 ) -> tl.tuple:
-    """The summary of `total` elements, from summaries of `counts` each. `b` may be `None`."""
+    """The summary of `total` elements, from summaries of `counts` each."""
     if SUMMARY == "exponentials":
-        a = tl.where(valid, a, -INF)
-        joint = tl.max(a, AXIS, keep_dims=True)
-        spread = _exp_below(a, joint)
-        if b is not None:
-            spread = tl.where(valid, spread * b, 0.0)
-        return joint, tl.sum(spread, AXIS, keep_dims=True)
+        peak = tl.max(tl.where(valid, a, -INF), AXIS, keep_dims=True)
+        return peak, tl.sum(tl.where(valid, b * _exp_below(a, peak), 0.0), AXIS, keep_dims=True)
     elif SUMMARY == "moments":
-        joint = tl.sum(tl.where(valid, a * counts, 0.0), AXIS, keep_dims=True) / total
-        spread = (a - joint) * counts * (a - joint)
-        if b is not None:
-            spread += b
-        return joint, tl.sum(tl.where(valid, spread, 0.0), AXIS, keep_dims=True)
+        mean = tl.sum(tl.where(valid, a * counts, 0.0), AXIS, keep_dims=True) / total
+        spread = b + (a - mean) * counts * (a - mean)
+        return mean, tl.sum(tl.where(valid, spread, 0.0), AXIS, keep_dims=True)
     else:
-        joint = tl.sum(tl.where(valid, a, 0), AXIS, keep_dims=True)
-        return joint, joint
+        summed = tl.sum(tl.where(valid, a, 0), AXIS, keep_dims=True)
+        return summed, summed
 
 
 @triton.jit
@@ -92,12 +95,12 @@ def scale_of(
 
 @triton.jit
 def rewrite(
-    x: tl.tensor, y: tl.tensor, valid: tl.tensor, a: tl.tensor, b: tl.tensor,
+    x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor,
     KIND: tl.constexpr, AXIS: tl.constexpr,
 ) -> tl.tensor:
     """The result. For a norm `b` is now its scale; for cumsum `a` covers only earlier tiles."""
     if KIND == "softmax":
-        return _exp_below(tl.where(valid, x, -INF), a) * (1.0 / b)
+        return _exp_below(x, a) * (1.0 / b)
     elif KIND == "log_softmax":
         return x - a - tl.log(b)
     elif KIND == "softmax_backward":
@@ -109,5 +112,5 @@ def rewrite(
     elif KIND == "rms_norm":
         return x * b
     else:
-        return a + tl.cumsum(tl.where(valid, x, 0), AXIS)
+        return a + tl.cumsum(x, AXIS)
 # fmt: on

@@ -51,3 +51,25 @@ def value_of(key: tl.tensor, LEAST: tl.constexpr, ACC: tl.constexpr) -> tl.tenso
     if key.dtype != ACC:
         key = _mirror(key).to(ACC, bitcast=True)
     return key
+
+
+@triton.jit
+def worst(like: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    """Zeros, turned into the value that `beats` no other."""
+    if like.dtype == tl.int32:
+        return like + value_of(lowest(like), LEAST, tl.int32)
+    elif like.dtype == tl.int64:
+        return like + value_of(lowest(like), LEAST, tl.int64)
+    elif LEAST:
+        return like + float("inf")
+    else:
+        return like - float("inf")
+
+
+@triton.jit
+def beats(x: tl.tensor, best: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    """NaN beats every number, and nothing beats NaN. In a loop this is cheaper than keys."""
+    if LEAST:
+        return ~(x >= best) & (best == best)
+    else:
+        return ~(x <= best) & (best == best)

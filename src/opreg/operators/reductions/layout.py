@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, merge_dims, next_power_of_two
-from opreg.core.op import WARPS, Target, powers_of_two
+from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import INT32_LIMIT, Config, Decline, TensorSpec
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -19,9 +19,11 @@ INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 CLASSES = ("short", "medium", "long", "outer_short", "outer", "narrow")
 SETTINGS = {
     "BLOCK": powers_of_two(64, 2**17),
-    "WIDTH": powers_of_two(8, 2**17),
+    "WIDTH": powers_of_two(16, 2**17),
     "TASKS_PER_CORE": range(1, 257),
     "num_warps": WARPS,
+    "stages": range(1, 7),
+    "evict_first": FLAG,
 }
 
 SHORT, MEDIUM, OUTER_SHORT = 512, 16384, 32  # the longest rows of these classes
@@ -58,6 +60,7 @@ class Tiling(NamedTuple):
     tiles: int  # along a row
     bands: int  # of `rows` rows, in a batch
     warps: int
+    config: Config
     few_cores: bool
     buffer_bytes: int
 
@@ -68,6 +71,10 @@ class Tiling(NamedTuple):
     @property
     def scalars(self) -> tuple[int, ...]:
         return self.bands, self.layout.batches[0], self.layout.count, self.layout.length
+
+    @property
+    def eviction(self) -> str:
+        return "evict_first" if self.config.get("evict_first") else ""
 
     def constants(self, wide: bool) -> dict[str, Any]:
         return {
@@ -80,7 +87,10 @@ class Tiling(NamedTuple):
             # What the length is a multiple of, so that one comparison masks a whole vector.
             "UNIT": 1 if self.layout.outer or self.layout.length % 8 else 8,
             "LOOPS": self.few_cores,
+            "EVICT": self.eviction,
+            "STAGES": self.config.get("stages", 1),
             "num_warps": self.warps,
+            **({"maxnreg": self.config["regs"]} if self.config.get("regs") else {}),
         }
 
     def run(self, tensor: TensorSpec, strides: Sequence[int], written: bool = False) -> int:
@@ -161,11 +171,13 @@ def arrange(along: Dim, kept: Sequence[Dim]) -> Rows:
     dims = merge_dims(sorted(kept, key=lambda dim: dim[1][-1]))
     if len(dims) > 3:
         raise Decline("the rows lie along more than three dims that do not merge")
+    # An input that repeats one value along the row has a say only if it is alone.
+    inputs = [(tensor, step) for tensor, step in enumerate(steps[:-1]) if step] or [(0, 2)]
     closer = [
         (tensor, dim[1][tensor], n)
-        for tensor, step in enumerate(steps[:-1])
+        for tensor, step in inputs
         for n, dim in enumerate(dims)
-        if dim[1][tensor] and (length == 1 or dim[1][tensor] < (step or 2))
+        if dim[1][tensor] and (length == 1 or dim[1][tensor] < step)
     ]
     if closer:
         dims.insert(0, dims.pop(min(closer)[2]))
@@ -215,7 +227,9 @@ def tile(
     warps = min(max(1, config["num_warps"] * rows * columns // block), MAX_WARPS)
     tiles, bands = cdiv(reach, columns), cdiv(layout.count, rows)
     held = rows * columns * element
-    return Tiling(layout, rows, columns, skew, tiles, bands, warps, limits.has_few_cores, held)
+    return Tiling(
+        layout, rows, columns, skew, tiles, bands, warps, config, limits.has_few_cores, held
+    )
 
 
 def _shared_skew(layout: Rows, tensors: Sequence[TensorSpec]) -> int:

@@ -13,7 +13,7 @@ from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
-from opreg.operators.reductions.fold import LATER_WIDTH, Fold, Operand, fold_launches
+from opreg.operators.reductions.fold import Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
 from opreg.operators.reductions.norm import rows_of
 from opreg.operators.reductions.tiles import lanes, load, locate, my_tasks, store
@@ -34,6 +34,7 @@ def norm_backward_kernel(
     WEIGHT_RUN: tl.constexpr,  # `None` for no weight
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     """A task takes every `tasks`-th band of rows, and leaves its share of the parameters' sums."""
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
@@ -43,15 +44,18 @@ def norm_backward_kernel(
     for task in range(first_task, end_task, stride):
         weight_sum = tl.zeros((r + c).shape, ACC)
         bias_sum = weight_sum
-        for band in range(task, all_bands, tasks):
+        if WEIGHT_RUN is not None:
+            weights = load(weight, one, c, 0, 1, length, 1, 0, WEIGHT_RUN)
+            weights = tl.where(c < length, weights, 0)
+        for band in tl.range(task, all_bands, tasks, num_stages=STAGES):
             row, inner, outer = locate(widen(band, WIDE), bands, batches, ROWS, BATCHED)
             rows = count - row
             valid = (r < rows) & (c < length)
             number = row * row_pitch + inner * row_inner + outer * row_outer
             origin = grad + (row * grad_pitch + inner * grad_inner + outer * grad_outer)
-            grads = load(origin, r, c, 0, rows, length, grad_step, grad_pitch, GRAD_RUN)
+            grads = load(origin, r, c, 0, rows, length, grad_step, grad_pitch, GRAD_RUN, EVICT)
             x_origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
-            normal = load(x_origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN).to(ACC)
+            normal = load(x_origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN, EVICT).to(ACC)
             scale = load(scales + number, r, 0, 0, rows, 1, 0, row_pitch, 0).to(ACC)
             if CENTRED:
                 normal -= load(means + number, r, 0, 0, rows, 1, 0, row_pitch, 0).to(ACC)
@@ -61,8 +65,7 @@ def norm_backward_kernel(
             weight_sum += grads * normal
             bias_sum += grads
             if WEIGHT_RUN is not None:
-                weights = load(weight, one, c, 0, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
-                grads *= tl.where(c < length, weights, 0.0)
+                grads *= weights.to(ACC)
             share = 1.0 / length.to(ACC)
             result = grads - normal * (tl.sum(grads * normal, AXIS, keep_dims=True) * share)
             if CENTRED:
@@ -127,7 +130,7 @@ def _plan(
             extras.append(parts)
             sums += fold_launches(
                 target,
-                {**config, "WIDTH": LATER_WIDTH},
+                config,
                 Fold("sum", acc, tasks, wide),
                 Operand(parts, pointers[n]),
                 Operand(gradient, extra(n)),

@@ -28,10 +28,11 @@ from opreg.operators.reductions.layout import (
 from opreg.operators.reductions.rowwise_kernel import rowwise_kernel
 
 # `patience` counts the looks for other programs' summaries. With 0 a long row is read twice.
-SETTINGS = {**layouts.SETTINGS, "patience": range(1025)}
+SETTINGS = {**layouts.SETTINGS, "patience": range(1025), "lead": range(65), "steps": range(1, 65)}
 
 SUMMARIES = {"softmax": "exponentials", "log_softmax": "exponentials", "layer_norm": "moments"}
 MAX_SLOTS = 2048  # summaries that a program condenses at once
+BORROW_FROM = 1024
 CLEARED = 1024  # words a program
 
 
@@ -69,18 +70,42 @@ def plan_rowwise(
     extras = list(saved)
     launches = []
     slots = min(MAX_SLOTS, max(tiling.rows * tiling.columns // 4, tiling.rows)) // tiling.rows or 1
-    summary_type, parts, steps = acc, tiling.tiles, 1
+    summary_type, parts, steps, lead = acc, tiling.tiles, 1, 0
+    skipped, summaries = 0, extra(len(saved))
+    may_exchange = config["patience"] and acc == torch.float32
     if parts == 1:
-        phases, slots = ["whole"], 1
-    elif config["patience"] and acc == torch.float32 and parts * tiling.rows <= MAX_SLOTS:
+        phases, slots, summaries = ["whole"], 1, 0
+    elif config.get("alone"):
+        phases, slots, summaries, parts, steps = ["alone"], 1, 0, 1, parts
+    elif may_exchange and (config.get("lead") or parts * tiling.rows <= MAX_SLOTS):
         phases, summary_type = ["shared"], torch.int64
+        if config.get("lead"):
+            steps = max(config.get("steps", 1), cdiv(parts, slots))
+            parts = cdiv(parts, steps)
+            part_bytes = steps * tiling.rows * tiling.columns * x.dtype.itemsize * len(inputs)
+            phases = ["staggered"]
+            lead = min(config["lead"] * 2**20 // part_bytes + parts, tiling.all_bands * parts)
         slots = max(next_power_of_two(parts), cdiv(64 * tiling.warps, tiling.rows))
         words = tiling.all_bands * parts * tiling.rows
-        extras.append(scratch(x, words, summary_type))
-        arguments = (extra(len(saved)),), (summary_type,), (words,), {"BLOCK": CLEARED}
+        if (
+            layout.count >= BORROW_FROM
+            and tiling.rows == 1
+            and result.contiguous
+            and not result.misalignment
+            and layout.batches[0] == 1
+            and out_strides[0] == 1
+        ):
+            skipped = cdiv(8 * words, layout.length * result.dtype.itemsize)
+            phases.append("alone")
+            summaries = OUT
+            lead = min(lead, (tiling.all_bands - skipped) * parts)
+        else:
+            extras.append(scratch(x, words, summary_type))
+        arguments = (summaries,), (summary_type,), (words,), {"BLOCK": CLEARED}
         launches.append(Launch(clear_kernel, cdiv(words, CLEARED), *arguments, wide))
     else:
         parts, steps = split(target, tiling, config, slots)
+        slots = min(slots, max(next_power_of_two(parts), 64 // tiling.rows))
         phases = ["finish"] if kind == "cumsum" and parts == 1 else ["summarise", "finish"]
         extras.append(scratch(x, 2 * tiling.all_bands * parts * tiling.rows, acc))
 
@@ -90,10 +115,11 @@ def plan_rowwise(
     # A pointer that the kernel does not use is the first tensor's.
     parameters = (1 if weight else 0, 0 if bias is None else 2 if weight else 1)
     statistics = (extra(0), extra(len(saved) - 1)) if saved else (0, 0)
-    summaries = extra(len(saved)) if len(extras) > len(saved) else 0
     statistic = saved[0].dtype if saved else acc
-    tasks = tiling.all_bands * parts
     for phase in phases:
+        tasks = (tiling.all_bands - skipped) * parts * (2 if lead else 1)
+        if phase == "alone" and skipped:
+            tasks, skipped = skipped * parts, 0
         launch = task_launch(
             target,
             rowwise_kernel,
@@ -101,7 +127,7 @@ def plan_rowwise(
             (0, len(inputs) - 1, *parameters, OUT, *statistics, summaries),
             (x.dtype, y.dtype, (weight or x).dtype, (bias or x).dtype, result.dtype)
             + (statistic, statistic, summary_type),
-            (tasks, parts, steps, eps_bits, config["patience"], *tiling.scalars)
+            (tasks, parts, steps, eps_bits, config["patience"], lead, skipped, *tiling.scalars)
             + (*x_strides, *y_strides, *out_strides),
             {
                 "KIND": kind,
@@ -116,11 +142,21 @@ def plan_rowwise(
                 "OUT_RUN": tiling.run(result, out_strides, written=True),
                 "WEIGHT_RUN": run_of(weight),
                 "BIAS_RUN": run_of(bias),
+                "HOLDS": phase in ("whole", "shared"),
+                "EXCHANGES": phase in ("shared", "staggered"),
+                "KEEP": config.get("keep", ""),
+                "STREAM": config.get("stream", ""),
+                "TASK_STAGES": config.get("stages", 1) if phase == "whole" else 1,
                 **tiling.constants(wide),
             },
             wide,
             tiling.buffer_bytes,
         )
+        if phase == "whole" and config.get("stages", 1) > 1:
+            programs = min(tasks, target.device.limits.cores * config["TASKS_PER_CORE"])
+            launch = launch._replace(
+                programs=programs, constants=launch.constants | {"LOOPS": True}
+            )
         launches.append(launch)
     size = x.numel * x.dtype.itemsize
     return Plan(result, tuple(launches), shape_class, size, None, tuple(extras), len(saved))

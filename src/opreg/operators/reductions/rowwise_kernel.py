@@ -3,7 +3,9 @@
 `PHASE` says how a launch gets a row's summary:
 
 - `whole`: one tile holds the row.
-- `shared`: each program holds one tile, and they `exchange` summaries. The row is read once.
+- `shared`: each program holds one tile, and they exchange summaries. The row is read once.
+- `staggered`: every other program only summarises, `lead` parts ahead of those that rewrite. The
+  second read finds the row in the cache.
 - `summarise`, then `finish`: two launches walk the row in parts. The row is read twice.
 """
 
@@ -13,8 +15,15 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
-from opreg.operators.reductions.exchange import exchange
-from opreg.operators.reductions.formulas import INF, condense, join, rewrite, scale_of, term_of
+from opreg.operators.reductions.exchange import look, publish, unpack
+from opreg.operators.reductions.formulas import (
+    INF,
+    condense,
+    condense_tile,
+    join,
+    rewrite,
+    scale_of,
+)
 from opreg.operators.reductions.tiles import (
     as_term,
     lanes,
@@ -23,114 +32,193 @@ from opreg.operators.reductions.tiles import (
     my_tasks,
     skew_of,
     store,
+    store_ends,
     within,
 )
 
 
 # fmt: off
 @triton.jit
+def _read(
+    x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
+    length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
+    SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
+    X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
+) -> tl.tuple:
+    """A tile of each input, padded with what adds nothing to a summary."""
+    valid = within(c, start, length, SKEW)
+    xs = as_term(load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT), TERM, ACC)
+    if SUMMARY == "exponentials":
+        xs = tl.where(valid, xs, -INF)
+    else:
+        xs = tl.where(valid, xs, 0)
+    ys = xs
+    if Y_RUN is not None:
+        ys = load(y, r, c, start, rows, length, y_step, y_pitch, Y_RUN, EVICT).to(ACC)
+    return xs, ys, valid
+
+
+@triton.jit
+def _summarise(
+    x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, skew: tl.tensor, rows: tl.tensor,
+    length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
+    begin: tl.tensor, span: tl.tensor, KIND: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr,
+    SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
+    X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """The summary of `span` columns from `begin`."""
+    a = tl.zeros(r.shape, ACC)
+    b = a
+    if SUMMARY == "exponentials":
+        a -= INF
+    for done in tl.range(0, tl.minimum(span, length + SKEW - begin), COLS, num_stages=STAGES):
+        xs, ys, valid = _read(
+            x, y, r, c, begin + done - skew, rows, length, x_step, x_pitch, y_step, y_pitch,
+            SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+        )
+        held = tl.minimum(length - begin - done, COLS).to(ACC)
+        tile_a, tile_b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
+        a, b = join(a, b, tl.cast(done, ACC), tile_a, tile_b, held, SUMMARY)
+    return a, b
+
+
+@triton.jit
 def rowwise_kernel(
     x: tl.tensor, y: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     out: tl.tensor, means: tl.tensor, scales: tl.tensor, summaries: tl.tensor,
-    tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, eps: tl.tensor, patience: tl.tensor,
+    tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, eps: tl.tensor,
+    patience: tl.tensor, lead: tl.tensor, skipped: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     y_step: tl.tensor, y_pitch: tl.tensor, y_inner: tl.tensor, y_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     KIND: tl.constexpr, SUMMARY: tl.constexpr, PHASE: tl.constexpr, SLOTS: tl.constexpr,
     TERM: tl.constexpr, ACC: tl.constexpr, NORM: tl.constexpr,
+    HOLDS: tl.constexpr, EXCHANGES: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     WEIGHT_RUN: tl.constexpr, BIAS_RUN: tl.constexpr,  # these and Y_RUN: `None` for no tensor
+    KEEP: tl.constexpr, STREAM: tl.constexpr, TASK_STAGES: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     one, _ = lanes(1, COLS, AXIS, WIDE)  # the only row of a parameter
-    slot = tl.expand_dims(tl.arange(0, SLOTS), 1 - AXIS)
+    slot = tl.expand_dims(widen(tl.arange(0, SLOTS), WIDE), 1 - AXIS)
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
-    for task in range(first_task, end_task, stride):
-        band, part, end = widen(task, WIDE), widen(0, WIDE), 1
+    for task in tl.range(first_task, end_task, stride, num_stages=TASK_STAGES):
+        band, part, span, scout = widen(task, WIDE), 0, COLS, False
+        if PHASE == "staggered":
+            # `lead` scouts, then scouts and rewriters in turn, then the last `lead` rewriters.
+            paired = tl.minimum(tl.maximum(band - lead, 0), tasks - 2 * lead)
+            scout = (band < lead) | ((band < tasks - lead) & (paired % 2 == 0))
+            band = tl.where(scout, band - paired // 2, band - lead - (paired + 1) // 2)
         if PHASE != "whole":
             band, part = band // parts, band % parts
-            end = tl.minimum((part + 1) * steps, (length + max(SKEW - 1, 0) - 1) // COLS + 1)
-        row, inner, outer = locate(band, bands, batches, ROWS, BATCHED)
-        rows = count - row
+        if not HOLDS:
+            span = widen(steps, WIDE) * COLS
+        row, inner, outer = locate(band + skipped, bands, batches, ROWS, BATCHED)
+        rows, begin, total = count - row, part * span, length.to(ACC)
         x_origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
         y_origin = y + (row * y_pitch + inner * y_inner + outer * y_outer)
         offset = row * out_pitch + inner * out_inner + outer * out_outer
         skew = skew_of(x_origin, r, x_pitch, SKEW)
-        board = summaries + band * parts * ROWS
-
-        a = tl.zeros(r.shape, ACC)
-        b = a
-        if SUMMARY == "exponentials":
-            a -= INF
-        needed, total = parts, length.to(ACC)
+        board = summaries + band * parts * ROWS + r
+        needed, counts = parts, tl.minimum(length - slot * span, span).to(ACC)
         if KIND == "cumsum":
             needed = part
-        if PHASE != "whole":
-            counts = tl.minimum(length - widen(slot, WIDE) * steps * COLS, steps * COLS).to(ACC)
-        if PHASE == "finish":
-            all_a = tl.load(board + slot * ROWS + r, slot < needed)
-            all_b = tl.load(board + tasks * ROWS + slot * ROWS + r, slot < needed)
-            a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
-        elif PHASE == "shared":
-            end, waits = parts, patience
 
-        at = part * steps
-        while at < end:
-            start = at * COLS - skew
-            valid = within(c, start, length, SKEW)
-            xs = load(x_origin, r, c, start, rows, length, x_step, x_pitch, X_RUN)
-            xs = as_term(xs, TERM, ACC)
-            ys = xs
-            if Y_RUN is not None:
-                ys = load(y_origin, r, c, start, rows, length, y_step, y_pitch, Y_RUN).to(ACC)
-            held = tl.minimum(length - at * COLS, COLS).to(ACC)
-            tile_a, tile_b = condense(term_of(xs, ys, KIND), None, 1.0, valid, held, SUMMARY, AXIS)
-
-            following, ready = at + 1, True
-            row_a, row_b = a, b
-            if PHASE == "whole":
-                if KIND != "cumsum":
-                    row_a, row_b = tile_a, tile_b
-            elif PHASE == "shared":
-                all_a, all_b, missing, waits = exchange(
-                    board, tile_a, tile_b, r, slot, at, needed, waits, ROWS
-                )
-                row_a, row_b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
-                ready = (missing == needed) & (at == part)
-                following = tl.where(missing < needed, missing, tl.where(ready, end, part))
-            elif PHASE == "summarise":
-                before = ((at - part * steps) * COLS).to(ACC)
-                a, b = join(a, b, before, tile_a, tile_b, held, SUMMARY)
+        if HOLDS:
+            xs, ys, valid = _read(
+                x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
+                y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+            )
+            held = tl.minimum(length - begin, COLS).to(ACC)
+            a, b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
+            if EXCHANGES:
+                publish(board + part * ROWS, a, b)
             elif KIND == "cumsum":
-                a += tile_a
+                a = tl.zeros(r.shape, ACC)
+        elif PHASE == "summarise":
+            a, b = _summarise(
+                x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step, y_pitch,
+                begin, span, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, KEEP, STAGES,
+            )
+            tl.store(board + part * ROWS, a)
+            tl.store(board + (tasks + part) * ROWS, b)
+        elif PHASE == "alone":
+            extent = widen(length, WIDE) + SKEW
+            if KIND == "cumsum":
+                extent = begin
+            a, b = _summarise(
+                x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step, y_pitch,
+                0, extent, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, KEEP, STAGES,
+            )
+        elif PHASE == "finish":
+            all_a = tl.load(board + slot * ROWS, slot < needed)
+            all_b = tl.load(board + (tasks + slot) * ROWS, slot < needed)
+            a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
 
-            if PHASE != "summarise":
-                if ready:
-                    if NORM:
-                        row_b = scale_of(row_a, row_b, length, eps, KIND)
-                    result = rewrite(xs, ys, valid, row_a, row_b, KIND, AXIS)
-                    if WEIGHT_RUN is not None:
-                        result *= load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
-                    if BIAS_RUN is not None:
-                        result += load(bias, one, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
-                    store(
-                        out + offset, result, r, c, start, rows, length, out_step, out_pitch,
-                        OUT_RUN, SKEW,
+        if EXCHANGES:
+            seen, owed = tl.zeros((r + slot).shape, tl.int64), part
+            if not scout:
+                seen, owed = look(board + slot * ROWS, slot, needed, parts, patience)
+            if owed < parts:
+                while owed < parts:
+                    its_a, its_b = _summarise(
+                        x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step,
+                        y_pitch, owed * span, span, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN,
+                        Y_RUN, SKEW, KEEP, STAGES,
                     )
-                    if NORM:
-                        # A norm's result is dense, so its offsets also number the rows.
-                        number, pitch = offset // length, out_pitch // length
-                        saved = tl.where(at == 0, rows, 0)
-                        store(scales + number, row_b, r, 0, 0, saved, 1, 0, pitch, 0, 0)
-                        if KIND == "layer_norm":
-                            store(means + number, row_a, r, 0, 0, saved, 1, 0, pitch, 0, 0)
-            at = following
+                    publish(board + owed * ROWS, its_a, its_b)
+                    owed = parts
+                    if not scout:
+                        seen, owed = look(board + slot * ROWS, slot, needed, parts, patience * 0)
+                if HOLDS:  # read again, so that no registers are set aside for so rare a case
+                    xs, ys, valid = _read(
+                        x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch,
+                        y_step, y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                    )
+            a = tl.zeros(r.shape, ACC)
+            b = a
+            if not scout:
+                all_a, all_b = unpack(seen)
+                a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
 
-        if PHASE == "summarise":
-            tl.store(board + part * ROWS + r, a)
-            tl.store(board + tasks * ROWS + part * ROWS + r, b)
+        if PHASE != "summarise":
+            if NORM:
+                b = scale_of(a, b, length, eps, KIND)
+            end = COLS
+            if not HOLDS:
+                end = tl.where(scout, 0, tl.minimum(span, length + SKEW - begin))
+            for done in tl.range(0, end, COLS, num_stages=STAGES):
+                start = begin + done - skew
+                if not HOLDS:
+                    xs, ys, valid = _read(
+                        x_origin, y_origin, r, c, start, rows, length, x_step, x_pitch, y_step,
+                        y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                    )
+                result = rewrite(xs, ys, a, b, KIND, AXIS)
+                if WEIGHT_RUN is not None:
+                    result *= load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
+                if BIAS_RUN is not None:
+                    result += load(bias, one, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
+                store(
+                    out + offset, result, r, c, start, rows, length, out_step, out_pitch,
+                    OUT_RUN, SKEW, STREAM,
+                )
+                if SKEW > 0:
+                    if (begin + done == 0) | (begin + done + COLS > length):
+                        store_ends(out + offset, result, r, c, start, rows, length, out_pitch, SKEW)
+                if KIND == "cumsum":
+                    a += tl.sum(xs, AXIS, keep_dims=True)
+            if NORM:
+                # A norm's result is dense, so its offsets also number the rows.
+                number, pitch = offset // length, out_pitch // length
+                saved = tl.where((end > 0) & (begin == 0), rows, 0)
+                store(scales + number, b, r, 0, 0, saved, 1, 0, pitch, 0, 0)
+                if KIND == "layer_norm":
+                    store(means + number, a, r, 0, 0, saved, 1, 0, pitch, 0, 0)
 # fmt: on

@@ -14,6 +14,8 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 
+CACHED = tl.constexpr("")  # the ordinary eviction policy
+
 
 # fmt: off
 @triton.jit
@@ -63,7 +65,9 @@ def skew_of(origin: tl.tensor, r: tl.tensor, pitch: tl.tensor, SKEW: tl.constexp
 def within(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.constexpr) -> tl.tensor:
     """Which columns of a tile that begins at `start` belong to the row."""
     if SKEW > 0:
-        return (c < length - start) & (c >= -start)
+        # A lane's place in its vector is a constant, so only vectors need registers.
+        lane, vector = c & (SKEW - 1), start + (c & -SKEW)
+        return (lane >= -vector) & (lane < length - vector)
     else:
         return c < length - start
 
@@ -74,7 +78,7 @@ def _pointers(
     step: tl.tensor, pitch: tl.tensor, RUN: tl.constexpr,
 ) -> tl.tensor:
     if RUN > 0:
-        pointers = origin + (r * pitch + start + c)
+        pointers = origin + (r * pitch + start) + c
     elif RUN < 0:
         pointers = origin + ((start + c) * step + r)
     else:
@@ -101,28 +105,46 @@ def _in_vectors(
 def load(
     origin: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, step: tl.tensor, pitch: tl.tensor, RUN: tl.constexpr,
+    EVICT: tl.constexpr = CACHED,
 ) -> tl.tensor:
     """Columns from `start` on. Lanes past `rows`, or not `within` the row, may hold anything."""
     pointers = _pointers(origin, r, c, start, step, pitch, RUN)
-    return load_unpadded(pointers, _in_vectors(r, c, rows, length - start, RUN))
+    mask = _in_vectors(r, c, rows, length - start, RUN)
+    if EVICT == "":
+        return load_unpadded(pointers, mask)
+    else:
+        return tl.load(pointers, mask, eviction_policy=EVICT)
 
 
 @triton.jit
 def store(
     origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     rows: tl.tensor, length: tl.tensor, step: tl.tensor, pitch: tl.tensor,
-    RUN: tl.constexpr, SKEW: tl.constexpr,
+    RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr = CACHED,
 ) -> None:
-    """Unless rows are skewed, they must be made of whole vectors."""
-    pointers = _pointers(origin, r, c, start, step, pitch, RUN)
-    values = values.to(origin.dtype.element_ty)
+    """Whole vectors only. Unless rows are skewed, they must be made of nothing else."""
     if SKEW > 0:
-        first, end = (SKEW - 1 - start) // SKEW * SKEW, (length - start) // SKEW * SKEW
-        whole = (c >= first) & (c < end)
-        tl.store(pointers, values, whole & (r < rows))
-        tl.store(pointers, values, within(c, start, length, SKEW) & ~whole & (r < rows))
+        mask = _is_whole(c, start, length, SKEW) & (r < rows)
     else:
-        tl.store(pointers, values, _in_vectors(r, c, rows, length - start, RUN))
+        mask = _in_vectors(r, c, rows, length - start, RUN)
+    pointers = _pointers(origin, r, c, start, step, pitch, RUN)
+    tl.store(pointers, values.to(origin.dtype.element_ty), mask, eviction_policy=EVICT)
+
+
+@triton.jit
+def store_ends(
+    origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
+    rows: tl.tensor, length: tl.tensor, pitch: tl.tensor, SKEW: tl.constexpr,
+) -> None:
+    """What `store` leaves of skewed rows."""
+    mask = within(c, start, length, SKEW) & ~_is_whole(c, start, length, SKEW) & (r < rows)
+    pointers = _pointers(origin, r, c, start, 1, pitch, SKEW)
+    tl.store(pointers, values.to(origin.dtype.element_ty), mask)
+
+
+@triton.jit
+def _is_whole(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.constexpr) -> tl.tensor:
+    return (c >= (SKEW - 1 - start) // SKEW * SKEW) & (c < (length - start) // SKEW * SKEW)
 
 
 @triton.jit

@@ -51,7 +51,7 @@ class TopK(NamedTuple):
     gated=True,
     ambiguous=True,  # unsorted results may come in any order
     classes=("router", "long", "outer"),
-    settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps")},
+    settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps", "evict_first")},
     falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, rows over 1,024",
 )
 def plan_topk(
@@ -148,7 +148,13 @@ def _select(
     if group > 1:
         peaks = extra(len(extras))
         extras.append(scratch(input, rows * groups, key))
-        constants = {"X_RUN": tiling.run(input, x_strides), "COLS": block, **order, **shared}
+        constants = {
+            "X_RUN": tiling.run(input, x_strides),
+            "COLS": block,
+            "EVICT": tiling.eviction,
+            **order,
+            **shared,
+        }
         constants["num_warps"] = max(1, config["num_warps"] * block // config["BLOCK"])
         arguments = (0, peaks), (input.dtype, key), (tiling.tiles, groups, *geometry)
         launches.append(Launch(peaks_kernel, rows * tiling.tiles, *arguments, constants, wide))
@@ -162,10 +168,16 @@ def _select(
             "K": slots,
             "GROUPS": next_power_of_two(groups) if group > 1 else 1,
             "CANDIDATES": candidates,
+            "RIVALS": min(slots, 4096 // slots),
             "UNUSED_BITS": UNUSED_BITS.get(input.dtype, 0),
             **order,
             **shared,
-            "num_warps": min(max(1, max(held, slots**2 // 4) // KEYS_PER_WARP), MAX_WARPS),
+            "num_warps": min(
+                max(
+                    1, max(held, min(slots**2, 4096) // 2) // config.get("per_warp", KEYS_PER_WARP)
+                ),
+                config.get("most", MAX_WARPS),
+            ),
         },
         wide,
     )

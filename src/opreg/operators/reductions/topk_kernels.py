@@ -24,6 +24,7 @@ def extract_kernel(
     X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     """Take the maximum out of short rows, `k` times. `PACKED` keys carry their own column."""
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
@@ -34,7 +35,7 @@ def extract_kernel(
         row, inner, outer = locate(widen(task, WIDE), bands, batches, ROWS, BATCHED)
         rows = count - row
         origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
-        loaded = load(origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN)
+        loaded = load(origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN, EVICT)
         keys = key_of(loaded.to(ACC), LEAST, False)
         places = (r * 0 + c).to(tl.int32)
         if PACKED:
@@ -70,6 +71,7 @@ def peaks_kernel(
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     GROUP: tl.constexpr, LEAST: tl.constexpr, ACC: tl.constexpr, X_RUN: tl.constexpr,
     COLS: tl.constexpr, SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> None:
     """The greatest key in each `GROUP` adjacent elements of a row."""
     r, c = lanes(1, COLS, 1, WIDE)
@@ -78,7 +80,8 @@ def peaks_kernel(
     row, inner, outer = locate(band, bands, batches, 1, BATCHED)
     origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
     start = at * COLS - skew_of(origin, 0, 0, SKEW)
-    keys = key_of(load(origin, r, c, start, 1, length, x_step, 0, X_RUN).to(ACC), LEAST, False)
+    loaded = load(origin, r, c, start, 1, length, x_step, 0, X_RUN, EVICT)
+    keys = key_of(loaded.to(ACC), LEAST, False)
     keys = tl.where(within(c, start, length, SKEW), keys, lowest(keys))
     group = at * (COLS // GROUP) + tl.arange(0, COLS // GROUP)
     peak = tl.max(tl.reshape(keys, [COLS // GROUP, GROUP]), 1)
@@ -88,18 +91,21 @@ def peaks_kernel(
 @triton.jit
 def _pick(
     picks: tl.tensor, step: tl.tensor, keys: tl.tensor, places: tl.tensor, valid: tl.tensor,
-    k: tl.tensor, UNUSED_BITS: tl.constexpr,
-) -> None:
-    """Write the places of the `k` greatest valid keys to `picks`, in no order."""
+    k: tl.tensor, floor: tl.tensor, UNUSED_BITS: tl.constexpr,
+) -> tl.tensor:
+    """Write the places of the `k` greatest valid keys to `picks`, in no order.
+
+    At least `k` keys reach `floor`. They also reach the key that is returned.
+    """
     keys = tl.where(valid, keys, lowest(keys)) >> UNUSED_BITS
     # Bisect for the k-th key. It is enough to find any value that exactly `k` keys reach.
-    bar = lowest(keys) >> UNUSED_BITS
-    trial, stride = bar * 0, (highest(keys) >> (UNUSED_BITS + 1)) + 1
-    while trial != bar:
+    bar, top = floor >> UNUSED_BITS, tl.max(keys)
+    trial = bar
+    while bar < top:
         reached = tl.sum((keys >= trial).to(tl.int32))
+        top = tl.where(reached == k, trial, tl.where(reached < k, trial - 1, top))
         bar = tl.where(reached >= k, trial, bar)
-        trial = tl.where(reached == k, bar, bar + stride)
-        stride >>= 1
+        trial = (bar | top) - ((bar ^ top) >> 1)  # their mean, rounded up, without overflow
     above, tied = keys > bar, valid & (keys == bar)
     counts = tl.where(above, 1, tl.where(tied, 1 << 16, 0))
     before = tl.cumsum(counts, 0) - counts
@@ -107,6 +113,7 @@ def _pick(
     tl.debug_barrier()  # for whoever still reads the last picks
     tl.store(picks + position * step, places, (above | tied) & (position < k))
     tl.debug_barrier()
+    return bar << UNUSED_BITS
 
 
 @triton.jit
@@ -117,7 +124,7 @@ def select_kernel(
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     K: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, CANDIDATES: tl.constexpr,
-    LEAST: tl.constexpr, ACC: tl.constexpr, UNUSED_BITS: tl.constexpr,
+    RIVALS: tl.constexpr, LEAST: tl.constexpr, ACC: tl.constexpr, UNUSED_BITS: tl.constexpr,
     SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     """A row's `k` greatest lie in the `k` groups with the highest peaks, so only those are read.
@@ -135,22 +142,30 @@ def select_kernel(
     if GROUP > 1:
         group = tl.arange(0, GROUPS)
         peak = tl.load(peaks + band * groups + group, group < groups)
-        _pick(picks, out_step, peak, group, group < groups, k, UNUSED_BITS)
+        floor = tl.min(tl.where(group < groups, peak, highest(peak)))
+        floor = _pick(picks, out_step, peak, group, group < groups, k, floor, UNUSED_BITS)
         valid = places < k * GROUP
         first = widen(tl.load(picks + places // GROUP * out_step, valid, 0), WIDE) * GROUP
         places = first + places % GROUP - skew_of(origin, 0, 0, SKEW)
         valid &= (places >= 0) & (places < length)
     keys = key_of(tl.load(origin + places * x_step, valid).to(ACC), LEAST, False)
-    _pick(picks, out_step, keys, places, valid, k, UNUSED_BITS)
+    if GROUP == 1:
+        floor = lowest(keys)
+    _pick(picks, out_step, keys, places, valid, k, floor, UNUSED_BITS)
 
     # Each goes behind as many as beat it.
     slot = tl.arange(0, K)
     place = tl.load(picks + slot * out_step, slot < k, 0)
     value = tl.load(origin + place * x_step)
-    key = tl.where(slot < k, key_of(value.to(ACC), LEAST, False), lowest(keys))
-    earlier = slot[:, None] < slot[None, :]
-    ahead = (key[:, None] > key[None, :]) | ((key[:, None] == key[None, :]) & earlier)
-    rank = tl.sum(ahead.to(tl.int32), 0)
+    key = key_of(value.to(ACC), LEAST, False)[None, :]
+    ahead = tl.zeros([RIVALS, K], tl.int32)
+    for first_rival in range(0, k, RIVALS):
+        rival = first_rival + tl.arange(0, RIVALS)[:, None]
+        its_place = tl.load(picks + rival * out_step, rival < k, 0)
+        its_key = key_of(tl.load(origin + its_place * x_step).to(ACC), LEAST, False)
+        wins = (its_key > key) | ((its_key == key) & (rival < slot[None, :]))
+        ahead += (wins & (rival < k)).to(tl.int32)
+    rank = tl.sum(ahead, 0)
     tl.debug_barrier()
     tl.store(values + offset + rank * out_step, value, slot < k)
     tl.store(picks + rank * out_step, place, slot < k)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import inf, nan
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,11 @@ def checks() -> Iterator[Check]:
         yield Check("gather", f"{dtype} by line", partial(_gather, dtype, 1))
         yield Check("cat", f"{dtype}", partial(_cat, dtype, dtype))
         yield Check("cat", f"{dtype} with bf16", partial(_cat, dtype, torch.bfloat16))
+        yield Check("copy_", f"{dtype} from a transpose", partial(_copy, dtype))
+        yield Check("index_select", f"{dtype}", partial(_index_select, dtype))
+    for op, function in _OF_ONE_TENSOR.items():
+        yield Check(op, "past 2^31", partial(_past_int32, function))
+        yield Check(op, "NaN and infinities", partial(_special_values, function))
     for name, (op, call) in _EDGES.items():
         yield Check(op, name, call)
 
@@ -59,6 +65,24 @@ def _cat(first: torch.dtype, second: torch.dtype, to: Mover) -> Tensor:
     return opreg.cat([to(_values(9, 67, dtype=first)), to(_values(9, 61, dtype=second))], 1)
 
 
+def _copy(dtype: torch.dtype, to: Mover) -> Tensor:
+    return to(_values(61, 67, dtype=dtype)).copy_(to(_values(67, 61, dtype=dtype)).t())
+
+
+def _index_select(dtype: torch.dtype, to: Mover) -> Tensor:
+    return to(_values(67, 61, dtype=dtype)).index_select(0, to(torch.randint(67, (50,))))
+
+
+def _past_int32(function: Callable[[Tensor], Any], to: Mover) -> Any:
+    return function(_far_apart(to, 64))
+
+
+def _special_values(function: Callable[[Tensor], Any], to: Mover) -> Any:
+    values = torch.randn(5, 67)
+    values[0, 66], values[1, 3], values[2, 9], values[3] = nan, inf, -inf, -inf
+    return function(to(values))
+
+
 def _into_a_slice(write: Callable[[Tensor], object], to: Mover) -> Tensor:
     whole = to(_values(12, 80))
     write(whole[1:11, 3:70])
@@ -70,6 +94,15 @@ def _far_apart(to: Mover, *shape: int) -> Tensor:
     values = to(_values(3, *shape, dtype=torch.float16))
     return values.new_empty_strided(values.shape, (2**30 + 64, *values.stride()[1:])).copy_(values)
 
+
+_OF_ONE_TENSOR: dict[str, Callable[[Tensor], Any]] = {
+    "mul": lambda x: x * x[:, :1],
+    "sum": lambda x: x.sum(1),
+    "argmax": lambda x: x.argmax(1),
+    "softmax": lambda x: x.softmax(1),
+    "cumsum": lambda x: x.cumsum(1),
+    "topk": lambda x: x.topk(4).values,
+}
 
 _EDGES: dict[str, tuple[str, Callable[[Mover], Tensor]]] = {
     "negative int32 indices": (

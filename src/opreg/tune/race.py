@@ -22,8 +22,10 @@ from opreg.tune.search import Search
 LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
 ALWAYS = 2**62
 HOST_BOUND = 500  # µs of device time, past which no host is slower
-# The gate hands back for next to nothing, and that saves a compile. There native wins a tie.
-GATED_MARGIN = 0.99
+REPEATS = 5
+# The gate hands back for next to nothing, while a kernel must be compiled, and planned for each new
+# size. So under PyTorch's functions it must beat native's device time, by this share and these µs.
+PATCH_MARGIN, PATCH_HANDICAP = 0.99, 1.0
 
 
 class Race(NamedTuple):
@@ -46,12 +48,16 @@ def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, Entry]:
         )
         for case, args, op, _, plan in search.problems(ladder):
             if plan.shape_class in search.chosen:
-                costs = []
-                for force in (True, False):
-                    with scope(include=[op.name], force=force):
-                        costs.append(_cost(search.clock, partial(entry_point(case), *args)))
-                margin = GATED_MARGIN if op.gated else NOISE
-                races[plan.shape_class].append(Race(plan.size, costs[0], costs[1] * margin))
+                call, clock = partial(entry_point(case), *args), search.clock
+                with scope(include=[op.name], force=True):
+                    ours = _cost(clock, call)
+                with scope(include=[op.name], force=False):
+                    if op.overloads:
+                        native = clock.device_time(call, REPEATS) * PATCH_MARGIN
+                        ours += PATCH_HANDICAP
+                    else:
+                        native = _cost(clock, call) * NOISE
+                races[plan.shape_class].append(Race(plan.size, ours, native))
     return {
         name: Entry(entry.config, *crossovers(races[name])) for name, entry in search.chosen.items()
     }
@@ -59,7 +65,7 @@ def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, Entry]:
 
 def _cost(clock: Clock, call: Callable[[], object]) -> float:
     """What a call adds to a program: the host's time or the device's, whichever is longer."""
-    device_time = clock.device_time(call, repeats=5)
+    device_time = clock.device_time(call, REPEATS)
     if device_time > HOST_BOUND:
         return device_time
     return max(device_time, min(clock.wall_time([call] * 20) for _ in range(3)))

@@ -48,6 +48,7 @@ def by_hand(ids, buckets, width, checked):
     [
         (0, 2, 4, 1, True),
         (1, 1, 1, 1, False),
+        (3, 2, 2500, 1, False),  # too many buckets for one launch
         (37, 6, 160, 1, True),
         (301, 1, 3, 2**29 + 5, False),
         (263, 8, 5, 7, True),  # two runs and a merge

@@ -7,10 +7,10 @@ import triton.language as tl
 
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import WARPS, Target, op, powers_of_two
-from opreg.core.plan import OUT, Decline, Plan, TensorSpec
+from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
 from opreg.operators.row_tiles import INDICES, need_dense
-from opreg.operators.sorting import INT32, Keys, Scratch, count_below, sort
+from opreg.operators.sorting import INT32, Keys, Scratch, count_below, sort, sort_and_tally
 
 
 @triton.jit
@@ -41,18 +41,22 @@ def plan(
     need_dense(ids, 2, INDICES)
     if buckets < 1 or width < 1:
         raise Decline("there are no buckets")
-    count, kinds = ids.numel, buckets + (3 if checked else 1)
-    like = ids._replace(dtype=INT32)
-    scratch = Scratch(ids.device)
-    slots, tally = scratch.add(dense_like(like, ids.shape)), scratch.vector(kinds)
-    keys = Keys(0, ids.dtype, count, buckets, width, ids.shape[1] if checked else 0)
-    done = sort(target, keys, scratch, OUT, slots)
+    keys = Keys(0, ids.dtype, ids.numel, buckets, width, (ids.shape[1] or 1) if checked else 0)
+    like, scratch = ids._replace(dtype=INT32), Scratch(ids.device)
+    slots, tally = scratch.add(dense_like(like, ids.shape)), scratch.vector(keys.kinds)
+    if at_once := sort_and_tally(target, keys, OUT, slots, tally):
+        launches: tuple[Launch, ...] = (at_once,)
+    else:
+        done = sort(target, keys, scratch, OUT, slots)
+        launches = (*done.launches, _tallying(target, keys, done.keys, tally))
+    result = dense_like(like, (keys.length,))
+    return Plan(result, launches, "any", 4 * keys.length, None, (*scratch,), 2)
 
-    config = target.config("any")
-    tasks = cdiv(kinds, config["BLOCK"])
-    scalars = (tasks, count, (count | 1).bit_length() - 1, kinds)
-    counting = task_launch(
-        target, tally_keys, tasks, (done.keys, tally), (INT32, INT32), scalars, {**config}, False
+
+def _tallying(target: Target, of: Keys, keys: int, tally: int) -> Launch:
+    config = {**target.config("any")}
+    tasks = cdiv(of.kinds, config["BLOCK"])
+    scalars = (tasks, of.length, (of.length | 1).bit_length() - 1, of.kinds)
+    return task_launch(
+        target, tally_keys, tasks, (keys, tally), (INT32,) * 2, scalars, config, False
     )
-    launches = (*done.launches, counting)
-    return Plan(dense_like(like, (count,)), launches, "any", 4 * count, None, (*scratch,), 2)

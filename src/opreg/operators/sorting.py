@@ -55,11 +55,10 @@ def _keys_at(
 
 @triton.jit
 def _place(
-    keys: tl.tensor, order: tl.tensor, places: tl.tensor,
+    order: tl.tensor, places: tl.tensor,
     key: tl.tensor, source: tl.tensor, place: tl.tensor, inside: tl.tensor, dead: tl.tensor,
     PLACES: tl.constexpr,
 ) -> None:
-    tl.store(keys + place, key, inside)
     tl.store(order + place, source, inside)
     if PLACES:
         tl.store(places + source, tl.where(key < dead, place, -1), inside)
@@ -71,10 +70,13 @@ def rank_runs(
     tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, limit: tl.tensor, dead: tl.tensor,
     width: tl.tensor, width_multiplier: tl.tensor, width_code: tl.tensor,
     group: tl.tensor, group_multiplier: tl.tensor, group_code: tl.tensor,
-    CHECKED: tl.constexpr, WRAPS: tl.constexpr, PLACES: tl.constexpr,
+    CHECKED: tl.constexpr, WRAPS: tl.constexpr, PLACES: tl.constexpr, TALLIES: tl.constexpr,
     BLOCK: tl.constexpr, OTHERS: tl.constexpr,
 ) -> None:
-    """Sort each run of `1 << shift` keys: a key's place is the number that go before it."""
+    """Sort each run of `1 << shift` keys: a key's place is the number that go before it.
+
+    With `TALLIES` there is one run, and `keys` gets the number of each key instead.
+    """
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         mine = task * BLOCK + tl.arange(0, BLOCK)
         key = _keys_at(
@@ -82,7 +84,8 @@ def rank_runs(
             group, group_multiplier, group_code, CHECKED, WRAPS,
         )
         first = tl.cast(task * BLOCK, tl.int32) >> shift << shift
-        place = first + tl.zeros([BLOCK], tl.int32)
+        tally = tl.zeros([BLOCK], tl.int32)
+        place = first + tally
         for start in range(first, tl.minimum(first + (1 << shift), count), OTHERS):
             other = start + tl.arange(0, OTHERS)
             other_key = _keys_at(
@@ -91,7 +94,13 @@ def rank_runs(
             )
             wins_ties = (other[:, None] < mine[None, :]).to(tl.int32)
             place += tl.sum((other_key[:, None] - wins_ties < key[None, :]).to(tl.int32), 0)
-        _place(keys, order, places, key, mine, place, mine < count, dead, PLACES)
+            if TALLIES:
+                tally += tl.sum((other_key[:, None] == mine[None, :]).to(tl.int32), 0)
+        if TALLIES:
+            tl.store(keys + mine, tally, mine <= dead + 2 * CHECKED)
+        else:
+            tl.store(keys + place, key, mine < count)
+        _place(order, places, key, mine, place, mine < count, dead, PLACES)
 
 
 @triton.jit
@@ -129,7 +138,8 @@ def merge_runs(
         place = mine - ((run & WAYS - 1) << shift) + tl.sum(tl.reshape(before, [WAYS, BLOCK]), 0)
         inside = mine < count
         key, source = tl.load(run_keys + mine, inside), tl.load(run_order + mine, inside)
-        _place(keys, order, places, key, source, place, inside, dead, PLACES)
+        tl.store(keys + place, key, inside)
+        _place(order, places, key, source, place, inside, dead, PLACES)
 # fmt: on
 
 
@@ -162,6 +172,10 @@ class Keys(NamedTuple):
     group: int = 0
     wraps: bool = False  # a negative id counts from the end
 
+    @property
+    def kinds(self) -> int:
+        return self.buckets + (3 if self.group else 1)
+
 
 class Sorted(NamedTuple):
     launches: tuple[Launch, ...]
@@ -185,26 +199,8 @@ def sort(
 
     tiles = _tiles_for(target, count)
     inverse = buffers[0][1] if places is None else places
-    tasks = cdiv(count, tiles.ranked)
-    launches = [
-        task_launch(
-            target,
-            rank_runs,
-            tasks,
-            (of.ids, *buffers[len(merges) % 2], inverse),
-            (of.dtype, INT32, INT32, INT32),
-            (tasks, count, shift, limit, of.buckets, *magic(of.width), *magic(of.group or 1)),
-            {
-                "CHECKED": of.group > 0,
-                "WRAPS": of.wraps,
-                "PLACES": places is not None and not merges,
-                "BLOCK": tiles.ranked,
-                "OTHERS": tiles.others,
-                "num_warps": tiles.rank_warps,
-            },
-            False,
-        )
-    ]
+    outputs = (*buffers[len(merges) % 2], inverse)
+    launches = [_ranking(target, of, shift, outputs, places is not None and not merges, False)]
     for left, ways in zip(range(len(merges), 0, -1), merges):
         block = min(SHORTEST_RUN, tiles.searches // ways)
         tasks = cdiv(count, block)
@@ -227,6 +223,33 @@ def sort(
         )
         shift += ways.bit_length() - 1
     return Sorted(tuple(launches), *buffers[0])
+
+
+def sort_and_tally(target: Target, of: Keys, order: int, places: int, tally: int) -> Launch | None:
+    """One launch that also counts the keys of each kind, if the keys and kinds are few enough."""
+    if max(of.length, of.kinds) > ONE_RUN or of.buckets * of.width >= 2**31:
+        return None
+    return _ranking(target, of, ONE_RUN.bit_length() - 1, (tally, order, places), True, True)
+
+
+def _ranking(
+    target: Target, of: Keys, shift: int, outputs: tuple[int, ...], places: bool, tallies: bool
+) -> Launch:
+    tiles = _tiles_for(target, of.length)
+    tasks = cdiv(max(of.length, of.kinds * tallies), tiles.ranked)
+    bounds = (of.buckets * of.width, of.buckets, *magic(of.width), *magic(of.group or 1))
+    constants = {
+        "CHECKED": of.group > 0,
+        "WRAPS": of.wraps,
+        "PLACES": places,
+        "TALLIES": tallies,
+        "BLOCK": tiles.ranked,
+        "OTHERS": tiles.others,
+        "num_warps": tiles.rank_warps,
+    }
+    pointers, dtypes = (of.ids, *outputs), (of.dtype, INT32, INT32, INT32)
+    scalars = (tasks, of.length, shift, *bounds)
+    return task_launch(target, rank_runs, tasks, pointers, dtypes, scalars, constants, False)
 
 
 class _Tiles(NamedTuple):

@@ -57,8 +57,8 @@ def plan(
 ) -> Plan:
     result = moe_sum.check(input, out)
     if topk_ids or expert_map:
-        tile = routed_tile(input, result, target.config(ROUTED)["BLOCK_SIZE"])
-        return plan_routed(target, input, result, topk_ids, expert_map, tile)
+        row = routed_tile(input, result, target.config(ROUTED)["BLOCK_SIZE"])
+        return plan_routed(target, input, result, topk_ids, expert_map, row)
     if 0 in result.shape:
         return Plan(result)
     config = target.config(shape_class_of(input, result))

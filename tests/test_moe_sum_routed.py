@@ -8,6 +8,10 @@ from layouts import far_apart, strided, twin, whole_storage
 from rig import CARD
 
 import opreg
+from opreg.core.describe import specs_of
+from opreg.plugin import Decline, override
+from opreg.runtime.detect import known_backends
+from opreg.runtime.profile import profile_for
 
 EXPERT_MAP = [0, -1, 1, -1]
 
@@ -65,3 +69,18 @@ def test_errors_name_the_argument(one_rig):
     ]:
         with one_rig.use(), pytest.raises(error, match=message):
             opreg.moe_sum(x, None, *routing)
+
+
+def test_a_planner_that_knows_nothing_of_routing_still_works():
+    profile = profile_for(known_backends()["portable"], True, True, None)
+    shared = profile.ops["moe_sum"]
+
+    @override(shared, classes=("top2", "top4", "top8", "any_k", "strided"))
+    def older(target, input, *, out=None):
+        return shared.plan(target, input, out=out)
+
+    target = profile.target(older, torch.device("cpu"))
+    x, ids = specs_of([torch.ones(3, 2, 8), torch.ones(3, 2).long()], [])
+    assert older.plan(target, x).shape_class == "top2"
+    with pytest.raises(Decline, match="does not take topk_ids"):
+        older.plan(target, x, topk_ids=ids)

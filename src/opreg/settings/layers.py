@@ -30,7 +30,8 @@ def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[s
     for file in files:
         for name in (op.family, op.name) if file.serves(device_name) else ():
             for shape_class, fields in file.entries.get(name, {}).items():
-                below = entries[shape_class]
+                if (below := entries.get(shape_class)) is None:
+                    continue  # an override that shares the settings may have fewer classes
                 config = {**below.config, **fields.get("config", {})}
                 measured = below.measured or bool(file.measured)
                 changes = {**fields, "config": config, "measured": measured}

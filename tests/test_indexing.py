@@ -79,7 +79,8 @@ def subscripts(draw, rig, shape):
         sizes = [draw(st.sampled_from([size, size, 1])) for size in picked]
         sizes = sizes[draw(st.integers(0, len(sizes) - 1)) :]
         index = rig.indices(2 * shape[dim], *sizes, dtype=draw(index_types)) - shape[dim]
-        key[dim] = draw(strided(index)) if len(dims) == 1 else index
+        may_stride = len(dims) == 1 and (index.dim() == 1 or index.dtype == torch.int64)
+        key[dim] = draw(strided(index)) if may_stride else index
     return tuple(key)
 
 
@@ -220,6 +221,7 @@ def test_what_goes_native_says_why(one_rig):
     assert "nothing is indexed" in reason_for(rig, lambda: table[index[:0]])
     assert "nothing is indexed" in reason_for(rig, lambda: table.index_add(0, index[:0], table[:0]))
     assert "scalar" in reason_for(rig, lambda: table.int().scatter(0, index[None], 2.5))
+    assert "layout" in reason_for(rig, lambda: table[index.int().expand(2, 3)])
     deep = rig.random(*[3] * 6)[:2, :2, :2, :2, :2, :2]
     assert "dims are left" in reason_for(rig, lambda: deep.index_select(0, index[:2] % 2))
 

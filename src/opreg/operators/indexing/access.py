@@ -151,7 +151,10 @@ class Subscript:
         operands = [self._table_strides, *map(self._reshaped, self.picks, self._index_strides)]
         order = _memory_order(self.shape, operands)
         long = [dim for dim in order if self.shape[dim] > 1]
-        if len(self.picks) > 1 and long != sorted(long, reverse=True):
+        # Some devices first copy such indices, and go by the copies' strides.
+        specs = [pick.index.spec for pick in self.picks]
+        is_widened = any(s.dtype == torch.int32 and s.shape[1:] and not s.contiguous for s in specs)
+        if is_widened or (len(specs) > 1 and long != sorted(long, reverse=True)):
             raise Decline("the result's layout depends on the device")
         return dense_strides(self.shape, order)
 

@@ -203,6 +203,18 @@ def test_a_fill_has_the_bits_of_native(rig, dtype):
         rig.check(partial(x.masked_fill, mask, value), include=["masked_fill"])
 
 
+def test_numbers_alone_go_native(one_rig):
+    with one_rig.use():
+        assert torch.add(2, 3, out=one_rig.random()).item() == 5
+
+
+def test_a_number_as_the_base_of_a_power(one_rig):
+    x = one_rig.random(16)
+    expected = 2.0**x
+    with one_rig.use(), opreg.record():
+        torch.testing.assert_close(2.0**x, expected)
+
+
 def test_the_default_dtype_is_followed(one_rig):
     x = one_rig.indices(9, 16, dtype=INT32)
     with one_rig.use(include=["mul", "exp"]), opreg.record() as log:

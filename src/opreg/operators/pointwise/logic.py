@@ -23,6 +23,10 @@ def _comparison(name: str, function: object) -> Op:
     return _predicate(name, " ".join(forms), function)
 
 
+def _logical(name: str, function: object) -> Op:
+    return _predicate(name, f"{name} {name}.out", function)  # in place, PyTorch calls `out=`
+
+
 def _bitwise(name: str, function: object) -> Op:
     def describe(input: Operand, other: Operand) -> Formula:
         return Formula(function, (input, other), promote(input, other, among=BITS), casts=True)
@@ -88,11 +92,10 @@ def _is_zero(x: tl.tensor) -> tl.tensor:
     return x == 0
 
 
-# PyTorch builds their other forms on `out=`.
-logical_and = _predicate("logical_and", "logical_and.out", _both)
-logical_or = _predicate("logical_or", "logical_or.out", _either)
-logical_xor = _predicate("logical_xor", "logical_xor.out", _just_one)
-logical_not = _predicate("logical_not", "logical_not.out", _is_zero)
+logical_and = _logical("logical_and", _both)
+logical_or = _logical("logical_or", _either)
+logical_xor = _logical("logical_xor", _just_one)
+logical_not = _logical("logical_not", _is_zero)
 
 
 @triton.jit

@@ -74,6 +74,8 @@ def result_of(formula: Formula, out: TensorSpec | None, inplace: bool) -> Tensor
     """The tensor to write."""
     inputs = [operand.spec for operand in formula.operands if isinstance(operand, Input)]
     dtype = formula.result or formula.dtype
+    if not inputs and not inplace:
+        raise Decline("every operand is a number")
     if out is None:
         return _new_result(formula, inputs, layout.broadcast_shape(inputs), dtype)
     if out.dtype != dtype and not (formula.casts and can_cast(dtype, out.dtype)):

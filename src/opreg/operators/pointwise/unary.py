@@ -76,7 +76,7 @@ def _round(x: tl.tensor) -> tl.tensor:
 
 
 neg = _keeping_dtype("neg", _negate, NUMBERS)
-abs_ = _keeping_dtype("abs", _abs, NUMBERS, "abs.out")  # PyTorch builds the other forms on it
+abs_ = _keeping_dtype("abs", _abs, NUMBERS, "abs abs.out")  # in place, PyTorch calls `out=`
 sign = _keeping_dtype("sign", _sign, NUMBERS)
 floor = _keeping_dtype("floor", _floor, FLOATS)
 ceil = _keeping_dtype("ceil", _ceil, FLOATS)

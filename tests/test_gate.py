@@ -210,6 +210,24 @@ def test_a_decline_is_remembered_for_exactly_its_metadata(one_rig, use):
         assert entries(calls) == 16
 
 
+@pytest.mark.parametrize(("exact", "force"), [(True, False), (False, False), (True, True)])
+def test_ever_new_sizes_are_seldom_planned_where_native_gives_the_same(one_rig, use, exact, force):
+    register(spy, "mul.Tensor", exact=exact)
+    pool = one_rig.random(2**21)
+    with use(force=force):
+        for size in range(100):
+            for _ in range(16):
+                pool[:size] * 2
+        if force or not exact:
+            assert len(planned) == 100
+            return
+        assert 16 <= len(planned) <= 24
+        with opreg.record() as log:
+            pool[:1] * 2, pool[:200] * 2, pool * 2
+        assert ["too often" in row.reason for row in log.rows] == [False, True, False]
+        assert entries(lambda: [pool[:200] * 2 for _ in range(600)]) == 1, "a size that stays"
+
+
 def test_a_decline_does_not_outlive_the_state_that_it_was_for(one_rig, use):
     def picky(target, x, y, *, alpha, strict):
         if strict:
@@ -392,3 +410,17 @@ def test_copies_between_devices_stay_out_of_python(card):
     with card.use(include=["spy"]):
         assert entries(lambda: (x.copy_(host), x.cpu(), x + host[0])) == 0
     assert torch.equal(x.cpu(), host)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.half, torch.float, torch.int32])
+def test_a_number_that_pytorch_puts_on_the_device(card, dtype):
+    x = card.indices(9, 64).to(dtype)
+    expected = 2**x, 2.5**x
+    with card.use():
+        results = 2**x, 2.5**x
+        with opreg.record() as log:
+            2**x
+    for pair in zip(results, expected):
+        assert_identical(*pair)
+    assert ("pow", "native") in [(row.op, row.path) for row in log.rows]

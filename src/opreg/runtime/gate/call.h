@@ -52,8 +52,9 @@ struct Signature {
 };
 
 // In `x * 2.5`, PyTorch passes the number as a CPU tensor that type promotion treats specially.
+// In `2 ** x` it makes such a tensor on the device, which the host cannot read.
 inline bool is_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu();
 }
 
 inline c10::IValue number_in(const at::Tensor& tensor) {
@@ -208,6 +209,8 @@ class Call {
       const at::Tensor& tensor = value.toTensor();
       if (is_number(tensor)) {
         if (!takes_number) refusal = "a Python number stands for a tensor";
+      } else if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        refusal = "a Python number has been put on the device";
       } else if ((tensor.key_set() | signature_.plain) == signature_.plain) {
         tensors.push_back(&tensor);
       } else if (tensor.key_set().highestBackendKey() != signature_.plain.highestBackendKey()) {

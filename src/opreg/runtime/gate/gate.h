@@ -40,8 +40,18 @@ class Verdicts {
 
   std::atomic<double> native_below{0};
 
-  std::optional<Verdict> find(const Key& key) const {
+  // Planning takes as long as about a hundred calls save, and a KV cache has a new size at each
+  // token. So plans are paid for with lookups, and a modest call waits while there is a debt.
+  void pay_for_plan() {
     std::lock_guard guard(lock);
+    credit_ = std::max<int64_t>(credit_ - PLAN_COST, -PLAN_COST);
+  }
+
+  bool can_afford_plan(double bytes) const { return credit_ >= 0 || bytes >= ALWAYS_PLANNED_BYTES; }
+
+  std::optional<Verdict> find(const Key& key) {
+    std::lock_guard guard(lock);
+    credit_.store(std::min(credit_ + 1, MAX_CREDIT), std::memory_order_relaxed);
     auto found = known_.find(key);
     return found == known_.end() ? std::nullopt : std::optional(found->second);
   }
@@ -62,9 +72,12 @@ class Verdicts {
 
  private:
   static constexpr size_t MAX_WORDS = 4096 * 48;
+  static constexpr int64_t PLAN_COST = 512, MAX_CREDIT = 16 * PLAN_COST;
+  static constexpr double ALWAYS_PLANNED_BYTES = 16 << 20;
 
   std::unordered_map<Key, Verdict, KeyHash> known_;
   size_t words_ = 0;
+  std::atomic<int64_t> credit_{MAX_CREDIT};
 };
 
 // While opreg works, its calls to PyTorch reach the native kernels, past autograd and any mode.
@@ -159,12 +172,15 @@ class Gate {
   bool serve(const Patch& patch, torch::jit::Stack& stack) {
     Call call(signature_, stack);
     bool is_recorded = recording;
-    if (!call.refusal && call.bytes() < patch.verdicts->native_below)
+    double bytes = call.bytes();
+    if (!call.refusal && bytes < patch.verdicts->native_below)
       call.refusal = "native is expected to be faster at this size";
     Key key = call.refusal ? Key() : call.key();
+    auto verdict = call.refusal ? std::nullopt : patch.verdicts->find(key);
+    if (!call.refusal && !verdict && !patch.verdicts->can_afford_plan(bytes))
+      call.refusal = "sizes change too often for planning this one to pay";
     if (call.refusal && !is_recorded) return false;
-    auto verdict = is_recorded ? std::nullopt : patch.verdicts->find(key);
-    if (!verdict) {
+    if (!verdict || is_recorded) {
       if (!Py_IsInitialized()) return false;
       py::gil_scoped_acquire gil;
       if (patch_.get() != &patch) return false;  // the scope changed while this thread waited

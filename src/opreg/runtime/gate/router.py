@@ -60,6 +60,12 @@ class GateRouter(Router):
             report.note(planner.op.name, planner.backend, step, args, kwargs)
         return answer
 
+    def _plan(self, planner: Planner, *call: Any) -> Step:
+        # Only where the kernel gives native's bits, or results would depend on earlier calls.
+        if planner.op.exact and not (planner.op.ambiguous or planner.force):
+            self.verdicts.pay_for_plan()
+        return super()._plan(planner, *call)
+
 
 def _call_again(overload: str, *args: Any, **kwargs: Any) -> Any:
     """Call the overload as the gate was called. From inside the gate that reaches native."""

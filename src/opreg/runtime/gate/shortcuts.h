@@ -38,14 +38,15 @@ void describe(Metadata& metadata, const Argument& argument) {
 }
 
 template <class... Arguments>
-bool is_known_as_native(const Gate& gate, const Verdicts& verdicts, const Arguments&... arguments) {
+bool is_known_as_native(const Gate& gate, Verdicts& verdicts, const Arguments&... arguments) {
   Size size(gate.signature());
   (measure(size, arguments), ...);
-  if (size.bytes() < verdicts.native_below) return true;
+  double bytes = size.bytes();
+  if (bytes < verdicts.native_below) return true;
   Metadata metadata;
   (describe(metadata, arguments), ...);
   auto verdict = verdicts.find(metadata.key);
-  return verdict && !*verdict;
+  return verdict ? !*verdict : !verdicts.can_afford_plan(bytes);
 }
 
 // Not inlined, so that it is compiled once for all overloads with the same parameters.

@@ -226,6 +226,12 @@ def test_dtype_rules(one_rig, source, dtype):
         assert_close(one_rig.run(call), call(), function(widened(terms), 1))
 
 
+def test_any_byte_but_zero_is_one_true(one_rig):
+    x = torch.tensor([[2, 0, 3]], dtype=torch.uint8, device=one_rig.device).view(torch.bool)
+    assert one_rig.run(lambda: x.sum(1)).tolist() == [2]
+    assert one_rig.run(lambda: x.cumsum(1)).tolist() == [[1, 1, 2]]
+
+
 def test_halves_accumulate_in_fp32(rig):
     ones = torch.ones(2, 1024, dtype=BF16, device=rig.device)
     assert rig.run(lambda: ones.sum(1)).tolist() == [1024] * 2
@@ -271,6 +277,13 @@ def test_offsets_past_32_bits(rig, dim):
     check_topk(rig, x, 3)
     if not rig.has_own_kernels:
         check_topk(rig, x, 35)
+
+
+def test_a_huge_stride_that_is_never_taken(one_rig):
+    x = one_rig.random(8).as_strided((1, 8), (2**31 + 8, 1))
+    for dim in (0, 1):
+        check(one_rig, torch.cumsum, x, dim)
+        check_topk(one_rig, x, 1, dim)
 
 
 def test_a_cached_plan_is_not_reused_for_another_call(one_rig):

@@ -60,6 +60,14 @@ def test_layer_norm_in_other_dtypes_and_without_a_parameter(one_rig, dtype):
         check(one_rig, torch.native_layer_norm, x, row, *parameters, 1e-3)
 
 
+@pytest.mark.parametrize("length", [777, 20001])
+def test_a_flat_row_normalizes_to_zeros(one_rig, length):
+    x = torch.full((2, length), 12345.678, device=one_rig.device)
+    output, mean, _ = one_rig.run(lambda: torch.native_layer_norm(x, [length], None, None, 1e-12))
+    assert not output.any()
+    assert torch.equal(mean, x[:, :1])
+
+
 @pytest.mark.parametrize("mask", [[True, False, True], [True, True, False], [True, False, False]])
 def test_only_the_gradients_asked_for_are_returned(one_rig, mask):
     x, row, weight, bias = arguments(one_rig, "ragged", FP32)

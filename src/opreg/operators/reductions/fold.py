@@ -26,6 +26,7 @@ from opreg.operators.reductions.layout import (
     arrange,
     scratch,
     split,
+    term_for,
     tile,
 )
 from opreg.operators.reductions.tiles import (
@@ -212,7 +213,7 @@ def fold_launches(
             "LEAST": fold.least,
             "FIRST": first,
             "LAST": last,
-            "TERM": fold.term if first else acc,
+            "TERM": term_for(source.spec, fold.term if first else acc),
             "ACC": acc,
             "ORDERS": fold.kind in ("extreme", "place"),
             "X_RUN": tiling.run(source.spec, x_strides),

@@ -151,6 +151,11 @@ def summed_type(input: TensorSpec, dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
+def term_for(tensor: TensorSpec, term: torch.dtype) -> torch.dtype | None:
+    """The `TERM` of `tiles.as_term`."""
+    return None if tensor.dtype == torch.bool else term
+
+
 def is_wide(*tensors: TensorSpec) -> bool:
     return any(max(tensor.span, tensor.numel) >= INT32_LIMIT for tensor in tensors)
 
@@ -168,6 +173,8 @@ def dims_of(*tensors: TensorSpec) -> list[Dim]:
 def arrange(along: Dim, kept: Sequence[Dim]) -> Rows:
     """Rows that run `along` one dim. The last tensor is the one written."""
     length, steps = along
+    if length == 1:
+        steps = (0,) * len(steps)  # PyTorch allows any stride here, however large
     dims = merge_dims(sorted(kept, key=lambda dim: dim[1][-1]))
     if len(dims) > 3:
         raise Decline("the rows lie along more than three dims that do not merge")

@@ -22,6 +22,7 @@ from opreg.operators.reductions.layout import (
     is_wide,
     scratch,
     split,
+    term_for,
     tile,
     wrap_dim,
 )
@@ -134,7 +135,7 @@ def plan_rowwise(
                 "SUMMARY": SUMMARIES.get(kind, "sum"),
                 "PHASE": phase,
                 "SLOTS": slots,
-                "TERM": term,
+                "TERM": term_for(x, term),
                 "ACC": acc,
                 "NORM": norm is not None,
                 "X_RUN": tiling.run(x, x_strides),

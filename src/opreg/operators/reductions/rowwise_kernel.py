@@ -39,6 +39,14 @@ from opreg.operators.reductions.tiles import (
 
 # fmt: off
 @triton.jit
+def _pivot(
+    x: tl.tensor, r: tl.tensor, rows: tl.tensor, pitch: tl.tensor, ACC: tl.constexpr
+) -> tl.tensor:
+    """Moments are taken about a row's first value, so that a flat row has no spread at all."""
+    return load(x, r, 0, 0, rows, 1, 0, pitch, 0).to(ACC)
+
+
+@triton.jit
 def _read(
     x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
@@ -50,6 +58,8 @@ def _read(
     xs = as_term(load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT), TERM, ACC)
     if SUMMARY == "exponentials":
         xs = tl.where(valid, xs, -INF)
+    elif SUMMARY == "moments":
+        xs = tl.where(valid, xs - _pivot(x, r, rows, x_pitch, ACC), 0)
     else:
         xs = tl.where(valid, xs, 0)
     ys = xs
@@ -220,5 +230,6 @@ def rowwise_kernel(
                 saved = tl.where((end > 0) & (begin == 0), rows, 0)
                 store(scales + number, b, r, 0, 0, saved, 1, 0, pitch, 0, 0)
                 if KIND == "layer_norm":
+                    a += _pivot(x_origin, r, rows, x_pitch, ACC)
                     store(means + number, a, r, 0, 0, saved, 1, 0, pitch, 0, 0)
 # fmt: on

@@ -149,8 +149,13 @@ def _is_whole(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.conste
 
 @triton.jit
 def as_term(values: tl.tensor, TERM: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
-    """Under `dtype=`, PyTorch rounds or wraps each value to that type before it accumulates."""
-    if values.dtype != TERM:
+    """Under `dtype=`, PyTorch rounds or wraps each value to that type before it accumulates.
+
+    `None` stands for bools, which are true as any byte but 0.
+    """
+    if TERM is None:
+        values = values != 0
+    elif values.dtype != TERM:
         values = values.to(ACC).to(TERM)
     return values.to(ACC)
 # fmt: on

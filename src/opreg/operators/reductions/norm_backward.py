@@ -16,7 +16,7 @@ from opreg.core.tasks import task_launch
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
 from opreg.operators.reductions.norm import rows_of
-from opreg.operators.reductions.tiles import lanes, load, locate, my_tasks, store
+from opreg.operators.reductions.tiles import lanes, load, load_firsts, locate, my_tasks, store
 
 
 # fmt: off
@@ -56,9 +56,9 @@ def norm_backward_kernel(
             grads = load(origin, r, c, 0, rows, length, grad_step, grad_pitch, GRAD_RUN, EVICT)
             x_origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
             normal = load(x_origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN, EVICT).to(ACC)
-            scale = load(scales + number, r, 0, 0, rows, 1, 0, row_pitch, 0).to(ACC)
+            scale = load_firsts(scales + number, r, rows, row_pitch, AXIS).to(ACC)
             if CENTRED:
-                normal -= load(means + number, r, 0, 0, rows, 1, 0, row_pitch, 0).to(ACC)
+                normal -= load_firsts(means + number, r, rows, row_pitch, AXIS).to(ACC)
             grads = tl.where(valid, grads.to(ACC), 0.0)
             normal = tl.where(valid, normal * scale, 0.0)
 

@@ -28,6 +28,7 @@ from opreg.operators.reductions.tiles import (
     as_term,
     lanes,
     load,
+    load_firsts,
     locate,
     my_tasks,
     skew_of,
@@ -39,18 +40,10 @@ from opreg.operators.reductions.tiles import (
 
 # fmt: off
 @triton.jit
-def _pivot(
-    x: tl.tensor, r: tl.tensor, rows: tl.tensor, pitch: tl.tensor, ACC: tl.constexpr
-) -> tl.tensor:
-    """Moments are taken about a row's first value, so that a flat row has no spread at all."""
-    return load(x, r, 0, 0, rows, 1, 0, pitch, 0).to(ACC)
-
-
-@triton.jit
 def _read(
     x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
-    SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
+    AXIS: tl.constexpr, SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tuple:
     """A tile of each input, padded with what adds nothing to a summary."""
@@ -59,7 +52,8 @@ def _read(
     if SUMMARY == "exponentials":
         xs = tl.where(valid, xs, -INF)
     elif SUMMARY == "moments":
-        xs = tl.where(valid, xs - _pivot(x, r, rows, x_pitch, ACC), 0)
+        # Taken about the row's first value, so that a flat row has no spread at all.
+        xs = tl.where(valid, xs - load_firsts(x, r, rows, x_pitch, AXIS).to(ACC), 0)
     else:
         xs = tl.where(valid, xs, 0)
     ys = xs
@@ -85,7 +79,7 @@ def _summarise(
     for done in tl.range(0, tl.minimum(span, length + SKEW - begin), COLS, num_stages=STAGES):
         xs, ys, valid = _read(
             x, y, r, c, begin + done - skew, rows, length, x_step, x_pitch, y_step, y_pitch,
-            SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+            AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
         )
         held = tl.minimum(length - begin - done, COLS).to(ACC)
         tile_a, tile_b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
@@ -143,7 +137,7 @@ def rowwise_kernel(
         if HOLDS:
             xs, ys, valid = _read(
                 x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
-                y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                y_pitch, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
             )
             held = tl.minimum(length - begin, COLS).to(ACC)
             a, b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
@@ -189,7 +183,7 @@ def rowwise_kernel(
                 if HOLDS:  # read again, so that no registers are set aside for so rare a case
                     xs, ys, valid = _read(
                         x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch,
-                        y_step, y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                        y_step, y_pitch, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
                     )
             a = tl.zeros(r.shape, ACC)
             b = a
@@ -208,7 +202,7 @@ def rowwise_kernel(
                 if not HOLDS:
                     xs, ys, valid = _read(
                         x_origin, y_origin, r, c, start, rows, length, x_step, x_pitch, y_step,
-                        y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                        y_pitch, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
                     )
                 result = rewrite(xs, ys, a, b, KIND, AXIS)
                 if WEIGHT_RUN is not None:
@@ -230,6 +224,6 @@ def rowwise_kernel(
                 saved = tl.where((end > 0) & (begin == 0), rows, 0)
                 store(scales + number, b, r, 0, 0, saved, 1, 0, pitch, 0, 0)
                 if KIND == "layer_norm":
-                    a += _pivot(x_origin, r, rows, x_pitch, ACC)
+                    a += load_firsts(x_origin, r, rows, x_pitch, AXIS).to(ACC)
                     store(means + number, a, r, 0, 0, saved, 1, 0, pitch, 0, 0)
 # fmt: on

@@ -117,6 +117,15 @@ def load(
 
 
 @triton.jit
+def load_firsts(
+    origin: tl.tensor, r: tl.tensor, rows: tl.tensor, pitch: tl.tensor, AXIS: tl.constexpr
+) -> tl.tensor:
+    """One value a row. Loaded as a column, it would be fetched again for each lane of a vector."""
+    row = tl.arange(0, r.shape[1 - AXIS]).to(r.dtype)
+    return tl.expand_dims(load_unpadded(origin + row * pitch, row < rows), AXIS)
+
+
+@triton.jit
 def store(
     origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     rows: tl.tensor, length: tl.tensor, step: tl.tensor, pitch: tl.tensor,

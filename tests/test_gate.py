@@ -14,6 +14,7 @@ import opreg
 from opreg.core.geometry import dense_like
 from opreg.core.plan import Decline, Plan, TensorSpec, destination
 from opreg.runtime import patch, registry, scopes
+from opreg.runtime.gate import router
 from opreg.runtime.gate.router import GateRouter
 
 aten = torch.ops.aten
@@ -211,21 +212,51 @@ def test_a_decline_is_remembered_for_exactly_its_metadata(one_rig, use):
 
 
 @pytest.mark.parametrize(("exact", "force"), [(True, False), (False, False), (True, True)])
-def test_ever_new_sizes_are_seldom_planned_where_native_gives_the_same(one_rig, use, exact, force):
+def test_ever_new_sizes_are_seldom_planned_where_native_gives_the_same(
+    one_rig, use, monkeypatch, exact, force
+):
+    monkeypatch.setattr(router, "SECONDS_PER_PLAN", 2.0**20)
     register(spy, "mul.Tensor", exact=exact)
-    pool = one_rig.random(2**21)
+    pool = one_rig.random(2**20)
+    with use(force=force), opreg.record() as log:
+        for size in (*range(40), 1, len(pool)):
+            pool[:size] * 2
+    rationed = [row.shapes[0][0] for row in log.rows if "too often" in row.reason]
+    assert rationed == (list(range(17, 40)) if exact and not force else [])
     with use(force=force):
-        for size in range(100):
-            for _ in range(16):
-                pool[:size] * 2
-        if force or not exact:
-            assert len(planned) == 100
-            return
-        assert 16 <= len(planned) <= 24
-        with opreg.record() as log:
-            pool[:1] * 2, pool[:200] * 2, pool * 2
-        assert ["too often" in row.reason for row in log.rows] == [False, True, False]
-        assert entries(lambda: [pool[:200] * 2 for _ in range(600)]) == 1, "a size that stays"
+        assert entries(lambda: pool[:99] * 2) == (not rationed)
+
+
+@pytest.mark.parametrize("overloads", [["mul.Tensor", "add.Tensor"], ["elu", "fmod.Tensor"]])
+def test_a_decline_by_size_holds_for_any_scalar(one_rig, use, config_file, overloads):
+    def sized(target, x, *args, **kwargs):
+        return add(target, x, x)
+
+    register(sized, overloads)
+    x = one_rig.random(8)
+
+    def calls():
+        for n in (*range(1, 9), 0.5, 1.5):
+            x * n, x.add(x, alpha=n), aten.elu(x, n), x.fmod(n)
+
+    with use(force=False, configs=config_file({"sized": {"any": {"native_above": 0}}})):
+        assert entries(calls) == 4, "an integer and a float, for each overload"
+
+
+def test_an_empty_out_is_left_alone_until_the_kernel_runs(one_rig, use):
+    register(add, ADD, native_below=36)
+    pool, out = one_rig.random(40), one_rig.random(0)
+    with use(force=False):
+        assert [entries(lambda: torch.add(pool[:8], 1, out=pool.new_empty(0))) for _ in "ab"] == [
+            1,
+            0,
+        ]
+        with pytest.raises(RuntimeError, match="must match"):
+            torch.add(pool, pool[:3], out=out)
+        expected = pool[20:] + 1
+        for _ in range(2):
+            assert_identical(torch.add(pool[20:], 1, out=pool[:0]), expected)
+    assert out.shape == (0,)
 
 
 def test_a_decline_does_not_outlive_the_state_that_it_was_for(one_rig, use):

@@ -87,6 +87,7 @@ CALLS = {
     "new": lambda x, y: torch.add(x, y, alpha=2),
     "number": lambda x, y: x + 0.5,
     "out": lambda x, y: torch.add(x, y, out=torch.empty(300, device=x.device)[1:201]),
+    "empty out": lambda x, y: torch.add(x, y, out=x.new_empty(0)),
     "in place": lambda x, y: x.clone().add_(y),
     "onto itself": lambda x, y: (z := x.clone()).add_(z),
     "tuple and scratch": lambda x, y: torch.stack(x.aminmax()),
@@ -119,10 +120,11 @@ def test_a_replay_minds_overlap_and_sharing(one_rig, driver):
     assert (pool[:16].tolist(), copy[:16].tolist()) == ([2] * 16, [3] * 16)
 
 
-def test_an_empty_out_is_resized_every_time(one_rig, driver):
-    x = one_rig.random(8)
-    for _ in range(3):
-        assert torch.equal(torch.add(x, x, out=x.new_empty(0)), 2 * x)
+def test_an_empty_out_with_memory_is_left_to_native(one_rig, driver):
+    pool = torch.ones(17, device=one_rig.device)
+    torch.add(pool[9:], 1, out=pool.new_empty(0))
+    torch.add(pool[9:], 1, out=pool[1:1])
+    assert pool.tolist() == [1] + [2] * 8 + [1] * 8
 
 
 @pytest.mark.skipif(CARD is not None, reason="needs the fake driver")

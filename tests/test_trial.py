@@ -117,3 +117,10 @@ def test_ties_may_fall_either_way():
     values = torch.tensor([[5.0, 5]])
     for positions, right in [([3, 0], True), ([0, 2], True), ([2, 2], False), ([0, 1], False)]:
         assert passes((values, torch.tensor([positions])), top2, x, exact=True) == right
+
+
+@pytest.mark.parametrize("lowest", [-1e4, -1e9, torch.finfo().min, -torch.inf])
+def test_a_mask_excuses_no_error_elsewhere(lowest):
+    scores, mask = torch.randn(8, 8), torch.full((8, 8), lowest).triu(1)
+    assert passes(scores * (1 + 1e-7) + mask, torch.add, scores, mask)
+    assert not passes(scores + 1e-3 * (mask == 0) + mask, torch.add, scores, mask)

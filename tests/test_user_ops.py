@@ -29,11 +29,11 @@ def test_the_example_runs_its_kernel(capsys):
 
 
 def test_the_example_compiles_for_a_gpu():
-    op = runpy.run_path(str(EXAMPLE))["softplus"]
-    with opreg.use(backend="nvidia", simulate=True, include=["softplus"]):
+    op = runpy.run_path(str(EXAMPLE))["softshrink"]
+    with opreg.use(backend="nvidia", simulate=True, include=["softshrink"]):
         target = scopes.active().profile.target(op, torch.device("cpu"))
     (launch,) = op.plan(target, *specs_of([torch.ones(9, dtype=torch.bfloat16)], [])).launches
-    assert "ex2" in compile_launch(launch, GPUTarget("cuda", 90, 32)).asm["ptx"]
+    assert "st.global" in compile_launch(launch, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
 def test_an_op_joins_live_scopes_and_takes_over_the_overload(one_rig):
@@ -62,12 +62,17 @@ def test_an_op_for_one_vendor_wins_there_and_is_absent_elsewhere():
             assert rows_of(lambda: x + x) == [("mine", path)]
 
 
-def test_replacing_a_shipped_op_leaves_its_configs_behind():
-    plugin.op("cat")(spy)
-    x = torch.ones(8)
-    with opreg.use(simulate=True, backend="nvidia", include=["cat", "gather"]):
-        rows = rows_of(lambda: torch.cat([x]).gather(0, torch.tensor([1])))
-    assert rows == [("cat", "native"), ("gather", "triton")]
+def test_replacing_a_shipped_op_leaves_its_configs_and_direct_calls_working(config_file):
+    @plugin.op("gather")
+    def gather(target, input, dim, index, *, sparse_grad=False):
+        return add(target, input, 0)
+
+    x, index = torch.ones(8), torch.zeros(8, dtype=torch.int64)
+    configs = config_file({"gather": {"expanded": {"native_below": 1}}})
+    with opreg.use(simulate=True, backend="nvidia", include=["cat", "gather"], configs=configs):
+        rows = rows_of(lambda: torch.cat([x]).gather(0, index))
+        assert opreg.gather(x, 0, index - 1, negative_indices=True).tolist() == [1] * 8
+    assert rows == [("cat", "triton"), ("gather", "triton")]
 
 
 def test_yaml_is_optional_and_goes_over_the_declaration(one_rig, config_file):

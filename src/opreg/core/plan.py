@@ -94,7 +94,7 @@ class Decline(Exception):
 
 
 class Resize(Exception):
-    """Asks for an empty `out=` to be given the result's layout, and the call to be replanned."""
+    """Asks for the call to be planned again, as if its empty `out=` had the result's layout."""
 
     def __init__(self, result: TensorSpec) -> None:
         self.result = result

@@ -30,6 +30,8 @@ def run(op: str, native: Callable[..., Tensor], first: Tensor, *args: Any, **kwa
             reason = "Triton is not installed"
     elif scope and op not in scope.selected:
         reason = "left out by include or exclude"
+    elif profile.ops[op].default is not None:
+        reason = "a user's op has taken the name"
     else:
         result = _router(profile.planners[op], native).route(*args, **kwargs)
         if "out" in kwargs:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 # Another order of summing in fp32 errs in proportion to the largest values, not to each result.
 SUMMING_ERROR = 32
+# Values from here down are taken for an attention mask's, and excuse no error in the others.
+MASKED = -9e3
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -63,7 +65,7 @@ def mismatch(
             wrong = ~_close(mine, theirs, mine.dtype)
             if wrong.any():
                 truth = precise()[number].to(mine.device)
-                wrong &= ~_close(mine, truth, mine.dtype, 2 * _largest(theirs.double() - truth))
+                wrong &= ~_close(mine, truth, mine.dtype, theirs.double() - truth)
         elif number == 1 and mine.dtype == torch.int64 and _picks(source, mine, expected[0]):
             continue
         if wrong.any():
@@ -86,16 +88,23 @@ def _same(ours: Tensor, native: Tensor) -> Tensor:
     return (ours == native) & (ours.signbit() == native.signbit()) | (ours.isnan() & native.isnan())
 
 
-def _close(ours: Tensor, other: Tensor, dtype: torch.dtype, slack: float = 0.0) -> Tensor:
+def _close(ours: Tensor, other: Tensor, dtype: torch.dtype, error: Tensor | None = None) -> Tensor:
+    """`error` is native's own against `other`. Ours may be twice the largest of it."""
     wide = torch.promote_types(other.dtype, torch.float32)
     summing = SUMMING_ERROR * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
     eps, subnormal = torch.finfo(dtype).eps, torch.finfo(dtype).smallest_normal
-    atol = summing * _largest(other) + slack + eps * subnormal
-    return torch.isclose(ours.to(wide), other.to(wide), 2 * eps, atol, equal_nan=True)
+
+    def close(counted: Tensor) -> Tensor:
+        slack = 0.0 if error is None else 2 * _largest(error, counted)
+        atol = summing * _largest(other, counted) + slack + eps * subnormal
+        return torch.isclose(ours.to(wide), other.to(wide), 2 * eps, atol, equal_nan=True)
+
+    masked = other <= MASKED
+    return torch.where(masked, close(masked), close(~masked)) if masked.any() else close(~masked)
 
 
-def _largest(tensor: Tensor) -> float:
-    return tensor.nan_to_num(0, 0, 0).abs().max().item()
+def _largest(tensor: Tensor, counted: Tensor) -> float:
+    return tensor.nan_to_num(0, 0, 0).abs().where(counted, 0).max().item()
 
 
 def _picks(source: Tensor, positions: Tensor, values: Tensor) -> bool:

@@ -18,7 +18,6 @@ from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry, Op, Target
 from opreg.core.plan import Decline, Plan, Resize, TensorSpec
 from opreg.runtime.autotune import tune_class
-from opreg.runtime.compare import tensors_in
 from opreg.runtime.step import Runner, Step
 from opreg.runtime.trial import Call, Trial
 
@@ -73,10 +72,6 @@ class Planner:
             raise
         except Decline as decline:
             return Step(None, str(decline))
-        except Resize:
-            if call.inplace or any(each is call.kwargs["out"] for each in tensors_in(call.args)):
-                return Step(None, "an input has another shape than the result that it is to hold")
-            raise
         except CompileError as error:
             if self.force:
                 raise
@@ -98,9 +93,15 @@ class Planner:
         if call.inplace:
             kwargs, written_with = kwargs | {"inplace": True}, [*tensors, tensors[0]]
         device = target.device
-        plan = self.op.plan(target, *args, **kwargs)
+        try:
+            plan, resizes = self.op.plan(target, *args, **kwargs), False
+        except Resize as request:
+            if call.inplace or not all(tensor.numel for tensor in tensors[:-1]):
+                raise Decline("the tensor to resize may be one of the inputs") from None
+            tensors[-1] = kwargs["out"] = request.result._replace(dtype=tensors[-1].dtype)
+            plan, resizes = self.op.plan(target, *args, **kwargs), True
         if not plan.launches:
-            runner = Runner(plan, device, written_with)
+            runner = Runner(plan, device, written_with, resizes)
             return Step(runner, "the result is empty: nothing to launch")
 
         if not plan.shape_class:
@@ -117,8 +118,8 @@ class Planner:
             plan = self.op.plan(target, *args, **kwargs)
         entry = target.entries[shape_class]
         if not self.force and (reason := entry.why_native(plan.size)):
-            raise Decline(f"{reason} (class {shape_class})")
-        runner = Runner(plan, device, written_with)
+            return Step(None, f"{reason} (class {shape_class})", is_by_size=True)
+        runner = Runner(plan, device, written_with, resizes)
         if self._verify and not self._check_first_use(plan, device, call):
             return Step(runner, "supported", shape_class, entry.config, holds=False)
         self.describe = device.describe or self.describe

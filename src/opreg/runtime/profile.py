@@ -102,7 +102,14 @@ def user_files(backend: Backend, location: Path | None) -> tuple[ConfigFile, ...
         return ()
     if not yaml_files(location):
         raise ConfigError(f"{location}: the folder holds no .yaml or .yml file")
-    files = _load_all(location, backend.name, ops_of(backend))
+    ops = ops_of(backend)
+    try:
+        files = _load_all(location, backend.name, ops)
+    except ConfigError as error:
+        try:  # they may be for the shipped ops that a user's have replaced
+            files = _load_all(location, backend.name, ops | shipped_ops(backend))
+        except ConfigError:
+            raise error from None
     if not files:
         warnings.warn(f"opreg: {location} has no config for back end {backend.name}", stacklevel=2)
     return tuple(files)

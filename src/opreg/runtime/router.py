@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opreg.core.describe import describe
-from opreg.core.plan import Decline, Resize, TensorSpec
+from opreg.core.plan import Decline, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
 from opreg.runtime import gate, report
 from opreg.runtime.planner import Planner
@@ -44,9 +44,6 @@ class Router:
                     result = step.runner.run(addresses, out)
             except Decline as decline:
                 step = Step(None, str(decline))
-            except Resize as request:
-                resize(kwargs["out"], request)
-                return self.route(*args, **kwargs)
             if report.logs:
                 report.note(planner.op.name, planner.backend, step, args, kwargs)
             return self.native(*args, **kwargs) if step.runner is None else result
@@ -95,8 +92,3 @@ class Router:
 def is_inplace(overload: str) -> bool:
     name = overload.partition(".")[0]
     return name.endswith("_") and not name.endswith("__")
-
-
-def resize(out: torch.Tensor, request: Resize) -> None:
-    shape, strides = request.result[:2]
-    out.resize_(shape).as_strided_(shape, strides)

@@ -27,19 +27,24 @@ class Step(NamedTuple):
     shape_class: str = ""
     config: Config | None = None
     holds: bool = True  # for later calls with the same metadata
+    is_by_size: bool = False  # a decline that the values of scalars have no part in
 
 
 class Runner:
     """All that is left to do for each call: allocate, and launch."""
 
-    def __init__(self, plan: Plan, device: Device, written_with: Sequence[TensorSpec]) -> None:
+    def __init__(
+        self, plan: Plan, device: Device, written_with: Sequence[TensorSpec], resizes: bool = False
+    ) -> None:
         """`written_with` is empty for a new result. Else it is the call's tensors, and last the
-        one that is written: `out=`, or for an in-place call the first again.
+        one that is written: `out=`, or for an in-place call the first again. If it `resizes`, that
+        tensor arrives empty.
         """
         device.admit(plan)
         self.device = device
         self.empty = device.empty
         self.layout = _layout(plan.result)
+        self.resizes = resizes
         self.table = plan.table
         self.extras = [spec and _layout(spec) for spec in plan.extras]
         self.returned = plan.returned
@@ -68,6 +73,9 @@ class Runner:
             addresses.append(out.data_ptr())
         else:
             self.claim(addresses, out)
+            if self.resizes:
+                shape, strides, _ = self.layout
+                addresses[-1] = out.resize_(shape).as_strided_(shape, strides).data_ptr()
         if self.table is not None:
             table = self._upload(self.table, addresses)
             addresses.insert(TABLE + 1, table.data_ptr())
@@ -82,6 +90,10 @@ class Runner:
 
     def claim(self, addresses: list[int], out: torch.Tensor) -> None:
         """Make `out` writable if it is copy-on-write, and decline if an input overlaps it."""
+        if self.resizes:
+            if out.untyped_storage().nbytes() or out.storage_offset():
+                raise Decline("out is empty, but has memory that others may share")
+            return
         addresses[-1] = out.data_ptr()
         start, end = addresses[-1], addresses[-1] + self.spans[-1]
         for address, span, twin in zip(addresses[:-1], self.spans, self.twins):

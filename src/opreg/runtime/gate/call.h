@@ -102,7 +102,8 @@ class Size {
 // A key that is equal for two calls only if a planner would be told the same.
 class Metadata {
  public:
-  Key key;
+  Key key;                               // with the types of the numbers that are operands
+  c10::SmallVector<int64_t, 4> numbers;  // and their values
   const char* refusal = nullptr;
 
   Metadata() {
@@ -112,13 +113,33 @@ class Metadata {
                   int64_t(c10::get_default_dtype_as_scalartype()) << 2);
   }
 
+  Key with_numbers() const {
+    Key whole = key;
+    whole.append(numbers.begin(), numbers.end());
+    return whole;
+  }
+
+  // `value` is a `Scalar` in the schema, and not a dim or a size.
+  void add_operand(const c10::IValue& value) {
+    if (value.isDouble()) {
+      double number = value.toDouble();
+      key.push_back(FLOAT);
+      std::memcpy(&numbers.emplace_back(), &number, sizeof number);
+    } else if (value.isInt()) {
+      key.push_back(INTEGER_OPERAND);
+      numbers.push_back(value.toInt());
+    } else {
+      add(value);
+    }
+  }
+
   void add_list_of(size_t length) { key.append({LIST, int64_t(length)}); }
 
   void add(const at::Tensor& tensor) {
     if (!tensor.defined()) {
       key.push_back(NONE);
     } else if (is_number(tensor)) {
-      add(number_in(tensor));
+      add_operand(number_in(tensor));
     } else if (!tensor.has_storage() || (tensor.numel() && !tensor.storage().data())) {
       refusal = "a tensor has no memory";
     } else {
@@ -140,9 +161,7 @@ class Metadata {
     } else if (value.isBool()) {
       key.append({BOOLEAN, value.toBool()});
     } else if (value.isDouble()) {
-      double number = value.toDouble();
-      key.append({FLOAT, 0});
-      std::memcpy(&key.back(), &number, sizeof number);
+      add_operand(value);
     } else if (value.isList()) {
       add_list_of(value.toListRef().size());
       for (const auto& item : value.toListRef()) add(item);
@@ -158,7 +177,17 @@ class Metadata {
   }
 
  private:
-  enum Tag : int64_t { NONE, TENSOR, LIST, INTEGER, FLOAT, BOOLEAN, STRING, DEVICE };
+  enum Tag : int64_t {
+    NONE,
+    TENSOR,
+    LIST,
+    INTEGER,
+    INTEGER_OPERAND,
+    FLOAT,
+    BOOLEAN,
+    STRING,
+    DEVICE
+  };
 };
 
 class Call {
@@ -179,11 +208,13 @@ class Call {
     return size.bytes();
   }
 
-  Key key() {
-    Metadata metadata;
-    for (const auto& value : values_) metadata.add(value);
+  void describe(Metadata& metadata) {
+    for (size_t i = 0; i < values_.size(); i++) {
+      if (signature_.parameters[i].kind == c10::TypeKind::NumberType)
+        metadata.add_operand(values_[i]);
+      else metadata.add(values_[i]);
+    }
     refusal = metadata.refusal;
-    return std::move(metadata.key);
   }
 
   std::pair<py::list, py::dict> to_python() const {

@@ -6,6 +6,8 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 
 #include <atomic>
+#include <chrono>
+#include <cmath>
 #include <mutex>
 #include <unordered_map>
 
@@ -40,19 +42,21 @@ class Verdicts {
 
   std::atomic<double> native_below{0};
 
-  // Planning takes as long as about a hundred calls save, and a KV cache has a new size at each
-  // token. So plans are paid for with lookups, and a modest call waits while there is a debt.
-  void pay_for_plan() {
-    std::lock_guard guard(lock);
-    credit_ = std::max<int64_t>(credit_ - PLAN_COST, -PLAN_COST);
+  // A KV cache has a new size at each token, and planning takes as long as a hundred small calls
+  // save. So past a burst of plans, such calls go native until `seconds` have passed for each.
+  void pay_for_plan(double seconds) {
+    in_debt_until_ = std::max<double>(in_debt_until_, now() - BURST * seconds) + seconds;
   }
 
-  bool can_afford_plan(double bytes) const { return credit_ >= 0 || bytes >= ALWAYS_PLANNED_BYTES; }
+  bool can_afford_plan(double bytes) const {
+    return bytes >= ALWAYS_PLANNED_BYTES || now() >= in_debt_until_;
+  }
 
-  std::optional<Verdict> find(const Key& key) {
+  std::optional<Verdict> find(const Metadata& metadata) const {
     std::lock_guard guard(lock);
-    credit_.store(std::min(credit_ + 1, MAX_CREDIT), std::memory_order_relaxed);
-    auto found = known_.find(key);
+    auto found = known_.find(metadata.key);
+    if (found == known_.end() && !metadata.numbers.empty())
+      found = known_.find(metadata.with_numbers());
     return found == known_.end() ? std::nullopt : std::optional(found->second);
   }
 
@@ -72,12 +76,16 @@ class Verdicts {
 
  private:
   static constexpr size_t MAX_WORDS = 4096 * 48;
-  static constexpr int64_t PLAN_COST = 512, MAX_CREDIT = 16 * PLAN_COST;
-  static constexpr double ALWAYS_PLANNED_BYTES = 16 << 20;
+  static constexpr double BURST = 16, ALWAYS_PLANNED_BYTES = 8 << 20;
+
+  static double now() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
+        .count();
+  }
 
   std::unordered_map<Key, Verdict, KeyHash> known_;
   size_t words_ = 0;
-  std::atomic<int64_t> credit_{MAX_CREDIT};
+  std::atomic<double> in_debt_until_{-INFINITY};
 };
 
 // While opreg works, its calls to PyTorch reach the native kernels, past autograd and any mode.
@@ -175,8 +183,9 @@ class Gate {
     double bytes = call.bytes();
     if (!call.refusal && bytes < patch.verdicts->native_below)
       call.refusal = "native is expected to be faster at this size";
-    Key key = call.refusal ? Key() : call.key();
-    auto verdict = call.refusal ? std::nullopt : patch.verdicts->find(key);
+    Metadata metadata;
+    if (!call.refusal) call.describe(metadata);
+    auto verdict = call.refusal ? std::nullopt : patch.verdicts->find(metadata);
     if (!call.refusal && !verdict && !patch.verdicts->can_afford_plan(bytes))
       call.refusal = "sizes change too often for planning this one to pay";
     if (call.refusal && !is_recorded) return false;
@@ -186,10 +195,11 @@ class Gate {
       if (patch_.get() != &patch) return false;  // the scope changed while this thread waited
       py::object answer = ask(call);
       if (answer.is_none()) return false;
-      if (answer.ptr() == Py_False) verdict.emplace(nullptr);
+      if (PyBool_Check(answer.ptr())) verdict.emplace(nullptr);
       else if (py::isinstance<Replay>(answer)) verdict = answer.cast<std::shared_ptr<Replay>>();
       else return give(answer, stack);
-      patch.verdicts->add(key, *verdict);
+      bool is_for_any_numbers = answer.ptr() == Py_True;
+      patch.verdicts->add(is_for_any_numbers ? metadata.key : metadata.with_numbers(), *verdict);
     }
     return *verdict && (*verdict)->run(call.tensors, signature_.parameters.size(), stack);
   }

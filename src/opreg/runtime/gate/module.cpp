@@ -36,7 +36,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Replay, std::shared_ptr<Replay>>(module, "Replay", py::module_local())
       .def(py::init<const at::Tensor&, uintptr_t, std::vector<Replay::Allocation>,
                     std::vector<Replay::Launch>, Integers, int64_t, int64_t,
-                    std::vector<Replay::Input>>());
+                    std::vector<Replay::Input>, std::optional<Replay::Allocation>>());
   py::class_<Verdicts, std::shared_ptr<Verdicts>>(module, "Verdicts", py::module_local())
       .def(py::init<>())
       .def("hand_back_below", [](Verdicts& self, double bytes) { self.native_below = bytes; })

@@ -36,7 +36,7 @@ class Replay {
   // an undefined result, a null pointer, or `written` in a call that writes to none of its own.
   Replay(const at::Tensor& sample, uintptr_t stream_of, std::vector<Allocation> allocations,
          std::vector<Launch> launches, Integers results, int64_t written, int64_t written_bytes,
-         std::vector<Input> inputs)
+         std::vector<Input> inputs, std::optional<Allocation> resized)
       : device_(sample.device()),
         keys_(c10::computeDispatchKey(sample.scalar_type(), at::kStrided, device_)),
         allocator_(sample.storage().allocator()),
@@ -46,7 +46,8 @@ class Replay {
         results_(std::move(results)),
         written_(written),
         written_bytes_(written_bytes),
-        inputs_(std::move(inputs)) {
+        inputs_(std::move(inputs)),
+        resized_(std::move(resized)) {
     TORCH_CHECK(allocator_, "the sample tensor has no allocator");
     for (const auto& [packed, programs, pointers, scalars] : launches_)
       TORCH_CHECK(packed.size() == sizeof(Kernel) &&
@@ -54,9 +55,10 @@ class Replay {
                   "the arguments do not fit the compiled kernel");
   }
 
-  // Replaces the call's `arguments` on the stack by its results. False if its tensors overlap.
+  // Replaces the call's `arguments` on the stack by its results. False leaves the call to native.
   bool run(Tensors tensors, size_t arguments, torch::jit::Stack& stack) const {
     c10::DeviceGuard guard(device_);
+    if (resized_ && !resize(*tensors[written_])) return false;
     if (written_ >= 0) tensors[written_]->mutable_data_ptr();  // ends any copy-on-write sharing
     c10::SmallVector<int64_t, 16> addresses;
     for (const at::Tensor* tensor : tensors) addresses.push_back(address_of(*tensor));
@@ -90,6 +92,7 @@ class Replay {
   Integers results_;
   int64_t written_, written_bytes_;
   std::vector<Input> inputs_;
+  std::optional<Allocation> resized_;  // what an empty `out` becomes
 
   static int64_t address_of(const at::Tensor& tensor) {
     return reinterpret_cast<intptr_t>(tensor.const_data_ptr());
@@ -99,6 +102,14 @@ class Replay {
     Kernel kernel;
     std::memcpy(&kernel, packed.data(), sizeof kernel);
     return kernel;
+  }
+
+  bool resize(const at::Tensor& out) const {
+    if (out.storage().nbytes() || out.storage_offset()) return false;
+    const auto& [sizes, strides, dtype] = *resized_;
+    c10::impl::ExcludeDispatchKeyGuard guard(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    out.resize_(sizes).as_strided_(sizes, strides);
+    return true;
   }
 
   bool overlaps(c10::ArrayRef<int64_t> addresses) const {

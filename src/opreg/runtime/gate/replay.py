@@ -32,7 +32,7 @@ def replay_of(runner: Runner, tensors: int, inplace: bool) -> Any:
     inputs = [(n, span, runner.twins[n]) for n, span in enumerate(spans) if span]
     return gate.module.Replay(
         *(_sample(runner.device), runner.device.stream_getter, allocations, launches, results),
-        *(written, written_bytes, inputs),
+        *(written, written_bytes, inputs, runner.layout if runner.resizes else None),
     )
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from opreg.core.plan import Decline, Resize
+from opreg.core.plan import Decline
 from opreg.core.torch_private import aten_overload, hide_from_dynamo, schema_of
 from opreg.runtime import gate, report
 from opreg.runtime.gate.replay import replay_of
 from opreg.runtime.planner import Planner
-from opreg.runtime.router import Router, is_inplace, resize
+from opreg.runtime.router import Router, is_inplace
 from opreg.runtime.step import Step
 
 # The gate's other answers are a result, and a `Replay` to run for this call and all that are alike.
-NATIVE_NOW, NATIVE_ALWAYS = None, False
+NATIVE_NOW, NATIVE_ALWAYS, NATIVE_FOR_ANY_NUMBERS = None, False, True
+
+SECONDS_PER_PLAN = 0.05  # so that sizes which keep changing take 0.4% of the time at most
 
 
 class GateRouter(Router):
@@ -27,12 +29,8 @@ class GateRouter(Router):
         self._native_below = 0.0
 
     @hide_from_dynamo
-    def answer(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: str | None, final: bool = True
-    ) -> Any:
-        """A call that the gate refuses comes here only to be logged. Unless `final`, the gate
-        must not remember the answer.
-        """
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: str | None) -> Any:
+        """A call that the gate refuses comes here only to be logged."""
         planner, answer = self.planner, NATIVE_NOW
         try:
             if refusal is not None:
@@ -42,10 +40,10 @@ class GateRouter(Router):
                 self._native_below = planner.native_below
                 self.verdicts.hand_back_below(planner.native_below)
             if (runner := step.runner) is None:
-                answer = NATIVE_ALWAYS if final else NATIVE_NOW
+                answer = NATIVE_FOR_ANY_NUMBERS if step.is_by_size else NATIVE_ALWAYS
             elif runner.returned + 1 != self._results:
                 raise TypeError(f"a plan for {planner.op.name} must give {self._results} results")
-            elif final and step.holds and runner.is_replayable:
+            elif step.holds and runner.is_replayable:
                 if out is not None:
                     runner.claim(addresses, out)
                 answer = replay_of(runner, len(addresses) - self.inplace, self.inplace)
@@ -53,9 +51,6 @@ class GateRouter(Router):
                 answer = runner.run(addresses, out)
         except Decline as decline:
             step = Step(None, str(decline))
-        except Resize as request:
-            resize(kwargs["out"], request)
-            return self.answer(args, kwargs, None, final=False)
         if report.logs:
             report.note(planner.op.name, planner.backend, step, args, kwargs)
         return answer
@@ -63,7 +58,7 @@ class GateRouter(Router):
     def _plan(self, planner: Planner, *call: Any) -> Step:
         # Only where the kernel gives native's bits, or results would depend on earlier calls.
         if planner.op.exact and not (planner.op.ambiguous or planner.force):
-            self.verdicts.pay_for_plan()
+            self.verdicts.pay_for_plan(SECONDS_PER_PLAN)
         return super()._plan(planner, *call)
 
 

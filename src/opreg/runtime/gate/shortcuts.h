@@ -32,20 +32,23 @@ void describe(Metadata& metadata, const Argument& argument) {
   } else if constexpr (std::is_same_v<Argument, at::ITensorListRef>) {
     metadata.add_list_of(argument.size());
     for (const at::Tensor& tensor : argument) metadata.add(tensor);
+  } else if constexpr (std::is_same_v<Argument, at::Scalar> ||
+                       std::is_same_v<Argument, std::optional<at::Scalar>>) {
+    metadata.add_operand(c10::IValue(argument));
   } else {
     metadata.add(c10::IValue(argument));
   }
 }
 
 template <class... Arguments>
-bool is_known_as_native(const Gate& gate, Verdicts& verdicts, const Arguments&... arguments) {
+bool is_known_as_native(const Gate& gate, const Verdicts& verdicts, const Arguments&... arguments) {
   Size size(gate.signature());
   (measure(size, arguments), ...);
   double bytes = size.bytes();
   if (bytes < verdicts.native_below) return true;
   Metadata metadata;
   (describe(metadata, arguments), ...);
-  auto verdict = verdicts.find(metadata.key);
+  auto verdict = verdicts.find(metadata);
   return verdict ? !*verdict : !verdicts.can_afford_plan(bytes);
 }
 

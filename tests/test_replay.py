@@ -112,9 +112,9 @@ def test_a_repeated_call_runs_without_python(one_rig, driver, call):
 
 def test_a_replay_minds_overlap_and_sharing(one_rig, driver):
     pool = torch.ones(64, device=one_rig.device)
-    pool[:16].add_(pool[32:48])
     with pytest.raises(RuntimeError, match="single memory location"):
         pool[:16].add_(pool[4:20])
+    assert entries(lambda: pool[:16].add_(pool[32:48])) == 0
     copy = pool._lazy_clone()
     assert entries(lambda: copy[:16].add_(copy[32:48])) == 0
     assert (pool[:16].tolist(), copy[:16].tolist()) == ([2] * 16, [3] * 16)

@@ -44,7 +44,7 @@ class GateRouter(Router):
             elif runner.returned + 1 != self._results:
                 raise TypeError(f"a plan for {planner.op.name} must give {self._results} results")
             elif step.holds and runner.is_replayable:
-                if out is not None:
+                if out is not None and report.logs:  # the replay checks too, but tells nobody
                     runner.claim(addresses, out)
                 answer = replay_of(runner, len(addresses) - self.inplace, self.inplace)
             else:

@@ -19,8 +19,6 @@ from opreg.distributed import EngramBuffer, ExpertParallel
 
 
 def exchange(rows, send, receive):
-    if dist.get_world_size() == 1:
-        return rows
     arrived = rows.new_empty(sum(receive), *rows.shape[1:])
     dist.all_to_all_single(arrived, rows, receive, send)
     return arrived
@@ -52,6 +50,8 @@ def plain_combine(y, handle, weights):
 
 def plain_fetch(shard, indices):
     ranks = dist.get_world_size()
+    if ranks == 1:
+        return shard.index_select(0, indices), (None, indices, None, None)
     owners = indices // len(shard)
     order, counts = owners.argsort(stable=True), owners.bincount(minlength=ranks)
     send, receive = torch.stack((counts, exchange(counts, [1] * ranks, [1] * ranks))).tolist()
@@ -64,7 +64,8 @@ def plain_fetch_grad(grad, context):
     order, asked, send, receive = context
     unique, runs = asked.unique(return_inverse=True)
     sums = grad.new_zeros(len(unique), grad.shape[1], dtype=torch.float32)
-    return sums.index_add_(0, runs, exchange(grad[order], send, receive).float()).to(grad.dtype)
+    arrived = grad if order is None else exchange(grad[order], send, receive)
+    return sums.index_add_(0, runs, arrived.float()).to(grad.dtype)
 
 
 def moe_calls(options, tokens, device):
@@ -144,7 +145,8 @@ def main(arguments=None):
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
         device = torch.accelerator.current_accelerator()
     if not dist.is_initialized():
-        dist.init_process_group(dist.get_default_backend_for_device(device))
+        card = None if options.cpu else torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group(dist.get_default_backend_for_device(device), device_id=card)
     torch.manual_seed(dist.get_rank())
     rows = []
     for calls, counts in ((moe_calls, options.tokens), (engram_calls, options.indices)):

@@ -52,6 +52,15 @@ def random_cases(group):
 def eager():
     for group in {None, through_nccl()}:
         random_cases(group)
+    ep, x = ExpertParallel(5), torch.ones(1, 4, device="cuda")
+    with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
+        ids = torch.tensor([[4, -1]], device="cuda")
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**8)  # the counts come late, and on this stream
+        assert len(ep.dispatch(x, ids)[0]) == 1
+    with pytest.raises(ValueError, match="token 0 names expert 5"):
+        ep.dispatch(x, ids + 1)
+
     buffer = EngramBuffer(through_nccl(), storage="host")
     buffer.write(shard := torch.ones(2, 3).pin_memory())
     assert buffer.shard.data_ptr() == shard.data_ptr()

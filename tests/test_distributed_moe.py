@@ -157,9 +157,18 @@ def test_what_may_be_passed():
 
     if ranks == 1:
         assert_equal(tangent(), dx)
+        exact = layer.x.double().requires_grad_()
+        assert torch.autograd.gradgradcheck(lambda x: forward(x, ids, layer.weights) ** 2, exact)
     else:
         with pytest.raises(RuntimeError, match="do not cross ranks"):
             tangent()
+
+    # Experts may work in place.
+    x, ids, weights = layer.inputs()
+    for routing in (ids, torch.arange(3).expand_as(ids)):
+        rows, handle = ep.dispatch(x, routing)
+        (grad,) = torch.autograd.grad(ep.combine(rows.mul_(2), handle, weights).sum(), x)
+        assert_equal(grad[:, 0], 2 * (weights * (routing >= 0)).sum(1))
 
     # The weight of an unused slot is never read.
     assert (ids < 0).any()

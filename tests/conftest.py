@@ -45,13 +45,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _isolate(request):
+def _isolate():
     torch.manual_seed(0)
     registry.registered_ops = {}
     yield
     opreg.disable()
     assert scopes.active() is None
-    if CARD and request.node.get_closest_marker("gpu"):
+    if CARD:
         torch.get_device_module(CARD.device).empty_cache()  # other workers share the card
 
 

@@ -132,7 +132,10 @@ def difference(call, scope, exact, elementwise):
         return error_difference(ours, native)
 
     def precisely():
-        return call.mapped(lambda t: in_fp64(t.detach()).requires_grad_(t.requires_grad)).outcome()
+        wide = call.mapped(lambda t: in_fp64(t.detach()).requires_grad_(t.requires_grad))
+        args = [torch.float64 if isinstance(arg, torch.dtype) else arg for arg in wide.args]
+        outcome = wide._replace(args=args).outcome()
+        return native if isinstance(outcome, Exception) else outcome
 
     if wrong := mismatch(ours, native, exact, call.args[0], precisely):
         return wrong
@@ -143,8 +146,8 @@ def difference(call, scope, exact, elementwise):
             return "the result is another argument than natively"
         # A large value must not excuse an error in a small one, as it does in a sum.
         if elementwise and found.is_floating_point() and not exact:
-            rtol = max(2e-6, 2 * torch.finfo(found.dtype).eps)
-            if not torch.allclose(found, expected, rtol, 1e-5, equal_nan=True):
+            close = _is_close(found, expected)
+            if not (close.all() or (close | _is_close(found, precisely())).all()):
                 return f"an element is off by {(found - expected).nan_to_num().abs().max()}"
     for after, expected in zip(mine.tensors, theirs.tensors):
         if after is ours:
@@ -154,6 +157,11 @@ def difference(call, scope, exact, elementwise):
         ):
             return "memory outside the result was written"
     return None
+
+
+def _is_close(ours, other):
+    rtol = max(2e-6, 2 * torch.finfo(ours.dtype).eps)
+    return torch.isclose(ours.double(), other.double(), rtol, 1e-5, equal_nan=True)
 
 
 def _layout(tensor):

@@ -22,6 +22,7 @@ from opreg.bench.peers import PEERS
 from opreg.bench.run import report
 from opreg.bench.workloads import gather
 from opreg.cli import main
+from opreg.cli.conformance import checks
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.step import Runner
 
@@ -162,12 +163,17 @@ def test_the_report_shows_a_failure_and_leaves_it_out_of_the_mean():
 )
 def test_check_passes_and_writes_its_report(tmp_path, capsys, backend, match):
     report = tmp_path / "report.md"
-    match = "" if CARD and CARD.backend == backend else match  # on a card, everything
     assert main(["check", "--backend", backend, "--match", match, "-o", str(report)]) == 0
     text = report.read_text()
     assert torch.__version__ in text
     assert re.search(rf"{match}.* \| passed \|", text)
     assert ", 0 failed" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", sorted({each.op for each in checks()}))
+def test_check_passes_on_the_card(tmp_path, op):
+    assert main(["check", "--match", f"{op} ", "-o", str(tmp_path / "report.md")]) == 0
 
 
 def test_check_reports_a_wrong_kernel(tmp_path, monkeypatch):

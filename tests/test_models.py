@@ -34,16 +34,16 @@ def patched(rig, call):
     return result
 
 
-@pytest.mark.parametrize("job", models.JOBS, ids=lambda job: job.run.__name__)
+@pytest.mark.parametrize("run", [models.prefill, models.training_step, models.generation])
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
-def test_the_benchmarked_jobs_with_random_weights(one_rig, name, job):
+def test_the_benchmarked_jobs_with_random_weights(one_rig, name, run):
     architecture = models.ARCHITECTURES[name]
     # A card gets the true widths.
-    changes = {"num_hidden_layers": 1} if CARD else SMALL
+    changes = {"num_hidden_layers": 1, "num_experts": 16, "vocab_size": 32003} if CARD else SMALL
     small = architecture._replace(config=architecture.config | changes)
     model = models.build(small, one_rig.device, torch.float32)
-    call = partial(job.run, model, models.prompt(model, 2, 9))
-    if job.run is models.generation:
+    call = partial(run, model, models.prompt(model, 2, 9))
+    if run is models.generation:
         call = partial(call, count=8 if CARD else 2)
         tokens = patched(one_rig, call)
         assert torch.equal(tokens, call())

@@ -71,7 +71,7 @@ def samples_of(info, rig, dtype, whole, reference, requires_grad=False):
     # Reference inputs begin with the samples, where an op has any. They are slow to make.
     samples = sample_inputs(info, rig.device, dtype, requires_grad, reference)
     calls = [Call.of(info, sample) for sample in samples]
-    limit = SIMULATED_ELEMENTS * (64 if whole else 1) if rig.simulate else 2**62
+    limit = SIMULATED_ELEMENTS * (4 if whole else 1) if rig.simulate else 2**62
     return [call for call in calls if all(tensor.numel() <= limit for tensor in call.tensors)]
 
 

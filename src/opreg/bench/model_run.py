@@ -18,11 +18,20 @@ import torch
 from torch import Tensor
 
 import opreg
-from opreg.bench.models import ARCHITECTURES, JOBS, Job, build, generation, prompt, shortfall
+from opreg.bench.models import (
+    ARCHITECTURES,
+    JOBS,
+    NEW_TOKENS,
+    Job,
+    build,
+    generation,
+    prompt,
+    shortfall,
+)
 from opreg.core.text import table
 
 ROUNDS = 7
-GENERATION_ROUNDS = 19  # the host's speed varies more than the device's
+SERVING_ROUNDS = 15  # the host's speed varies more than the device's
 NO_SLOWER = 0.98
 COMPILE_SECONDS = 20
 # Of a result's norm. Rounding alone flips near ties in a router, which moves a few tokens a lot.
@@ -65,7 +74,7 @@ def run_models(device: torch.device) -> str:
 def _rows(name: str, comparisons: list[Comparison], firsts: list[float]) -> Iterator[list[object]]:
     stalls = [max(0, first - each.ours.seconds) for first, each in zip(firsts, comparisons)]
     for job, each, compiling in zip(JOBS, comparisons, accumulate(stalls)):
-        asked = NO_SLOWER if job.run is generation else ARCHITECTURES[name].speedup
+        asked = NO_SLOWER if job.serving else ARCHITECTURES[name].speedup
         yield [
             f"{name}, {ARCHITECTURES[name].config['num_hidden_layers']} layers",
             job,
@@ -99,9 +108,11 @@ def _model(name: str, device: torch.device) -> Any:
     return build(ARCHITECTURES[name], device)
 
 
-def _call(name: str, device: torch.device, job: Job) -> partial[Tensor]:
+def _call(name: str, device: torch.device, job: Job, longer: int = 0) -> partial[Tensor]:
+    # cuDNN builds an attention kernel for each new length, which would drown everything else.
+    torch.backends.cuda.enable_cudnn_sdp(not job.serving)
     model = _model(name, device)
-    return partial(job.run, model, prompt(model, job.batch, job.length))
+    return partial(job.run, model, prompt(model, job.batch, job.length + longer))
 
 
 def _first_runs(name: str, device: torch.device, triton_cache: str) -> list[float]:
@@ -130,7 +141,10 @@ def _compare(name: str, device: torch.device, job: Job) -> Comparison:
     eager: list[Side] = []
     ours: list[Side] = []
     turns: list[tuple[Any, list[Side]]] = [(nullcontext(), eager), (opreg.use(), ours)]
-    for _ in range(GENERATION_ROUNDS if job.run is generation else ROUNDS):
+    for number in range(SERVING_ROUNDS if job.serving else ROUNDS):
+        if job.serving:
+            call = _call(name, device, job, longer=(number + 1) * (NEW_TOKENS + 1))
+            call()  # so that neither side pays what a new length costs PyTorch itself
         turns.reverse()
         for scope, sides in turns:
             with scope:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 NO_TRANSFORMERS = "whole models need transformers: pip install 'opreg[models]'"
+NEW_TOKENS = 16
 
 
 class Architecture(NamedTuple):
@@ -82,7 +83,7 @@ def training_step(model: Any, tokens: Tensor) -> Tensor:
     return gradient
 
 
-def generation(model: Any, tokens: Tensor, count: int = 16) -> Tensor:
+def generation(model: Any, tokens: Tensor, count: int = NEW_TOKENS) -> Tensor:
     """The next `count` greedy tokens."""
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
     mask = torch.ones_like(tokens)
@@ -108,10 +109,18 @@ class Job(NamedTuple):
     run: Callable[[Any, Tensor], Tensor]
     batch: int
     length: int
+    # Each round at a length never seen before, as in serving. Such a job is bound by the host.
+    serving: bool = False
 
     def __str__(self) -> str:
-        return f"{self.run.__name__.replace('_', ' ')} {self.batch}x{self.length}"
+        name = f"{self.run.__name__.replace('_', ' ')} {self.batch}x{self.length}"
+        return name + ", new lengths" * self.serving
 
 
-# The first two are large enough that the device is the limit. Generation is bound by the host.
-JOBS = (Job(prefill, 4, 2048), Job(training_step, 4, 2048), Job(generation, 1, 128))
+# The first two are large enough that the device is the limit.
+JOBS = (
+    Job(prefill, 4, 2048),
+    Job(training_step, 4, 2048),
+    Job(prefill, 1, 600, serving=True),
+    Job(generation, 1, 128, serving=True),
+)

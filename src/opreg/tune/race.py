@@ -23,9 +23,10 @@ LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
 ALWAYS = 2**62
 HOST_BOUND = 500  # µs of device time, past which no host is slower
 REPEATS = 5
-# The gate hands back for next to nothing, while a kernel must be compiled, and planned for each new
-# size. So under PyTorch's functions it must beat native's device time, by this share and these µs.
-PATCH_MARGIN, PATCH_HANDICAP = 0.99, 1.0
+# The gate hands back for next to nothing, while a kernel is planned for each new size, and a model
+# calls it only a few dozen times at that size. So it must save this share of native's device time,
+# and these µs besides.
+PATCH_MARGIN, PATCH_HANDICAP = 0.99, 5.0
 
 
 class Race(NamedTuple):

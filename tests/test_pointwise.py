@@ -44,7 +44,7 @@ def test_any_layout(rig, data):
     shape = data.draw(shapes())
     a = operand(data, rig.random, shape, BF16, may_broadcast=False)
     b = operand(data, rig.random, shape, data.draw(st.sampled_from([BF16, FP32])))
-    b = b if b.dim() else b.to(BF16)
+    b = b if b.dim() else b.to(BF16)  # which the CPU would not round
     rig.check(lambda: b * a)
     if data.draw(st.booleans()):
         out = data.draw(strided(rig.random(*shape), may_expand=False))

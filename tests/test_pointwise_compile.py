@@ -72,3 +72,8 @@ def test_a_mask_over_rows_fills_without_reading_the_tensor():
     ptx = ptx_of("masked_fill", meta(), meta(64, 1, dtype=torch.bool), 0, inplace=True)
     assert set(re.findall(r"ld\.global\S*", ptx)) == {"ld.global.b8"}
     assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+
+
+def test_steps_in_16_bits_are_not_fused():
+    y = meta(dtype=torch.float16)
+    assert "fma" not in ptx_of("tanh_backward", y, y)

@@ -59,7 +59,6 @@ CALLS = [
     *[("pow", partial(torch.pow, exponent=n), 1, FLOATS) for n in (0.5, -0.5, -1, -2, 0, 1, 1.7)],
     ("clamp", partial(torch.clamp, min=1, max=7), 1, NUMBERS),
     ("clamp", partial(torch.clamp, max=0.3), 1, NUMBERS),
-    ("clamp", partial(torch.clamp, min=nan), 1, FLOATS),
     ("lerp", partial(torch.lerp, weight=0.75), 2, FLOATS),
     ("addcmul", partial(torch.addcmul, value=-0.5), 3, FLOATS),
     ("gelu", partial(F.gelu, approximate="tanh"), 1, FLOATS),
@@ -203,9 +202,18 @@ def test_a_fill_has_the_bits_of_native(rig, dtype):
         rig.check(partial(x.masked_fill, mask, value), include=["masked_fill"])
 
 
+@pytest.mark.skipif(CARD is not None, reason="only the CPU takes two numbers")
 def test_numbers_alone_go_native(one_rig):
     with one_rig.use():
         assert torch.add(2, 3, out=one_rig.random()).item() == 5
+
+
+def test_where_devices_differ_the_result_is_that_of_this_one(one_rig):
+    x, scale = one_rig.random(16, dtype=FP16) / 1000, one_rig.random().fill_(1e5)
+    for call in (lambda: x.clamp(min=nan), lambda: x * scale, lambda: x * 1e6 / scale):
+        with one_rig.use():
+            result = call()
+        torch.testing.assert_close(result, call(), equal_nan=True)
 
 
 def test_a_number_as_the_base_of_a_power(one_rig):

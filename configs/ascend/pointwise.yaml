@@ -6,7 +6,7 @@ ops:
   pointwise:
     strided: &tiles
       config: {TILE_BYTES: 131072}
-      native_below: 4194304
+      native_below: 16777216
       candidates: [{TILE_BYTES: [32768, 65536, 131072]}]
     masked: *tiles
     transposed: *tiles

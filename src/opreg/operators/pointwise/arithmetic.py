@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import isnan
+
 import torch
 import triton
 import triton.language as tl
@@ -67,8 +69,14 @@ def _sum(input: Operand, other: Operand, dtype: torch.dtype, alpha: Number, sign
 
 @pointwise("mul", "mul.Tensor mul_.Tensor mul.out")
 def mul(input: Operand, other: Operand) -> Formula:
-    dtype = promote(input, other)
-    return Formula(_multiply, (input, other), dtype, casts=True, rounds_numbers=False)
+    return _scaling(_multiply, input, other, promote(input, other))
+
+
+def _scaling(function: object, input: Operand, other: Operand, dtype: torch.dtype) -> Formula:
+    if dtype in HALVES and isinstance(other, Input) and other.dtype != dtype:
+        if other.spec.span == 1 and not rounds_each_step(other):
+            raise Decline("the CPU does not round a single factor to 16 bits")
+    return Formula(function, (input, other), dtype, casts=True, rounds_numbers=False)
 
 
 @triton.jit
@@ -112,8 +120,7 @@ _ROUNDED = "16-bit floats with a rounding mode; floats over a number with `trunc
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Formula:
     if rounding_mode is not None:
         return _rounded_quotient(input, other, rounding_mode)
-    dtype = promote_to_float(input, other)
-    return Formula(quotient, (input, other), dtype, casts=True, rounds_numbers=False)
+    return _scaling(quotient, input, other, promote_to_float(input, other))
 
 
 @pointwise(
@@ -297,4 +304,6 @@ def _limit(function: object, input: Input, *bounds: Operand) -> Formula:
         return Formula(function, (input, *bounds), dtype, casts=True)
     if len(numbers) < len(bounds):
         raise Decline("one bound is a tensor and one a number")
+    if any(map(isnan, numbers)):
+        raise Decline("PyTorch's devices treat a bound of NaN in different ways")
     return Formula(function, (input,), dtype, numbers, converts_first=True)

@@ -22,18 +22,24 @@ from opreg.operators.pointwise.problem import (
 
 SETTINGS = {
     "BLOCK": powers_of_two(32, 2**16),
-    "evict_first": FLAG,
     "backwards": FLAG,
     "TILE_BYTES": powers_of_two(2**10, 2**19),
     "TILE_ROWS": powers_of_two(8, 1024),
     "num_warps": WARPS,
 }
 
+RARE_DTYPES = "complex, and fp8 unless only copied"
+
 Describe = Callable[..., Formula]
 
 
 def pointwise(
-    name: str, overloads: str = "", *, exact: bool = False, falls_back_on: str = ""
+    name: str,
+    overloads: str = "",
+    *,
+    exact: bool = False,
+    aliases: tuple[str, ...] = (),
+    falls_back_on: str = "",
 ) -> Callable[[Describe], Op]:
     """Declare an op by a function that takes its arguments, with an `Input` for each tensor.
 
@@ -58,11 +64,12 @@ def pointwise(
             CLASSES,
             SETTINGS,
             tuple((overloads or f"{name} {name}_ {name}.out").split()),
-            exact=exact,
+            aliases,
+            exact,
             family="pointwise",
             gated=True,
             ambient=_ambient,
-            falls_back_on=falls_back_on or "complex and 8-bit float dtypes",
+            falls_back_on="; ".join(filter(None, (falls_back_on, RARE_DTYPES))),
         )
 
     return declare
@@ -94,5 +101,5 @@ def _plan(target: Target, formula: Formula, out: TensorSpec | None, inplace: boo
         launch = planner.tiles(problem, row, config)
     else:
         launch = (planner.masked if is_masked else planner.flat)(problem, config)
-    size = result.numel * result.dtype.itemsize
+    size = sum([tensor.numel * tensor.dtype.itemsize for tensor in problem.tensors])
     return Plan(result, (launch,), shape_class, size, elementwise=True)

@@ -59,7 +59,6 @@ def pointwise_flat(
     ACCESS: tl.constexpr,
     BLOCK: tl.constexpr,
     VEC: tl.constexpr,
-    EVICT: tl.constexpr,  # for each argument
     BACKWARDS: tl.constexpr,  # start where the last kernel ended, which is still in cache
 ) -> None:
     """Any layout: each lane computes one unit of the result."""
@@ -80,7 +79,7 @@ def pointwise_flat(
                     typed = _typed(inputs[k], SOURCES[k])
                     source = _locate(typed, position, coordinates, strides[k], ACCESS[k], VEC)
                     # Lanes past the end hold 1, which is safe to divide by.
-                    loaded = tl.load(source, mask, 1, eviction_policy=EVICT[k])
+                    loaded = tl.load(source, mask, 1)
                     values = values + (operand(loaded, SOURCES[k], COMMON, WORKING),)
             result = _locate(out, position, coordinates, strides[LAST], ACCESS[LAST], VEC)
             tl.store(result, stored(FUNCTION(*values), RESULT, OUT), mask)

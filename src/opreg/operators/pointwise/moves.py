@@ -21,7 +21,7 @@ def _select(mask: tl.tensor, chosen: tl.tensor, other: tl.tensor) -> tl.tensor:
     return tl.where(mask != 0, chosen, other)
 
 
-@pointwise("copy_", "copy_", exact=True, falls_back_on="complex dtypes; casts of 8-bit floats")
+@pointwise("copy_", "copy_", exact=True, aliases=("clone", "contiguous", "to"))
 def copy_(input: Input, source: Input, non_blocking: bool = False) -> Formula:
     if not isinstance(source, Input):
         raise Decline("the source is a number")

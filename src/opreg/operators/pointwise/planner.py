@@ -23,14 +23,10 @@ Strides = tuple[int, ...]
 
 def flat(problem: Problem, config: Config) -> Launch:
     vec, block, sizes, access, strides = _lanes(problem, config)
-    evict = "evict_first" if config["evict_first"] else ""
-    # What is read only once need not stay in cache.
-    policies = [evict if all(each) else "" for each in strides]
     wide, total = problem.is_wide, prod(sizes)
     constants = {
         "BLOCK": block,
         "VEC": vec,
-        "EVICT": _for_each_argument(problem, policies, ""),
         "BACKWARDS": config["backwards"],
         "num_warps": config["num_warps"],
     }
@@ -118,12 +114,12 @@ def _launch(
     constants: dict[str, Any],
     wide: bool,
 ) -> Launch:
-    rest = iter(strides)
-    pointers, sources, steps = zip(
+    rest = zip(strides, access)
+    pointers, sources, steps, ways = zip(
         *[
-            (each.position, kernel_type(each.dtype), next(rest))
+            (each.position, kernel_type(each.dtype), *next(rest))
             if isinstance(each, Input)
-            else (OUT, torch.int8, (each,))
+            else (OUT, torch.int8, (each,), NUMBER)
             for each in problem.arguments
         ]
     )
@@ -136,14 +132,9 @@ def _launch(
         {
             **problem.constants(),
             "SOURCES": sources,
-            "ACCESS": (*_for_each_argument(problem, access, NUMBER), access[-1]),
+            "ACCESS": (*ways, access[-1]),
             **constants,
             "enable_reflect_ftz": False,  # or the math library flushes denormals
         },
         wide,
     )
-
-
-def _for_each_argument(problem: Problem, of_tensors: Sequence[Any], number: Any) -> tuple[Any, ...]:
-    rest = iter(of_tensors)
-    return tuple([next(rest) if isinstance(each, Input) else number for each in problem.arguments])

@@ -12,6 +12,7 @@ from opreg.core.geometry import VECTOR_BYTES, WORDS, Dim, dense_strides, merge_d
 from opreg.core.plan import INT32_LIMIT, Decline, TensorSpec, destination
 from opreg.operators.pointwise import layout
 from opreg.operators.pointwise.formula import (
+    HALVES,
     Formula,
     Input,
     bits_of,
@@ -54,7 +55,7 @@ class Problem(NamedTuple):
         return reach >= INT32_LIMIT or not all([-(2**31) <= each < 2**31 for each in numbers])
 
     def constants(self) -> dict[str, Any]:
-        """The constexprs that say what to compute."""
+        """The constexprs and options that say what to compute."""
         formula = self.formula
         return {
             "FUNCTION": formula.function,
@@ -62,6 +63,8 @@ class Problem(NamedTuple):
             "WORKING": kernel_type(self.working),
             "RESULT": kernel_type(formula.result or formula.dtype),
             "OUT": kernel_type(self.result.dtype),
+            # Fusing would skip a rounding that a function of 16-bit floats means to make.
+            "enable_fp_fusion": self.working not in HALVES,
         }
 
 

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from layouts import far_apart, shapes, strided, twin, whole_storage
 from rig import CARD, assert_identical
 
+from opreg.operators.reductions import rowwise
+
 FAMILIES = ("reduce", "softmax", "norm", "norm_backward", "cumsum", "topk")
 pytestmark = pytest.mark.only(*FAMILIES)
 
@@ -144,6 +146,35 @@ def test_rewriting_rows_in_parts(one_rig, small_tiles, shape, dim, offset, patie
     verify(backward_of("log_softmax"), x, x.log_softmax(dim), dim)
     rows = (x + 50).movedim(dim, -1)
     verify(torch.native_layer_norm, rows, rows.shape[-1:], *one_rig.random(2, shape[dim]), 1e-5)
+
+
+@pytest.mark.parametrize("function", [torch.log_softmax, torch.cumsum])
+def test_a_large_result_lends_its_first_rows_as_scratch(
+    one_rig, small_tiles, monkeypatch, function
+):
+    monkeypatch.setattr(rowwise, "BORROW_ROWS", 3)
+    monkeypatch.setattr(rowwise, "BORROW_BYTES", 0)
+    launched, launch = [], rowwise.task_launch
+    monkeypatch.setattr(
+        rowwise, "task_launch", lambda *args: launched.append(args) or launch(*args)
+    )
+    check(one_rig, function, one_rig.random(3, 515), 1, configs=small_tiles(1))
+    assert [args[6]["PHASE"] for args in launched] == ["shared", "alone"]
+
+
+@pytest.mark.gpu
+def test_a_training_step_over_a_vocabulary_needs_no_scratch(card):
+    x = card.random(1100, 128256)
+    runtime = torch.get_device_module(card.device)
+
+    def peak(call):
+        runtime.reset_peak_memory_stats()
+        call()
+        return runtime.max_memory_allocated()
+
+    for call in (lambda: x.log_softmax(1), lambda: backward_of("log_softmax")(x, x, 1)):
+        assert card.run(partial(peak, call)) <= peak(call)
+    torch.testing.assert_close(card.run(lambda: x.log_softmax(1)), x.log_softmax(1))
 
 
 def test_rows_longer_than_65536_with_the_shipped_configs(rig):

@@ -68,6 +68,15 @@ def test_a_flat_row_normalizes_to_zeros(one_rig, length):
     assert torch.equal(mean, x[:, :1])
 
 
+def test_one_outlier_leaves_the_rest_of_a_row_accurate(one_rig):
+    x = one_rig.random(2, 20001)
+    x[:, 0] = 1e4
+    found = one_rig.run(lambda: F.layer_norm(x, [20001]))
+    torch.testing.assert_close(
+        found.double(), F.layer_norm(x.double(), [20001]), rtol=1e-5, atol=1e-7
+    )
+
+
 @pytest.mark.parametrize("mask", [[True, False, True], [True, True, False], [True, False, False]])
 def test_only_the_gradients_asked_for_are_returned(one_rig, mask):
     x, row, weight, bias = arguments(one_rig, "ragged", FP32)

@@ -2,8 +2,19 @@
 version: 1
 ops:
   norm_backward:
-    short: &rows
-      config: {BLOCK: 2048, WIDTH: 8192, TASKS_PER_CORE: 4, num_warps: 4}
+    short:
+      config: &plain
+        BLOCK: 2048
+        WIDTH: 8192
+        num_warps: 4
+        TASKS_PER_CORE: 4
+        stages: 1
+        evict_first: false
       native_below: 4194304
-      candidates: [{BLOCK: [1024, 2048], TASKS_PER_CORE: [2, 4, 8], num_warps: 4}]
-    long: *rows
+      candidates:
+        - {TASKS_PER_CORE: [2, 3, 4], stages: [1, 3, 4]}
+    long:
+      config: {<<: *plain, BLOCK: 2048, WIDTH: 8192, num_warps: 4, TASKS_PER_CORE: 4}
+      native_below: 4194304
+      candidates:
+        - {TASKS_PER_CORE: [2, 3, 4], stages: [1, 3, 4]}

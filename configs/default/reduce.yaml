@@ -2,26 +2,42 @@
 version: 1
 ops:
   reduce:
-    short: &inner
-      config: {BLOCK: 2048, WIDTH: 2048, TASKS_PER_CORE: 16, num_warps: 4}
-      native_below: 1048576
+    short:
+      config: &plain
+        BLOCK: 1024
+        WIDTH: 512
+        num_warps: 4
+        TASKS_PER_CORE: 16
+        stages: 1
+        evict_first: false
+      native_below: 4194304
       candidates:
-        - {BLOCK: [2048, 4096], WIDTH: [256, 1024, 4096], num_warps: [4, 8]}
-    medium: *inner
+        - {BLOCK: [1024, 2048], WIDTH: [128, 512], evict_first: [false, true]}
+    medium:
+      config: {<<: *plain, BLOCK: 1024, WIDTH: 1024, num_warps: 4, TASKS_PER_CORE: 16}
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [1024, 2048], WIDTH: [256, 1024], evict_first: [false, true]}
     long:
-      config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 16, num_warps: 8}
+      config: {<<: *plain, BLOCK: 1024, WIDTH: 1024, num_warps: 4, TASKS_PER_CORE: 16}
       native_below: 1048576
       candidates:
-        - {BLOCK: [2048, 4096], WIDTH: 2048, TASKS_PER_CORE: [8, 32], num_warps: 4}
-        - {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: [8, 32], num_warps: 8}
+        - {TASKS_PER_CORE: [8, 32], evict_first: [false, true]}
+        - {BLOCK: 4096, WIDTH: 4096, num_warps: 8, TASKS_PER_CORE: [4, 16], evict_first: [false, true]}
     outer_short:
-      config: {BLOCK: 4096, WIDTH: 1024, TASKS_PER_CORE: 8, num_warps: 4}
-      native_below: 1048576
+      config: {<<: *plain, BLOCK: 2048, WIDTH: 512, num_warps: 2, TASKS_PER_CORE: 8}
+      native_below: 4194304
       candidates:
-        - {BLOCK: [2048, 4096], WIDTH: [512, 1024], num_warps: [2, 4]}
-    outer: &outer
-      config: {BLOCK: 4096, WIDTH: 128, TASKS_PER_CORE: 8, num_warps: 4}
-      native_below: 1048576
+        - {evict_first: [false, true]}
+        - {BLOCK: 4096, WIDTH: 1024, num_warps: 4, evict_first: [false, true]}
+    outer:
+      config: {<<: *plain, BLOCK: 4096, WIDTH: 64, num_warps: 4, TASKS_PER_CORE: 8}
+      native_below: 4194304
       candidates:
-        - {BLOCK: 4096, WIDTH: [64, 128, 256], TASKS_PER_CORE: [8, 16], num_warps: [4, 8]}
-    narrow: {<<: *outer, measure_first: true, candidates: [{BLOCK: 256, num_warps: 1}]}
+        - {BLOCK: [2048, 4096], TASKS_PER_CORE: [8, 16], evict_first: [false, true]}
+    narrow:
+      config: {<<: *plain, BLOCK: 256, WIDTH: 64, num_warps: 1, TASKS_PER_CORE: 8}
+      measure_first: true
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [256, 1024]}

@@ -3,20 +3,42 @@ version: 1
 ops:
   softmax:
     short:
-      config: {BLOCK: 2048, WIDTH: 2048, TASKS_PER_CORE: 8, num_warps: 4, patience: 0}
-      native_below: 1048576
-      candidates: [{BLOCK: [1024, 2048, 4096], num_warps: [2, 4, 8]}]
+      config: &plain
+        BLOCK: 1024
+        WIDTH: 1024
+        num_warps: 4
+        TASKS_PER_CORE: 8
+        stages: 1
+        evict_first: false
+        patience: 0
+        registers: 0
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [1024, 2048], num_warps: [2, 4]}
     medium:
-      config: {BLOCK: 4096, WIDTH: 16384, TASKS_PER_CORE: 8, num_warps: 4, patience: 0}
+      config: {<<: *plain, BLOCK: 4096, WIDTH: 16384, num_warps: 4, TASKS_PER_CORE: 8}
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [2048, 4096], num_warps: 4, registers: [0, 64]}
+    long:
+      config: {<<: *plain, BLOCK: 4096, WIDTH: 8192, num_warps: 4, TASKS_PER_CORE: 8}
       native_below: 1048576
-      candidates: [{BLOCK: [2048, 4096], num_warps: [4, 8]}]
-    long: &long
-      config: {BLOCK: 4096, WIDTH: 8192, TASKS_PER_CORE: 8, num_warps: 4, patience: 0}
-      native_below: 1048576
-      candidates: [{BLOCK: [4096, 8192], num_warps: [4, 8], patience: [0, 64]}]
-    outer_short: &outer
-      config: {BLOCK: 4096, WIDTH: 32, TASKS_PER_CORE: 8, num_warps: 4, patience: 0}
-      native_below: 1048576
-      candidates: [{BLOCK: [4096, 8192], WIDTH: [32, 64], num_warps: 8, patience: [0, 64]}]
-    outer: *outer
-    narrow: {<<: *outer, measure_first: true, candidates: [{BLOCK: 256, num_warps: 1}]}
+      candidates:
+        - {BLOCK: 4096, num_warps: 4, patience: 64, registers: [0, 64, 96]}
+        - {BLOCK: 8192, num_warps: 8, patience: 64, registers: [64, 128]}
+    outer_short:
+      config: {<<: *plain, BLOCK: 2048, WIDTH: 32, num_warps: 4, TASKS_PER_CORE: 8}
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [2048, 4096]}
+    outer:
+      config: {<<: *plain, BLOCK: 4096, WIDTH: 32, num_warps: 4, TASKS_PER_CORE: 8}
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [2048, 4096], WIDTH: [16, 32], stages: [1, 4]}
+    narrow:
+      config: {<<: *plain, BLOCK: 256, WIDTH: 32, num_warps: 1, TASKS_PER_CORE: 8}
+      measure_first: true
+      native_below: 4194304
+      candidates:
+        - {BLOCK: [256, 1024]}

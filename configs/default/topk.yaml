@@ -2,12 +2,20 @@
 version: 1
 ops:
   topk:
-    router: &short
-      config: {BLOCK: 1024, num_warps: 4}
+    router:
+      config: {BLOCK: 2048, num_warps: 4, evict_first: false}
       native_below: 65536
-      candidates: [{BLOCK: [1024, 2048], num_warps: [1, 2, 4]}]
-    long: &long
-      config: {BLOCK: 4096, num_warps: 4}
-      native_below: 65536
-      candidates: [{BLOCK: [2048, 4096, 8192], num_warps: [4, 8]}]
-    outer: {<<: *long, measure_first: true}
+      candidates:
+        - {BLOCK: [1024, 2048], num_warps: 4}
+        - {BLOCK: 512, num_warps: 1}
+    long:
+      config: {BLOCK: 2048, num_warps: 4, evict_first: false}
+      native_below: 32768
+      candidates:
+        - {BLOCK: [2048, 4096], evict_first: [false, true]}
+    outer:
+      config: {BLOCK: 2048, num_warps: 4, evict_first: false}
+      measure_first: true
+      native_below: 1048576
+      candidates:
+        - {BLOCK: 1024, num_warps: [1, 4]}

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
-from opreg.core.geometry import Dim
+from opreg.core.geometry import Dim, next_power_of_two
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -41,8 +41,6 @@ from opreg.operators.reductions.tiles import (
 )
 
 SAVED_STEPS = 6  # cutting rows costs a launch, which takes about as long as this many tiles
-# Partial results are few, so small and narrow tiles spread them over more cores.
-FOR_PARTIALS = {"BLOCK": 2048, "WIDTH": 8, "num_warps": 8, "stages": 1, "evict_first": False}
 
 
 # fmt: off
@@ -150,12 +148,24 @@ def _to_partials(along: Dim, later: Sequence[Dim], kept: Sequence[Dim]) -> tuple
 
     Returns the rows to fold into them, and the kept dims as the next launch sees them.
     """
-    dims, then, size = [], [], 1
+    dims: list[Dim] = []
+    then: list[Dim] = []
+    size = 1
     for extent, (stride, result_stride) in (*kept, *later):
         dims.append((extent, (stride, size)))
         then.append((extent, (size, result_stride)))
         size *= extent
     return arrange((along[0], (along[1][0], size)), dims), then[: len(kept)]
+
+
+def _for_partials(target: Target, layout: Rows, config: Config) -> Config:
+    """Partial results are few, so latency rules: small tiles, as long as a row if they can be."""
+    width = 8 if layout.outer else 2048
+    share = layout.length * layout.rows // (8 * target.device.limits.cores)
+    block = next_power_of_two(max(256, share, layout.length * (width if layout.outer else 1)))
+    block = min(block, 2048)
+    small = {"BLOCK": block, "WIDTH": min(width, block), "num_warps": block // 256}
+    return {**config, **small, "stages": 1, "evict_first": False}
 
 
 def fold_launches(
@@ -176,9 +186,7 @@ def fold_launches(
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
         working = acc.itemsize * (14 if fold.kind == "place" else 6)
-        own = config
-        if not first:
-            own = {**config, **FOR_PARTIALS} | ({} if layout.outer else {"WIDTH": 2048})
+        own = config if first else _for_partials(target, layout, config)
         tiling = tile(target, layout, own, loaded, working, may_skew=first)
         parts, steps = split(target, tiling, own, tiling.tiles)
         if tiling.tiles - steps < SAVED_STEPS:

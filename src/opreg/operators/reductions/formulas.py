@@ -25,6 +25,19 @@ def _exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _moments(
+    x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
+) -> tl.tuple:
+    """Of values that each stand for `counts`, and are 0 where not `valid`."""
+    mean = tl.sum(x * counts, AXIS, keep_dims=True) / total
+    # That mean is rounded, which in a flat row would pass for spread. The gaps show by how much.
+    gaps = tl.where(valid, x - mean, 0.0)
+    drift = tl.sum(gaps * counts, AXIS, keep_dims=True) / total
+    spread = tl.sum(gaps * counts * gaps, AXIS, keep_dims=True) - drift * total * drift
+    return tl.where(drift == drift, mean + drift, mean), tl.where(spread < 0, 0.0, spread)
+
+
+@triton.jit
 def condense_tile(
     x: tl.tensor, y: tl.tensor, valid: tl.tensor, total: tl.tensor,
     KIND: tl.constexpr, SUMMARY: tl.constexpr, AXIS: tl.constexpr,
@@ -34,8 +47,7 @@ def condense_tile(
         peak = tl.max(x, AXIS, keep_dims=True)
         return peak, tl.sum(_exp_below(x, peak), AXIS, keep_dims=True)
     elif SUMMARY == "moments":
-        mean = tl.sum(x, AXIS, keep_dims=True) / total
-        return mean, tl.sum(tl.where(valid, (x - mean) * (x - mean), 0.0), AXIS, keep_dims=True)
+        return _moments(x, 1.0, valid, total, AXIS)
     else:
         if KIND == "rms_norm":
             x *= x
@@ -55,9 +67,8 @@ def condense(
         peak = tl.max(tl.where(valid, a, -INF), AXIS, keep_dims=True)
         return peak, tl.sum(tl.where(valid, b * _exp_below(a, peak), 0.0), AXIS, keep_dims=True)
     elif SUMMARY == "moments":
-        mean = tl.sum(tl.where(valid, a * counts, 0.0), AXIS, keep_dims=True) / total
-        spread = b + (a - mean) * counts * (a - mean)
-        return mean, tl.sum(tl.where(valid, spread, 0.0), AXIS, keep_dims=True)
+        mean, spread = _moments(tl.where(valid, a, 0.0), counts, valid, total, AXIS)
+        return mean, spread + tl.sum(tl.where(valid, b, 0.0), AXIS, keep_dims=True)
     else:
         summed = tl.sum(tl.where(valid, a, 0), AXIS, keep_dims=True)
         return summed, summed
@@ -74,7 +85,8 @@ def join(
         return joint, b * _exp_below(a, joint) + next_b * _exp_below(next_a, joint)
     elif SUMMARY == "moments":
         gap, share = next_a - a, next_count / (count + next_count)
-        return a + gap * share, b + next_b + gap * (count * share) * gap
+        mean = tl.where(count == 0, next_a, a + gap * share)
+        return mean, b + next_b + gap * (count * share) * gap
     else:
         return a + next_a, b
 

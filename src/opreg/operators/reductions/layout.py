@@ -30,6 +30,7 @@ SHORT, MEDIUM, OUTER_SHORT = 512, 16384, 32  # the longest rows of these classes
 NARROW = 256  # elements in a batch, under which tiles are mostly empty
 SKEW_FROM = 128  # shorter rows would be mostly edges
 MAX_RANK = 64  # PyTorch's reductions take no more
+MAX_STAGED_BYTES = 192 * 1024  # of shared memory, for tiles that are loaded ahead
 MAX_WARPS = 16  # of 64 threads, on some GPUs
 
 # Where a core manages its own buffer: a transfer moves whole blocks of this size.
@@ -38,14 +39,14 @@ TRANSFER_BYTES = 32
 
 class Rows(NamedTuple):
     length: int
-    count: int  # in a batch
+    rows: int  # in a batch
     batches: tuple[int, int]  # inner and outer
     strides: tuple[tuple[int, ...], ...]  # for each tensor: step, pitch, and those of the batches
     outer: bool  # in some input, rows lie closer together than a row's elements
 
     @property
     def shape_class(self) -> str:
-        if self.length * self.count < NARROW < self.batches[0] * self.batches[1]:
+        if self.length * self.rows < NARROW < self.batches[0] * self.batches[1]:
             return "narrow"
         if self.outer:
             return "outer_short" if self.length <= OUTER_SHORT else "outer"
@@ -60,7 +61,8 @@ class Tiling(NamedTuple):
     tiles: int  # along a row
     bands: int  # of `rows` rows, in a batch
     warps: int
-    config: Config
+    stages: int
+    eviction: str
     few_cores: bool
     buffer_bytes: int
 
@@ -70,11 +72,7 @@ class Tiling(NamedTuple):
 
     @property
     def scalars(self) -> tuple[int, ...]:
-        return self.bands, self.layout.batches[0], self.layout.count, self.layout.length
-
-    @property
-    def eviction(self) -> str:
-        return "evict_first" if self.config.get("evict_first") else ""
+        return self.bands, self.layout.batches[0], self.layout.rows, self.layout.length
 
     def constants(self, wide: bool) -> dict[str, Any]:
         return {
@@ -88,9 +86,8 @@ class Tiling(NamedTuple):
             "UNIT": 1 if self.layout.outer or self.layout.length % 8 else 8,
             "LOOPS": self.few_cores,
             "EVICT": self.eviction,
-            "STAGES": self.config.get("stages", 1),
+            "STAGES": self.stages,
             "num_warps": self.warps,
-            **({"maxnreg": self.config["regs"]} if self.config.get("regs") else {}),
         }
 
     def run(self, tensor: TensorSpec, strides: Sequence[int], written: bool = False) -> int:
@@ -101,7 +98,7 @@ class Tiling(NamedTuple):
         if step == 1:
             sign, lanes, extent, other = 1, self.columns, self.layout.length, pitch
         elif pitch == 1 and self.layout.outer:
-            sign, lanes, extent, other = -1, self.rows, self.layout.count, step
+            sign, lanes, extent, other = -1, self.rows, self.layout.rows, step
         else:
             return 0
         size = tensor.dtype.itemsize
@@ -225,17 +222,21 @@ def tile(
     reach = layout.length + max(skew - 1, 0)
     columns = next_power_of_two(reach)
     if layout.outer:
-        most_rows = max(next_power_of_two(layout.count), least)
+        most_rows = max(next_power_of_two(layout.rows), least)
         columns = min(columns, max(1, block // min(most_rows, width)))
         rows = min(most_rows, block // columns)
     else:
         columns = max(least, columns if columns <= width else min(width, block))
         rows = max(1, block // columns)
     warps = min(max(1, config["num_warps"] * rows * columns // block), MAX_WARPS)
-    tiles, bands = cdiv(reach, columns), cdiv(layout.count, rows)
-    held = rows * columns * element
+    tiles, bands = cdiv(reach, columns), cdiv(layout.rows, rows)
+    staged = rows * columns * 2 * tensors[0].dtype.itemsize
     return Tiling(
-        layout, rows, columns, skew, tiles, bands, warps, config, limits.has_few_cores, held
+        *(layout, rows, columns, skew, tiles, bands, warps),
+        stages=min(config["stages"], 1 + MAX_STAGED_BYTES // staged),
+        eviction="evict_first" if config["evict_first"] else "",
+        few_cores=limits.has_few_cores,
+        buffer_bytes=rows * columns * element,
     )
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import Target, op
-from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
+from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
@@ -123,7 +123,8 @@ def _plan(
 
     extras = [dense_like(input, tuple(shape)) if each else None for each in wanted[1:]]
     parts = scratch(input, tasks * length, acc)
-    pointers, sums = [0, 0], []
+    pointers = [0, 0]
+    sums: list[Launch] = []
     for n, gradient in enumerate(list(extras)):
         if gradient is not None:
             pointers[n] = extra(len(extras))

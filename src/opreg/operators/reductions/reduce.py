@@ -8,7 +8,7 @@ from math import prod
 
 import torch
 
-from opreg.core.geometry import dense_strides, merge_dims
+from opreg.core.geometry import Dim, dense_strides, merge_dims
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches, rows_of
@@ -52,7 +52,9 @@ def _plan(
         raise Decline("out has another dtype than the result")
     result = destination(TensorSpec(shape, dense_strides(shape), dtype, input.device, 0, True), out)
 
-    kept, folded, result_strides = [], [], list(result.strides)
+    kept: list[Dim] = []
+    folded: list[Dim] = []
+    result_strides = list(result.strides)
     for dim in reversed(range(rank)):
         stride = result_strides.pop() if keepdim or dim not in gone else 0
         if dim in gone:

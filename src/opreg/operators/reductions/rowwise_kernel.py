@@ -4,8 +4,7 @@
 
 - `whole`: one tile holds the row.
 - `shared`: each program holds one tile, and they exchange summaries. The row is read once.
-- `staggered`: every other program only summarises, `lead` parts ahead of those that rewrite. The
-  second read finds the row in the cache.
+- `alone`: a program summarises the row by itself, and then reads its part again to rewrite it.
 - `summarise`, then `finish`: two launches walk the row in parts. The row is read twice.
 """
 
@@ -25,10 +24,10 @@ from opreg.operators.reductions.formulas import (
     scale_of,
 )
 from opreg.operators.reductions.tiles import (
+    CACHED,
     as_term,
     lanes,
     load,
-    load_firsts,
     locate,
     my_tasks,
     skew_of,
@@ -43,7 +42,7 @@ from opreg.operators.reductions.tiles import (
 def _read(
     x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
-    AXIS: tl.constexpr, SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
+    SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tuple:
     """A tile of each input, padded with what adds nothing to a summary."""
@@ -51,9 +50,6 @@ def _read(
     xs = as_term(load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT), TERM, ACC)
     if SUMMARY == "exponentials":
         xs = tl.where(valid, xs, -INF)
-    elif SUMMARY == "moments":
-        # Taken about the row's first value, so that a flat row has no spread at all.
-        xs = tl.where(valid, xs - load_firsts(x, r, rows, x_pitch, AXIS).to(ACC), 0)
     else:
         xs = tl.where(valid, xs, 0)
     ys = xs
@@ -68,8 +64,7 @@ def _summarise(
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
     begin: tl.tensor, span: tl.tensor, KIND: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr,
     SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
-    X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tuple:
     """The summary of `span` columns from `begin`."""
     a = tl.zeros(r.shape, ACC)
@@ -79,7 +74,7 @@ def _summarise(
     for done in tl.range(0, tl.minimum(span, length + SKEW - begin), COLS, num_stages=STAGES):
         xs, ys, valid = _read(
             x, y, r, c, begin + done - skew, rows, length, x_step, x_pitch, y_step, y_pitch,
-            AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+            SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, CACHED,
         )
         held = tl.minimum(length - begin - done, COLS).to(ACC)
         tile_a, tile_b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
@@ -91,18 +86,17 @@ def _summarise(
 def rowwise_kernel(
     x: tl.tensor, y: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     out: tl.tensor, means: tl.tensor, scales: tl.tensor, summaries: tl.tensor,
-    tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, eps: tl.tensor,
-    patience: tl.tensor, lead: tl.tensor, skipped: tl.tensor,
+    tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, first_band: tl.tensor,
+    eps: tl.tensor, patience: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     y_step: tl.tensor, y_pitch: tl.tensor, y_inner: tl.tensor, y_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
-    KIND: tl.constexpr, SUMMARY: tl.constexpr, PHASE: tl.constexpr, SLOTS: tl.constexpr,
-    TERM: tl.constexpr, ACC: tl.constexpr, NORM: tl.constexpr,
-    HOLDS: tl.constexpr, EXCHANGES: tl.constexpr,
+    KIND: tl.constexpr, SUMMARY: tl.constexpr, NORM: tl.constexpr,
+    PHASE: tl.constexpr, HOLDS: tl.constexpr,  # whether the tile stays in registers throughout
+    SLOTS: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     WEIGHT_RUN: tl.constexpr, BIAS_RUN: tl.constexpr,  # these and Y_RUN: `None` for no tensor
-    KEEP: tl.constexpr, STREAM: tl.constexpr, TASK_STAGES: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
@@ -112,18 +106,13 @@ def rowwise_kernel(
     slot = tl.expand_dims(widen(tl.arange(0, SLOTS), WIDE), 1 - AXIS)
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
-    for task in tl.range(first_task, end_task, stride, num_stages=TASK_STAGES):
-        band, part, span, scout = widen(task, WIDE), 0, COLS, False
-        if PHASE == "staggered":
-            # `lead` scouts, then scouts and rewriters in turn, then the last `lead` rewriters.
-            paired = tl.minimum(tl.maximum(band - lead, 0), tasks - 2 * lead)
-            scout = (band < lead) | ((band < tasks - lead) & (paired % 2 == 0))
-            band = tl.where(scout, band - paired // 2, band - lead - (paired + 1) // 2)
+    for task in range(first_task, end_task, stride):
+        band, part, span = widen(task, WIDE), 0, COLS
         if PHASE != "whole":
             band, part = band // parts, band % parts
         if not HOLDS:
             span = widen(steps, WIDE) * COLS
-        row, inner, outer = locate(band + skipped, bands, batches, ROWS, BATCHED)
+        row, inner, outer = locate(first_band + band, bands, batches, ROWS, BATCHED)
         rows, begin, total = count - row, part * span, length.to(ACC)
         x_origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
         y_origin = y + (row * y_pitch + inner * y_inner + outer * y_outer)
@@ -137,93 +126,79 @@ def rowwise_kernel(
         if HOLDS:
             xs, ys, valid = _read(
                 x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
-                y_pitch, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
             )
             held = tl.minimum(length - begin, COLS).to(ACC)
             a, b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
-            if EXCHANGES:
+            if PHASE == "shared":
                 publish(board + part * ROWS, a, b)
             elif KIND == "cumsum":
                 a = tl.zeros(r.shape, ACC)
-        elif PHASE == "summarise":
-            a, b = _summarise(
-                x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step, y_pitch,
-                begin, span, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, KEEP, STAGES,
-            )
-            tl.store(board + part * ROWS, a)
-            tl.store(board + (tasks + part) * ROWS, b)
-        elif PHASE == "alone":
-            extent = widen(length, WIDE) + SKEW
-            if KIND == "cumsum":
-                extent = begin
-            a, b = _summarise(
-                x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step, y_pitch,
-                0, extent, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, KEEP, STAGES,
-            )
         elif PHASE == "finish":
             all_a = tl.load(board + slot * ROWS, slot < needed)
             all_b = tl.load(board + (tasks + slot) * ROWS, slot < needed)
             a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
+        else:
+            first, extent = begin, span
+            if PHASE == "alone":
+                first, extent = 0, needed * span
+            a, b = _summarise(
+                x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step, y_pitch,
+                first, extent, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, STAGES,
+            )
 
-        if EXCHANGES:
-            seen, owed = tl.zeros((r + slot).shape, tl.int64), part
-            if not scout:
-                seen, owed = look(board + slot * ROWS, slot, needed, parts, patience)
-            if owed < parts:
-                while owed < parts:
+        if PHASE == "shared":
+            seen, missing = look(board + slot * ROWS, slot, needed, parts, patience)
+            if missing < parts:
+                while missing < parts:
                     its_a, its_b = _summarise(
                         x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step,
-                        y_pitch, owed * span, span, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN,
-                        Y_RUN, SKEW, KEEP, STAGES,
+                        y_pitch, missing * span, span, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN,
+                        Y_RUN, SKEW, 1,
                     )
-                    publish(board + owed * ROWS, its_a, its_b)
-                    owed = parts
-                    if not scout:
-                        seen, owed = look(board + slot * ROWS, slot, needed, parts, patience * 0)
-                if HOLDS:  # read again, so that no registers are set aside for so rare a case
-                    xs, ys, valid = _read(
-                        x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch,
-                        y_step, y_pitch, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
-                    )
-            a = tl.zeros(r.shape, ACC)
-            b = a
-            if not scout:
-                all_a, all_b = unpack(seen)
-                a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
+                    publish(board + missing * ROWS, its_a, its_b)
+                    seen, missing = look(board + slot * ROWS, slot, needed, parts, patience * 0)
+                # Read again, so that no registers are set aside for so rare a case.
+                xs, ys, valid = _read(
+                    x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
+                    y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                )
+            all_a, all_b = unpack(seen)
+            a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
 
-        if PHASE != "summarise":
+        if PHASE == "summarise":
+            tl.store(board + part * ROWS, a)
+            tl.store(board + (tasks + part) * ROWS, b)
+        else:
             if NORM:
                 b = scale_of(a, b, length, eps, KIND)
             end = COLS
             if not HOLDS:
-                end = tl.where(scout, 0, tl.minimum(span, length + SKEW - begin))
+                end = tl.minimum(span, length + SKEW - begin)
             for done in tl.range(0, end, COLS, num_stages=STAGES):
                 start = begin + done - skew
                 if not HOLDS:
                     xs, ys, valid = _read(
                         x_origin, y_origin, r, c, start, rows, length, x_step, x_pitch, y_step,
-                        y_pitch, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                        y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
                     )
                 result = rewrite(xs, ys, a, b, KIND, AXIS)
                 if WEIGHT_RUN is not None:
                     result *= load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
                 if BIAS_RUN is not None:
                     result += load(bias, one, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
-                store(
-                    out + offset, result, r, c, start, rows, length, out_step, out_pitch,
-                    OUT_RUN, SKEW, STREAM,
-                )
+                origin = out + offset
+                store(origin, result, r, c, start, rows, length, out_step, out_pitch, OUT_RUN, SKEW)
                 if SKEW > 0:
                     if (begin + done == 0) | (begin + done + COLS > length):
-                        store_ends(out + offset, result, r, c, start, rows, length, out_pitch, SKEW)
+                        store_ends(origin, result, r, c, start, rows, length, out_pitch, SKEW)
                 if KIND == "cumsum":
                     a += tl.sum(xs, AXIS, keep_dims=True)
             if NORM:
                 # A norm's result is dense, so its offsets also number the rows.
                 number, pitch = offset // length, out_pitch // length
-                saved = tl.where((end > 0) & (begin == 0), rows, 0)
+                saved = tl.where(begin == 0, rows, 0)
                 store(scales + number, b, r, 0, 0, saved, 1, 0, pitch, 0, 0)
                 if KIND == "layer_norm":
-                    a += load_firsts(x_origin, r, rows, x_pitch, AXIS).to(ACC)
                     store(means + number, a, r, 0, 0, saved, 1, 0, pitch, 0, 0)
 # fmt: on

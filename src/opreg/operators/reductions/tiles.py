@@ -129,7 +129,7 @@ def load_firsts(
 def store(
     origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     rows: tl.tensor, length: tl.tensor, step: tl.tensor, pitch: tl.tensor,
-    RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr = CACHED,
+    RUN: tl.constexpr, SKEW: tl.constexpr,
 ) -> None:
     """Whole vectors only. Unless rows are skewed, they must be made of nothing else."""
     if SKEW > 0:
@@ -137,7 +137,7 @@ def store(
     else:
         mask = _in_vectors(r, c, rows, length - start, RUN)
     pointers = _pointers(origin, r, c, start, step, pitch, RUN)
-    tl.store(pointers, values.to(origin.dtype.element_ty), mask, eviction_policy=EVICT)
+    tl.store(pointers, values.to(origin.dtype.element_ty), mask)
 
 
 @triton.jit

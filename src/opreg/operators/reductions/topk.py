@@ -31,6 +31,7 @@ from opreg.operators.reductions.topk_kernels import extract_kernel, peaks_kernel
 EXTRACT_LENGTH, EXTRACT_K = 1024, 32  # repeated maxima cost their product
 MAX_K = 256  # sorting costs its square
 MAX_CANDIDATES = 16384
+COMPARED = 4096  # pairs at once, in sorting
 MIN_GROUP = 8
 KEYS_PER_WARP = 512
 UNUSED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of their keys
@@ -76,7 +77,7 @@ def plan_topk(
     extras: list[TensorSpec | None] = [values._replace(dtype=torch.int64)]
     is_router = layout.length <= EXTRACT_LENGTH and k <= EXTRACT_K
     shape_class = "outer" if layout.outer else "router" if is_router else "long"
-    config = target.config(shape_class)
+    config = {**target.config(shape_class), "stages": 1}
     # Selection scatters single elements, which a chip with few cores does one at a time.
     if is_router or target.device.limits.has_few_cores:
         launches = [_extract(target, config, call)]
@@ -128,20 +129,21 @@ def _select(
     acc = accumulator(input.dtype)
     key = WORDS[acc.itemsize]
     slots = next_power_of_two(call.k)
+    rivals = min(slots, COMPARED // slots)
     # About as many groups as there are candidates in the groups picked.
     group = 1 << (layout.length // slots).bit_length() // 2
     if group < MIN_GROUP:
         group = 1
     block = max(group, min(config["BLOCK"], next_power_of_two(layout.length) // 2))
     tiling = tile(target, layout, {**config, "BLOCK": block, "WIDTH": block}, [input], 0)
-    rows = layout.count * layout.batches[0] * layout.batches[1]
+    rows = layout.rows * layout.batches[0] * layout.batches[1]
     groups = cdiv(layout.length + max(tiling.skew - 1, 0), group)
     candidates = slots * group if group > 1 else next_power_of_two(layout.length)
     held = max(candidates, next_power_of_two(groups) if group > 1 else 0)
     if held > MAX_CANDIDATES:
         raise Decline("a row has too many candidates to stay on the chip")
 
-    geometry = (layout.count, layout.batches[0], layout.count, layout.length, *x_strides)
+    geometry = (layout.rows, layout.batches[0], layout.rows, layout.length, *x_strides)
     shared = {"SKEW": tiling.skew, "BATCHED": layout.batches[0] > 1, "WIDE": wide}
     order = {"GROUP": group, "LEAST": call.least, "ACC": acc}
     launches, peaks = [], 0
@@ -168,16 +170,11 @@ def _select(
             "K": slots,
             "GROUPS": next_power_of_two(groups) if group > 1 else 1,
             "CANDIDATES": candidates,
-            "RIVALS": min(slots, 4096 // slots),
+            "RIVALS": rivals,
             "UNUSED_BITS": UNUSED_BITS.get(input.dtype, 0),
             **order,
             **shared,
-            "num_warps": min(
-                max(
-                    1, max(held, min(slots**2, 4096) // 2) // config.get("per_warp", KEYS_PER_WARP)
-                ),
-                config.get("most", MAX_WARPS),
-            ),
+            "num_warps": min(max(1, max(held, slots * rivals // 2) // KEYS_PER_WARP), MAX_WARPS),
         },
         wide,
     )

@@ -30,11 +30,11 @@ def _moments(
 ) -> tl.tuple:
     """Of values that each stand for `counts`, and are 0 where not `valid`."""
     mean = tl.sum(x * counts, AXIS, keep_dims=True) / total
-    # That mean is rounded, which in a flat row would pass for spread. The gaps show by how much.
-    gaps = tl.where(valid, x - mean, 0.0)
-    drift = tl.sum(gaps * counts, AXIS, keep_dims=True) / total
-    spread = tl.sum(gaps * counts * gaps, AXIS, keep_dims=True) - drift * total * drift
-    return tl.where(drift == drift, mean + drift, mean), tl.where(spread < 0, 0.0, spread)
+    # That mean is rounded, which in a flat row would pass for spread. So it is corrected once.
+    drift = tl.sum(tl.where(valid, (x - mean) * counts, 0.0), AXIS, keep_dims=True) / total
+    mean += tl.where(drift == drift, drift, 0.0)
+    gaps = x - mean
+    return mean, tl.sum(tl.where(valid, gaps * counts * gaps, 0.0), AXIS, keep_dims=True)
 
 
 @triton.jit

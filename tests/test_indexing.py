@@ -141,7 +141,7 @@ def test_scatter_of_any_layout(rig, data, dtype, index_type):
 def test_rows_across_tile_edges(rig, width):
     table, source = rig.random(7, width, dtype=BF16), rig.random(3, width, dtype=BF16)
     index = distinct(rig, 7, 3)
-    rig.check(lambda: table[index], "take_slices" if width % 8 else "take_rows")
+    rig.check(lambda: table[index], "take_slices" if width % 8 or width == 8 else "take_rows")
     rig.check(lambda: table.index_copy(0, index, source), "put_rows")
     rig.check(lambda: table.t().index_select(1, index), "take_elements")
     each = distinct(rig, 7, 3, width, dim=0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rig import CARD
 from test_indexing import check_update, distinct
@@ -69,7 +69,9 @@ def padded_lines(tensor, gap, offset):
     return wider[:, offset : offset + tensor.shape[1]].copy_(tensor)
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
+@example(size=8200, count=3, gaps=[0, 0, 0], dtype=BF16)  # two programs to a line
+@example(size=1000, count=5, gaps=[1, 0, 1], dtype=FP32)  # four lines to a program, and one over
 @given(
     size=st.sampled_from([32, 1000, 4096, 4099, 8200]),
     count=st.sampled_from([1, 3, 5]),
@@ -87,6 +89,8 @@ def test_lines_of_any_length_and_alignment(on_chip, size, count, gaps, dtype):
         check_sum(rig, lambda x, v: method(x, 1, repeating, v), table, values, "add_lines")  # noqa: B023
     shared, part = repeating[0], table[:count]
     check_sum(rig, lambda x, v: x.index_add(1, shared, v, alpha=-2), part, values, "add_lines")
+    wrapped = (slice(None), index[0] - size)
+    check_update(rig, part, lambda x: x.__setitem__(wrapped, values), "put_lines")
     if size <= onchip.MOST_CELLS:
         negative = (shared - size).int()
         rig.check(lambda: table[:, negative], "take_lines")
@@ -106,7 +110,7 @@ def test_the_ptx_assembles(monkeypatch):
     monkeypatch.setattr(Device, "runs_ptx", True)
     profile = profile_for(known_backends()["nvidia"], True, True, None)
     for case, access in (
-        (by_element("scatter_add_", (64, 16384), 1, 16384), "red.shared.add.f32"),
+        (by_element("scatter_add_", (512, 16384), 1, 16384), "red.shared.add.f32"),
         (by_element("scatter", (2**22, 1001), 1, 999, FP32), "st.shared.b32"),
         (lookup("index_select", (64, 128), 64, dim=1), "ld.volatile.shared.b32"),
     ):

@@ -133,9 +133,10 @@ def test_long_runs_across_tile_edges(rig, width):
 @pytest.mark.parametrize("dim", [0, 1])
 def test_slabs_are_reused_to_the_last_ragged_one(rig, config_file, dim):
     table, src, index = terms(rig, 21, 19), terms(rig, 21, 19), rig.indices(19, 21, 19)
+    kind = "slabs_inner" if dim else "slabs"
     configs = config_file({"indexing": {"slabs": {"config": {"SLAB_BYTES": 1024}}}})
     for method in (torch.scatter_add, torch.Tensor.scatter_add_):
-        check_sum(rig, lambda x, v: method(x, dim, index, v), table, src, "slabs", configs=configs)  # noqa: B023
+        check_sum(rig, lambda x, v: method(x, dim, index, v), table, src, kind, configs=configs)  # noqa: B023
 
 
 @pytest.mark.parametrize(

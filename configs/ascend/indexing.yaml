@@ -19,10 +19,13 @@ ops:
     take_lines: *elements
     put_lines: *elements
     add_lines: *elements
+    points: *elements
     slabs: *elements
+    slabs_inner: *elements
     sum_table: &sums
       measure_first: true # rows move whole, but their indices are sorted one at a time
       config: {TILE_BYTES: 8192, ROW_BYTES: 8192, BLOCK: 64, UNROLL: 1}
+      native_below: 1048576
       candidates: [{TILE_BYTES: [4096, 8192]}]
     sum_rows: *sums
     sum_elements: *sums

@@ -13,7 +13,9 @@ ops:
     take_lines: *large
     put_lines: *large
     add_lines: *large
+    points: *large
     slabs: *large
+    slabs_inner: *large
     sum_table: &sums
       config: {TILE_BYTES: 65536, ROW_BYTES: 16384, STRIP_BYTES: 4096, BLOCK: 1024, UNROLL: 1}
     sum_rows: *sums

@@ -8,7 +8,7 @@ from math import gcd
 
 import torch
 
-from opreg.core.plan import TensorSpec
+from opreg.core.plan import Decline, TensorSpec
 
 # A dimension's size, and its stride in each tensor. Lists of these run innermost first.
 Dim = tuple[int, tuple[int, ...]]
@@ -41,6 +41,36 @@ def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> t
 def dense_like(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     """A new row-major tensor of `shape`, with `tensor`'s dtype and device."""
     return TensorSpec(shape, dense_strides(shape), tensor.dtype, tensor.device, 0, True)
+
+
+def wrap_dim(dim: int, tensor: TensorSpec) -> int:
+    rank = len(tensor.shape) or 1
+    if not -rank <= dim < rank:
+        raise Decline("dim is out of range")
+    return dim % rank
+
+
+def memory_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[int]:
+    """Dims, innermost first, as `TensorIterator` sorts them. A stride of 0 has no say."""
+
+    def compare(inner: int, outer: int) -> int:
+        for strides in operands:
+            if strides[inner] and strides[outer]:
+                if strides[inner] != strides[outer]:
+                    return strides[inner] - strides[outer]
+                if shape[inner] > shape[outer]:
+                    return 1
+        return 0
+
+    order = list(range(len(shape) - 1, -1, -1))
+    for moving in range(1, len(shape)):
+        for other in range(moving - 1, -1, -1):
+            verdict = compare(order[other], order[moving])
+            if verdict < 0:
+                break
+            if verdict > 0:
+                order[other], order[moving], moving = order[moving], order[other], other
+    return order
 
 
 def merge_dims(dims: Iterable[Dim]) -> list[Dim]:

@@ -138,6 +138,23 @@ def by_element(method: str, shape: Shape, dim: int, count: int, dtype: torch.dty
     return Case(op, name, getattr(Tensor, method), build, bytes_read, goal, inplace=inplace)
 
 
+def points(shape: Shape, count: int) -> Case:
+    """One element for each pair of indices."""
+
+    def bytes_read(table: Tensor, ids: list[Tensor]) -> int:
+        marks = table.new_ones((), dtype=torch.bool)
+        return 2 * ids[0].nbytes + sector_bytes(table, lambda view: view.index_put_((*ids,), marks))
+
+    return Case(
+        "index",
+        _name("index by pairs", shape, 0, count, uniform, BF16),
+        torch.ops.aten.index.Tensor,
+        lambda: (random(*shape), [uniform(count, size) for size in shape]),
+        bytes_read,
+        NEAR_THE_FLOOR,
+    )
+
+
 def _rows(
     make: Callable[..., Case], width: int, table: float, draw: Draw, size: int, **keywords: Any
 ) -> Case:
@@ -189,6 +206,7 @@ WORKLOADS = Workloads(
         lambda size: lookup("index_select", (6, max(2, size // 1152), 96), size // 1152, dim=1),
         lambda size: lookup("index", (max(2, size // 6144), 3072), 3072, dim=1),
         lambda size: lookup("index", (max(2, size // 12288), 12288), 6144, dim=1),
+        lambda size: points((max(2, size // 6144), 3072), size // 8),
         partial(_rows, partial(update, "index_copy_"), 1536, 2, even),
         partial(_rows, partial(update, "scatter_"), 96, 2, even),
         partial(_elements, "scatter_", 3072, 1, BF16),
@@ -197,6 +215,7 @@ WORKLOADS = Workloads(
         partial(_elements, "scatter_add_", 3072, 0, FP32),
         partial(_elements, "scatter_add_", 3072, 1, BF16),
         partial(_elements, "scatter_add_", 3072, 0, BF16),
+        partial(_elements, "scatter_add_", 49152, 1, BF16),
         partial(_rows, embedding_backward, 3072, 4, zipf),
         partial(_rows, partial(update, "index_add_"), 1536, 1 / 6, even),
         partial(_rows, partial(update, "index_add_"), 3072, 4, zipf),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from opreg.core.geometry import Dim, dense_like, dense_strides
+from opreg.core.geometry import Dim, dense_like, dense_strides, memory_order
 from opreg.core.plan import OUT, Decline, TensorSpec, destination
 
 Shape = tuple[int, ...]
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
 class Pick(NamedTuple):
     """An index tensor, with the size and stride of the table's dim that it picks along."""
 
-    index: Operand
+    ids: Operand
     size: int
     step: int
 
@@ -60,13 +60,6 @@ def pick_along(table: TensorSpec, dim: int, index: Operand) -> Pick:
     if size == 0:
         raise Decline("the input is empty along an indexed dim")
     return Pick(index, size, step)
-
-
-def wrap_dim(dim: int, tensor: TensorSpec) -> int:
-    rank = len(tensor.shape) or 1
-    if not -rank <= dim < rank:
-        raise Decline("dim is out of range")
-    return dim % rank
 
 
 def written(result: TensorSpec, out: TensorSpec | None) -> Operand:
@@ -149,10 +142,10 @@ class Subscript:
         if 0 in self.shape:
             raise Decline("nothing is indexed")
         operands = [self._table_strides, *map(self._reshaped, self.picks, self._index_strides)]
-        order = _memory_order(self.shape, operands)
+        order = memory_order(self.shape, operands)
         long = [dim for dim in order if self.shape[dim] > 1]
         # Some devices first copy such indices, and go by the copies' strides.
-        specs = [pick.index.spec for pick in self.picks]
+        specs = [pick.ids.spec for pick in self.picks]
         is_widened = any(s.dtype == torch.int32 and s.shape[1:] and not s.contiguous for s in specs)
         if is_widened or (len(specs) > 1 and long != sorted(long, reverse=True)):
             raise Decline("the result's layout depends on the device")
@@ -160,7 +153,7 @@ class Subscript:
 
     def _reshaped(self, pick: Pick, strides: Shape) -> list[int]:
         """The strides of an index once reshaped to the result's rank, in dims of size 1 too."""
-        reshaped, following = list(strides), (pick.index.spec.strides or (1,))[-1]
+        reshaped, following = list(strides), (pick.ids.spec.strides or (1,))[-1]
         for dim in range(len(strides) - 1, -1, -1):
             if self.shape[dim] == 1:
                 reshaped[dim] = following
@@ -180,26 +173,3 @@ def _broadcast(tensor: TensorSpec, shape: Shape) -> Shape:
         raise Decline("the shapes do not broadcast")
     strides = [stride if n > 1 else 0 for n, stride in zip(tensor.shape, tensor.strides)]
     return (*[0] * missing, *strides)
-
-
-def _memory_order(shape: Shape, operands: Sequence[Sequence[int]]) -> list[int]:
-    """Dims, innermost first, as `TensorIterator` sorts them. A stride of 0 has no say."""
-
-    def compare(inner: int, outer: int) -> int:
-        for strides in operands:
-            if strides[inner] and strides[outer]:
-                if strides[inner] != strides[outer]:
-                    return strides[inner] - strides[outer]
-                if shape[inner] > shape[outer]:
-                    return 1
-        return 0
-
-    order = list(range(len(shape) - 1, -1, -1))
-    for moving in range(1, len(shape)):
-        for other in range(moving - 1, -1, -1):
-            verdict = compare(order[other], order[moving])
-            if verdict < 0:
-                break
-            if verdict > 0:
-                order[other], order[moving], moving = order[moving], order[other], other
-    return order

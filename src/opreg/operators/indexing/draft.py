@@ -28,7 +28,7 @@ class Draft:
         self.shape_class = shape_class
         self.config = target.config(shape_class)
         self.has_few_cores = target.device.limits.has_few_cores
-        tensors = (access.table, access.values, *[pick.index for pick in access.picks], *others)
+        tensors = (access.table, access.values, *[pick.ids for pick in access.picks], *others)
         reach = [max((each.spec.span, *each.spec.shape, *each.spec.strides)) for each in tensors]
         self.wide = max(access.numel, *reach) >= INT32_LIMIT
         self.offset_type = torch.int64 if self.wide else torch.int32

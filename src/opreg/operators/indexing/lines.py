@@ -24,7 +24,8 @@ from opreg.operators.indexing.tiles import ALIGNED, cells, columns_from, down, r
 MIN_LINE = 32
 MAX_PARTS = 4  # of a line that is written. Each part's program reads all of the line's indices.
 SPARSEST = 8  # elements of a line for each pick
-DENSEST = 16  # picks for each element, past which too few programs would share the work
+FEW_PICKS = 2**17  # past which a GPU needs `MIN_PROGRAMS` to keep up with scattered accesses
+MIN_PROGRAMS = 256
 
 
 # fmt: off
@@ -50,20 +51,25 @@ def move_lines(
     onchip.write(held, slot * DEPTH + depth, bits, depth >= 0)
     tl.debug_barrier()
 
+    is_sound = (line >= 0) & (columns_from(0, LINES, PICKS) >= 0)
     for done in range(0, count, PICKS):
         column = columns_from(done, LINES, PICKS)
         live = (line < lines) & (column < count)
-        picks, valid = resolve(tl.load(index + line * index_line + column, live, 0), size, wrap)
+        here = values + line * values_line + column
+        picks = tl.load(index + line * index_line + column, live, 0)
+        if ACTION != TAKE:
+            value = tl.load(here, live)
+        picks, valid = resolve(picks, size, wrap)
+        is_sound &= valid
         place = picks.to(tl.int32) - first
-        cell, here = slot * DEPTH + place, values + line * values_line + column
+        cell = slot * DEPTH + place
         is_held = live & valid & (place >= 0) & (place < DEPTH)
         if ACTION == TAKE:
             tl.store(here, onchip.read(held, cell).to(old.dtype), live)
         elif ACTION == ADD:
-            onchip.add(held, cell, tl.load(here, live).to(tl.float32) * as_float(alpha), is_held)
+            onchip.add(held, cell, value.to(tl.float32) * as_float(alpha), is_held)
         else:
-            onchip.write(held, cell, tl.load(here, live).to(tl.int32), is_held)
-        tl.device_assert(valid, "index out of bounds")
+            onchip.write(held, cell, value.to(tl.int32), is_held)
 
     if ACTION != TAKE:
         tl.debug_barrier()
@@ -71,13 +77,16 @@ def move_lines(
         new = bits.to(tl.float32, bitcast=True) if ACTION == ADD else bits
         to = cells(table, line * table_line + first, depth, 1, TABLE, LINES)
         tl.store(to, new.to(old.dtype), inside)
+    tl.device_assert(is_sound, "index out of bounds")
 
 
 class Lines(NamedTuple):
     access: Access
     picks: int  # from each line
-    count: int
+    number: int
     strides: tuple[int, ...]  # from line to line, in the table, the values and the index
+    height: int  # lines that a program holds
+    depth: int  # elements that it holds of each
 
 
 def as_lines(access: Access, writes: bool) -> Lines | None:
@@ -89,8 +98,13 @@ def as_lines(access: Access, writes: bool) -> Lines | None:
     if not 1 <= len(dims) <= 2 or dims[0][1] != (0, 1, 1) or access.table.spec.dtype.itemsize > 4:
         return None
     picks, (count, strides) = dims[0][0], dims[1] if len(dims) > 1 else (1, (0, 0, 0))
-    is_dense = pick.size <= SPARSEST * picks and picks <= DENSEST * pick.size
-    return Lines(access, picks, count, strides) if is_dense and (strides[0] or count == 1) else None
+    if pick.size > SPARSEST * picks or (count > 1 and not strides[0]):
+        return None
+    depth = min(next_power_of_two(pick.size), onchip.MOST_CELLS)
+    height = max(1, onchip.FEW_CELLS.value // depth)
+    if count * picks > FEW_PICKS and count < MIN_PROGRAMS * height:
+        return None
+    return Lines(access, picks, count, strides, height, depth)
 
 
 def move_by_lines(
@@ -98,22 +112,23 @@ def move_by_lines(
 ) -> None:
     """Unless it is only read, the table becomes `input` with the values written or added."""
     table, values, (pick,), _, wraps = lines.access
-    is_whole = lines.count * pick.size == table.spec.numel
+    is_whole = lines.number * pick.size == table.spec.numel
     if input is not table and not (is_whole and input.spec.strides == table.spec.strides):
         copy(draft, input, table)
         input = table
     if action is not ADD:
         table, input, values = map(as_words, (table, input, values))
 
-    vec, warps = vector_length(table), draft.config["num_warps"]
+    vec, height, depth = vector_length(table), lines.height, lines.depth
+    warps = min(32, draft.config["num_warps"] * height * depth // onchip.FEW_CELLS.value)
     layout = min(layout_of(each, 1, pick.size, vec, lines.strides[0]) for each in (table, input))
-    depth = min(next_power_of_two(pick.size), onchip.MOST_CELLS)
-    height, parts = max(1, onchip.FEW_CELLS.value // depth), cdiv(pick.size, depth)
+    parts = cdiv(pick.size, depth)
+    sizes = (parts, lines.number, pick.size, lines.picks)
     draft.launch(
         move_lines,
-        cdiv(lines.count, height) * parts,
-        (table, input, values, pick.index),
-        (parts, lines.count, pick.size, lines.picks, pick.size * wraps, alpha_bits, *lines.strides),
+        cdiv(lines.number, height) * parts,
+        (table, input, values, pick.ids),
+        (*sizes, pick.size * wraps, alpha_bits, *lines.strides),
         {
             "ACTION": action.value,
             "LINES": height,

@@ -142,7 +142,7 @@ def arranged(dims: list[Dim]) -> list[Dim]:
 def moves_rows(dims: list[Dim], fills: bool = False) -> bool:
     """Whether one index serves a run of memory in both tensors. `dims` are `arranged`."""
     width, (table, values, *indices) = dims[0]
-    return width >= MIN_ROW and table == 1 and (values == 1 or fills) and indices == [0]
+    return width >= MIN_ROW and table == 1 and (values == 1 or fills) and not any(indices)
 
 
 def move(

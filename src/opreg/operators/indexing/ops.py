@@ -8,7 +8,7 @@ from math import isfinite
 
 import torch
 
-from opreg.core.geometry import dense_like
+from opreg.core.geometry import dense_like, wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec
 from opreg.operators.indexing.access import (
@@ -21,7 +21,6 @@ from opreg.operators.indexing.access import (
     pick_along,
     sliced_shape,
     updated,
-    wrap_dim,
     written,
 )
 from opreg.operators.indexing.planner import CLASSES, SETTINGS, add, put, take
@@ -231,9 +230,9 @@ def _refuse_races(deterministic: bool) -> None:
         raise Decline("in deterministic mode, PyTorch settles which of two writes is kept")
 
 
-def _check_scalar(value: float, dtype: torch.dtype) -> None:
+def _check_scalar(value: complex, dtype: torch.dtype) -> None:
     """Decline a scalar that `dtype` cannot hold. What PyTorch makes of one varies by device."""
-    if type(value) is complex or dtype.is_complex:
+    if isinstance(value, complex) or dtype.is_complex:
         fits = dtype.is_complex
     elif dtype.is_floating_point:
         fits = not isfinite(value) or abs(value) <= torch.finfo(dtype).max

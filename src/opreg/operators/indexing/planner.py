@@ -11,13 +11,13 @@ from opreg.core.tasks import float_bits
 from opreg.operators.indexing import moves, slabs, sums
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.draft import Draft, as_words, halves
-from opreg.operators.indexing.lines import as_lines, move_by_lines
+from opreg.operators.indexing.lines import Lines, as_lines, move_by_lines
 from opreg.operators.indexing.moves import MIN_ROW, arranged, moves_rows
 
 CLASSES = (
     *("take_rows", "take_slices", "take_lines", "take_elements"),
-    *("put_rows", "put_lines", "put_elements"),
-    *("atomic_rows", "atomic_elements", "add_lines", "slabs"),
+    *("put_rows", "put_lines", "put_elements", "points"),
+    *("atomic_rows", "atomic_elements", "add_lines", "slabs", "slabs_inner"),
     *("sum_table", "sum_rows", "sum_elements", "sum_sparse"),
 )
 SETTINGS = {
@@ -32,8 +32,10 @@ SETTINGS = {
     "SLAB_BYTES": powers_of_two(2**10, 2**26),
 }
 
+LONG_ROW = 1024  # bytes
+CROWDED = 8  # values for each element of the table, beside which widening it costs nothing
 SORTED_ROW = 64  # elements: the atomics of a shorter row cost less than sorting it
-SORTED_BYTES = 2**24  # of values, under which fp32 atomics cost less than a sort's launches
+SORTED_BYTES = 2**26  # of values, under which fp32 atomics cost less than a sort's launches
 
 FP32 = torch.float32
 HALVES = (torch.float16, torch.bfloat16)
@@ -44,15 +46,14 @@ SUMMED = (*HALVES, *ATOMIC, torch.uint8, torch.int8, torch.int16)
 def take(target: Target, access: Access) -> Plan:
     """The values become what the indices pick."""
     table, result = access.table.spec, access.values.spec
-    dims = arranged(access.dims)
-    by_lines = as_lines(access, writes=False)
-    if not moves_rows(dims):
-        shape_class = "take_lines" if by_lines else "take_elements"
-    else:
-        # Whole, aligned rows of a dense matrix, which PyTorch has a kernel of its own for.
-        is_plain = len(dims) <= 2 and table.contiguous
-        is_aligned = not (table.misalignment or dims[0][0] * table.dtype.itemsize % VECTOR_BYTES)
-        shape_class = "take_rows" if is_plain and is_aligned else "take_slices"
+    dims, by_lines = arranged(access.dims), as_lines(access, writes=False)
+    shape_class = _moving_class("take", target, access, moves_rows(dims), by_lines)
+    if shape_class == "take_rows":
+        # PyTorch has a kernel of its own for the long, aligned rows of a dense matrix.
+        row_bytes = dims[0][0] * table.dtype.itemsize
+        is_plain = len(dims) <= 2 and len(access.picks) == 1 and table.contiguous
+        if not is_plain or table.misalignment or row_bytes % VECTOR_BYTES or row_bytes < LONG_ROW:
+            shape_class = "take_slices"
     draft = Draft(target, shape_class, access)
     if by_lines and target.device.runs_ptx:
         move_by_lines(draft, moves.TAKE, by_lines, access.table)
@@ -67,7 +68,7 @@ def put(target: Target, access: Access, input: Operand, value: complex | None = 
     _check_values(access)
     by_rows = moves_rows(arranged(access.dims), fills)
     by_lines = as_lines(access, writes=True)
-    shape_class = "put_rows" if by_rows else "put_lines" if by_lines else "put_elements"
+    shape_class = _moving_class("put", target, access, by_rows, by_lines)
     draft, words = Draft(target, shape_class, access, input), _in_words(access)
     if by_lines and target.device.runs_ptx:
         move_by_lines(draft, moves.PUT, by_lines, input)
@@ -102,7 +103,7 @@ def add(
     by_key = sums.visits_table(rows, input)
     by_lines = None if in_order or dtype not in (*HALVES, FP32) else as_lines(access, writes=True)
     if input is not None and not (in_order and dtype.is_floating_point):
-        shape_class = _in_any_order(target, rows, input is table)
+        shape_class = _in_any_order(target, rows)
     else:
         shape_class = None if rows.is_at_least(MIN_ROW) else "sum_elements"
     shape_class = shape_class or ("sum_table" if by_key else "sum_rows")
@@ -112,7 +113,7 @@ def add(
         move_by_lines(draft, moves.ADD, by_lines, input, float_bits(alpha))
     elif input is None or shape_class.startswith("sum"):
         sums.add_in_order(draft, rows, input, by_key, alpha, skip)
-    elif shape_class == "slabs":
+    elif shape_class.startswith("slabs"):
         slabs.add_through_slabs(draft, access, input, alpha)
     else:
         if input is not table:
@@ -121,22 +122,32 @@ def add(
     return draft.plan(table.spec, access.numel * dtype.itemsize)
 
 
-def _in_any_order(target: Target, rows: sums.Rows, inplace: bool) -> str | None:
+def _moving_class(
+    verb: str, target: Target, access: Access, by_rows: bool, by_lines: Lines | None
+) -> str:
+    # Several indices are first combined, one element at a time.
+    if len(access.picks) > 1 and (not by_rows or target.device.limits.has_few_cores):
+        return "points"
+    return f"{verb}_{'rows' if by_rows else 'lines' if by_lines else 'elements'}"
+
+
+def _in_any_order(target: Target, rows: sums.Rows) -> str | None:
     """The class of a sum that may use atomics, or `None` if sorting its rows is faster."""
     access, dtype = rows.access, rows.access.table.spec.dtype
     repays_sorting = rows.is_at_least(SORTED_ROW)
     if dtype in ATOMIC:
-        # Sorting pays where it saves a copy of the table, or many visits to each row.
-        saves = rows.count > rows.size or not inplace
         is_large = access.numel * dtype.itemsize >= SORTED_BYTES
-        if repays_sorting and saves and is_large and not target.device.limits.has_few_cores:
+        if repays_sorting and is_large and not target.device.limits.has_few_cores:
             return None
         by_rows = moves_rows(arranged(access.dims)) and dtype.itemsize == 4
         return "atomic_rows" if by_rows else "atomic_elements"
     if repays_sorting:
         return None
-    fits = dtype in HALVES and slabs.fits_slabs(access, target.config("slabs")["SLAB_BYTES"])
-    return "slabs" if fits else "sum_sparse"
+    if dtype not in HALVES or not slabs.fits_slabs(access, target.config("slabs")["SLAB_BYTES"]):
+        return "sum_sparse"
+    # Widening repays itself through the cache, which picks along the innermost dim hit anyway.
+    is_inner = access.picks[0].step == 1 and rows.number < CROWDED * rows.size
+    return "slabs_inner" if is_inner else "slabs"
 
 
 def _check_values(access: Access) -> None:

@@ -10,7 +10,7 @@ from math import prod
 
 import torch
 
-from opreg.core.geometry import dense_strides
+from opreg.core.geometry import Dim, dense_strides
 from opreg.operators.indexing.access import Access, Operand, Pick
 from opreg.operators.indexing.draft import Draft, halves
 from opreg.operators.indexing.moves import ADD, copy, move
@@ -59,14 +59,16 @@ def add_through_slabs(draft: Draft, access: Access, input: Operand, alpha: float
     slab, scalar = draft.scratch(prod(sizes), torch.float32), halves(alpha, torch.float32)
     for first in range(0, length, thickness):
         sizes[cut] = min(thickness, length - first)
-        region = [(size, (stride, own)) for size, (_, stride), own in zip(sizes, reach, dense)]
+        region: list[Dim] = [
+            (size, (stride, own)) for size, (_, stride), own in zip(sizes, reach, dense)
+        ]
         walk = [
             (size, (own, *strides[1:])) if strides[0] else (whole, strides)
             for size, own, (whole, strides) in zip(sizes, dense, dims)
         ]
-        part = Pick(pick.index._replace(start=first * index_stride), pick.size, dense[-1])
+        part = Pick(pick.ids._replace(start=first * index_stride), pick.size, dense[-1])
         terms = values._replace(start=first * values_stride)
         copy(draft, input._replace(start=first * table_stride), slab, region)
         move(draft, ADD, Access(slab, terms, [part], walk, wraps), scalar)
-        back = [(size, strides[::-1]) for size, strides in region]
+        back: list[Dim] = [(size, (own, stride)) for size, (stride, own) in region]
         copy(draft, slab, table._replace(start=first * table_stride), back)

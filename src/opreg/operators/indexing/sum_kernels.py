@@ -163,8 +163,15 @@ def sum_runs(
             is_long = (ends - starts > short) & (found != skip)
             starts = tl.where(is_long & (probe < ends) & (probe - starts < short), starts, -1)
             for _ in range(_one_row((starts >= 0).to(tl.int32), PROBES)):
-                key, start, end = _run_at(keys, bounds, most(starts, PROBES), size, BY_KEY)
+                # The last of the runs that are left has the highest of all three.
+                start = most(starts, PROBES)
+                key = most(tl.where(starts >= 0, found, 0), PROBES)
+                end = most(tl.where(starts >= 0, ends, 0), PROBES)
                 starts = tl.where(starts == start, -1, starts)
+                across, row = columns_from(left, 1, STRIP), key * table_row
+                old = _before(
+                    table, input, row, across, table_column, across < edge, ONTO, TABLE, 1, STRIP
+                )
                 first = ((start - 1) >> shift) + 1
                 windows = tl.maximum((end >> shift) - first, 0)
                 rest = end - start - (windows << shift)
@@ -178,10 +185,6 @@ def sum_runs(
                 part = _add_rows(
                     part, sums, order, first + lane, windows - lane, windows, 0, 0,
                     width, column, 1, column < edge, False, SUMS, DEPTH, DEPTH, 1, EVICT,
-                )
-                across, row = columns_from(left, 1, STRIP), key * table_row
-                old = _before(
-                    table, input, row, across, table_column, across < edge, ONTO, TABLE, 1, STRIP
                 )
                 new = (old.to(SUM) + _one_row(part, DEPTH) * alpha).to(old.dtype)
                 tl.store(cells(table, row, across, table_column, TABLE, 1), new, across < edge)

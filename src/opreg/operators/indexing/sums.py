@@ -23,20 +23,21 @@ from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
 from opreg.operators.sorting import Keys, sort
 
 SHORT_RUN, LONG_RUN = 8, 64  # between these, a run is long if it is well above the average
-PROBES = 32
-PER_CORE = 4  # tasks that look for long runs
+PER_CORE = 8  # tasks that look for long runs
+PROBES = 16  # places where one of them looks
+MANY_STRIPS = 8  # in a row, past which they are twice as wide
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
 
 
 class Rows(NamedTuple):
-    """An access as `count` rows of values, each of which goes to a row of the table."""
+    """An access as a `number` of rows of values, each of which goes to a row of the table."""
 
     access: Access
     width: int
     table_column: int  # strides within a row
     values_column: int
     dims: list[Dim]  # those that lead from row to row
-    count: int
+    number: int
     pitch: int  # a row of the table starts at its *key* times this
     size: int  # keys are below it
 
@@ -62,13 +63,13 @@ def as_rows(access: Access) -> Rows:
 def visits_table(rows: Rows, input: Operand | None) -> bool:
     """Whether to walk the table's rows, and not the values'. It then needs no copy of `input`."""
     table = rows.access.table
-    if rows.size <= rows.count and input is table:
+    if rows.size <= rows.number and input is table:
         return True
     if input is table or (input is not None and input.spec.strides != table.spec.strides):
         return False
     reached = [size for size, strides in rows.dims if strides[0]]
     is_whole = rows.size == prod(reached) * prod([pick.size for pick in rows.access.picks])
-    is_worthwhile = rows.size <= rows.count or (
+    is_worthwhile = rows.size <= rows.number or (
         rows.width * table.spec.dtype.itemsize >= LONG_ROW_BYTES
     )
     return is_whole and is_worthwhile and rows.size * rows.width == table.spec.numel
@@ -91,11 +92,12 @@ def add_in_order(
     keys, order = _sort(draft, rows)
     order, values_row = _in_values(draft, rows, order)
 
-    config, count, width, size = draft.config, rows.count, rows.width, rows.size
+    config, count, width, size = draft.config, rows.number, rows.width, rows.size
     allowed, skip = (size, -1) if skip is None else (size + 1, skip)
     # A long run's task adds up to two windows of rows, and a sum for each window: keep both short.
     window = max(config["WINDOW"], next_power_of_two(isqrt(count)) // 4)
-    short = min(max(SHORT_RUN, 3 * count // size), LONG_RUN)
+    # A walk over the whole table lasts longer, and so hides the wait for a longer run.
+    short = min(max(SHORT_RUN * (1 + by_key), 3 * count // size), LONG_RUN)
     owners = size if by_key else count
     bounds = draft.scratch(owners + by_key, torch.int32)
     sums = draft.scratch(max(1, count // window) * width, sum_type(table.spec.dtype))
@@ -116,7 +118,8 @@ def add_in_order(
         buffer_bytes = columns * (SCATTERED_LANE_BYTES if is_strided else 12 * itemsize)
     else:
         height, columns = draft.tile(width, lanes, config["ROW_BYTES"] // itemsize)
-        depth, strip = draft.tile(width, lanes, config["STRIP_BYTES"] // itemsize)
+        strip = config["STRIP_BYTES"] // itemsize
+        depth, strip = draft.tile(width, lanes, strip * (1 + (width > MANY_STRIPS * strip)))
         probes, buffer_bytes = PROBES, 0
     shared = {
         "BY_KEY": by_key,
@@ -168,15 +171,15 @@ def _sort(draft: Draft, rows: Rows) -> tuple[Operand, Operand]:
     """The rows' keys in order, and the number of the row that has each."""
     access, pitch = rows.access, rows.pitch
     dims = merge_dims([(n, (strides[0] // pitch, *strides[2:])) for n, strides in rows.dims])
-    sizes, index = [size for size, _ in dims], access.picks[0].index
+    sizes, index = [size for size, _ in dims], access.picks[0].ids
     if len(access.picks) > 1 or any(strides[0] for _, strides in dims):
         picks = [Pick(index, size, step // pitch) for index, size, step in access.picks]
         index = locate(draft, picks, dims, access.wraps)
     elif not is_dense(sizes, strides := [each[1] for _, each in dims]):
-        source, index = index, draft.scratch(rows.count, index.spec.dtype)
+        source, index = index, draft.scratch(rows.number, index.spec.dtype)
         dense = dense_strides(sizes, range(len(sizes)))
         copy(draft, source, index, list(zip(sizes, zip(strides, dense))))
-    ids = Keys(index.position, index.spec.dtype, rows.count, rows.size, wraps=access.wraps)
+    ids = Keys(index.position, index.spec.dtype, rows.number, rows.size, wraps=access.wraps)
     launches, keys, order = sort(draft.target, ids, draft.extras)
     draft.launches += launches
     return Operand(keys, draft.extras[-1]), Operand(order, draft.extras[-1])
@@ -189,7 +192,7 @@ def _in_values(draft: Draft, rows: Rows, order: Operand) -> tuple[Operand, int]:
         return order, dims[0][1][0] if dims else 0
     pitch = gcd(*[stride for _, (stride,) in dims])
     offsets = locate(draft, [], [(size, (stride // pitch,)) for size, (stride,) in dims])
-    ordered, count = draft.scratch(rows.count), rows.count
+    ordered, count = draft.scratch(rows.number), rows.number
     access = Access(offsets, ordered, [Pick(order, count, 1)], [(count, (0, 1, 1))])
     move(draft, TAKE, access, tile_bytes=4 * draft.config["BLOCK"])
     return ordered, pitch

@@ -4,7 +4,7 @@ ops:
   indexing:
     take_slices: &rows
       config: {TILE_BYTES: 4096, ROW_BYTES: 4096, BLOCK: 128, num_warps: 4, evict_first: true}
-      native_below: 4194304
+      native_below: 8388608
       candidates: [{TILE_BYTES: [4096, 8192], num_warps: [4, 8], evict_first: [false, true]}]
     take_rows: {<<: *rows, native_below: 1099511627776}
     put_rows: *rows

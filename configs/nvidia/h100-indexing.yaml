@@ -1,5 +1,5 @@
 # From a sweep of each class's configs over the benchmark cases, and of sizes against PyTorch.
-# A native_below of 2**40 means always native.
+# A size is taken where about 5 µs are saved. A native_below of 2**40 means always native.
 version: 1
 backend: nvidia
 device: NVIDIA H100 80GB HBM3
@@ -8,12 +8,12 @@ ops:
   indexing:
     take_slices: &rows
       config: {TILE_BYTES: 4096, ROW_BYTES: 4096, num_warps: 4, evict_first: true}
-      native_below: 1048576
-    take_rows: {<<: *rows, native_below: 33554432}
+      native_below: 8388608
+    take_rows: {<<: *rows, native_below: 100663296}
     put_rows: *rows
-    atomic_rows: *rows
+    atomic_rows: {<<: *rows, native_below: 4194304}
 
-    take_lines: &lines {config: {num_warps: 8}, native_below: 2097152}
+    take_lines: &lines {config: {num_warps: 8}, native_below: 4194304}
     put_lines: *lines
     add_lines: *lines
 
@@ -32,7 +32,7 @@ ops:
 
     sum_table: &sums
       config: {TILE_BYTES: 4096, num_warps: 4, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 4}
-      native_below: 4194304
+      native_below: 5242880
     sum_rows: *sums
     sum_elements:
       config: &narrow {TILE_BYTES: 512, num_warps: 4, UNROLL: 2}
@@ -48,5 +48,5 @@ ops:
     sum_table: &sorted_natively {native_below: 65536}
     sum_rows: *sorted_natively
   scatter_add:
-    sum_table: &packed_natively {native_below: 16777216}
+    sum_table: &packed_natively {native_below: 20971520}
     sum_rows: *packed_natively

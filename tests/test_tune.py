@@ -98,8 +98,9 @@ def test_a_family_is_saved_under_its_name_and_goes_native_where_it_never_wins(tm
     profile = profile_for(known_backends()["portable"], True, True, None)
     tune(profile, [in_place], Indifferent(), output, said.append, size=256, ladder=(128, 512))
     assert not any("skipping" in line for line in said)
-    ((entry,),) = (classes.values() for classes in read_document(output)["ops"].values())
-    assert (list(read_document(output)["ops"]), entry["native_below"]) == (["pointwise"], ALWAYS)
+    tables = read_document(output)["ops"]
+    assert list(tables) == ["pointwise", "add"]
+    assert [table["dense"]["native_below"] for table in tables.values()] == [ALWAYS] * 2
 
 
 def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path):

@@ -35,11 +35,15 @@ class Race(NamedTuple):
     native: float
 
 
-def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, Entry]:
-    """The search's chosen entries, with their `native_below` and `native_above`."""
+def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, dict[str, Entry]]:
+    """The chosen entries with their `native_below` and `native_above`, under the search's name.
+
+    Native's kernels differ between the ops of a family, so each op that was raced has its own too.
+    """
     profile = search.profile
     card = profile.device(search.clock.device).name
-    races: dict[str, list[Race]] = defaultdict(list)
+    patched = any(op.overloads for op in profile.ops.values() if op.config_name == search.name)
+    races: dict[tuple[str, str], list[Race]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         configs = Path(folder, "hand-back.yaml")
         hand_back = {name: Entry(entry.config, ALWAYS) for name, entry in search.chosen.items()}
@@ -53,15 +57,21 @@ def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, Entry]:
                 with scope(include=[op.name], force=True):
                     ours = _cost(clock, call)
                 with scope(include=[op.name], force=False):
-                    if op.overloads:
+                    if patched:
                         native = clock.device_time(call, REPEATS) * PATCH_MARGIN
                         ours += PATCH_HANDICAP
                     else:
                         native = _cost(clock, call) * NOISE
-                races[plan.shape_class].append(Race(plan.size, ours, native))
-    return {
-        name: Entry(entry.config, *crossovers(races[name])) for name, entry in search.chosen.items()
-    }
+                for name in dict.fromkeys([search.name, op.name]):
+                    races[name, plan.shape_class].append(Race(plan.size, ours, native))
+    tables = {search.name: dict(search.chosen)}
+    for (name, shape_class), each in races.items():
+        config = search.chosen[shape_class].config
+        below, above = crossovers(each)
+        if patched:  # nothing says that it wins on calls smaller than any that was raced
+            below = max(below, min(race.size for race in each) // 2)
+        tables.setdefault(name, {})[shape_class] = Entry(config, below, above)
+    return tables
 
 
 def _cost(clock: Clock, call: Callable[[], object]) -> float:

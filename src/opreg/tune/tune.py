@@ -39,7 +39,8 @@ def tune(
     device.prepare(launch for each in searches.values() for launch in each.chosen_launches(ladder))
     for name, search in searches.items():
         say(f"{name}: racing native")
-        save(output, profile.backend.name, device.name, name, with_crossovers(search, ladder))
+        for owner, entries in with_crossovers(search, ladder).items():
+            save(output, profile.backend.name, device.name, owner, entries)
     if hopeless := [name for search in searches.values() for name in search.hopeless]:
         raise RuntimeError(f"no candidate works for {', '.join(hopeless)}; {output} has the rest")
 

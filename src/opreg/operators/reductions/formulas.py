@@ -28,8 +28,8 @@ def _exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
 def _moments(
     x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
 ) -> tl.tuple:
-    """Of values that each stand for `counts`, and are 0 where not `valid`."""
-    mean = tl.sum(x * counts, AXIS, keep_dims=True) / total
+    """Of values that each stand for `counts`."""
+    mean = tl.sum(tl.where(valid, x * counts, 0.0), AXIS, keep_dims=True) / total
     # That mean is rounded, which in a flat row would pass for spread. So it is corrected once.
     drift = tl.sum(tl.where(valid, (x - mean) * counts, 0.0), AXIS, keep_dims=True) / total
     mean += tl.where(drift == drift, drift, 0.0)
@@ -67,7 +67,7 @@ def condense(
         peak = tl.max(tl.where(valid, a, -INF), AXIS, keep_dims=True)
         return peak, tl.sum(tl.where(valid, b * _exp_below(a, peak), 0.0), AXIS, keep_dims=True)
     elif SUMMARY == "moments":
-        mean, spread = _moments(tl.where(valid, a, 0.0), counts, valid, total, AXIS)
+        mean, spread = _moments(a, counts, valid, total, AXIS)
         return mean, spread + tl.sum(tl.where(valid, b, 0.0), AXIS, keep_dims=True)
     else:
         summed = tl.sum(tl.where(valid, a, 0), AXIS, keep_dims=True)

@@ -45,12 +45,12 @@ def _read(
     SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of each input, padded with what adds nothing to a summary."""
+    """A tile of each input, padded with a value that adds nothing to the summary, if one does."""
     valid = within(c, start, length, SKEW)
     xs = as_term(load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT), TERM, ACC)
     if SUMMARY == "exponentials":
         xs = tl.where(valid, xs, -INF)
-    else:
+    elif SUMMARY == "sum":
         xs = tl.where(valid, xs, 0)
     ys = xs
     if Y_RUN is not None:

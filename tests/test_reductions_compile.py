@@ -1,0 +1,31 @@
+"""Variants that the workloads do not reach. The interpreter accepts code that compilers do not."""
+
+import pytest
+import torch
+from test_offline_compile import meta, plan_for, ptx_of
+
+FP64, INT64 = torch.float64, torch.int64
+HUGE = 2**16 + 8
+
+RARE_VARIANTS = {
+    "wide argmax of slices": ("argmax", meta(HUGE, HUGE, dtype=FP64)[:, 1:]),
+    "wide exchange": ("log_softmax", meta(HUGE, HUGE + 1), 1),
+    "wide scan in parts": ("cumsum", meta(2**27, 20, dtype=torch.bool), 0),
+    "wide selection": ("topk", meta(HUGE, HUGE + 1, dtype=INT64), 3, 1, False),
+    "wide extraction": ("topk", meta(2**27, 20, dtype=FP64), 3),
+    "fp64 norm in parts": ("rms_norm", meta(3, HUGE, dtype=FP64), [HUGE], None, None),
+    "wide norm backward": (
+        "rms_norm_backward",
+        *(meta(2**25, 99), meta(2**25, 99), [99], meta(2**25, 1, dtype=torch.float32)),
+        *(meta(99), [True, True]),
+    ),
+    "least of bytes": ("amin", meta(3, HUGE + 1, dtype=torch.uint8), [1]),
+}
+
+
+@pytest.mark.parametrize("variant", RARE_VARIANTS)
+def test_rare_variants_compile(variant):
+    plan = plan_for(*RARE_VARIANTS[variant])
+    assert plan.launches[0].wide or not variant.startswith("wide")
+    for launch in plan.launches:
+        assert ptx_of(launch, may_divide=True)

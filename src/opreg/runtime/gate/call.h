@@ -70,33 +70,38 @@ inline c10::IValue number_in(const at::Tensor& tensor) {
 // Bytes of a call's tensors, and of the largest result that they are likely to give.
 class Size {
  public:
-  explicit Size(const Signature& signature) : awaits_table_(signature.looks_up) {}
+  explicit Size(bool looks_up) : awaits_table_(looks_up) {}
 
-  void add(const at::Tensor& tensor) {
+  C10_ALWAYS_INLINE void add(const at::Tensor& tensor) {
     if (!tensor.defined() || is_number(tensor)) return;
     inputs_ += double(tensor.numel()) * tensor.itemsize();
     widest_ = std::max(widest_, tensor.itemsize());
     if (std::exchange(awaits_table_, false)) {
-      per_index_ = tensor.numel();
+      factor_ = tensor.numel();
       return;
     }
     auto sizes = tensor.sizes();
-    if (sizes.size() > broadcast_.size()) broadcast_.resize(sizes.size(), 1);
-    for (size_t dim = 0; dim < sizes.size(); dim++)
-      broadcast_[dim] = std::max(broadcast_[dim], sizes[sizes.size() - 1 - dim]);
+    for (size_t dim = 0; dim < sizes.size(); dim++) {
+      int64_t size = sizes[sizes.size() - 1 - dim];
+      if (dim >= MAX_DIMS) factor_ *= size;
+      else if (dim < dims_) broadcast_[dim] = std::max(broadcast_[dim], size);
+      else broadcast_[dims_++] = size;
+    }
   }
 
-  double bytes() const {
-    double result = per_index_ * widest_;
-    for (int64_t size : broadcast_) result *= size;
+  C10_ALWAYS_INLINE double bytes() const {
+    double result = factor_ * widest_;
+    for (size_t dim = 0; dim < dims_; dim++) result *= broadcast_[dim];
     return inputs_ + result;
   }
 
  private:
+  static constexpr size_t MAX_DIMS = 8;
+
   bool awaits_table_;
-  double inputs_ = 0, per_index_ = 1;
-  size_t widest_ = 0;
-  c10::SmallVector<int64_t, 8> broadcast_;  // innermost dim first
+  double inputs_ = 0, factor_ = 1;
+  size_t widest_ = 0, dims_ = 0;
+  int64_t broadcast_[MAX_DIMS];  // innermost dim first
 };
 
 // A key that is equal for two calls only if a planner would be told the same.
@@ -203,7 +208,7 @@ class Call {
   }
 
   double bytes() const {
-    Size size(signature_);
+    Size size(signature_.looks_up);
     for (const at::Tensor* tensor : tensors) size.add(*tensor);
     return size.bytes();
   }

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <cmath>
+#include <list>
 #include <mutex>
 #include <unordered_map>
 
@@ -107,27 +108,44 @@ class Inside {
       c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
 };
 
+// All that it takes to hand a small call back, in one cache line and with no lock. Between two
+// calls of an op a model evicts everything, so it is cache misses that a small call pays for.
+struct alignas(32) FastLane {
+  std::atomic<double> native_below{0};
+  std::atomic<const c10::KernelFunction*> native{nullptr};
+  const c10::OperatorHandle* op = nullptr;
+  c10::BackendComponent backend{};
+  bool looks_up = false;
+};
+
 // One for each overload and dispatch key. Never freed, as other threads may be on their way in.
 class Gate {
  public:
   struct Patch {
-    c10::KernelFunction native;
+    const c10::KernelFunction& native;
     std::shared_ptr<Verdicts> verdicts;  // null once closed
   };
 
   // `entrance` leads to `enter`, and must be a plain function. The dispatcher changes its table
   // without a lock, so another thread may pair one kernel's function with another's functor.
   Gate(c10::OperatorHandle op, c10::DispatchKey key, bool takes_numbers,
-       const c10::KernelFunction& entrance)
+       const c10::KernelFunction& entrance, FastLane* lane)
       : op_(op), key_(key), signature_(op.schema(), key, takes_numbers), entrance_(entrance) {
     std::lock_guard guard(lock);
     gates[op_].push_back(this);
+    if (lane && !lane->op) {  // the overload's first gate gets it: programs use one kind of device
+      lane_ = lane;
+      lane->op = &op_;
+      lane->backend = c10::toBackendComponent(key);
+      lane->looks_up = signature_.looks_up;
+    }
   }
 
   // Register with the dispatcher, or only change the handler and verdicts if that is done.
   void open(py::object handler, std::shared_ptr<Verdicts> verdicts) {
     using Table = c10::TypedOperatorHandle<TableReader>;
-    point_at(registration_ ? patch_->native : Table::kernel_at(op_, key_), std::move(verdicts));
+    point_at(registration_ ? patch_->native : keep(Table::kernel_at(op_, key_)),
+             std::move(verdicts));
     handler_ = std::move(handler);
     if (registration_) return;
     registration_.emplace(c10::Dispatcher::singleton().registerImpl(
@@ -167,13 +185,29 @@ class Gate {
   Signature signature_;
   c10::KernelFunction entrance_;
   std::shared_ptr<const Patch> patch_;
+  FastLane* lane_ = nullptr;
+  std::list<c10::KernelFunction> natives_;
   py::object handler_;
   std::optional<c10::RegistrationHandleRAII> registration_;
+
+  // Other threads may go on using a native kernel, so each distinct one is kept for good.
+  const c10::KernelFunction& keep(const c10::KernelFunction& native) {
+    for (const auto& kept : natives_)
+      if (!std::memcmp(&kept, &native, sizeof native)) return kept;
+    return natives_.emplace_back(native);
+  }
+
+  void update_lane() {
+    if (!lane_) return;
+    lane_->native = &patch_->native;
+    lane_->native_below = patch_->verdicts ? patch_->verdicts->native_below.load() : 0;
+  }
 
   void point_at(const c10::KernelFunction& native, std::shared_ptr<Verdicts> verdicts) {
     auto patch = std::make_shared<const Patch>(Patch{native, std::move(verdicts)});
     std::lock_guard guard(lock);
     patch_.swap(patch);
+    update_lane();
   }
 
   // False leaves the stack as it was, for the native kernel.
@@ -194,6 +228,7 @@ class Gate {
       py::gil_scoped_acquire gil;
       if (patch_.get() != &patch) return false;  // the scope changed while this thread waited
       py::object answer = ask(call);
+      update_lane();  // the first answer brings the threshold
       if (answer.is_none()) return false;
       if (PyBool_Check(answer.ptr())) verdict.emplace(nullptr);
       else if (py::isinstance<Replay>(answer)) verdict = answer.cast<std::shared_ptr<Replay>>();

@@ -12,7 +12,8 @@ namespace {
 Gate* make_gate(const std::string& name, const std::string& overload, const std::string& key,
                 bool takes_numbers) {
   auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-  return new Gate(op, c10::parseDispatchKey(key), takes_numbers, entrance_of(op));
+  auto [entrance, lane] = entrance_of(op.operator_name());
+  return new Gate(op, c10::parseDispatchKey(key), takes_numbers, entrance, lane);
 }
 
 at::Tensor wrap(py::handle number) {

@@ -11,7 +11,7 @@
 namespace opreg {
 
 template <class Argument>
-void measure(Size& size, const Argument& argument) {
+C10_ALWAYS_INLINE void measure(Size& size, const Argument& argument) {
   if constexpr (std::is_same_v<Argument, at::Tensor>) {
     size.add(argument);
   } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
@@ -42,7 +42,7 @@ void describe(Metadata& metadata, const Argument& argument) {
 
 template <class... Arguments>
 bool is_known_as_native(const Gate& gate, const Verdicts& verdicts, const Arguments&... arguments) {
-  Size size(gate.signature());
+  Size size(gate.signature().looks_up);
   (measure(size, arguments), ...);
   double bytes = size.bytes();
   if (bytes < verdicts.native_below) return true;
@@ -52,10 +52,9 @@ bool is_known_as_native(const Gate& gate, const Verdicts& verdicts, const Argume
   return verdict ? !*verdict : !verdicts.can_afford_plan(bytes);
 }
 
-// Not inlined, so that it is compiled once for all overloads with the same parameters.
 template <class Result, class... Arguments>
-C10_NOINLINE Result enter_unboxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                                  Arguments... arguments) {
+C10_NOINLINE Result enter_past_lane(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                    Arguments... arguments) {
   auto [gate, patch] = Gate::find(op, keys);
   if (!patch->verdicts || (!recording && is_known_as_native(*gate, *patch->verdicts, arguments...)))
     return patch->native.template call<Result, Arguments...>(op, keys, arguments...);
@@ -63,35 +62,45 @@ C10_NOINLINE Result enter_unboxed(const c10::OperatorHandle& op, c10::DispatchKe
   return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, keys, arguments...);
 }
 
+// Not inlined, so that overloads with the same parameters share its code.
+template <class Result, class... Arguments>
+[[gnu::hot]] C10_NOINLINE Result enter_lane(const FastLane& lane, c10::DispatchKeySet keys,
+                                            Arguments... arguments) {
+  Size size(lane.looks_up);
+  (measure(size, arguments), ...);
+  if (size.bytes() < lane.native_below && keys.highestBackendKey() == lane.backend && !recording)
+    return lane.native.load()->template call<Result, Arguments...>(*lane.op, keys, arguments...);
+  return enter_past_lane<Result, Arguments...>(*lane.op, keys, arguments...);
+}
+
+using Entrance = std::pair<c10::KernelFunction, FastLane*>;
+
 template <class Op, class Schema = typename Op::schema>
 struct Shortcut;
 
 template <class Op, class Result, class... Arguments>
 struct Shortcut<Op, Result(Arguments...)> {
-  static inline const c10::OperatorHandle* op;
+  static inline FastLane lane;
 
   static Result enter(c10::DispatchKeySet keys, Arguments... arguments) {
-    return enter_unboxed<Result, Arguments...>(*op, keys, arguments...);
+    return enter_lane<Result, Arguments...>(lane, keys, arguments...);
   }
 
-  static c10::KernelFunction entrance(const c10::OperatorHandle& handle) {
-    op = new c10::OperatorHandle(handle);
-    return c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(enter));
+  static Entrance entrance() {
+    return {c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(enter)), &lane};
   }
 };
 
 template <class... Ops>
-c10::KernelFunction entrance_among(const c10::OperatorHandle& op) {
-  using Entrance = c10::KernelFunction(const c10::OperatorHandle&);
-  static constexpr std::tuple<const char*, const char*, Entrance*> shortcuts[] = {
+Entrance entrance_among(const c10::OperatorName& op) {
+  static constexpr std::tuple<const char*, const char*, Entrance (*)()> shortcuts[] = {
       {Ops::name, Ops::overload_name, &Shortcut<Ops>::entrance}...};
   for (auto [name, overload, entrance] : shortcuts)
-    if (op.operator_name().name == name && op.operator_name().overload_name == overload)
-      return entrance(op);
-  return c10::KernelFunction::makeFromBoxedFunction<&Gate::enter>();
+    if (op.name == name && op.overload_name == overload) return entrance();
+  return {c10::KernelFunction::makeFromBoxedFunction<&Gate::enter>(), nullptr};
 }
 
-inline c10::KernelFunction entrance_of(const c10::OperatorHandle& op) {
+inline Entrance entrance_of(const c10::OperatorName& op) {
   namespace ops = at::_ops;
   return entrance_among<
 #if __has_include(<ATen/ops/_fused_rms_norm_backward_ops.h>)

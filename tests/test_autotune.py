@@ -63,7 +63,7 @@ def test_never_tunes_during_graph_capture(timed, monkeypatch):
 
 
 def test_a_measured_class_is_left_alone(timed):
-    assert gather_row(backend="nvidia", autotune=True).path == "triton"
+    assert gather_row(backend="nvidia", autotune=True, force=True).path == "triton"
     assert timed == []
 
 

@@ -455,3 +455,12 @@ def test_a_number_that_pytorch_puts_on_the_device(card, dtype):
     for pair in zip(results, expected):
         assert_identical(*pair)
     assert ("pow", "native") in [(row.op, row.path) for row in log.rows]
+
+
+@pytest.mark.parametrize("backend", ["nvidia", "amd"])
+def test_the_shipped_configs_keep_a_growing_cache_out_of_python(backend):
+    cache, token = torch.ones(1, 8, 500, 64), torch.ones(1, 8, 1, 64)
+    with opreg.use(backend=backend, simulate=True, force=False, include=["cat"]):
+        torch.cat([token, token], 2)  # reads the configs
+        assert entries(lambda: [torch.cat([cache[:, :, :n], token], 2) for n in range(9)]) == 0
+        assert entries(lambda: torch.cat([token[0, :3, 0, :2].t()] * 9)) == 1, "a long list"

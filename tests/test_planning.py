@@ -17,11 +17,13 @@ from opreg.runtime import planner, registry, scopes
 
 pytestmark = pytest.mark.only("cat", "gather", "moe_sum")
 
+ANY_SIZE = {"native_below": 0}
+
 
 @pytest.fixture
 def fresh(one_rig, config_file, monkeypatch):
     """Options for a scope with no plan and no compiled variant yet, and that scope's device."""
-    options = {"configs": config_file({})}
+    options = {"configs": config_file({"cat": dict.fromkeys(("aligned", "unaligned"), ANY_SIZE)})}
     with one_rig.use(**options):
         device = scopes.active().profile.device(torch.empty(0, device=one_rig.device).device)
     monkeypatch.setattr(device, "variants", {})

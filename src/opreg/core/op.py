@@ -75,6 +75,7 @@ class Op:
     aliases: Sequence[str] = ()
     exact: bool = True
     triage: Callable[[Target, list[torch.Tensor]], None] | None = None
+    long_classes: Sequence[str] = ()
     family: str = ""
     gated: bool = False
     ambient: Callable[[], dict[str, Hashable]] | None = None
@@ -105,6 +106,7 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         exact: whether results equal native bit for bit, as where data only moves.
         triage: for an op whose first argument is a list of tensors; sees a long one before any
             is described, and may raise `Decline`.
+        long_classes: those of calls with over 8 tensors, which the gate never takes for small.
         family: a name for ops that share classes, settings and configs.
         gated: whether it is called too often, or takes scalars, to be patched from Python alone.
         ambient: gives the planner further keywords, from PyTorch's determinism flags and default

@@ -144,7 +144,11 @@ class Planner:
 
     def _note_floor(self, target: Target) -> None:
         tunes = self._keep_tuned is not None
-        entries = [entry for entry in target.entries.values() if tunes or not entry.is_waiting]
+        entries = [
+            entry
+            for name, entry in target.entries.items()
+            if name not in self.op.long_classes and (tunes or not entry.is_waiting)
+        ]
         self._floors[target.device] = min((entry.native_below for entry in entries), default=inf)
         self.native_below = min(self._floors.values())
 

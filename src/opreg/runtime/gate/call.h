@@ -7,6 +7,7 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -74,6 +75,7 @@ class Size {
 
   C10_ALWAYS_INLINE void add(const at::Tensor& tensor) {
     if (!tensor.defined() || is_number(tensor)) return;
+    if (++count_ > MAX_TENSORS) inputs_ = INFINITY;
     inputs_ += double(tensor.numel()) * tensor.itemsize();
     widest_ = std::max(widest_, tensor.itemsize());
     if (std::exchange(awaits_table_, false)) {
@@ -97,10 +99,11 @@ class Size {
 
  private:
   static constexpr size_t MAX_DIMS = 8;
+  static constexpr size_t MAX_TENSORS = 8;  // native may launch a kernel for each, however small
 
   bool awaits_table_;
   double inputs_ = 0, factor_ = 1;
-  size_t widest_ = 0, dims_ = 0;
+  size_t widest_ = 0, dims_ = 0, count_ = 0;
   int64_t broadcast_[MAX_DIMS];  // innermost dim first
 };
 

@@ -12,7 +12,7 @@ ops:
         evict_first: false
         patience: 0
         registers: 0
-      native_below: 4194304
+      native_below: 16777216
       candidates:
         - {BLOCK: [1024, 2048], num_warps: [2, 4]}
     medium:
@@ -28,7 +28,7 @@ ops:
         - {BLOCK: 8192, num_warps: 8, patience: 64, registers: [64, 128]}
     outer_short:
       config: {<<: *plain, BLOCK: 2048, WIDTH: 32, num_warps: 4, TASKS_PER_CORE: 8}
-      native_below: 4194304
+      native_below: 16777216
       candidates:
         - {BLOCK: [2048, 4096]}
     outer:

@@ -12,12 +12,12 @@ ops:
         evict_first: false
         patience: 0
         registers: 0
-      native_below: 4194304
+      native_below: 8388608
       candidates:
         - {BLOCK: [1024, 2048], num_warps: [2, 4]}
     medium:
       config: {<<: *plain, BLOCK: 4096, WIDTH: 16384, num_warps: 4, TASKS_PER_CORE: 8}
-      native_below: 4194304
+      native_below: 33554432
       candidates:
         - {BLOCK: [2048, 4096], num_warps: 4, registers: [0, 64]}
     long:

@@ -11,7 +11,7 @@ ops:
       native_below: 8388608
     medium:
       config: {BLOCK: 4096, WIDTH: 16384, num_warps: 4, registers: 64}
-      native_below: 8388608
+      native_below: 33554432
     long:
       config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 64}
       native_below: 1048576

@@ -8,7 +8,7 @@ ops:
   norm_backward:
     short:
       config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 3, stages: 3}
-      native_below: 4194304
+      native_below: 8388608
     long:
       config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 2, stages: 4}
-      native_below: 4194304
+      native_below: 8388608

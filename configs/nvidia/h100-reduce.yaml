@@ -8,19 +8,19 @@ ops:
   reduce:
     short:
       config: {BLOCK: 1024, WIDTH: 512, num_warps: 4, evict_first: true}
-      native_below: 4194304
+      native_below: 16777216
     medium:
       config: {BLOCK: 1024, WIDTH: 1024, num_warps: 4, evict_first: true}
-      native_below: 4194304
+      native_below: 33554432
     long:
       config: {BLOCK: 1024, WIDTH: 1024, num_warps: 4, TASKS_PER_CORE: 32, evict_first: true}
-      native_below: 4194304
+      native_below: 33554432
     outer_short:
       config: {BLOCK: 2048, WIDTH: 512, num_warps: 2, evict_first: true}
-      native_below: 4194304
+      native_below: 33554432
     outer:
       config: {BLOCK: 4096, WIDTH: 64, num_warps: 4, TASKS_PER_CORE: 8, evict_first: true}
-      native_below: 4194304
+      native_below: 33554432
     narrow:
       native_below: 4611686018427387904
   # Comparing costs more at the end of a row than adding does, so these take more steps along it.
@@ -33,5 +33,5 @@ ops:
       config: {BLOCK: 2048, WIDTH: 256, num_warps: 4}
     long:
       config: {TASKS_PER_CORE: 8}
-      native_below: 393216
+      native_below: 786432
   argmin: *place

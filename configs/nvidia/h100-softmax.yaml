@@ -8,16 +8,16 @@ ops:
   softmax:
     short:
       config: {BLOCK: 1024, WIDTH: 1024, num_warps: 4}
-      native_below: 8388608
+      native_below: 33554432
     medium:
       config: {BLOCK: 4096, WIDTH: 16384, num_warps: 4}
-      native_below: 8388608
+      native_below: 16777216
     long:
       config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 64}
       native_below: 393216
     outer_short:
       config: {BLOCK: 2048, WIDTH: 32, num_warps: 4}
-      native_below: 4194304
+      native_below: 8388608
     outer:
       config: {BLOCK: 4096, WIDTH: 32, num_warps: 4}
       native_below: 4194304

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from opreg.core.geometry import wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators.reductions.layout import (
@@ -13,7 +14,6 @@ from opreg.operators.reductions.layout import (
     dims_of,
     require,
     summed_type,
-    wrap_dim,
 )
 from opreg.operators.reductions.rowwise import SETTINGS, plan_along
 

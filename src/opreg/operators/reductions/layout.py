@@ -115,13 +115,6 @@ class Tiling(NamedTuple):
         return self.run(tensor, (strides[0] * (strides[0] != 1), *strides[1:]), written=True)
 
 
-def wrap_dim(dim: int, tensor: TensorSpec) -> int:
-    rank = len(tensor.shape) or 1
-    if not -rank <= dim < rank:
-        raise Decline("dim is out of range")
-    return dim % rank
-
-
 def require(tensor: TensorSpec, dtypes: Sequence[torch.dtype]) -> None:
     if tensor.dtype not in dtypes:
         raise Decline(f"no kernel for {tensor.dtype}")

@@ -8,7 +8,7 @@ from math import prod
 
 import torch
 
-from opreg.core.geometry import Dim, dense_strides, merge_dims
+from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches, rows_of
@@ -21,7 +21,6 @@ from opreg.operators.reductions.layout import (
     is_wide,
     require,
     summed_type,
-    wrap_dim,
 )
 
 Dims = Sequence[int] | None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opreg.core.geometry import cdiv, dense_like, next_power_of_two
+from opreg.core.geometry import cdiv, dense_like, next_power_of_two, wrap_dim
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, destination, extra
 from opreg.core.tasks import float_bits, task_launch
@@ -25,7 +25,6 @@ from opreg.operators.reductions.layout import (
     split,
     term_for,
     tile,
-    wrap_dim,
 )
 from opreg.operators.reductions.rowwise_kernel import rowwise_kernel
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from opreg.core.geometry import WORDS, cdiv, dense_like, next_power_of_two
+from opreg.core.geometry import WORDS, cdiv, dense_like, next_power_of_two, wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -24,7 +24,6 @@ from opreg.operators.reductions.layout import (
     require,
     scratch,
     tile,
-    wrap_dim,
 )
 from opreg.operators.reductions.topk_kernels import extract_kernel, peaks_kernel, select_kernel
 

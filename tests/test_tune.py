@@ -54,7 +54,7 @@ def tuned_rows(configs):
 
 
 def test_writes_the_best_config_and_the_crossover_and_keeps_other_ops(run_tune, config_file):
-    output = config_file({"cat": {"aligned": {"config": {"BLOCK": 256}}}})
+    output = config_file({"cat": {"aligned": {"config": {"BLOCK": 256}, "native_below": 0}}})
     run_tune(output, print)
     small, large, cat = tuned_rows(output)
     assert (small.path, large.config["BLOCK"], cat.config["BLOCK"]) == ("native", 2048, 256)

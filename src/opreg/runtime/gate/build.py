@@ -66,7 +66,7 @@ def _import(library: Path) -> ModuleType:
 def _build(library: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
-    print(f"opreg: compiling its C++ gate, once, into {library} (10 to 60 s)", file=sys.stderr)
+    print(f"opreg: compiling its C++ gate, once, into {library} (about a minute)", file=sys.stderr)
     for abandoned in library.parent.glob(f"{library.stem}-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     folder = Path(mkdtemp(prefix=f"{library.stem}-", dir=library.parent))

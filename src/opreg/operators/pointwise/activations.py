@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 
@@ -10,6 +11,7 @@ from opreg.core.op import Op
 from opreg.core.plan import Decline
 from opreg.operators.pointwise.declare import pointwise
 from opreg.operators.pointwise.formula import (
+    FLOATS,
     NUMBERS,
     Formula,
     Input,
@@ -27,18 +29,23 @@ LINEAR = tl.constexpr(1.5957691216057308)
 CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 FLOATS_ONLY = "integers and mixed dtypes"
+# For ops that multiply by a sixth, which some of PyTorch's fp64 kernels hold in fp32.
+BELOW_FP64 = FLOATS - {torch.float64}
 
 
-def _activation(name: str, function: object, overloads: str = "") -> Op:
+def _activation(
+    name: str, function: object, overloads: str = "", dtypes: frozenset[torch.dtype] = FLOATS
+) -> Op:
     """An op on tensors of one float dtype, followed by any parameters."""
 
     def describe(*arguments: Input | Number) -> Formula:
         tensors = tuple([each for each in arguments if isinstance(each, Input)])
         numbers = tuple([each for each in arguments if not isinstance(each, Input)])
-        dtype = same_dtype(*arguments[: 1 + name.endswith("_backward")])
+        dtype = same_dtype(*arguments[: 1 + name.endswith("_backward")], among=dtypes)
         return Formula(function, tensors, dtype, numbers)
 
-    return pointwise(name, overloads, falls_back_on=FLOATS_ONLY)(describe)
+    declined = FLOATS_ONLY if dtypes == FLOATS else f"fp64, {FLOATS_ONLY}"
+    return pointwise(name, overloads, falls_back_on=declined)(describe)
 
 
 def _backward(name: str, function: object) -> Op:
@@ -254,7 +261,9 @@ def _hardswish_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 hardtanh_backward = _backward("hardtanh_backward", _hardtanh_backward)  # its forward is `clamp`
-hardsigmoid = _activation("hardsigmoid", _hardsigmoid)
-hardsigmoid_backward = _backward("hardsigmoid_backward", _hardsigmoid_backward)
-hardswish = _activation("hardswish", _hardswish)
+hardsigmoid = _activation("hardsigmoid", _hardsigmoid, dtypes=BELOW_FP64)
+hardsigmoid_backward = _activation(
+    "hardsigmoid_backward", _hardsigmoid_backward, _with_out("hardsigmoid_backward"), BELOW_FP64
+)
+hardswish = _activation("hardswish", _hardswish, dtypes=BELOW_FP64)
 hardswish_backward = _activation("hardswish_backward", _hardswish_backward, "hardswish_backward")

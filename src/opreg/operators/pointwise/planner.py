@@ -134,7 +134,6 @@ def _launch(
             "SOURCES": sources,
             "ACCESS": (*ways, access[-1]),
             **constants,
-            "enable_reflect_ftz": False,  # or the math library flushes denormals
         },
         wide,
     )

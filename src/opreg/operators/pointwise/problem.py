@@ -28,7 +28,7 @@ CLASSES = (
 )
 
 # A broadcast tensor stays in cache between its uses only if no more than this much is read of it.
-CACHED_BYTES = 2**22
+CACHED_BYTES = 2**21
 # Memory is read at full speed in runs of this length.
 RUN_BYTES = 2**12
 # With fewer columns than this, neighbouring lanes share sectors without the help of a tile.
@@ -65,6 +65,7 @@ class Problem(NamedTuple):
             "OUT": kernel_type(self.result.dtype),
             # Fusing would skip a rounding that a function of 16-bit floats means to make.
             "enable_fp_fusion": self.working not in HALVES,
+            "enable_reflect_ftz": False,  # or the math library flushes denormals
         }
 
 

@@ -65,7 +65,9 @@ def test_sort(rig, tokens, topk, buckets, width, checked):
         assert [each.flatten().tolist() for each in results] == expected
 
 
-@pytest.mark.parametrize("count", [2048, 16_384, 16_385, 40_000, 65_537, 2**22 + 3] if CARD else [3333])
+@pytest.mark.parametrize(
+    "count", [2048, 16_384, 16_385, 40_000, 65_537, 2**22 + 3] if CARD else [3333]
+)
 def test_sort_through_several_merges(one_rig, count, monkeypatch):
     if not CARD:  # the interpreter would take a minute over enough keys for the real schedule
         monkeypatch.setattr(sorting, "_schedule", lambda _: (8, [2, 4, 2]))

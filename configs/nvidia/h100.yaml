@@ -119,11 +119,11 @@ ops:
       native_above: null
   moe_sum:
     top2:
-      config: {BLOCK: 256, num_warps: 4, evict_first: false}
+      config: {BLOCK: 512, num_warps: 4, evict_first: false}
       native_below: 0
       native_above: null
     top4:
-      config: {BLOCK: 128, num_warps: 4, evict_first: true}
+      config: {BLOCK: 256, num_warps: 8, evict_first: true}
       native_below: 0
       native_above: null
     top8:
@@ -131,10 +131,14 @@ ops:
       native_below: 0
       native_above: null
     any_k:
-      config: {BLOCK: 256, num_warps: 8, evict_first: true}
+      config: {BLOCK: 128, num_warps: 4, evict_first: true}
       native_below: 0
       native_above: null
     strided:
       config: {BLOCK: 1024, num_warps: 4, evict_first: true}
+      native_below: 0
+      native_above: null
+    routed:
+      config: {BLOCK: 512, num_warps: 4, evict_first: false}
       native_below: 0
       native_above: null

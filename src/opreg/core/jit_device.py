@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -28,6 +29,23 @@ class Pointer:
         return ()  # Ascend's profiler asks
 
 
+def with_fixed_types(launch: Launch) -> Any:
+    """The launch's kernel, made to compile once whatever its scalars' values.
+
+    Left to itself, Triton compiles again for a size that is 1 or a multiple of 16, and gives a
+    small scalar 32 bits even in a wide launch, whose products then wrap.
+    """
+    source, pointers = launch.kernel.fn, len(launch.pointers)
+    variables = launch.kernel.arg_names[: pointers + len(launch.scalars)]
+    scalars = zip(variables[pointers:], launch.scalars)
+    wide = {name: "tl.int64" for name, value in scalars if launch.wide and type(value) is not tuple}
+    function = FunctionType(
+        source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
+    )
+    function.__annotations__ = source.__annotations__ | wide
+    return triton.jit(function, do_not_specialize=variables)
+
+
 class JitDevice(Device):
     """`torch.<device type>` supplies the guard; Triton's driver takes the current stream."""
 
@@ -40,9 +58,7 @@ class JitDevice(Device):
         # A fork raises on an option that it does not know, and its releases know different ones.
         known = compiler.known_options()
         keywords = constexprs | {name: value for name, value in options.items() if name in known}
-        # Left to itself, Triton compiles again for each size that is 1 or a multiple of 16.
-        variables = launch.kernel.arg_names[: len(launch.pointers) + len(launch.scalars)]
-        kernel = triton.jit(launch.kernel.fn, do_not_specialize=variables)
+        kernel = with_fixed_types(launch)
         dtypes = [torch.uint8 if dtype == torch.bool else dtype for dtype in launch.dtypes]
         kernel.warmup(*dtypes, *launch.scalars, grid=(1,), **keywords)
 

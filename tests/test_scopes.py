@@ -52,7 +52,7 @@ def test_disable_leaves_pytorch_exactly_as_it_was(one_rig):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for _ in range(2):
-            opreg.enable(simulate=one_rig.simulate)
+            opreg.enable(simulate=one_rig.simulate, force=True)
     assert dispatch_tables() != before
     assert dispatch_tables()[-1] == before[-1], "vstack is a composite, and must stay one"
     assert routed(one_rig.device) == ALL

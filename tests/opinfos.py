@@ -137,7 +137,8 @@ def difference(call, scope, exact, elementwise):
         outcome = wide._replace(args=args).outcome()
         return native if isinstance(outcome, Exception) else outcome
 
-    if wrong := mismatch(ours, native, exact, call.args[0], precisely):
+    wrong = mismatch(ours, native, exact, call.args[0], precisely)
+    if wrong and (exact or not _agree_in_fp64(tensors_in(ours), tensors_in(native))):
         return wrong
     for found, expected in zip(tensors_in(ours), tensors_in(native)):
         if _layout(found) != _layout(expected):
@@ -157,6 +158,15 @@ def difference(call, scope, exact, elementwise):
         ):
             return "memory outside the result was written"
     return None
+
+
+def _agree_in_fp64(ours, native):
+    """Where terms cancel, only their rounding is left, and no wider dtype can settle that."""
+    return len(ours) == len(native) and all(
+        (a.dtype, b.dtype, a.shape) == (torch.float64, torch.float64, b.shape)
+        and torch.allclose(a, b, 1e-12, 1e-13, equal_nan=True)
+        for a, b in zip(ours, native)
+    )
 
 
 def _is_close(ours, other):

@@ -171,7 +171,7 @@ def test_check_passes_and_writes_its_report(tmp_path, capsys, backend, match):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", sorted({each.op for each in checks()}))
+@pytest.mark.parametrize("op", sorted({each.op for each in checks("cpu")}))
 def test_check_passes_on_the_card(tmp_path, op):
     assert main(["check", "--match", f"{op} ", "-o", str(tmp_path / "report.md")]) == 0
 

@@ -77,12 +77,22 @@ def samples_of(info, rig, dtype, whole, reference, requires_grad=False):
 
 def variants(info, call):
     yield call
-    if info.inplace_variant:
+    first = call.tensors[0]
+    # Writing to elements that share memory is a race on a card, natively too.
+    if info.inplace_variant and not (first.device.type != "cpu" and _overlaps_itself(first)):
         yield call._replace(label=f"{call.label} in place", function=info.inplace_variant)
     if info.supports_out and isinstance(result := call.copied().outcome(), torch.Tensor):
         spaced = result.new_full((*result.shape, 2), 77)[..., 1]
         for out in (torch.full_like(result, 77), spaced, result.new_empty(0)):
             yield call._replace(kwargs=call.kwargs | {"out": out})
+
+
+def _overlaps_itself(tensor):
+    """In a way that PyTorch lets pass. It raises for a stride of 0."""
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return False
+    places = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
+    return len(places.as_strided(tensor.shape, tensor.stride()).unique()) < tensor.numel()
 
 
 def compare(rig, name, groups, whole, exact, include):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import opreg
-from opreg.cli.conformance import Check, Mover, checks
+from opreg.cli.conformance import Check, checks
 from opreg.cli.info import info
 from opreg.runtime.compare import in_fp64, map_tensors, mismatch, twin
 from opreg.runtime.detect import real_or_simulated
@@ -41,7 +41,7 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
     chosen, simulate = real_or_simulated(backend)
     device = "cpu" if simulate else chosen.device_type
     scope = partial(opreg.use, backend=chosen.name, simulate=simulate, force=True, configs=configs)
-    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks()}
+    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks(device)}
     cases["gather", "an index out of range"] = partial(_bad_index, chosen.name, device)
     cases = {key: run for key, run in cases.items() if match in " ".join(key)}
     if not cases:
@@ -53,7 +53,7 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
         with redirect_stdout(report):
             print("# opreg check\n")
             info(chosen.name, configs)
-        report.write("\nCases, against PyTorch on the CPU:\n\n| op | case | result | detail |\n")
+        report.write("\nCases, against PyTorch:\n\n| op | case | result | detail |\n")
         report.write("|---|---|---|---|\n")
         for (op, name), run in cases.items():
             print(f"| {op} | {name} |", end="", file=report, flush=True)
@@ -80,38 +80,48 @@ def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
 
 
 def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
-    def call(move: Mover) -> Any:
+    inputs: list[Tensor] = []
+
+    def call(where: str, widen: bool = False) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            inputs.append(tensor)
+            return in_fp64(tensor.to(where)) if widen else twin(tensor, where)
+
         torch.manual_seed(0)
         return case.call(move)
 
-    def on_device() -> Any:
-        return call(partial(twin, device=device))
+    op, references = portable_ops()[case.op], []
+    # The CPU lacks some of the engines' ops and rounds others its own way, so they may also
+    # follow PyTorch on the card.
+    for where in dict.fromkeys(["cpu", device] if op.gated else ["cpu"]):
+        try:
+            references.append((_on_host(call(where)), partial(call, where, widen=True)))
+        except RuntimeError:
+            if where == device or not op.gated:
+                raise
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "opreg")  # the report says the same
         with scope(include=[case.op]), opreg.record() as log:
-            result = map_tensors(Tensor.cpu, on_device())
+            result = call(device)
     if not (rows := [row for row in log.rows if row.op == case.op]):
         return "native", "the op is not patched"
     row = rows[-1]
     if row.reason == RETIRED:
         return "FAILED", row.reason
-
-    inputs: list[Tensor] = []
-
-    def keep(tensor: Tensor) -> Tensor:
-        inputs.append(tensor)
-        return tensor
-
-    op, expected = portable_ops()[case.op], call(keep)
-    judge = partial(mismatch, exact=op.exact, source=inputs[0], precisely=lambda: call(in_fp64))
-    wrong = judge(result, expected)
-    # PyTorch's own arithmetic is not the same on every device, and a kernel follows its card's.
-    if wrong and not (op.gated and not judge(result, map_tensors(Tensor.cpu, on_device()))):
+    result, source = _on_host(result), inputs[0].cpu()
+    for native, precisely in references:
+        if not (wrong := mismatch(result, native, op.exact, source, precisely)):
+            break
+    else:
         return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"
     if row.path == "native":
         return "native", row.reason
     return "passed", row.shape_class or row.reason
+
+
+def _on_host(result: Any) -> Any:
+    return map_tensors(Tensor.cpu, result)
 
 
 def _bad_index(backend: str, device: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.complex64),
 )
 
-# Takes a function that moves a CPU tensor to the device, and calls one of opreg's ops.
+# Takes a function that copies a tensor to the device, and calls one of opreg's ops.
 Mover = Callable[[Tensor], Tensor]
 
 
@@ -31,10 +31,12 @@ class Check(NamedTuple):
     call: Callable[[Mover], Any]
 
 
-def checks() -> Iterator[Check]:
+def checks(device: str) -> Iterator[Check]:
     for workloads in all_workloads().values():
         for case in (sample(SAMPLE_BYTES) for sample in workloads.samples):
-            yield Check(case.op, case.name, partial(_sample, case))
+            # On the device, as the dtypes of what a forward pass saves depend on it.
+            arguments = cache(partial(case.arguments, device))
+            yield Check(case.op, case.name, partial(_sample, case, arguments))
     for dtype in DTYPES:
         yield Check("gather", f"{dtype} by element", partial(_gather, dtype, 0))
         yield Check("gather", f"{dtype} by line", partial(_gather, dtype, 1))
@@ -49,8 +51,8 @@ def checks() -> Iterator[Check]:
         yield Check(op, name, call)
 
 
-def _sample(case: Case, to: Mover) -> Any:
-    return entry_point(case)(*map_tensors(to, case.build()))
+def _sample(case: Case, arguments: Callable[[], Any], to: Mover) -> Any:
+    return entry_point(case)(*map_tensors(to, arguments()))
 
 
 def _values(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -112,7 +112,7 @@ def test_the_ptx_assembles(monkeypatch):
     for case, access in (
         (by_element("scatter_add_", (512, 16384), 1, 16384), "red.shared.add.f32"),
         (by_element("scatter", (2**22, 1001), 1, 999, FP32), "st.shared.b32"),
-        (lookup("index_select", (64, 128), 64, dim=1), "ld.volatile.shared.b32"),
+        (lookup("index_select", (64, 128), 64, dim=1), "ld.shared.b32"),
     ):
         op = profile.ops[case.op]
         plan = case.plan(op, profile.target(op, torch.device("cpu")), case.arguments("meta"))

@@ -32,7 +32,7 @@ def allocate(CELLS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def read(cells: tl.tensor, cell: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
-        "ld.volatile.shared.b32 $0, [$1];", "=r,r", [cells + 4 * cell], tl.int32, False, 1
+        "ld.shared.b32 $0, [$1];", "=r,r", [cells + 4 * cell], tl.int32, False, 1
     )
 
 

@@ -18,8 +18,8 @@ from opreg.core.geometry import cdiv, merge_dims, next_power_of_two
 from opreg.core.tasks import as_float
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.draft import Draft, as_words, layout_of, vector_length
-from opreg.operators.indexing.moves import ADD, TAKE, copy
-from opreg.operators.indexing.tiles import ALIGNED, cells, columns_from, down, resolve, rows_from
+from opreg.operators.indexing.moves import ADD, PUT, TAKE, copy
+from opreg.operators.indexing.tiles import ALIGNED, cells, columns_from, down, rows_from
 
 MIN_LINE = 32
 MAX_PARTS = 4  # of a line that is written. Each part's program reads all of the line's indices.
@@ -34,10 +34,9 @@ MIN_PROGRAMS = 256
 def move_lines(
     table: tl.tensor, input: tl.tensor, values: tl.tensor, index: tl.tensor,
     parts: tl.tensor, lines: tl.tensor, size: tl.tensor, count: tl.tensor,
-    wrap: tl.tensor, alpha: tl.tensor,
-    table_line: tl.tensor, values_line: tl.tensor, index_line: tl.tensor,
+    alpha: tl.tensor, table_line: tl.tensor, values_line: tl.tensor, index_line: tl.tensor,
     ACTION: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr, PICKS: tl.constexpr,
-    VEC: tl.constexpr, TABLE: tl.constexpr, WIDE: tl.constexpr,
+    VEC: tl.constexpr, TABLE: tl.constexpr, WRAPS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     # fmt: on
     band = widen(tl.program_id(0), WIDE) // parts
@@ -51,19 +50,24 @@ def move_lines(
     onchip.write(held, slot * DEPTH + depth, bits, depth >= 0)
     tl.debug_barrier()
 
-    is_sound = (line >= 0) & (columns_from(0, LINES, PICKS) >= 0)
+    # The loop is bound by latency. Kept lean, it has the registers to issue all its loads at once.
+    lane = columns_from(0, LINES, PICKS)
+    is_sound = (line >= 0) & (lane >= 0)
     for done in range(0, count, PICKS):
-        column = columns_from(done, LINES, PICKS)
-        live = (line < lines) & (column < count)
-        here = values + line * values_line + column
-        picks = tl.load(index + line * index_line + column, live, 0)
+        live = (line < lines) & (lane < count - done)
+        here = values + (line * values_line + done) + lane
+        picks = tl.load(index + (line * index_line + done) + lane, live, 0).to(tl.int64)
         if ACTION != TAKE:
             value = tl.load(here, live)
-        picks, valid = resolve(picks, size, wrap)
+        if ACTION == PUT:
+            tl.debug_barrier()  # or the assembler waits for each load before it issues the next
+        if WRAPS:
+            picks = tl.where(picks < 0, picks + size, picks)
+        valid = picks.to(tl.uint64) < size.to(tl.uint64)
         is_sound &= valid
         place = picks.to(tl.int32) - first
-        cell = slot * DEPTH + place
-        is_held = live & valid & (place >= 0) & (place < DEPTH)
+        is_held = live & valid & (place.to(tl.uint32) < DEPTH)
+        cell = slot * DEPTH + (place & DEPTH - 1)
         if ACTION == TAKE:
             tl.store(here, onchip.read(held, cell).to(old.dtype), live)
         elif ACTION == ADD:
@@ -128,7 +132,7 @@ def move_by_lines(
         move_lines,
         cdiv(lines.number, height) * parts,
         (table, input, values, pick.ids),
-        (*sizes, pick.size * wraps, alpha_bits, *lines.strides),
+        (*sizes, alpha_bits, *lines.strides),
         {
             "ACTION": action.value,
             "LINES": height,
@@ -136,6 +140,7 @@ def move_by_lines(
             "PICKS": 128 * warps // height,  # four lanes a thread
             "VEC": vec if layout == ALIGNED.value else 1,
             "TABLE": layout,
+            "WRAPS": wraps,
             "num_warps": warps,
         },
         0,

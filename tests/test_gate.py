@@ -217,7 +217,7 @@ def test_ever_new_sizes_are_seldom_planned_where_native_gives_the_same(
 ):
     monkeypatch.setattr(router, "SECONDS_PER_PLAN", 2.0**20)
     register(spy, "mul.Tensor", exact=exact)
-    pool = one_rig.random(2**20)
+    pool = one_rig.random(6 * 2**20)
     with use(force=force), opreg.record() as log:
         for size in (*range(40), 1, len(pool)):
             pool[:size] * 2
@@ -225,6 +225,17 @@ def test_ever_new_sizes_are_seldom_planned_where_native_gives_the_same(
     assert rationed == (list(range(17, 40)) if exact and not force else [])
     with use(force=force):
         assert entries(lambda: pool[:99] * 2) == (not rationed)
+
+
+def test_calls_in_which_native_is_at_its_best_are_never_planned(one_rig, config_file):
+    classes = {name: {"native_below": 1} for name in registry.portable_ops()["mul"].classes}
+    configs = config_file({"mul": classes | {"dense": {"native_below": 2**40}}})
+    x = one_rig.random(99, 8)
+    with one_rig.use(include=["mul"], force=False, configs=configs):
+        x * x  # the first call tells the gate the thresholds
+        assert entries(lambda: [x[:size] * x[:size] for size in range(2, 99)]) == 0
+        for other in (x[:1], x.half(), x.t().contiguous().t()):
+            assert entries(lambda other=other: x * other) == 1
 
 
 @pytest.mark.parametrize("overloads", [["mul.Tensor", "add.Tensor"], ["elu", "fmod.Tensor"]])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels import divide_all
+from small_kernels import divide_all
 from rig import assert_identical
 
 import opreg

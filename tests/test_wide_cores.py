@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import divide_unsigned
+from small_kernels import divide_unsigned
 from rig import CARD, RIGS, SIMULATED
 
 import opreg

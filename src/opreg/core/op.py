@@ -82,6 +82,7 @@ class Op:
     falls_back_on: str = ""
     optional: Sequence[str] = ()
     ambiguous: bool = False
+    dense_class: str = ""
     default: Entry | None = None  # of a user's op, in place of the shipped configs
 
     @property
@@ -113,6 +114,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
             dtype. The gate's cache knows of no other global state.
         falls_back_on: what the planner declines, for the table of ops.
         optional: keywords that a vendor's planner may lack. Calls that use them then go native.
+        dense_class: the class of calls on contiguous tensors of one shape and dtype. Where that
+            goes native, the gate hands such calls back unplanned.
         ambiguous: whether some calls have several right results, as where indices repeat in a
             write. Differing from native then sends such calls there, and retires no kernel.
     """

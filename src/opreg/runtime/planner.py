@@ -54,7 +54,8 @@ class Planner:
         self.describe = describe
         self.steps: dict[Hashable, Step] = {}
         self.native_below = 0.0  # bytes under which every class goes native, on each device so far
-        self._floors: dict[Device, float] = {}
+        self.dense_below = 0.0  # the same for the op's dense class
+        self._floors: dict[Device, tuple[float, float]] = {}
         self._verify = verify
         self._keep_tuned = keep_tuned
         self._tried_at: dict[tuple[Device, str], int] = {}
@@ -144,13 +145,14 @@ class Planner:
 
     def _note_floor(self, target: Target) -> None:
         tunes = self._keep_tuned is not None
-        entries = [
-            entry
+        floors = {
+            name: inf if entry.is_waiting and not tunes else entry.native_below
             for name, entry in target.entries.items()
-            if name not in self.op.long_classes and (tunes or not entry.is_waiting)
-        ]
-        self._floors[target.device] = min((entry.native_below for entry in entries), default=inf)
-        self.native_below = min(self._floors.values())
+            if name not in self.op.long_classes
+        }
+        lowest = min(floors.values(), default=inf)
+        self._floors[target.device] = lowest, floors.get(self.op.dense_class, 0)
+        self.native_below, self.dense_below = map(min, zip(*self._floors.values()))
 
     def _should_tune(self, target: Target, plan: Plan) -> bool:
         """A class whose tuning settled nothing is tried again on a much larger call."""

@@ -68,6 +68,7 @@ def pointwise(
             exact,
             family="pointwise",
             gated=True,
+            dense_class="dense",
             ambient=_ambient,
             falls_back_on="; ".join(filter(None, (falls_back_on, RARE_DTYPES))),
         )

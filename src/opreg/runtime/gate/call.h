@@ -8,6 +8,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <cmath>
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -214,6 +215,14 @@ class Call {
     Size size(signature_.looks_up);
     for (const at::Tensor* tensor : tensors) size.add(*tensor);
     return size.bytes();
+  }
+
+  // Whether all tensors are contiguous, and alike in shape and dtype.
+  bool is_dense() const {
+    return std::all_of(tensors.begin(), tensors.end(), [&](const at::Tensor* tensor) {
+      return tensor->is_contiguous() && tensor->sizes() == tensors[0]->sizes() &&
+             tensor->dtype() == tensors[0]->dtype();
+    });
   }
 
   void describe(Metadata& metadata) {

@@ -42,11 +42,14 @@ class Verdicts {
   using Verdict = std::shared_ptr<const Replay>;
 
   std::atomic<double> native_below{0};
+  std::atomic<double> dense_below{0};  // the same for a call that `is_dense`
+  std::atomic<double> owed{0};         // seconds, for a plan that the handler has just made
 
   // A KV cache has a new size at each token, and planning takes as long as a hundred small calls
-  // save. So past a burst of plans, such calls go native until `seconds` have passed for each.
-  void pay_for_plan(double seconds) {
-    in_debt_until_ = std::max<double>(in_debt_until_, now() - BURST * seconds) + seconds;
+  // save. So past a burst of plans, such calls go native until some time has passed for each.
+  void pay_for_plan(double bytes) {
+    if (double seconds = owed.exchange(0); seconds && bytes < ALWAYS_PLANNED_BYTES)
+      in_debt_until_ = std::max<double>(in_debt_until_, now() - BURST * seconds) + seconds;
   }
 
   bool can_afford_plan(double bytes) const {
@@ -77,7 +80,7 @@ class Verdicts {
 
  private:
   static constexpr size_t MAX_WORDS = 4096 * 48;
-  static constexpr double BURST = 16, ALWAYS_PLANNED_BYTES = 8 << 20;
+  static constexpr double BURST = 16, ALWAYS_PLANNED_BYTES = 48 << 20;
 
   static double now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
@@ -220,14 +223,21 @@ class Gate {
     Metadata metadata;
     if (!call.refusal) call.describe(metadata);
     auto verdict = call.refusal ? std::nullopt : patch.verdicts->find(metadata);
-    if (!call.refusal && !verdict && !patch.verdicts->can_afford_plan(bytes))
-      call.refusal = "sizes change too often for planning this one to pay";
+    if (!call.refusal && !verdict) {
+      if (!is_recorded && bytes < patch.verdicts->dense_below && call.is_dense()) {
+        patch.verdicts->add(metadata.key, nullptr);
+        return false;
+      }
+      if (!patch.verdicts->can_afford_plan(bytes))
+        call.refusal = "sizes change too often for planning this one to pay";
+    }
     if (call.refusal && !is_recorded) return false;
     if (!verdict || is_recorded) {
       if (!Py_IsInitialized()) return false;
       py::gil_scoped_acquire gil;
       if (patch_.get() != &patch) return false;  // the scope changed while this thread waited
       py::object answer = ask(call);
+      patch.verdicts->pay_for_plan(bytes);
       update_lane();  // the first answer brings the threshold
       if (answer.is_none()) return false;
       if (PyBool_Check(answer.ptr())) verdict.emplace(nullptr);

@@ -40,8 +40,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                     std::vector<Replay::Input>, std::optional<Replay::Allocation>>());
   py::class_<Verdicts, std::shared_ptr<Verdicts>>(module, "Verdicts", py::module_local())
       .def(py::init<>())
-      .def("hand_back_below", [](Verdicts& self, double bytes) { self.native_below = bytes; })
-      .def("pay_for_plan", &Verdicts::pay_for_plan)
+      .def("hand_back_below",
+           [](Verdicts& self, double bytes, double dense_bytes) {
+             self.native_below = bytes;
+             self.dense_below = dense_bytes;
+           })
+      .def("owe", [](Verdicts& self, double seconds) { self.owed = seconds; })
       .def("__len__", &Verdicts::size);
   py::class_<Gate, std::unique_ptr<Gate, py::nodelete>>(module, "Gate", py::module_local())
       .def(py::init(&make_gate))

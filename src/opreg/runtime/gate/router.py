@@ -16,7 +16,7 @@ from opreg.runtime.step import Step
 # The gate's other answers are a result, and a `Replay` to run for this call and all that are alike.
 NATIVE_NOW, NATIVE_ALWAYS, NATIVE_FOR_ANY_NUMBERS = None, False, True
 
-SECONDS_PER_PLAN = 0.05  # so that sizes which keep changing take 0.4% of the time at most
+SECONDS_PER_PLAN = 0.2  # so that sizes which keep changing take 0.2% of the time for each overload
 
 
 class GateRouter(Router):
@@ -26,7 +26,6 @@ class GateRouter(Router):
         super().__init__(planner, partial(_call_again, overload), is_inplace(overload))
         self.verdicts = gate.module.Verdicts()
         self._results = len(schema_of(overload).returns)
-        self._native_below = 0.0
 
     @hide_from_dynamo
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: str | None) -> Any:
@@ -36,9 +35,7 @@ class GateRouter(Router):
             if refusal is not None:
                 raise Decline(refusal)
             step, addresses, out = self.look_up(args, kwargs)
-            if self._native_below != planner.native_below:
-                self._native_below = planner.native_below
-                self.verdicts.hand_back_below(planner.native_below)
+            self.verdicts.hand_back_below(planner.native_below, planner.dense_below)
             if (runner := step.runner) is None:
                 answer = NATIVE_FOR_ANY_NUMBERS if step.is_by_size else NATIVE_ALWAYS
             elif runner.returned + 1 != self._results:
@@ -58,7 +55,7 @@ class GateRouter(Router):
     def _plan(self, planner: Planner, *call: Any) -> Step:
         # Only where the kernel gives native's bits, or results would depend on earlier calls.
         if planner.op.exact and not (planner.op.ambiguous or planner.force):
-            self.verdicts.pay_for_plan(SECONDS_PER_PLAN)
+            self.verdicts.owe(SECONDS_PER_PLAN)
         return super()._plan(planner, *call)
 
 

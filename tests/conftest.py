@@ -26,6 +26,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Workers share the cores. Native results on overlapping memory also repeat only on one thread.
+torch.set_num_threads(1)
+
 
 def pytest_addoption(parser):
     parser.addoption("--whole", action="store_true", help="simulate all of OpInfo, not a subset")

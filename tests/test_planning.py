@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from small_kernels import divide_all
 from rig import assert_identical
+from small_kernels import divide_all
 
 import opreg
 from opreg.core.device import CompileError

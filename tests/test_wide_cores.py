@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from small_kernels import divide_unsigned
 from rig import CARD, RIGS, SIMULATED
+from small_kernels import divide_unsigned
 
 import opreg
 from opreg.core import forks

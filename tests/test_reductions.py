@@ -52,7 +52,9 @@ def check(rig, function, *args, shape_class=None, **options):
 def check_topk(rig, x, k, dim=-1, largest=True, **options):
     values, indices = rig.run(lambda: x.topk(k, dim, largest), **options)
     native = x.topk(k, dim, largest)
-    torch.testing.assert_close(values, native.values, rtol=0, atol=0, equal_nan=True)
+    # From the CPU, as CUDA's order depends on k where a NaN has its sign bit set.
+    expected = x.cpu().topk(k, dim, largest).values
+    torch.testing.assert_close(values.cpu(), expected, rtol=0, atol=0, equal_nan=True)
     assert (values.stride(), indices.stride()) == (native.values.stride(), native.indices.stride())
     torch.testing.assert_close(x.gather(dim, indices), values, rtol=0, atol=0, equal_nan=True)
     assert (indices.sort(dim).values.diff(dim=dim) > 0).all(), "an index appears twice"

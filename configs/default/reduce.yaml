@@ -42,5 +42,5 @@ ops:
       candidates:
         - {BLOCK: [256, 1024]}
   argmax: &place
-    long: {native_below: 786432}
+    long: {native_below: 393216}
   argmin: *place

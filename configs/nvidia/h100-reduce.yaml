@@ -33,5 +33,5 @@ ops:
       config: {BLOCK: 2048, WIDTH: 256, num_warps: 4}
     long:
       config: {TASKS_PER_CORE: 8}
-      native_below: 786432
+      native_below: 393216
   argmin: *place

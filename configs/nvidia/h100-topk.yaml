@@ -8,10 +8,10 @@ ops:
   topk:
     router:
       config: {BLOCK: 2048, num_warps: 4, evict_first: true}
-      native_below: 65536
+      native_below: 524288
     long:
       config: {BLOCK: 2048, num_warps: 4, evict_first: true}
-      native_below: 32768
+      native_below: 61440
     outer:
-      config: {BLOCK: 1024, num_warps: 4, evict_first: false}
+      config: {BLOCK: 2048, num_warps: 4, evict_first: false}
       native_below: 1048576

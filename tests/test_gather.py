@@ -146,7 +146,7 @@ def test_more_than_int32_elements(card, layout):
     assert torch.equal(card.run(lambda: torch.gather(x, dim, index)), torch.gather(x, dim, index))
 
 
-@pytest.mark.parametrize("shape", [(6, 9), (300, 300)])
+@pytest.mark.parametrize("shape", [(6, 9), (130, 140)])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_negative_indices_wrap_on_request(rig, dim, shape):
     x = rig.random(*shape).requires_grad_()

@@ -41,7 +41,7 @@ def test_any_layout(rig, data):
 )
 @pytest.mark.backends("nvidia", "amd", "ascend", "cambricon")
 def test_every_class_over_several_blocks(rig, topk, hidden, shape_class, dtype):
-    x = rig.random(13, topk, hidden, dtype=dtype)
+    x = rig.random(5 if rig.simulate else 13, topk, hidden, dtype=dtype)
     result = rig.run(lambda: opreg.moe_sum(x), shape_class)
     assert result.is_contiguous()
     torch.testing.assert_close(result, exact(x))

@@ -77,9 +77,9 @@ def samples_of(info, rig, dtype, whole, reference, requires_grad=False):
 
 def variants(info, call):
     yield call
-    first = call.tensors[0]
     # Writing to elements that share memory is a race on a card, natively too.
-    if info.inplace_variant and not (first.device.type != "cpu" and _overlaps_itself(first)):
+    races = any(not first.is_cpu and _overlaps_itself(first) for first in call.tensors[:1])
+    if info.inplace_variant and not races:
         yield call._replace(label=f"{call.label} in place", function=info.inplace_variant)
     if info.supports_out and isinstance(result := call.copied().outcome(), torch.Tensor):
         spaced = result.new_full((*result.shape, 2), 77)[..., 1]

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import threading
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -19,6 +21,36 @@ from opreg.core.torch_private import is_transforming
 from opreg.distributed.channel import Channel
 
 _ERRORS = (TypeError, ValueError, RuntimeError)  # by status, from 1
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class _Committed(threading.local):
+    channel: Channel | None = None  # on which the peers now expect this thread's payload
+
+
+_committed = _Committed()
+
+
+def carries_payload(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a call that sends more after its header. If it fails in between, as for lack of memory,
+    the peers would take this rank's next header for the payload. So the rank sends nothing more.
+    """
+
+    @wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        _committed.channel = None
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if _committed.channel is not None:
+                _committed.channel.failure = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            _committed.channel = None
+
+    return guarded
 
 
 class Call:
@@ -41,6 +73,12 @@ class Call:
         self.extent = 0  # afterwards, the largest that any rank set
 
     def __enter__(self) -> Call:
+        _committed.channel = None
+        if self.channel.failure:
+            raise RuntimeError(
+                f"{self.name}: this rank is out of step with its group, since an earlier call "
+                f"failed half way ({self.channel.failure}). Make a new process group."
+            )
         if self.exchanges:
             self.channel.calls += 1
         return self
@@ -53,6 +91,8 @@ class Call:
                 self._exchange_headers(error)
             elif isinstance(error, _ERRORS) and type(error) in _ERRORS:
                 raise type(error)(self._blame(error)).with_traceback(error.__traceback__) from None
+            if error is None and not self.channel.alone:
+                _committed.channel = self.channel
 
     def _blame(self, error: Exception) -> str:
         cause = str(error) if type(error) in _ERRORS else f"{type(error).__name__}: {error}"

@@ -35,4 +35,4 @@ def exchange_with_status(channel: Channel, labels: Tensor, status: Tensor) -> tu
     width = len(status)
     blocks = labels.view(channel.ranks, -1, width), status.expand(channel.ranks, 1, width)
     arrived = channel.exchange(torch.cat(blocks, 1))
-    return arrived[:, :-1].reshape(-1, width), arrived[:, -1]
+    return arrived[:, :-1].reshape(-1, width).contiguous(), arrived[:, -1]

@@ -24,6 +24,7 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.alone = group is None
         self.calls = 0  # headers exchanged, and so equal on all ranks
+        self.failure = ""  # of a call that left the peers waiting
         self.windows: dict[Any, Any] = {}
         self.ranks, self.rank, self.global_ranks = 1, 0, [0]
         self.device_types: list[str] = []
@@ -33,6 +34,9 @@ class Channel:
             self.global_ranks = dist.get_process_group_ranks(group)
             backends = dist.get_backend_config(group).split(",")
             self.device_types = [backend.partition(":")[0] for backend in backends]
+
+    def __deepcopy__(self, memo: object) -> Channel:
+        return self
 
     @property
     def group(self) -> dist.ProcessGroup:

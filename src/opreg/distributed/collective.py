@@ -7,11 +7,11 @@ one rank's alone. So tensor arguments are optional, and fake kernels accept anyt
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from opreg.core.torch_private import (
     hide_from_dynamo,
@@ -45,10 +45,20 @@ def define(
 
     torch.library.register_fake(op, trace, lib=LIBRARY)
     if backward is not None:
-        backward = once_differentiable(backward)
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=LIBRARY)
+        once = partial(_first_derivative_only, backward)
+        torch.library.register_autograd(op, once, setup_context=setup_context, lib=LIBRARY)
     keep_in_order(op)
     return op
+
+
+def _first_derivative_only(backward: Callable[..., Any], ctx: Any, grads: list[Tensor]) -> Any:
+    """`once_differentiable` does not look into a list, nor at what the forward pass saved."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "exchanges between ranks and EngramEmbedding have no second derivative, "
+            "so their backward pass cannot take create_graph=True"
+        )
+    return backward(ctx, grads)
 
 
 def runs_directly(first: object, group: str = "", tracked: bool = False) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opreg.direct.moe import sort_slots, unpermute_rows
 from opreg.distributed import blocks
-from opreg.distributed.agreement import Call
+from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, Group, channel_named, is_capturing, name_of
 from opreg.distributed.checks import (
     INDEX_LIMIT,
@@ -68,6 +68,7 @@ def moe_combine(
     return _moe_combine_op(*[dense(tensor) for tensor in tensors], *settings)[0]
 
 
+@carries_payload
 def _moe_combine(
     rows: Any,
     triples: Any,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opreg.direct.custom_op import INDICES
+from opreg.direct.custom_op import FLOATS, INDICES
 from opreg.direct.moe import permute_rows, sort_slots
 from opreg.distributed import blocks
-from opreg.distributed.agreement import Call
+from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, channel_named, is_capturing
 from opreg.distributed.checks import (
     INDEX_LIMIT,
@@ -26,6 +26,7 @@ from opreg.distributed.route import Counts, Route, dispatch_backward, go_out
 BAD_IDS = ("topk_ids has an id that is out of range", "topk_ids repeats an expert within a token")
 
 
+@carries_payload
 def dispatch(
     x: Any,
     ids: Any,
@@ -45,6 +46,8 @@ def dispatch(
     capturing = is_capturing(x)
     with Call(channel, "dispatch", not capturing and (check or not max_tokens)) as call:
         _check(channel, x, ids, max_tokens, capturing)
+        if tracked and x.dtype not in FLOATS:
+            raise TypeError(f"x of {x.dtype} can have no gradient: detach it")
         # One rank sorts straight into the experts' order.
         buckets, width = (ranks, local) if group else (experts, 1)
         order, slots, tally = sort_slots(ids, buckets, width, True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,10 @@ from opreg.distributed.collective import define, dense, runs_directly, wants_gra
 from opreg.distributed.fetch import REQUEST, fake_fetch, fetch
 from opreg.distributed.fetch_grad import FetchContext, fetch_grad
 from opreg.distributed.table import Table, pinned
+
+# Hooks on saved tensors, such as activation checkpointing, hand a compiled backward pass a new
+# tensor on the parameter's memory.
+_parameters: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
 
 
 class EngramEmbedding(nn.Module):
@@ -105,13 +110,19 @@ class EngramEmbedding(nn.Module):
         destination[prefix + "weight"] = weight
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        """Takes this rank's rows, the sharded table, or the whole of it."""
+        """Takes the sharded table or the whole of it. A bare shard could be another rank's."""
         key = prefix + "weight"
         weight = state_dict.get(key)
-        if weight is not None and hasattr(weight, "to_local"):
-            weight = state_dict[key] = weight.to_local()
-        if isinstance(weight, Tensor) and weight.shape[:1] == (self.num_embeddings,):
-            state_dict[key] = weight[self.first_row : self.first_row + len(self.weight)]
+        if isinstance(weight, Tensor):
+            if weight.shape[:1] != (self.num_embeddings,):
+                error_messages = rest[-1]
+                error_messages.append(
+                    f"{key} must have the whole table's {self.num_embeddings} rows, "
+                    f"not shape {list(weight.shape)}"
+                )
+                return
+            own = slice(self.first_row, self.first_row + len(self.weight))
+            state_dict[key] = weight.to_local() if hasattr(weight, "to_local") else weight[own]
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> EngramEmbedding:
@@ -123,8 +134,8 @@ class EngramEmbedding(nn.Module):
         return super()._apply(on_the_host if self._table.host else fn, recurse)
 
 
-def _sparse(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, static: bool) -> Tensor:
-    padded = (static or is_capturing(sums)) and weight.device == sums.device and len(weight) > 0
+def _sparse(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, padded: bool) -> Tensor:
+    padded = (padded or is_capturing(sums)) and weight.device == sums.device and len(weight) > 0
     if padded:
         # The padding adds zeros to a row that has a gradient anyway, if any has.
         entries = torch.where(entries < 0, entries[:1].clamp(min=0), entries)
@@ -138,21 +149,31 @@ def _sparse(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, static
         )
 
 
-def _accumulate(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, static: bool) -> None:
+def _accumulate(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, padded: bool) -> None:
     """A compiled graph cannot return a sparse tensor, so this adds it to `weight.grad` itself."""
-    if not (weight.requires_grad and weight.is_leaf):
-        raise RuntimeError("under torch.compile, EngramEmbedding's weight must be a parameter")
-    grad = _sparse(weight, sums, entries, count, static)
-    weight.grad = grad if weight.grad is None else weight.grad + grad
+    parameter = weight if isinstance(weight, nn.Parameter) else _parameters.get(_memory(weight))
+    if parameter is None:
+        raise RuntimeError(
+            "under torch.compile, EngramEmbedding's weight must be a parameter, "
+            "and no hook on saved tensors may copy it"
+        )
+    grad = _sparse(parameter, sums, entries, count, padded)
+    parameter.grad = grad if parameter.grad is None else parameter.grad + grad
+
+
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.device, tensor.shape, tensor.dtype
 
 
 def _embed(weight: Tensor, *request: Any) -> list[Tensor]:
+    if isinstance(weight, nn.Parameter):
+        _parameters[_memory(weight)] = weight
     return fetch(weight.detach(), *request[:-1])
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     weight, _, ctx.group, *_, ctx.static, ctx.check, _, _, ctx.traced = inputs
-    # The values are not needed, so an optimizer may step between the passes.
+    # The values are not needed, so in eager mode an optimizer may step between the passes.
     ctx.weight = weight
     ctx.save_for_backward(*output[1:])
 
@@ -162,11 +183,12 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     settings = ctx.group, *weight.shape, weight.dtype, ctx.static
     context = FetchContext(*ctx.saved_tensors, *settings)  # type: ignore[call-arg]
     merged = fetch_grad(grads[0], context, ctx.group, ctx.check, "")
-    return (_accumulate_op if ctx.traced else _sparse)(weight, *merged, ctx.static), *[None] * 15
+    padded = ctx.static and not ctx.check  # so that nothing at all is read on the host
+    return (_accumulate_op if ctx.traced else _sparse)(weight, *merged, padded), *[None] * 15
 
 
 _accumulate_op = define(
-    "engram_accumulate(Tensor weight, Tensor sums, Tensor rows, Tensor count, bool static) -> ()",
+    "engram_accumulate(Tensor weight, Tensor sums, Tensor rows, Tensor count, bool padded) -> ()",
     _accumulate,
     lambda *_: None,
     capturable=False,

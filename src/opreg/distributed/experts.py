@@ -12,7 +12,7 @@ from opreg.direct.custom_op import FLOATS
 from opreg.direct.moe import unpermute_rows
 from opreg.direct.rows import take_rows
 from opreg.distributed import shortcut
-from opreg.distributed.agreement import Call
+from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, name_of
 from opreg.distributed.checks import (
     check_choice,
@@ -176,6 +176,7 @@ def _addresses(labels: Tensor, origins: Tensor, ranks: int) -> Tensor:
     return torch.stack((torch.where(origins < 0, -1, addresses % ranks), slots))
 
 
+@carries_payload
 def _combine(
     y: Any,
     weights: Any,

@@ -12,7 +12,7 @@ from opreg.direct.custom_op import INDICES
 from opreg.direct.moe import sort_slots
 from opreg.direct.rows import take_rows
 from opreg.distributed import blocks
-from opreg.distributed.agreement import Call
+from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import channel_named, is_capturing
 from opreg.distributed.checks import check_device, check_sendable, check_tensor
 from opreg.distributed.collective import define, like, size_of
@@ -45,6 +45,7 @@ class PendingFetch:
         return self._rows
 
 
+@carries_payload
 def start_fetch(
     table: Any,
     indices: Any,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opreg.direct.rows import merge_rows, take_rows
 from opreg.distributed import blocks
-from opreg.distributed.agreement import Call
+from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, name_of
 from opreg.distributed.checks import check_device, check_shape, check_tensor
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of
@@ -59,6 +59,7 @@ def fetch_grad(
     return _fetch_grad_op(grad, *rest)
 
 
+@carries_payload
 def _fetch_grad(
     grad: Any,
     perm: Any,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opreg.direct.moe import unpermute_backward, unpermute_rows
 from opreg.direct.rows import take_rows
-from opreg.distributed.agreement import Call
+from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, Splits, channel_named, is_capturing
 from opreg.distributed.collective import define, runs_directly
 
@@ -76,6 +76,7 @@ def _agree(channel: Channel, name: str, route: Route, grad: Tensor, check: bool)
     return counts
 
 
+@carries_payload
 def _dispatch_backward(
     grad: Tensor, shape: Sequence[int], group: str, check: bool, *tensors: Tensor
 ) -> Tensor:
@@ -85,6 +86,7 @@ def _dispatch_backward(
     return unpermute_rows(returned, route.slots, route.sources, None)
 
 
+@carries_payload
 def _combine_backward(
     grad: Tensor,
     returned: Tensor,

@@ -53,6 +53,11 @@ def carries_payload(function: Callable[Arguments, Result]) -> Callable[Arguments
     return guarded
 
 
+def payload_is_sent() -> None:
+    """An error from here on leaves the ranks in step."""
+    _committed.channel = None
+
+
 class Call:
     """A `with` block around the local part of a collective call. Leaving it exchanges headers.
 

@@ -10,6 +10,7 @@ from opreg.core.torch_private import group_timeout
 from opreg.direct.moe import unpermute_rows
 from opreg.direct.rows import take_rows
 from opreg.distributed import blocks
+from opreg.distributed.agreement import payload_is_sent
 from opreg.distributed.channel import Channel, is_capturing
 from opreg.distributed.route import Route
 
@@ -45,6 +46,7 @@ def put_and_sum(
     With `keep`, also returns a copy of the rows that arrived, in the order of `route.sources`.
     """
     stored, slots = window.exchange(rows, addresses[0], addresses[1], route.slots >= 0)
+    payload_is_sent()
     # Only a backward pass would read the sources.
     out = unpermute_rows(stored, slots, slots.new_empty(len(stored)), weights)
     if not keep:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opreg.core.geometry import dense_strides
+from opreg.core.geometry import dense_strides, memory_order
 from opreg.core.plan import Decline, TensorSpec
 
 Shape = tuple[int, ...]
@@ -47,7 +47,7 @@ def result_strides(tensors: Sequence[TensorSpec], shape: Shape, has_numbers: boo
         first = tensors[0]
         if all(tensor.strides == first.strides for tensor in tensors) and _has_no_gaps(first):
             return first.strides
-    order = _order([broadcast_strides(tensor, shape) for tensor in tensors], shape)
+    order = memory_order(shape, [broadcast_strides(tensor, shape) for tensor in tensors])
     strides = dense_strides(shape, order)
     if 0 in shape and order != sorted(order, reverse=True):
         outside = order[[shape[dim] for dim in order].index(0) + 1 :]
@@ -59,7 +59,7 @@ def copy_of(tensor: TensorSpec) -> TensorSpec:
     """The layout that `tensor.to(dtype)` has."""
     if _has_no_gaps(tensor):
         return tensor
-    strides = dense_strides(tensor.shape, _order([tensor.strides], tensor.shape))
+    strides = dense_strides(tensor.shape, memory_order(tensor.shape, [tensor.strides]))
     copy = tensor._replace(strides=strides)
     return copy._replace(contiguous=_is_dense(copy, range(len(strides) - 1, -1, -1)))
 
@@ -76,29 +76,3 @@ def _is_dense(tensor: TensorSpec, order: Sequence[int]) -> bool:
 def _has_no_gaps(tensor: TensorSpec) -> bool:
     dims = range(len(tensor.shape))
     return tensor.contiguous or _is_dense(tensor, sorted(dims, key=tensor.strides.__getitem__))
-
-
-def _order(layouts: Sequence[Shape], shape: Shape) -> list[int]:
-    """Dims, innermost first. The relation is not transitive, so the way of sorting matters."""
-    order = list(range(len(shape) - 1, -1, -1))
-    for start in range(1, len(order)):
-        moving = start
-        for place in range(start - 1, -1, -1):
-            swaps = _belongs_outside(order[place], order[moving], layouts, shape)
-            if swaps:
-                order[place], order[moving] = order[moving], order[place]
-                moving = place
-            elif swaps is not None:
-                break
-    return order
-
-
-def _belongs_outside(dim: int, other: int, layouts: Sequence[Shape], shape: Shape) -> bool | None:
-    """The first tensor that can tell decides."""
-    for strides in layouts:
-        if strides[dim] and strides[other]:
-            if strides[dim] != strides[other]:
-                return strides[dim] > strides[other]
-            if shape[dim] > shape[other]:
-                return True
-    return None

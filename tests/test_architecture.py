@@ -17,6 +17,7 @@ LAYERS = [
     "settings",
     "runtime",
     "direct",
+    "fused",
     "distributed",
     "bench",
     "tune",

@@ -27,6 +27,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "distributed":  # on first use, as most programs have no need of it
-        return import_module("opreg.distributed")
+    if name in ("distributed", "fused"):  # on first use, as most programs have no need of them
+        return import_module(f"opreg.{name}")
     raise AttributeError(f"module 'opreg' has no attribute {name!r}")

@@ -1,0 +1,36 @@
+"""What the plain PyTorch forms of the fused ops share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.direct.custom_op import FLOATS, need_one_device
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the type that it is computed in: fp32, unless it is wider."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A result as kernels leave it: row-major, whatever the inputs' strides."""
+    return x.to(dtype).contiguous()
+
+
+def need_floats(op: str, **tensors: Any) -> None:
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, not {type(value).__name__}")
+        if value.dtype not in FLOATS:
+            raise TypeError(f"{op}: {name} must be of a floating dtype, not {value.dtype}")
+        if value.dim() == 0:
+            raise ValueError(f"{op}: {name} must have at least one dim")
+    need_one_device(op, **tensors)
+
+
+def need_shape(op: str, name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    if value.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, not {list(value.shape)}")

@@ -1,0 +1,199 @@
+"""Rotary position embedding of queries and keys, after an optional RMSNorm of each head."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.direct.custom_op import custom_op, need_tensor
+from opreg.fused.norm import normalized, normalized_backward
+from opreg.fused.plain import need_floats, need_shape, widened
+
+
+def rotary(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """Rotate the first `rot` features of `q` and `k`, which are `[batch, heads, seq, dim]`.
+
+    `cos` and `sin` are `[batch or 1, seq, rot]`. Feature `i` pairs with `i + rot / 2`. If
+    `interleaved`, `2i` pairs with `2i + 1`, and they go to `i` and `i + rot / 2`. With the weights,
+    each head first goes through `rms_norm`. The results lie in memory as `[batch, seq, heads, dim]`.
+    """
+    return _rotary(q, k, cos, sin, q_weight, k_weight, eps, interleaved)
+
+
+def _check(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None
+) -> None:
+    if (q_weight is None) != (k_weight is None):
+        raise ValueError("rotary: q_weight and k_weight must be given together")
+    weights = {} if q_weight is None else {"q_weight": q_weight, "k_weight": k_weight}
+    need_floats("rotary", q=q, k=k, cos=cos, sin=sin, **weights)
+    need_tensor("rotary", "q", q, ("batch", "heads", "seq", "dim"))
+    need_tensor("rotary", "k", k, ("batch", "heads", "seq", "dim"))
+    need_tensor("rotary", "cos", cos, ("batch or 1", "seq", "rot"))
+    batch, _, seq, dim = q.shape
+    rot = cos.shape[2]
+    need_shape("rotary", "k", k, (batch, k.shape[1], seq, dim))
+    need_shape("rotary", "cos", cos, (1 if cos.shape[0] == 1 else batch, seq, rot))
+    need_shape("rotary", "sin", sin, cos.shape)
+    if rot % 2 or rot > dim:
+        raise ValueError(f"rotary: the last dim of cos must be even and at most {dim}, not {rot}")
+    for name, weight in weights.items():
+        assert weight is not None
+        need_shape("rotary", name, weight, (dim,))
+
+
+def _empty_by_token(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """The layout of a projection's output, which attention keeps for its own."""
+    _, heads, seq, dim = like.shape
+    strides = (seq * heads * dim, dim, heads * dim, 1)
+    return like.new_empty_strided(like.shape, strides, dtype=dtype)
+
+
+def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _empty_by_token(x, dtype).copy_(x)
+
+
+def _pairs(x: Tensor, rot: int, interleaved: bool = False) -> tuple[Tensor, Tensor]:
+    if interleaved:
+        return x[..., 0:rot:2], x[..., 1:rot:2]
+    return x[..., : rot // 2], x[..., rot // 2 : rot]
+
+
+def _halves(table: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """The table's values for the first and for the second of each pair, for every head."""
+    first, second = _pairs(table[:, None], table.shape[2])
+    return first, first if interleaved else second
+
+
+def _source(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return widened(x) if weight is None else normalized(x, weight, eps)
+
+
+def _plain(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    _check(q, k, cos, sin, q_weight, k_weight)
+    rot = cos.shape[2]
+    (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
+
+    def rotate(x: Tensor, weight: Tensor | None) -> Tensor:
+        source = _source(x, weight, eps)
+        a, b = _pairs(source, rot, interleaved)
+        parts = a * cos_a - b * sin_a, b * cos_b + a * sin_b, source[..., rot:]
+        return _by_token(torch.cat(parts, -1), x.dtype)
+
+    return rotate(q, q_weight), rotate(k, k_weight)
+
+
+def _fake(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    _check(q, k, *rest[:4])
+    return _empty_by_token(q, q.dtype), _empty_by_token(k, k.dtype)
+
+
+def _plain_backward(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    q: Tensor | None,
+    k: Tensor | None,
+    eps: float,
+    interleaved: bool,
+    for_weights: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `q`, `k` and the weights. Only a norm needs `q` and `k` themselves."""
+    rot = cos.shape[2]
+    (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
+
+    def rotate_back(
+        grad: Tensor, x: Tensor | None, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        a, b = _pairs(widened(grad), rot)
+        pairs = a * cos_a + b * sin_b, b * cos_b - a * sin_a
+        turned = torch.stack(pairs, -1 if interleaved else -2).flatten(-2)
+        grad_x = torch.cat((turned, grad[..., rot:]), -1)
+        if x is None or weight is None:
+            return _by_token(grad_x, grad.dtype), None
+        grad_x, grad_weight = normalized_backward(grad_x, x, weight, eps)
+        return _by_token(grad_x, grad.dtype), grad_weight.to(weight.dtype) if for_weights else None
+
+    of_q, of_k = rotate_back(grad_q, q, q_weight), rotate_back(grad_k, k, k_weight)
+    return of_q[0], of_k[0], of_q[1], of_k[1]
+
+
+def _fake_backward(grad_q: Tensor, grad_k: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    weights, for_weights = rest[2:4], rest[-1]
+    return (
+        *(_empty_by_token(each, each.dtype) for each in (grad_q, grad_k)),
+        *(each.new_empty(each.shape) if for_weights else None for each in weights),
+    )
+
+
+def _table_gradients(
+    grad: Tensor, source: Tensor, shape: torch.Size, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """What the heads of `source` add to the gradients of `cos` and `sin`, which are seldom learnt."""
+    (a, b), (grad_a, grad_b) = _pairs(source, shape[2], interleaved), _pairs(grad, shape[2])
+
+    def summed(first: Tensor, second: Tensor) -> Tensor:
+        halves = (first + second, torch.zeros_like(second)) if interleaved else (first, second)
+        return torch.cat(halves, -1).sum(1).sum_to_size(shape)
+
+    return summed(grad_a * a, grad_b * b), summed(-grad_a * b, grad_b * a)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, cos, sin, q_weight, k_weight, ctx.eps, ctx.interleaved = inputs
+    if q_weight is None and not (cos.requires_grad or sin.requires_grad):
+        q = k = None
+    ctx.save_for_backward(cos, sin, q_weight, k_weight, q, k)
+
+
+def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
+    cos, _, q_weight, k_weight, q, k = saved = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    backward = _plain_backward if torch.is_grad_enabled() else _backward
+    grads = backward(grad_q, grad_k, *saved, ctx.eps, ctx.interleaved, needs[4] or needs[5])
+    grad_cos = grad_sin = None
+    if needs[2] or needs[3]:
+        of_q = _table_gradients(grad_q, _source(q, q_weight, ctx.eps), cos.shape, ctx.interleaved)
+        of_k = _table_gradients(grad_k, _source(k, k_weight, ctx.eps), cos.shape, ctx.interleaved)
+        grad_cos, grad_sin = of_q[0] + of_k[0], of_q[1] + of_k[1]
+    return *grads[:2], grad_cos, grad_sin, *grads[2:], None, None
+
+
+_SHARED = "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
+_rotary = custom_op(
+    f"rotary(Tensor q, Tensor k, {_SHARED}, float eps, bool interleaved) -> (Tensor, Tensor)",
+    _plain,
+    _fake,
+    _save,
+    _gradient,
+)
+_backward = custom_op(
+    f"rotary_backward(Tensor grad_q, Tensor grad_k, {_SHARED}, Tensor? q, Tensor? k, float eps,"
+    " bool interleaved, bool for_weights) -> (Tensor, Tensor, Tensor?, Tensor?)",
+    _plain_backward,
+    _fake_backward,
+)

@@ -15,6 +15,7 @@ LAYERS = [
     "widecore",
     "backends",
     "settings",
+    "workload",
     "runtime",
     "direct",
     "fused",

@@ -1,5 +1,7 @@
 """Config files: layering, what people really save, and what is refused."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from rig import SIMULATED
@@ -67,6 +69,13 @@ def test_a_file_that_does_not_apply_is_pointed_out(config_file, keys):
         config_used(config_file({}, **keys), "nvidia")
 
 
+@pytest.mark.parametrize("backend", ["nvidia", "ascend", "cambricon"])
+def test_a_released_file_still_opens(backend):
+    path = Path(__file__).with_name("released") / f"{backend}.yaml"
+    (file,) = profile_for(known_backends()[backend], True, True, path).user_files
+    assert config_used(path, backend) in [entry["config"] for entry in file.entries["cat"].values()]
+
+
 def test_an_edited_file_is_read_again(config_file):
     for size in (2048, 16384):
         configs = config_file({"vstack": {"aligned": {"config": {"BLOCK": size}}}})
@@ -117,7 +126,7 @@ BOMB = "a: &a [1, 1]\n" + "".join(
         (CLEAN.replace("  cat", "\tcat"), "line 3.*a tab"),
         ("", "'version' is missing"),
         ("- 1\n", "expected keys and values"),
-        ("version: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("version: !!python/object/apply:os.getcwd []", "line 1: the tag !!python.* is not read"),
         pytest.param("- " * 100_000, "levels deep", id="deep"),
         pytest.param(BOMB, "with aliases expanded", id="aliases"),
         pytest.param("#" * (2**20 + 1), "over the limit", id="large"),

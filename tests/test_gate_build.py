@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,6 +58,14 @@ def test_eight_ranks_build_once_even_after_a_builder_was_killed(builds, monkeypa
     assert builds.read_text().split() == ["built"] * 2
     assert capfd.readouterr().err.count("compiling its C++ gate") == 1
     assert {path.suffix for path in build.cache_folder().iterdir()} <= {".so", ".lock"}
+
+
+@pytest.mark.filterwarnings("ignore:This process.*fork")
+def test_ranks_share_one_build_where_the_cache_cannot_be_written(builds, tmp_path, monkeypatch):
+    (tmp_path / "cache").touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert in_processes(2) == [0, 0]
+    assert builds.read_text().split() == ["built"]
 
 
 def test_the_cache_is_keyed_on_the_source_and_on_torch_but_not_on_a_path(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
@@ -13,6 +14,7 @@ import torch
 from opreg.core.backend import Backend
 from opreg.core.describe import describe
 from opreg.core.device import Device
+from opreg.core.folders import make_triton_cache_writable
 from opreg.core.op import Op, Target
 from opreg.core.plan import Decline
 from opreg.runtime import autotune as autotuning
@@ -131,7 +133,7 @@ def _load_all(location: Path, backend: str, ops: dict[str, Op]) -> list[ConfigFi
 
 
 def _load_folder(folder: Path, backend: Backend) -> list[ConfigFile]:
-    return _load_all(folder, backend.name, shipped_ops(backend)) if folder.is_dir() else []
+    return _load_all(folder, backend.name, shipped_ops(backend)) if os.path.isdir(folder) else []
 
 
 @cache
@@ -146,4 +148,7 @@ def _vendor_files(backend: Backend) -> list[ConfigFile]:
 
 @cache
 def _open(backend: Backend, device: torch.device | None) -> Device:
-    return backend.simulate() if device is None else backend.open(device)
+    if device is None:
+        return backend.simulate()
+    make_triton_cache_writable()
+    return backend.open(device)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from opreg.core.names import match_name
-from opreg.core.op import FLAG, Op
+from opreg.core.op import Op
 from opreg.core.plan import Config
 from opreg.settings.document import ConfigError, read_document
+from opreg.settings.value import Value
 
 VERSION = 1
 MAX_CANDIDATES = 256
 
-_FILE_KEYS = ("version", "backend", "device", "measured", "ops")
+_FILE_KEYS = ("backend", "device", "measured", "ops")
 _ENTRY_KEYS = ("config", "native_below", "native_above", "measure_first", "candidates")
 
 
@@ -35,63 +35,14 @@ class ConfigFile:
         return not self.devices or any(part.casefold() in name for part in self.devices)
 
 
-@dataclass(frozen=True)
-class _Value:
-    """A part of a file that knows where it stands, for error messages."""
-
-    data: Any
-    path: Path
-    keys: tuple[str, ...] = ()
-
-    def fail(self, problem: str) -> NoReturn:
-        where = f" at {'.'.join(self.keys)}:" if self.keys else ""
-        raise ConfigError(f"{self.path}:{where} {problem}") from None
-
-    def child(self, key: object, data: Any) -> _Value:
-        return _Value(data, self.path, (*self.keys, str(key)))
-
-    def name(self, typed: object, names: Iterable[str], kind: str) -> str:
-        try:
-            return match_name(typed, names, kind)
-        except ValueError as error:
-            self.fail(str(error))
-
-    def mapping(self) -> dict[Any, Any]:
-        if not isinstance(self.data, dict | None):
-            self.fail(f"expected keys and values, found {self.data!r:.60}")
-        return self.data or {}
-
-    def fields(self, names: Iterable[str], kind: str) -> dict[str, _Value]:
-        items = self.mapping().items()
-        return {self.name(key, names, kind): self.child(key, data) for key, data in items}
-
-    def items(self) -> list[_Value]:
-        if not isinstance(self.data, list):
-            return [self]
-        return [self.child(index, data) for index, data in enumerate(self.data)]
-
-    def count(self) -> int:
-        text = str(self.data).strip().removesuffix(".0")
-        if not text.isdecimal() or len(text) > 20:
-            self.fail(f"expected a whole number of 0 or more, found {self.data!r:.60}")
-        return int(text)
-
-    def choice(self, allowed: Sequence[Any]) -> Any:
-        if type(allowed[0]) is not int:
-            by_name = {str(value).lower(): value for value in allowed}
-            return by_name[self.name(self.data, by_name, "value")]
-        number = self.count()
-        if number not in allowed:
-            nearest = min(allowed, key=lambda value: abs(value - number))
-            self.fail(f"{number} is not allowed; the nearest valid value is {nearest}")
-        return number
-
-
 def yaml_files(location: Path) -> list[Path]:
     """The file itself, or the YAML files directly in a folder, by name."""
-    if not location.is_dir():
-        return [location]
-    visible = (path for path in location.iterdir() if not path.name.startswith("."))
+    try:
+        if not location.is_dir():
+            return [location]
+        visible = [path for path in location.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise ConfigError(f"{location}: {error.strerror}") from None
     return sorted(path for path in visible if path.suffix.lower() in (".yaml", ".yml"))
 
 
@@ -110,19 +61,11 @@ def load_file(
 def _load(
     path: Path, _stamp: object, backend: str, backends: tuple[str, ...], ops: tuple[Op, ...]
 ) -> ConfigFile | None:
-    root = _Value(read_document(path), path)
-    stated = {str(key).strip().casefold(): data for key, data in root.mapping().items()}
-    # First, since a later format's keys would only give a misleading error.
-    if (version := root.child("version", stated.get("version", VERSION))).count() != VERSION:
-        version.fail(f"this opreg reads version {VERSION}, not {version.data}")
-    fields = root.fields(_FILE_KEYS, "key")
-    for required in ("version", "ops"):
-        if required not in fields:
-            root.fail(f"the key {required!r} is missing")
-    if stated.get("backend") is not None:
-        if fields["backend"].name(stated["backend"], backends, "back end") != backend:
-            return None
-    cards = fields["device"].items() if stated.get("device") is not None else []
+    fields = Value(read_document(path), path).versioned_fields(VERSION, _FILE_KEYS, ["ops"])
+    stated = {key: field for key, field in fields.items() if not field.is_null()}
+    if (named := stated.get("backend")) and named.name(named.data, backends, "back end") != backend:
+        return None
+    cards = stated["device"].items() if "device" in stated else []
     for card in cards:
         if not isinstance(card.data, str | int):
             card.fail("expected a card's name, or a part of it")
@@ -138,11 +81,11 @@ def _load(
         found = classes.fields(op.classes, "shape class")
         entries[name] = {shape_class: _entry(op, value) for shape_class, value in found.items()}
     devices = tuple(" ".join(str(card.data).split()) for card in cards)
-    measured = fields["measured"].mapping() if "measured" in fields else {}
+    measured = stated["measured"].mapping() if "measured" in stated else {}
     return ConfigFile(path, devices, measured, entries)
 
 
-def _entry(op: Op, value: _Value) -> dict[str, Any]:
+def _entry(op: Op, value: Value) -> dict[str, Any]:
     entry: dict[str, Any] = {}
     for key, field in value.fields(_ENTRY_KEYS, "key").items():
         if key == "config":
@@ -151,15 +94,15 @@ def _entry(op: Op, value: _Value) -> dict[str, Any]:
         elif key == "candidates":
             entry[key] = tuple(_candidates(op, field))
         elif key == "measure_first":
-            entry[key] = field.choice(FLAG)
-        elif key == "native_above" and field.data is None:
+            entry[key] = field.flag()
+        elif key == "native_above" and field.is_null():
             entry[key] = None
         else:
             entry[key] = field.count()
     return entry
 
 
-def _candidates(op: Op, value: _Value) -> Iterator[Config]:
+def _candidates(op: Op, value: Value) -> Iterator[Config]:
     """Each grid stands for every combination of its settings' values."""
     count = 0
     for grid in value.items():

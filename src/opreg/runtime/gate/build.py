@@ -15,6 +15,8 @@ from types import ModuleType
 
 import torch
 
+from opreg.core.folders import writable
+
 NAME = "opreg_gate"
 SOURCES = Path(__file__).parent
 
@@ -39,13 +41,14 @@ def library_path() -> Path:
 
 def load() -> ModuleType:
     library = library_path()
+    if not os.path.exists(library):
+        library = writable(library.parent) / library.name
     if not library.exists():
         from filelock import FileLock
 
         compiler = os.environ.get("CXX") or "c++"
         if shutil.which(compiler.split()[0]) is None:
             raise BuildError(f"there is no C++ compiler ({compiler}); install one, or set CXX")
-        library.parent.mkdir(parents=True, exist_ok=True)
         # The system frees this lock when its holder is killed. The loader's own lock would stay
         # for good, so each build gets a folder of its own.
         with FileLock(library.with_suffix(".lock")):

@@ -11,9 +11,10 @@ import torch
 
 from opreg.bench.case import all_workloads
 from opreg.bench.clock import Clock
-from opreg.bench.peers import PEERS
+from opreg.bench.peers import PEERS, RIVALS, own_arguments, takes_part
 from opreg.runtime.detect import detect
 
+PACKAGES = {"flaggems": "flag_gems", "liger": "liger_kernel"}
 CASES = [case for each in all_workloads().values() for case in (*each.benchmarks, *each.small)]
 
 
@@ -24,13 +25,15 @@ def clock():
     return Clock(torch.device(detect().device_type, 0))
 
 
-@pytest.mark.parametrize("peer", ["opreg", "eager", "compile", "flaggems"])
+@pytest.mark.parametrize("peer", ["opreg", *RIVALS])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.op} {case.name}")
 def test_workload(benchmark, clock, case, peer):
-    if peer == "flaggems":
-        pytest.importorskip("flag_gems")
+    if not takes_part(peer, case):
+        pytest.skip("the peer has no such op")
+    if peer in PACKAGES:
+        pytest.importorskip(PACKAGES[peer])
     args = case.arguments(clock.device)
-    judge, fresh = case.judge(args, exact=False), case.fresh(args)
+    judge, fresh = case.judge(args, exact=False), own_arguments(peer, case, args)
     benchmark.group = f"{case.op} {case.name}"
     with PEERS[peer](case) as function:
         result = function(*fresh)

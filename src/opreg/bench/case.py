@@ -45,6 +45,7 @@ class Case(NamedTuple):
     keywords: Mapping[str, Any] = {}  # for the planner alone; `function` has them built in
     inplace: bool = False
     compared: Callable[[Any], Any] = lambda result: result  # the part that `function` returns too
+    liger: Callable[..., Any] | None = None  # Liger-Kernel's `function`; it may overwrite inputs
 
     def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
         torch.manual_seed(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from itertools import count
@@ -13,6 +13,7 @@ from torch import Tensor
 
 import opreg
 from opreg.bench.case import Case
+from opreg.runtime.compare import map_tensors, twin
 from opreg.runtime.registry import portable_ops
 
 Function = Callable[..., Any]
@@ -68,11 +69,28 @@ def _flag_gems(case: Case) -> Iterator[Function]:
         yield moe_sum if case.op == "moe_sum" and not case.ours else case.function
 
 
+@contextmanager
+def _liger(case: Case) -> Iterator[Function]:
+    assert case.liger is not None
+    yield case.liger
+
+
+def takes_part(peer: str, case: Case) -> bool:
+    """Liger has only some layers. The others run any case."""
+    return peer != "liger" or case.liger is not None
+
+
+def own_arguments(peer: str, case: Case, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments, with a copy of any that the peer's call may overwrite."""
+    return map_tensors(twin, args) if peer == "liger" else case.fresh(args)
+
+
 PEERS: dict[str, Callable[[Case], AbstractContextManager[Function]]] = {
     "opreg": partial(_opreg, force=True),
     "opreg unforced": partial(_opreg, force=False),
     "eager": _eager,
     "compile": _compile,
     "flaggems": _flag_gems,
+    "liger": _liger,
 }
-RIVALS = ("eager", "compile", "flaggems")
+RIVALS = ("eager", "compile", "flaggems", "liger")

@@ -17,7 +17,7 @@ from opreg.bench.jobs import Job, Result, measure, warm_up
 Step = Callable[[torch.device, str, Job], Result]
 
 # How the processes are shared out: by how long each peer compiles.
-EFFORT = {"opreg": 2, "opreg unforced": 1, "eager": 0, "compile": 8, "flaggems": 4}
+EFFORT = {"opreg": 2, "opreg unforced": 1, "eager": 0, "compile": 8, "flaggems": 4, "liger": 1}
 
 
 class Worker:

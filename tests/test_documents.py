@@ -41,6 +41,8 @@ def test_it_reads_what_pyyaml_does(read):
         ("a: 1\n---\nb: 2", "line 2: a second document"),
         ("a:\n  - {b: 1, ' B': 2}", "line 2: key ' B' appears twice"),
         ("a: b\n\tc: d", "line 2.*indent with spaces"),
+        ("a:\xa01\nb: 2".encode("utf-16"), "no-break space"),
+        ("```yaml\na: 1\n```", "Markdown fence"),
         ("a: &a [*a]", r"\*a comes before the end of any &a"),
         ("a: {<<: 1}", "only keys and values can be merged"),
         ("{[1]: 2}", "where a key belongs"),

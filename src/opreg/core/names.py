@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from unicodedata import normalize
+
+
+def spelling_of(typed: object) -> str:
+    """The same for any letter case, and for full-width letters."""
+    return normalize("NFKC", str(typed)).strip().casefold()
 
 
 def match_name(typed: object, names: Iterable[str], kind: str) -> str:
     """The name that `typed` spells in any letter case. Raises `ValueError` with the nearest."""
     by_spelling = {name.casefold(): name for name in names}
-    spelling = str(typed).strip().casefold()
+    spelling = spelling_of(typed)
     if spelling in by_spelling:
         return by_spelling[spelling]
     nearest = by_spelling[get_close_matches(spelling, by_spelling, n=1, cutoff=0)[0]]

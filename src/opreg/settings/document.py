@@ -7,10 +7,13 @@ anything walks it, and a large file loads several times faster than through `yam
 from __future__ import annotations
 
 from functools import lru_cache
+from json import detect_encoding
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+
+from opreg.core.names import spelling_of
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000  # with aliases expanded, as is the depth
@@ -20,6 +23,11 @@ _LONG_TEXT = 256  # so many characters weigh as one more value, and are never a 
 _STANDARD = "tag:yaml.org,2002:"
 _COLLECTION_TAGS = {None, "!", *(_STANDARD + tag for tag in ("map", "seq", "set", "omap", "pairs"))}
 _MERGE = object()  # the key `<<`
+_HINTS = {
+    "\t": "there is a tab: indent with spaces",
+    "\xa0": "there is a no-break space: type a plain one",
+    "```": "remove the Markdown fence",
+}
 
 
 class ConfigError(ValueError):
@@ -49,7 +57,7 @@ class _Collection:
         assert self.spellings is not None
         if isinstance(key, list | dict):
             raise _Problem("a list or a mapping stands where a key belongs")
-        spelling = str(key).strip().casefold()
+        spelling = spelling_of(key)
         if spelling in self.spellings:
             raise _Problem(f"key {'<<' if key is _MERGE else key!r} appears twice")
         self.spellings.add(spelling)
@@ -82,9 +90,17 @@ def read_document(path: Path, max_bytes: int = MAX_BYTES, max_values: int = MAX_
         raise ConfigError(f"{path}: this is not UTF-8 text ({where}); save it as UTF-8") from None
     except yaml.YAMLError as error:
         message = f"{path}: {error}".replace('  in "<byte string>", ', "  at ")
-        if "cannot start any token" in message or "a tab" in message:
-            message += " (a tab, most often: indent with spaces)"
-        raise ConfigError(message) from None
+        raise ConfigError(message + _hint(error, raw)) from None
+
+
+def _hint(error: yaml.YAMLError, raw: bytes) -> str:
+    """What cannot be seen in an editor, on the line where the parser gave up or the one before."""
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return ""
+    lines = raw.decode(detect_encoding(raw), "replace").splitlines()
+    near = "".join(lines[max(mark.line - 1, 0) : mark.line + 1])
+    return "".join(f" ({hint})" for culprit, hint in _HINTS.items() if culprit in near)
 
 
 def _build(raw: bytes, max_values: int) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from opreg.core.names import match_name
+from opreg.core.names import match_name, spelling_of
 from opreg.settings.document import ConfigError
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -57,7 +57,7 @@ class Value:
 
     def is_null(self) -> bool:
         if isinstance(self.data, str):
-            return self.data.strip().casefold() in ("", "~", "null", "none")
+            return spelling_of(self.data) in ("", "~", "null", "none")
         return self.data is None
 
     def mapping(self) -> dict[Any, Any]:
@@ -81,7 +81,7 @@ class Value:
         """A file's top level. The version comes first, as a later format's keys would mislead."""
         for key, data in self.mapping().items():
             stated = self.child(key, data)
-            if str(key).strip().casefold() == "version" and stated.count() != version:
+            if spelling_of(key) == "version" and stated.count() != version:
                 stated.fail(f"this opreg reads version {version}, not {data}")
         return self.fields(("version", *names), "key", ("version", *required))
 
@@ -116,7 +116,7 @@ class Value:
         """From `bfloat16`, `torch.bfloat16` or `bf16`."""
         if not isinstance(self.data, str):
             self.expected("a dtype")
-        typed = self.data.strip().casefold().removeprefix("torch.")
+        typed = spelling_of(self.data).removeprefix("torch.")
         return _DTYPES[self.name(typed, _DTYPES, "dtype")]
 
     def choice(self, allowed: Sequence[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ import opreg
 from opreg.core.geometry import dense_like
 from opreg.core.plan import Decline, Plan, TensorSpec, destination
 from opreg.runtime import patch, registry, scopes
-from opreg.runtime.gate import router
 from opreg.runtime.gate.router import GateRouter
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def use(one_rig):
     )
 
 
-def entries(call):
+def entries(call, entrance=GateRouter.answer):
     """How often `call` gets from the gate into Python."""
     frames = []
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code))
@@ -41,7 +41,7 @@ def entries(call):
         call()
     finally:
         sys.setprofile(None)
-    return frames.count(GateRouter.answer.__code__)
+    return frames.count(entrance.__code__)
 
 
 def test_every_form_of_a_call_runs_the_kernel(one_rig, use):
@@ -191,6 +191,22 @@ def test_a_small_result_may_come_of_a_large_input_and_a_large_one_of_small_input
         assert entries(lambda: (large.sum(0), table.index_select(0, ids))) == 2
 
 
+def test_a_few_slices_of_a_large_table_are_small(one_rig, use):
+    register(spy, ["index.Tensor", "index_select", "index_select.out"], native_below=2**14)
+    table, ids = one_rig.random(2**12, 8), one_rig.indices(8, 2)
+    calls = [
+        lambda dim: table.index_select(dim, ids),
+        lambda dim: torch.index_select(table, dim - 2, ids, out=table.new_empty(0)),
+        lambda dim: table[(slice(None),) * dim + (ids,)],
+    ]
+    with use(force=False):
+        for call in calls:
+            call(0)
+        ids = ids.repeat(2)
+        assert [entries(partial(call, 0)) for call in calls] == [0, 0, 0]
+        assert [entries(partial(call, 1)) for call in calls] == [1, 1, 1]
+
+
 def test_a_decline_is_remembered_for_exactly_its_metadata(one_rig, use):
     register(spy, "add.Tensor")
     pool = one_rig.random(40)
@@ -211,31 +227,47 @@ def test_a_decline_is_remembered_for_exactly_its_metadata(one_rig, use):
         assert entries(calls) == 16
 
 
-@pytest.mark.parametrize(("exact", "force"), [(True, False), (False, False), (True, True)])
-def test_ever_new_sizes_are_seldom_planned_where_native_gives_the_same(
-    one_rig, use, monkeypatch, exact, force
-):
-    monkeypatch.setattr(router, "SECONDS_PER_PLAN", 2.0**20)
-    register(spy, "mul.Tensor", exact=exact)
-    pool = one_rig.random(6 * 2**20)
-    with use(force=force), opreg.record() as log:
-        for size in (*range(40), 1, len(pool)):
-            pool[:size] * 2
-    rationed = [row.shapes[0][0] for row in log.rows if "too often" in row.reason]
-    assert rationed == (list(range(17, 40)) if exact and not force else [])
+@pytest.mark.parametrize(("patient", "force"), [(True, False), (False, False), (True, True)])
+def test_a_patient_op_plans_a_small_call_once_that_pays(one_rig, use, patient, force):
+    register(spy, "mul.Tensor", patient=patient)
+    pool, waits = one_rig.random(7 * 2**20), patient and not force
+
+    def plans(size, calls=1):
+        return entries(lambda: [pool[:size] * 2 for _ in range(calls)])
+
     with use(force=force):
-        assert entries(lambda: pool[:99] * 2) == (not rationed)
+        assert plans(1) == 1
+        assert sum(map(plans, range(2, 40))) == (0 if waits else 38)
+        assert (plans(50, 127), plans(50)) == ((0, 1) if waits else (1, 0)), "128 calls"
+        assert (plans(2**22, 31), plans(2**22)) == ((0, 1) if waits else (1, 0)), "1 GiB"
+        assert plans(len(pool)) == 1, "56 MiB"
+        with opreg.record() as log:
+            pool[:99] * 2
+    assert [row.reason for row in log.rows] == ["only looking"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_patient_arithmetic_gives_natives_bits(card, dtype):
+    x, y = (torch.randn(512, 384, device=card.device).to(dtype) for _ in range(2))
+    calls = [torch.add, torch.sub, torch.mul, lambda a, b: torch.add(a, b, alpha=0.3)]
+    for other in (y, y[0], y.t().contiguous().t(), y.float(), 0.7):
+        for call in calls:
+            expected = call(x, other)
+            with card.use(include=["pointwise"]), opreg.record() as log:
+                assert_identical(call(x, other), expected)
+            assert [row.path for row in log.rows] == ["triton"]
 
 
 def test_calls_in_which_native_is_at_its_best_are_never_planned(one_rig, config_file):
-    classes = {name: {"native_below": 1} for name in registry.portable_ops()["mul"].classes}
-    configs = config_file({"mul": classes | {"dense": {"native_below": 2**40}}})
+    classes = {name: {"native_below": 1} for name in registry.portable_ops()["div"].classes}
+    configs = config_file({"div": classes | {"dense": {"native_below": 2**40}}})
     x = one_rig.random(99, 8)
-    with one_rig.use(include=["mul"], force=False, configs=configs):
-        x * x  # the first call tells the gate the thresholds
-        assert entries(lambda: [x[:size] * x[:size] for size in range(2, 99)]) == 0
+    with one_rig.use(include=["div"], force=False, configs=configs):
+        x / x  # the first call tells the gate the thresholds
+        assert entries(lambda: [x[:size] / x[:size] for size in range(2, 99)]) == 0
         for other in (x[:1], x.half(), x.t().contiguous().t()):
-            assert entries(lambda other=other: x * other) == 1
+            assert entries(lambda other=other: x / other) == 1
 
 
 @pytest.mark.parametrize("overloads", [["mul.Tensor", "add.Tensor"], ["elu", "fmod.Tensor"]])

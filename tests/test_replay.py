@@ -8,11 +8,16 @@ import pytest
 import torch
 from rig import CARD, assert_identical
 from test_gate import entries
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from toy_ops import ADD, add, aminmax, register
 
 import opreg
 from opreg.core import fastcall
+from opreg.direct import dispatch
+from opreg.direct.moe import moe_sort
 from opreg.runtime import scopes
+from opreg.runtime.router import Router
 
 Pointer = ctypes.c_void_p
 STREAM = 1234
@@ -70,7 +75,7 @@ def driver(one_rig, config_file, monkeypatch):
     if CARD and CARD.backend != "nvidia":
         pytest.skip("only CUDA launches are replayed")
     register(add, ADD), register(aminmax)
-    names = ["add", "aminmax", "cat", "gather"]
+    names = ["add", "aminmax", "cat", "gather", "moe_sum", "moe_sort"]
     with one_rig.use(include=names, configs=config_file({})):  # with no plans yet
         if CARD:
             yield None
@@ -153,3 +158,36 @@ def test_a_replay_follows_streams_and_graphs(card, driver):
     x.normal_()
     graph.replay()
     assert_identical(captured, 2 * x)
+
+
+def direct_entries(call):
+    """How often `call` reaches a direct op's router."""
+    return entries(call, Router.route)
+
+
+def test_a_repeated_direct_call_runs_without_python(one_rig, driver):
+    x, ids = one_rig.random(6, 2, 32), one_rig.indices(4, 6, 2)
+    results = []
+    counts = [direct_entries(lambda: results.append(opreg.moe_sum(x))) for _ in range(3)]
+    assert counts == [1, 0, 0]
+    assert_identical(results[-1], x.sum(1))
+    first, again = moe_sort(ids, 4), []
+    assert direct_entries(lambda: again.extend(moe_sort(ids, 4))) == 0
+    assert all(map(torch.equal, first, again))
+    assert direct_entries(lambda: moe_sort(ids, 5)) == 1
+    with opreg.record() as log:
+        opreg.moe_sum(x)
+    assert [row.path for row in log.rows] == ["triton"]
+
+
+def test_a_direct_replay_leaves_gradients_modes_and_views_to_pytorch(one_rig, driver):
+    x = one_rig.random(6, 2, 32)
+    opreg.moe_sum(x)
+    assert opreg.moe_sum(x.clone().requires_grad_()).grad_fn is not None
+    assert_identical(opreg.moe_sum(x._neg_view()), -x.sum(1))
+    with forward_ad.dual_level():
+        dual = opreg.moe_sum(forward_ad.make_dual(x, x))
+        assert_identical(forward_ad.unpack_dual(dual).tangent, x.sum(1))
+    assert "opreg.moe_sum" in make_fx(lambda x: opreg.moe_sum(x))(x).code
+    with opreg.use(exclude=["moe_sum"]):
+        assert entries(lambda: opreg.moe_sum(x), dispatch.run) == 1

@@ -8,7 +8,7 @@ ops:
   reduce:
     short:
       config: {BLOCK: 1024, WIDTH: 512, num_warps: 4, evict_first: true}
-      native_below: 16777216
+      native_below: 33554432
     medium:
       config: {BLOCK: 1024, WIDTH: 1024, num_warps: 4, evict_first: true}
       native_below: 33554432

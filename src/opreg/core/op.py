@@ -84,6 +84,7 @@ class Op:
     ambiguous: bool = False
     dense_class: str = ""
     default: Entry | None = None  # of a user's op, in place of the shipped configs
+    patient: bool = False
 
     @property
     def config_name(self) -> str:
@@ -118,6 +119,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
             goes native, the gate hands such calls back unplanned.
         ambiguous: whether some calls have several right results, as where indices repeat in a
             write. Differing from native then sends such calls there, and retires no kernel.
+        patient: whether small calls go native until they have come often enough to pay for a
+            plan. Only for kernels that give native's bits, or results would change on the way.
     """
     return lambda plan: Op(name, plan, **declaration)
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.dispatch import is_plain, needs_grad, run
+from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
 
 # `torch.library.custom_op` would add 20 µs to each call.
 LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
@@ -33,7 +34,8 @@ def custom_op(
     name = schema.partition("(")[0]
 
     def compute(*args: Any) -> Any:
-        return run(name, reference, args[0], *args)
+        result = replayed(name, args)
+        return run(name, reference, args[0], *args) if result is None else result
 
     LIBRARY.define(schema, tags=TAGS)
     LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
@@ -44,10 +46,25 @@ def custom_op(
         )
     registered = getattr(torch.ops.opreg, name).default
 
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = compute(*args)
+        if setup_context is not None:
+            setup_context(ctx, args, output)
+        return output
+
+    # The same gradient without the dispatcher, which costs a call in training some 30 µs.
+    methods = {"forward": staticmethod(forward), "backward": backward and staticmethod(backward)}
+    tracked: Any = type(f"opreg_{name}", (torch.autograd.Function,), methods)
+
     def call(*args: Any) -> Any:
+        if not is_compiling() and (result := replayed(name, args)) is not None:
+            return result
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if is_plain(tensors, None) and not needs_grad(tensors):
-            return compute(*args)
+        if is_plain(tensors, None):
+            if not needs_grad(tensors):
+                return run(name, reference, args[0], *args)
+            if backward is not None:
+                return tracked.apply(*args)
         return reference(*args) if is_transforming() else registered(*args)
 
     return call

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opreg.core.plan import Decline
 from opreg.core.torch_private import can_bypass_dispatcher
-from opreg.runtime import report, scopes
+from opreg.runtime import gate, report, scopes
 from opreg.runtime.detect import detect
+from opreg.runtime.gate.replay import replay_of
+from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile, profile_for
 from opreg.runtime.registry import has_triton
 from opreg.runtime.router import Router
@@ -33,13 +37,44 @@ def run(op: str, native: Callable[..., Tensor], first: Tensor, *args: Any, **kwa
     elif profile.ops[op].default is not None:
         reason = "a user's op has taken the name"
     else:
-        result = _router(profile.planners[op], native).route(*args, **kwargs)
+        router = _router(profile.planners[op], native)
+        result = router.route(*args, **kwargs)
+        if scope and gate.module and not (kwargs or report.logs or router.planner.op.overloads):
+            _remember(router, args)
         if "out" in kwargs:
             torch.autograd.graph.increment_version(result)
         return result
     if report.logs:
         report.note(op, profile.backend.name if profile else "", Step(None, reason), args, kwargs)
     return native(*args, **kwargs)
+
+
+def replayed(op: str, args: tuple[Any, ...]) -> Any:
+    """What `run` would give, if the gate can do this call by itself. Else `None`.
+
+    That takes a live scope, and a call that has no gradient and that no mode or subclass sees.
+    """
+    scope = scopes.active()
+    if scope is None or gate.module is None or scope.profile is None or op not in scope.selected:
+        return None
+    return _verdicts(scope.profile.planners[op]).replay(args)
+
+
+def _remember(router: Router, args: tuple[Any, ...]) -> None:
+    verdicts = _verdicts(router.planner)
+    if verdicts.lacks(args):
+        with suppress(Decline):
+            step, addresses, _ = router.look_up(args, {})
+            if step.holds:
+                runner, replay = step.runner, None
+                if runner is not None and runner.is_replayable:
+                    replay = replay_of(runner, len(addresses), inplace=False)
+                verdicts.remember(args, replay)
+
+
+@lru_cache(maxsize=256)
+def _verdicts(planner: Planner) -> Any:
+    return gate.module.Verdicts()
 
 
 @cache

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import FLOATS, INDICES, LIBRARY, TAGS, need_one_device, need_tensor
-from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, run
+from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, replayed, run
 from opreg.direct.rows import rows_or_zeros
 
 
@@ -26,6 +27,9 @@ def moe_sum(
     With `topk_ids[tokens, top_k]`, a slot whose id is negative is skipped, whatever it holds. With
     `expert_map[experts]` too, so is one whose id maps to a negative number or is past the map.
     """
+    is_bare = output is None and topk_ids is None and expert_map is None
+    if is_bare and not is_compiling() and (result := replayed("moe_sum", (input,))) is not None:
+        return result
     routing = [each for each in (topk_ids, expert_map) if each is not None]
     if is_plain((input, *routing), output) and not needs_grad((input,)):
         return _forward(input, topk_ids, expert_map, output)

@@ -29,6 +29,13 @@ _CAN_CAPTURE = hasattr(torch.library, "get_kernel")
 # Ops that take Python numbers for tensors as pointwise ones do, without being tagged so.
 _UNTAGGED_POINTWISE = ("floor_divide", "rsub")
 
+# Ops whose result is not as large as their tensors broadcast: see `gate/size.h`.
+_REACH = {
+    **dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "topk"), "REDUCES"),
+    **dict.fromkeys(("index", "index_select"), "SELECTS"),
+    "cat": "JOINS",
+}
+
 
 class GatePatch:
     """The C++ gate, which holds the native kernel and asks Python only when it must."""
@@ -117,7 +124,10 @@ def _gate_at(slot: Slot) -> Any:
     name, _, variant = slot.overload.partition(".")
     is_tagged = torch.Tag.pointwise in torch_private.aten_overload(slot.overload).tags
     takes_numbers = is_tagged or name.removesuffix("_") in _UNTAGGED_POINTWISE
-    return gate.module.Gate(f"aten::{name}", variant, slot.dispatch_key, takes_numbers)
+    parameters = {each.name for each in torch_private.schema_of(slot.overload).arguments}
+    usual = "LOOKS_UP" if parameters & {"index", "indices"} else "BROADCASTS"
+    reach = getattr(gate.module.Reach, _REACH.get(name, usual))
+    return gate.module.Gate(f"aten::{name}", variant, slot.dispatch_key, takes_numbers, reach)
 
 
 # Verdicts outlast a scope, so that one which is entered at every step starts warm.

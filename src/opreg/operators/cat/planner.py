@@ -47,6 +47,7 @@ def triage(target: Target, tensors: list[torch.Tensor]) -> None:
     overloads=("cat", "cat.out"),
     aliases=("vstack",),
     triage=triage,
+    patient=True,
     long_classes=("many", "many_strided", "many_unaligned", "many_converted"),
     falls_back_on="converting complex, fp8 or wide unsigned dtypes; over 8 inputs in a graph",
     classes=(

@@ -40,6 +40,7 @@ class Lines(NamedTuple):
 @op(
     "gather",
     overloads=("gather", "gather.out"),
+    patient=True,
     classes=(
         "expanded",
         "sparse",

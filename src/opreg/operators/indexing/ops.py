@@ -39,6 +39,7 @@ adding = partial(reading, ambient=_determinism, exact=False)
     "index_select",
     overloads=("index_select", "index_select.out"),
     aliases=("embedding",),
+    patient=True,
     falls_back_on="empty results",
 )
 def index_select(
@@ -52,6 +53,7 @@ def index_select(
 @reading(
     "index",
     overloads=("index.Tensor", "index.Tensor_out"),
+    patient=True,
     falls_back_on="masks, indices on the CPU, empty results",
 )
 def index(

@@ -48,12 +48,12 @@ def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
 
-@pointwise("add", "add.Tensor add_.Tensor add.out")
+@pointwise("add", "add.Tensor add_.Tensor add.out", patient=True)
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Formula:
     return _sum(input, other, promote(input, other), alpha, 1)
 
 
-@pointwise("sub", "sub.Tensor sub_.Tensor sub.out")
+@pointwise("sub", "sub.Tensor sub_.Tensor sub.out", patient=True)
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Formula:
     promote(input, among=NUMBERS)
     promote(other, among=NUMBERS)
@@ -67,7 +67,7 @@ def _sum(input: Operand, other: Operand, dtype: torch.dtype, alpha: Number, sign
     return Formula(_add, (input, other), dtype, (sign * alpha,), casts=True, rounds_numbers=False)
 
 
-@pointwise("mul", "mul.Tensor mul_.Tensor mul.out")
+@pointwise("mul", "mul.Tensor mul_.Tensor mul.out", patient=True)
 def mul(input: Operand, other: Operand) -> Formula:
     return _scaling(_multiply, input, other, promote(input, other))
 

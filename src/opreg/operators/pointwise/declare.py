@@ -38,6 +38,7 @@ def pointwise(
     overloads: str = "",
     *,
     exact: bool = False,
+    patient: bool = False,
     aliases: tuple[str, ...] = (),
     falls_back_on: str = "",
 ) -> Callable[[Describe], Op]:
@@ -68,6 +69,7 @@ def pointwise(
             exact,
             family="pointwise",
             gated=True,
+            patient=exact or patient,
             dense_class="dense",
             ambient=_ambient,
             falls_back_on="; ".join(filter(None, (falls_back_on, RARE_DTYPES))),

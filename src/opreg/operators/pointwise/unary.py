@@ -37,7 +37,8 @@ def _keeping_dtype(
     def describe(input: Input) -> Formula:
         return Formula(function, (input,), promote(input, among=dtypes))
 
-    return pointwise(name, overloads, falls_back_on="integers" * (dtypes == FLOATS))(describe)
+    falls_back_on = "integers" * (dtypes == FLOATS)
+    return pointwise(name, overloads, patient=True, falls_back_on=falls_back_on)(describe)
 
 
 @triton.jit

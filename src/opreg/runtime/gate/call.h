@@ -7,10 +7,11 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <cmath>
 #include <algorithm>
 #include <cstring>
 #include <utility>
+
+#include "size.h"
 
 namespace opreg {
 
@@ -26,6 +27,13 @@ struct KeyHash {
   }
 };
 
+// The keys of a tensor that only autograd and autocast act on before a kernel at `key`.
+inline c10::DispatchKeySet plain_keys(c10::DispatchKey key) {
+  auto backend = c10::toBackendComponent(key);
+  return c10::DispatchKeySet(key) | c10::getAutogradRelatedKeySetFromBackend(backend) |
+         c10::getAutocastRelatedKeySetFromBackend(backend);
+}
+
 // What an overload's schema says, worked out once.
 struct Signature {
   struct Parameter {
@@ -34,10 +42,12 @@ struct Signature {
     bool takes_number;
   };
   std::vector<Parameter> parameters;
-  bool looks_up = false;  // takes indices into its first tensor
+  Reach reach;
   c10::DispatchKeySet plain;
 
-  Signature(const c10::FunctionSchema& schema, c10::DispatchKey key, bool takes_numbers) {
+  Signature(const c10::FunctionSchema& schema, c10::DispatchKey key, bool takes_numbers,
+            Reach reach)
+      : reach(reach), plain(plain_keys(key)) {
     for (const auto& argument : schema.arguments()) {
       c10::TypePtr type = argument.real_type();
       if (auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
@@ -45,19 +55,9 @@ struct Signature {
                             : argument.kwarg_only() ? argument.name()
                                                     : "";
       parameters.push_back({keyword, type->kind(), takes_numbers && !argument.alias_info()});
-      looks_up |= argument.name() == "index" || argument.name() == "indices";
     }
-    auto backend = c10::toBackendComponent(key);
-    plain = c10::DispatchKeySet(key) | c10::getAutogradRelatedKeySetFromBackend(backend) |
-            c10::getAutocastRelatedKeySetFromBackend(backend);
   }
 };
-
-// In `x * 2.5`, PyTorch passes the number as a CPU tensor that type promotion treats specially.
-// In `2 ** x` it makes such a tensor on the device, which the host cannot read.
-inline bool is_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu();
-}
 
 inline c10::IValue number_in(const at::Tensor& tensor) {
   const void* data = tensor.const_data_ptr();
@@ -68,45 +68,6 @@ inline c10::IValue number_in(const at::Tensor& tensor) {
     default: return c10::complex<double>();  // stands for any number that kernels do not take
   }
 }
-
-// Bytes of a call's tensors, and of the largest result that they are likely to give.
-class Size {
- public:
-  explicit Size(bool looks_up) : awaits_table_(looks_up) {}
-
-  C10_ALWAYS_INLINE void add(const at::Tensor& tensor) {
-    if (!tensor.defined() || is_number(tensor)) return;
-    if (++count_ > MAX_TENSORS) inputs_ = INFINITY;
-    inputs_ += double(tensor.numel()) * tensor.itemsize();
-    widest_ = std::max(widest_, tensor.itemsize());
-    if (std::exchange(awaits_table_, false)) {
-      factor_ = tensor.numel();
-      return;
-    }
-    auto sizes = tensor.sizes();
-    for (size_t dim = 0; dim < sizes.size(); dim++) {
-      int64_t size = sizes[sizes.size() - 1 - dim];
-      if (dim >= MAX_DIMS) factor_ *= size;
-      else if (dim < dims_) broadcast_[dim] = std::max(broadcast_[dim], size);
-      else broadcast_[dims_++] = size;
-    }
-  }
-
-  C10_ALWAYS_INLINE double bytes() const {
-    double result = factor_ * widest_;
-    for (size_t dim = 0; dim < dims_; dim++) result *= broadcast_[dim];
-    return inputs_ + result;
-  }
-
- private:
-  static constexpr size_t MAX_DIMS = 8;
-  static constexpr size_t MAX_TENSORS = 8;  // native may launch a kernel for each, however small
-
-  bool awaits_table_;
-  double inputs_ = 0, factor_ = 1;
-  size_t widest_ = 0, dims_ = 0, count_ = 0;
-  int64_t broadcast_[MAX_DIMS];  // innermost dim first
-};
 
 // A key that is equal for two calls only if a planner would be told the same.
 class Metadata {
@@ -143,6 +104,8 @@ class Metadata {
   }
 
   void add_list_of(size_t length) { key.append({LIST, int64_t(length)}); }
+
+  void add_dtype(at::ScalarType dtype) { key.append({DTYPE, int64_t(dtype)}); }
 
   void add(const at::Tensor& tensor) {
     if (!tensor.defined()) {
@@ -195,6 +158,7 @@ class Metadata {
     FLOAT,
     BOOLEAN,
     STRING,
+    DTYPE,
     DEVICE
   };
 };
@@ -212,8 +176,14 @@ class Call {
   }
 
   double bytes() const {
-    Size size(signature_.looks_up);
+    Size size(signature_.reach);
     for (const at::Tensor* tensor : tensors) size.add(*tensor);
+    for (const auto& value : values_) {
+      if (value.isInt()) size.add_dim(value.toInt());
+      auto items = value.isList() ? value.toListRef() : Values();
+      for (size_t i = 0; i < items.size(); i++)
+        if (items[i].isTensor() && items[i].toTensor().defined()) size.add_dim(i);
+    }
     return size.bytes();
   }
 

@@ -6,14 +6,12 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 
 #include <atomic>
-#include <chrono>
-#include <cmath>
 #include <list>
 #include <mutex>
 #include <unordered_map>
 
 #include "call.h"
-#include "replay.h"
+#include "verdicts.h"
 
 namespace opreg {
 struct TableReader;
@@ -31,66 +29,7 @@ class c10::TypedOperatorHandle<opreg::TableReader> {
 
 namespace opreg {
 
-// Guards `gates`, each gate's `patch`, and all verdicts. Nothing that takes the GIL runs under it.
-inline std::mutex lock;
-inline std::atomic<bool> recording{false};
 inline thread_local bool is_inside = false;  // opreg's own calls to PyTorch go native
-
-// What one planner has decided on the calls of one overload. A null replay stands for native.
-class Verdicts {
- public:
-  using Verdict = std::shared_ptr<const Replay>;
-
-  std::atomic<double> native_below{0};
-  std::atomic<double> dense_below{0};  // the same for a call that `is_dense`
-  std::atomic<double> owed{0};         // seconds, for a plan that the handler has just made
-
-  // A KV cache has a new size at each token, and planning takes as long as a hundred small calls
-  // save. So past a burst of plans, such calls go native until some time has passed for each.
-  void pay_for_plan(double bytes) {
-    if (double seconds = owed.exchange(0); seconds && bytes < ALWAYS_PLANNED_BYTES)
-      in_debt_until_ = std::max<double>(in_debt_until_, now() - BURST * seconds) + seconds;
-  }
-
-  bool can_afford_plan(double bytes) const {
-    return bytes >= ALWAYS_PLANNED_BYTES || now() >= in_debt_until_;
-  }
-
-  std::optional<Verdict> find(const Metadata& metadata) const {
-    std::lock_guard guard(lock);
-    auto found = known_.find(metadata.key);
-    if (found == known_.end() && !metadata.numbers.empty())
-      found = known_.find(metadata.with_numbers());
-    return found == known_.end() ? std::nullopt : std::optional(found->second);
-  }
-
-  void add(const Key& key, Verdict verdict) {
-    std::lock_guard guard(lock);
-    if (words_ > MAX_WORDS) {
-      known_.clear();
-      words_ = 0;
-    }
-    if (known_.emplace(key, std::move(verdict)).second) words_ += key.capacity();
-  }
-
-  size_t size() const {
-    std::lock_guard guard(lock);
-    return known_.size();
-  }
-
- private:
-  static constexpr size_t MAX_WORDS = 4096 * 48;
-  static constexpr double BURST = 16, ALWAYS_PLANNED_BYTES = 48 << 20;
-
-  static double now() {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
-        .count();
-  }
-
-  std::unordered_map<Key, Verdict, KeyHash> known_;
-  size_t words_ = 0;
-  std::atomic<double> in_debt_until_{-INFINITY};
-};
 
 // While opreg works, its calls to PyTorch reach the native kernels, past autograd and any mode.
 class Inside {
@@ -118,7 +57,7 @@ struct alignas(32) FastLane {
   std::atomic<const c10::KernelFunction*> native{nullptr};
   const c10::OperatorHandle* op = nullptr;
   c10::BackendComponent backend{};
-  bool looks_up = false;
+  Reach reach{};
 };
 
 // One for each overload and dispatch key. Never freed, as other threads may be on their way in.
@@ -131,16 +70,16 @@ class Gate {
 
   // `entrance` leads to `enter`, and must be a plain function. The dispatcher changes its table
   // without a lock, so another thread may pair one kernel's function with another's functor.
-  Gate(c10::OperatorHandle op, c10::DispatchKey key, bool takes_numbers,
+  Gate(c10::OperatorHandle op, c10::DispatchKey key, bool takes_numbers, Reach reach,
        const c10::KernelFunction& entrance, FastLane* lane)
-      : op_(op), key_(key), signature_(op.schema(), key, takes_numbers), entrance_(entrance) {
+      : op_(op), key_(key), signature_(op.schema(), key, takes_numbers, reach), entrance_(entrance) {
     std::lock_guard guard(lock);
     gates[op_].push_back(this);
     if (lane && !lane->op) {  // the overload's first gate gets it: programs use one kind of device
       lane_ = lane;
       lane->op = &op_;
       lane->backend = c10::toBackendComponent(key);
-      lane->looks_up = signature_.looks_up;
+      lane->reach = reach;
     }
   }
 
@@ -223,13 +162,12 @@ class Gate {
     Metadata metadata;
     if (!call.refusal) call.describe(metadata);
     auto verdict = call.refusal ? std::nullopt : patch.verdicts->find(metadata);
-    if (!call.refusal && !verdict) {
-      if (!is_recorded && bytes < patch.verdicts->dense_below && call.is_dense()) {
+    if (!call.refusal && !verdict && !is_recorded) {
+      if (patch.verdicts->should_wait(metadata, bytes)) return false;
+      if (bytes < patch.verdicts->dense_below && call.is_dense()) {
         patch.verdicts->add(metadata.key, nullptr);
         return false;
       }
-      if (!patch.verdicts->can_afford_plan(bytes))
-        call.refusal = "sizes change too often for planning this one to pay";
     }
     if (call.refusal && !is_recorded) return false;
     if (!verdict || is_recorded) {
@@ -237,7 +175,6 @@ class Gate {
       py::gil_scoped_acquire gil;
       if (patch_.get() != &patch) return false;  // the scope changed while this thread waited
       py::object answer = ask(call);
-      patch.verdicts->pay_for_plan(bytes);
       update_lane();  // the first answer brings the threshold
       if (answer.is_none()) return false;
       if (PyBool_Check(answer.ptr())) verdict.emplace(nullptr);

@@ -3,6 +3,7 @@
 #include <ATen/ScalarOps.h>
 #include <pthread.h>
 
+#include "direct.h"
 #include "gate.h"
 #include "shortcuts.h"
 
@@ -10,10 +11,10 @@ namespace opreg {
 namespace {
 
 Gate* make_gate(const std::string& name, const std::string& overload, const std::string& key,
-                bool takes_numbers) {
+                bool takes_numbers, Reach reach) {
   auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   auto [entrance, lane] = entrance_of(op.operator_name());
-  return new Gate(op, c10::parseDispatchKey(key), takes_numbers, entrance, lane);
+  return new Gate(op, c10::parseDispatchKey(key), takes_numbers, reach, entrance, lane);
 }
 
 at::Tensor wrap(py::handle number) {
@@ -41,12 +42,30 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Verdicts, std::shared_ptr<Verdicts>>(module, "Verdicts", py::module_local())
       .def(py::init<>())
       .def("hand_back_below",
-           [](Verdicts& self, double bytes, double dense_bytes) {
+           [](Verdicts& self, double bytes, double dense_bytes, bool is_patient) {
              self.native_below = bytes;
              self.dense_below = dense_bytes;
+             self.is_patient = is_patient;
            })
-      .def("owe", [](Verdicts& self, double seconds) { self.owed = seconds; })
+      .def("lacks", [](const Verdicts& self,
+                       const py::tuple& args) { return DirectCall(args).is_new_to(self); })
+      .def("remember",
+           [](Verdicts& self, const py::tuple& args, std::shared_ptr<Replay> replay) {
+             DirectCall(args).remember(self, std::move(replay));
+           })
+      .def("replay",
+           [](const Verdicts& self, const py::tuple& args) {
+             HANDLE_TH_ERRORS
+             return DirectCall(args).replay(self);
+             END_HANDLE_TH_ERRORS_PYBIND
+           })
       .def("__len__", &Verdicts::size);
+  py::enum_<Reach>(module, "Reach", py::module_local())
+      .value("BROADCASTS", Reach::BROADCASTS)
+      .value("REDUCES", Reach::REDUCES)
+      .value("JOINS", Reach::JOINS)
+      .value("LOOKS_UP", Reach::LOOKS_UP)
+      .value("SELECTS", Reach::SELECTS);
   py::class_<Gate, std::unique_ptr<Gate, py::nodelete>>(module, "Gate", py::module_local())
       .def(py::init(&make_gate))
       .def("open",

@@ -16,8 +16,6 @@ from opreg.runtime.step import Step
 # The gate's other answers are a result, and a `Replay` to run for this call and all that are alike.
 NATIVE_NOW, NATIVE_ALWAYS, NATIVE_FOR_ANY_NUMBERS = None, False, True
 
-SECONDS_PER_PLAN = 0.2  # so that sizes which keep changing take 0.2% of the time for each overload
-
 
 class GateRouter(Router):
     """One planner's answers for one overload. `verdicts` is where the gate remembers them."""
@@ -35,7 +33,8 @@ class GateRouter(Router):
             if refusal is not None:
                 raise Decline(refusal)
             step, addresses, out = self.look_up(args, kwargs)
-            self.verdicts.hand_back_below(planner.native_below, planner.dense_below)
+            is_patient = planner.op.patient and not planner.force
+            self.verdicts.hand_back_below(planner.native_below, planner.dense_below, is_patient)
             if (runner := step.runner) is None:
                 answer = NATIVE_FOR_ANY_NUMBERS if step.is_by_size else NATIVE_ALWAYS
             elif runner.returned + 1 != self._results:
@@ -51,12 +50,6 @@ class GateRouter(Router):
         if report.logs:
             report.note(planner.op.name, planner.backend, step, args, kwargs)
         return answer
-
-    def _plan(self, planner: Planner, *call: Any) -> Step:
-        # Only where the kernel gives native's bits, or results would depend on earlier calls.
-        if planner.op.exact and not (planner.op.ambiguous or planner.force):
-            self.verdicts.owe(SECONDS_PER_PLAN)
-        return super()._plan(planner, *call)
 
 
 def _call_again(overload: str, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,14 @@ C10_ALWAYS_INLINE void measure(Size& size, const Argument& argument) {
   } else if constexpr (std::is_same_v<Argument, at::ITensorListRef>) {
     for (const at::Tensor& tensor : argument) size.add(tensor);
   } else if constexpr (std::is_same_v<Argument, c10::List<std::optional<at::Tensor>>>) {
-    for (size_t i = 0; i < argument.size(); i++) measure(size, argument.get(i));
+    for (size_t i = 0; i < argument.size(); i++) {
+      std::optional<at::Tensor> index = argument.get(i);
+      if (!index || !index->defined()) continue;
+      size.add(*index);
+      size.add_dim(i);
+    }
+  } else if constexpr (std::is_same_v<Argument, int64_t>) {
+    size.add_dim(argument);
   }
 }
 
@@ -41,15 +48,15 @@ void describe(Metadata& metadata, const Argument& argument) {
 }
 
 template <class... Arguments>
-bool is_known_as_native(const Gate& gate, const Verdicts& verdicts, const Arguments&... arguments) {
-  Size size(gate.signature().looks_up);
+bool is_known_as_native(const Gate& gate, Verdicts& verdicts, const Arguments&... arguments) {
+  Size size(gate.signature().reach);
   (measure(size, arguments), ...);
   double bytes = size.bytes();
   if (bytes < verdicts.native_below) return true;
   Metadata metadata;
   (describe(metadata, arguments), ...);
   auto verdict = verdicts.find(metadata);
-  return verdict ? !*verdict : !verdicts.can_afford_plan(bytes);
+  return verdict ? !*verdict : verdicts.should_wait(metadata, bytes);
 }
 
 template <class Result, class... Arguments>
@@ -66,7 +73,7 @@ C10_NOINLINE Result enter_past_lane(const c10::OperatorHandle& op, c10::Dispatch
 template <class Result, class... Arguments>
 [[gnu::hot]] C10_NOINLINE Result enter_lane(const FastLane& lane, c10::DispatchKeySet keys,
                                             Arguments... arguments) {
-  Size size(lane.looks_up);
+  Size size(lane.reach);
   (measure(size, arguments), ...);
   if (size.bytes() < lane.native_below && keys.highestBackendKey() == lane.backend && !recording)
     return lane.native.load()->template call<Result, Arguments...>(*lane.op, keys, arguments...);

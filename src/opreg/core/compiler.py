@@ -7,6 +7,7 @@ kernels, and it spends about 15 µs a call working that out. Here a `Launch` fix
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from opreg.core.device import TRITON_LOCK, Launcher
+from opreg.core.kernel_names import kernel_name
 from opreg.core.plan import Launch, Pointers, Scalars
 
 TRITON_TYPES = {
@@ -89,7 +91,15 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
     signature, constexprs, options = signature_of(launch)
     signature |= dict.fromkeys(constexprs, "constexpr")
     with TRITON_LOCK:
-        return triton.compile(ASTSource(launch.kernel, signature, constexprs), target, options)
+        return triton.compile(ASTSource(_named(launch), signature, constexprs), target, options)
+
+
+def _named(launch: Launch) -> Any:
+    """Triton names the binary's entry by `repr`, and its files in the cache by `__name__`."""
+    launch.kernel.cache_key  # noqa: B018 - worked out once, and not for each copy
+    kernel, name = copy(launch.kernel), kernel_name(launch)
+    kernel.__name__, kernel.repr = name, lambda _: name
+    return kernel
 
 
 def _pointer_types(positions: Any, dtype: torch.dtype) -> Any:

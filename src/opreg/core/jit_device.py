@@ -12,6 +12,7 @@ import triton
 
 from opreg.core import compiler
 from opreg.core.device import Device, Launcher, Limits
+from opreg.core.kernel_names import kernel_name
 from opreg.core.plan import Launch, Pointers, Scalars
 
 
@@ -43,7 +44,7 @@ def with_fixed_types(launch: Launch) -> Any:
         source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
     )
     function.__annotations__ = source.__annotations__ | wide
-    return triton.jit(function, do_not_specialize=variables)
+    return triton.jit(function, do_not_specialize=variables, repr=lambda _: kernel_name(launch))
 
 
 class JitDevice(Device):

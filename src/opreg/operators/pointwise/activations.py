@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from opreg.core.kernel_names import shown_as
 from opreg.core.libdevice import libdevice
 from opreg.core.op import Op
 from opreg.core.plan import Decline
@@ -61,6 +62,7 @@ def relu(input: Input) -> Formula:
     return Formula(larger, (input,), same_dtype(input, among=NUMBERS), (0,))
 
 
+@shown_as("threshold")
 @triton.jit
 def _above(x: tl.tensor, other: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return tl.where(x <= limit, 0, other)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from opreg.core.kernel_names import shown_as
 from opreg.operators.pointwise.values import cast
 
 
@@ -27,6 +28,7 @@ def complement(x: tl.tensor) -> tl.tensor:
     return cast(1 - wide(x), x.dtype)
 
 
+@shown_as("div")
 @triton.jit
 def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is not in fp32."""
@@ -38,12 +40,14 @@ def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return result
 
 
+@shown_as("reciprocal")
 @triton.jit
 def inverse(x: tl.tensor) -> tl.tensor:
     x = wide(x)
     return quotient(tl.full((), 1, x.dtype), x)
 
 
+@shown_as("sqrt")
 @triton.jit
 def root(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:
@@ -53,6 +57,7 @@ def root(x: tl.tensor) -> tl.tensor:
     return result
 
 
+@shown_as("rsqrt")
 @triton.jit
 def inverse_root(x: tl.tensor) -> tl.tensor:
     return tl.rsqrt(x)
@@ -63,17 +68,20 @@ def truncated(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, tl.ceil(x), tl.floor(x))
 
 
+@shown_as("maximum")
 @triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """NaN wins."""
     return tl.where((a >= b) | (a != a), a, b)
 
 
+@shown_as("minimum")
 @triton.jit
 def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a <= b) | (a != a), a, b)
 
 
+@shown_as("sigmoid")
 @triton.jit
 def logistic(x: tl.tensor) -> tl.tensor:
     """With the fast exponential, whose error shows only where the result is next to 0 or 1."""

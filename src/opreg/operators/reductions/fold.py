@@ -7,7 +7,7 @@ results for the next launch. Nothing is atomic, so results repeat bit for bit.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,6 +15,7 @@ import triton.language as tl
 
 from opreg.core.division import widen
 from opreg.core.geometry import Dim, next_power_of_two
+from opreg.core.kernel_names import shown_as
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -43,7 +44,14 @@ from opreg.operators.reductions.tiles import (
 SAVED_STEPS = 6  # cutting rows costs a launch, which takes about as long as this many tiles
 
 
+def _name(constants: dict[str, Any]) -> str:
+    extreme = "min" if constants["LEAST"] else "max"
+    kind = constants["KIND"]
+    return {"extreme": extreme, "place": f"arg{extreme}"}.get(kind, kind) + "_fold"
+
+
 # fmt: off
+@shown_as(_name)
 @triton.jit
 def fold_kernel(
     x: tl.tensor, x_places: tl.tensor, out: tl.tensor, out_places: tl.tensor,

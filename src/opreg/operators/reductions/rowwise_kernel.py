@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
+from opreg.core.kernel_names import shown_as
 from opreg.operators.reductions.exchange import look, publish, unpack
 from opreg.operators.reductions.formulas import (
     INF,
@@ -82,6 +83,7 @@ def _summarise(
     return a, b
 
 
+@shown_as(lambda constants: "{KIND}_rowwise_{PHASE}".format(**constants).removesuffix("_whole"))
 @triton.jit
 def rowwise_kernel(
     x: tl.tensor, y: tl.tensor, weight: tl.tensor, bias: tl.tensor,

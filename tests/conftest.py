@@ -100,3 +100,24 @@ def no_gate(monkeypatch):
     scopes._slots.cache_clear()
     yield
     scopes._slots.cache_clear()
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """The rows that the grouped matmul leaves alone hold NaN."""
+    from opreg.fused import grouped
+
+    def poisoning(function):
+        def call(a, b, offs):
+            result = function(a, b, offs)
+            if b.dim() == 3:
+                result[int(offs[-1]) :] = torch.nan
+            return result
+
+        return call
+
+    native = torch.nn.functional.grouped_mm
+    monkeypatch.setattr(grouped, "_looped", poisoning(grouped._looped))
+    monkeypatch.setattr(
+        torch.nn.functional, "grouped_mm", poisoning(lambda a, b, offs: native(a, b, offs=offs))
+    )

@@ -19,6 +19,7 @@ LAYERS = [
     "runtime",
     "direct",
     "fused",
+    "models",
     "distributed",
     "bench",
     "tune",

@@ -6,6 +6,7 @@ from typing import Any
 from opreg.direct.cat import cat, vstack
 from opreg.direct.gather import gather
 from opreg.direct.moe_sum import moe_sum
+from opreg.models.experts_hook import register_experts as _register_experts
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
 from opreg.settings.document import ConfigError
@@ -24,6 +25,8 @@ __all__ = [
     "use",
     "vstack",
 ]
+
+_register_experts()
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,40 @@ SPARE_BITS = tl.constexpr(2**13 - 1)
 
 # fmt: off
 @triton.jit
+def greatest(
+    loaded: tl.tensor, r: tl.tensor, c: tl.tensor, rank: tl.tensor, length: tl.tensor, k: tl.tensor,
+    LEAST: tl.constexpr, PACKED: tl.constexpr, ACC: tl.constexpr,
+    COLS: tl.constexpr, AXIS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Take the maximum out of short rows, `k` times. `PACKED` keys carry their own column.
+
+    Returns the values and their columns by `rank`. Of equal values, the first goes first.
+    """
+    keys = key_of(loaded.to(ACC), LEAST, False)
+    places = (r * 0 + c).to(tl.int32)
+    if PACKED:
+        keys = (keys | SPARE_BITS) - places
+    keys = tl.where(c < length, keys, lowest(keys))
+
+    chosen = tl.zeros((r + rank).shape, keys.dtype)
+    chosen_places = tl.zeros((r + rank).shape, tl.int32)
+    for turn in range(k):
+        best = tl.max(keys, AXIS, keep_dims=True)
+        taken = keys == best
+        if not PACKED:
+            place = tl.min(tl.where(taken, places, COLS), AXIS, keep_dims=True)
+            taken = places == place
+            places = tl.where(taken, COLS, places)
+            chosen_places = tl.where(rank == turn, place, chosen_places)
+        keys = tl.where(taken, lowest(keys), keys)
+        chosen = tl.where(rank == turn, best, chosen)
+    if PACKED:
+        chosen_places = SPARE_BITS - (chosen & SPARE_BITS)
+        chosen = tl.where(chosen < 0, chosen | SPARE_BITS, (chosen | SPARE_BITS) - SPARE_BITS)
+    return value_of(chosen, LEAST, ACC), chosen_places
+
+
+@triton.jit
 def extract_kernel(
     x: tl.tensor, values: tl.tensor, indices: tl.tensor, tasks: tl.tensor, k: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
@@ -26,7 +60,6 @@ def extract_kernel(
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """Take the maximum out of short rows, `k` times. `PACKED` keys carry their own column."""
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     rank = tl.expand_dims(widen(tl.arange(0, K), WIDE), 1 - AXIS)
     length = length // UNIT * UNIT
@@ -36,32 +69,10 @@ def extract_kernel(
         rows = count - row
         origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
         loaded = load(origin, r, c, 0, rows, length, x_step, x_pitch, X_RUN, EVICT)
-        keys = key_of(loaded.to(ACC), LEAST, False)
-        places = (r * 0 + c).to(tl.int32)
-        if PACKED:
-            keys = (keys | SPARE_BITS) - places
-        keys = tl.where(c < length, keys, lowest(keys))
-
-        chosen = tl.zeros((r + rank).shape, keys.dtype)
-        chosen_places = tl.zeros((r + rank).shape, tl.int32)
-        for turn in range(k):
-            best = tl.max(keys, AXIS, keep_dims=True)
-            taken = keys == best
-            if not PACKED:
-                place = tl.min(tl.where(taken, places, COLS), AXIS, keep_dims=True)
-                taken = places == place
-                places = tl.where(taken, COLS, places)
-                chosen_places = tl.where(rank == turn, place, chosen_places)
-            keys = tl.where(taken, lowest(keys), keys)
-            chosen = tl.where(rank == turn, best, chosen)
-        if PACKED:
-            chosen_places = SPARE_BITS - (chosen & SPARE_BITS)
-            chosen = tl.where(chosen < 0, chosen | SPARE_BITS, (chosen | SPARE_BITS) - SPARE_BITS)
-
+        found, places = greatest(loaded, r, c, rank, length, k, LEAST, PACKED, ACC, COLS, AXIS)
         offset = row * out_pitch + inner * out_inner + outer * out_outer
-        found = value_of(chosen, LEAST, ACC)
         store(values + offset, found, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
-        store(indices + offset, chosen_places, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
+        store(indices + offset, places, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
 
 
 @triton.jit

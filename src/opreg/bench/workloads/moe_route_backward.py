@@ -1,0 +1,37 @@
+"""The backward of a router."""
+
+from functools import partial
+
+from opreg.bench.case import Case, Goal, Workloads, random
+from opreg.bench.workloads.moe_route import ROUTERS
+from opreg.bench.workloads.moe_sort import choices
+from opreg.fused.routing import plain_backward, route_backward
+
+
+def router(tokens: int, topk: int, experts: int) -> Case:
+    return Case(
+        "moe_route_backward",
+        f"top-{topk} of {experts}, {tokens} tokens",
+        plain_backward,
+        lambda: (
+            random(tokens, topk),
+            random(tokens, experts),
+            choices(tokens, topk, experts),
+            True,
+        ),
+        lambda grad, logits, ids, _: grad.nbytes + logits.nbytes + ids.nbytes,
+        Goal(1.15),
+        route_backward,
+    )
+
+
+def _sample(topk: int, experts: int, size: int) -> Case:
+    return router(max(1, size // (16 * experts)), topk, experts)
+
+
+WORKLOADS = Workloads(
+    benchmarks=[router(*each) for each in ROUTERS[1:]],
+    samples=[partial(_sample, 6, 160), partial(_sample, 4, 60)],
+    small=[router(4, 8, 128)],
+    growing=lambda n: router(n, 2, 8),
+)

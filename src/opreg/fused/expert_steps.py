@@ -1,0 +1,126 @@
+"""The experts of an MoE layer, step by step.
+
+The rows of unrouted slots sort last, where the grouped matmul leaves whatever the memory held.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opreg.direct.custom_op import custom_op, need_one_device
+from opreg.direct.moe import permute_rows, sort_slots, unpermute_rows
+from opreg.direct.rows import rows_or_zeros
+from opreg.fused.glu import _plain as plain
+from opreg.fused.glu import _plain_backward as plain_backward
+from opreg.fused.glu import geglu, swiglu
+from opreg.fused.grouped import grouped_mm, matrices_gradient
+from opreg.fused.plain import widened
+
+# The arguments that tell each from SwiGLU.
+APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}
+
+
+def gated(activation: str) -> Callable[[Tensor], Tensor]:
+    approximate = APPROXIMATIONS[activation]
+    return partial(geglu, approximate=approximate[0]) if approximate else swiglu
+
+
+def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each slot's row, each row's slot, and where each expert's rows end."""
+    sources, slots, tally = sort_slots(ids, experts)
+    return slots, sources, tally[:experts].cumsum(0, dtype=torch.int32)
+
+
+def forward(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+) -> tuple[Tensor, ...]:
+    """The result, and all that `backward` needs besides the inputs."""
+    slots, sources, ends = _sort(ids, down.shape[0])
+    projected = grouped_mm(permute_rows(x, slots, sources), gate_up.mT, ends)
+    rows = grouped_mm(gated(activation)(projected), down.mT, ends)
+    return unpermute_rows(rows, slots, sources, weights), projected, slots, sources, ends
+
+
+def backward(
+    grad: Tensor, saved: tuple[Tensor, ...], activation: str, needed: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `forward`'s tensors. Each temporary is dropped as soon as it can be."""
+    x, _, weights, gate_up, down, projected, slots, sources, ends = saved
+    for_x, _, for_weights, for_gate_up, for_down = needed[:5]
+    grad_x = grad_gate_up = grad_down = None
+    rows = permute_rows(grad, slots, sources)
+    grad_projected, weighted, grad_weights = glu_backward(
+        grouped_mm(rows, down, ends), projected, slots, sources, weights.contiguous(), activation
+    )
+    if for_down:
+        grad_down = matrices_gradient(weighted, rows, down.mT, ends).mT
+    del rows, weighted
+    if for_x:
+        grad_x = unpermute_rows(grouped_mm(grad_projected, gate_up, ends), slots, sources)
+    if for_gate_up:
+        rows = permute_rows(x, slots, sources)
+        grad_gate_up = matrices_gradient(rows, grad_projected, gate_up.mT, ends).mT
+    return grad_x, None, grad_weights if for_weights else None, grad_gate_up, grad_down
+
+
+def any_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activate: Callable[[Tensor], Tensor],
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """As `forward`, with biases and any activation, and with autograd through each step."""
+    slots, sources, ends = _sort(ids, down.shape[0])
+    expert = ids.flatten()[sources]
+    live = ((expert >= 0) & (expert < down.shape[0])).unsqueeze(1)
+    expert = expert.clamp(0, down.shape[0] - 1)
+
+    def project(rows: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
+        rows = grouped_mm(rows.to(matrices.dtype), matrices.mT, ends)
+        return rows if bias is None else rows + bias[expert].to(rows.dtype)
+
+    # The activation may have parameters, whose gradients take in every row.
+    rows = activate(torch.where(live, project(permute_rows(x, slots, sources), up, up_bias), 0))
+    if rows.requires_grad:
+        rows = torch.where(live, rows, 0)
+    return unpermute_rows(project(rows, down, down_bias), slots, sources, weights)
+
+
+def _glu_backward_fake(
+    grad: Tensor, gate_up: Tensor, slots: Tensor, sources: Tensor, weights: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    need_one_device("moe_experts", grad=grad, gate_up=gate_up, slots=slots, weights=weights)
+    if gate_up.shape != (slots.numel(), 2 * grad.shape[1]) or weights.shape != slots.shape:
+        raise ValueError("moe_experts: the gradient does not match the routing")
+    return grad.new_empty(gate_up.shape), grad.new_empty(grad.shape), weights.new_empty(slots.shape)
+
+
+def plain_glu_backward(
+    grad: Tensor, gate_up: Tensor, slots: Tensor, sources: Tensor, weights: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`gate_up`'s gradient, the activations times their weights, and the weights' gradient."""
+    _glu_backward_fake(grad, gate_up, slots, sources, weights, activation)
+    live = (slots.flatten()[sources] >= 0).unsqueeze(1)
+    weight = weights.reshape(-1, 1)[sources]
+    upstream, both, weight = (torch.where(live, widened(t), 0) for t in (grad, gate_up, weight))
+    approximate = APPROXIMATIONS[activation]
+    grad_both, _ = plain_backward(upstream * weight, both, None, *approximate)
+    active = plain(both, None, *approximate)
+    dots = rows_or_zeros((upstream * active).sum(1, keepdim=True), slots).squeeze(2)
+    return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
+
+
+glu_backward = custom_op(
+    "moe_glu_backward(Tensor grad, Tensor gate_up, Tensor slots, Tensor sources, Tensor weights,"
+    " str activation) -> (Tensor, Tensor, Tensor)",
+    plain_glu_backward,
+    _glu_backward_fake,
+)

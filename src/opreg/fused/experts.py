@@ -1,0 +1,146 @@
+"""The gated experts of an MoE layer, as one function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.torch_private import is_transforming
+from opreg.direct.custom_op import (
+    FLOATS,
+    INDICES,
+    LIBRARY,
+    TAGS,
+    custom_op,
+    need_one_device,
+    need_tensor,
+)
+from opreg.direct.dispatch import needs_grad
+from opreg.fused import expert_steps as steps
+
+
+def moe_experts(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: str = "silu",
+) -> Tensor:
+    """The weighted sum of what each token's experts make of it, in the shape and dtype of `x`.
+
+    Args:
+        x: `[tokens, hidden]`.
+        topk_ids: `[tokens, top_k]`. A slot whose id is outside the experts is skipped.
+        topk_weights: `[tokens, top_k]`, of any floating-point dtype.
+        gate_up: `[experts, 2 * intermediate, hidden]`, the gate's rows first.
+        down: `[experts, hidden, intermediate]`.
+        activation: `"silu"`, `"gelu"` or `"gelu_tanh"`.
+    """
+    tensors = (x, topk_ids, topk_weights, gate_up, down)
+    try:
+        trains = needs_grad(tensors)
+        is_few = not trains and topk_ids.numel() <= down.shape[0]
+    except (AttributeError, IndexError):
+        trains = is_few = False  # the check names the bad argument
+    if is_few:
+        return _decode(*tensors, activation)
+    _check(*tensors, activation)
+    dtype = matmul_dtype(down)
+    cast = (x.to(dtype), topk_ids, topk_weights, gate_up.to(dtype), down.to(dtype))
+    if not trains:
+        result = steps.forward(*cast, activation)[0]
+    elif is_transforming():
+        result = steps.any_experts(*cast, steps.gated(activation))
+    else:
+        result = torch.ops.opreg.moe_experts.default(*cast, activation)[0]
+    return result.to(x.dtype)
+
+
+def matmul_dtype(weight: Tensor) -> torch.dtype:
+    """As for a linear layer. Autocast does not know the grouped matmul."""
+    device = weight.device.type
+    casts = device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else weight.dtype
+
+
+def _check(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+) -> None:
+    op = "moe_experts"
+    need_tensor(op, "x", x, ("tokens", "hidden"), FLOATS)
+    need_tensor(op, "topk_ids", ids, ("tokens", "top_k"), INDICES)
+    need_tensor(op, "topk_weights", weights, ("tokens", "top_k"), FLOATS)
+    need_tensor(op, "gate_up", gate_up, ("experts", "2 * intermediate", "hidden"), FLOATS)
+    need_tensor(op, "down", down, ("experts", "hidden", "intermediate"), (gate_up.dtype,))
+    need_one_device(op, x=x, topk_ids=ids, topk_weights=weights, gate_up=gate_up, down=down)
+    (tokens, hidden), (experts, _, inner) = x.shape, down.shape
+    for name, tensor, shape in (
+        ("topk_ids", ids, (tokens, ids.shape[1])),
+        ("topk_weights", weights, ids.shape),
+        ("down", down, (experts or 1, hidden, inner)),
+        ("gate_up", gate_up, (experts, 2 * inner, hidden)),
+    ):
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{op}: {name} must have shape {list(shape)}, not {list(tensor.shape)}"
+            )
+    if activation not in steps.APPROXIMATIONS:
+        known = ", ".join(map(repr, steps.APPROXIMATIONS))
+        raise ValueError(f"{op}: activation must be one of {known}, not {activation!r}")
+
+
+def _decode_fake(x: Tensor, *others: Any) -> Tensor:
+    _check(x, *others)
+    return x.new_empty(x.shape)
+
+
+def _decode_by_steps(x: Tensor, *others: Any) -> Tensor:
+    """In the weights' dtype even under autocast: casting them would cost more than the product."""
+    _check(x, *others)
+    return steps.forward(x.to(others[2].dtype), *others)[0].to(x.dtype)
+
+
+def _fake(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+) -> tuple[Tensor, ...]:
+    _check(x, ids, weights, gate_up, down, activation)
+    maps = (ids.shape, (ids.numel(),), down.shape[:1])
+    projected = x.new_empty(ids.numel(), gate_up.shape[1])
+    return x.new_empty(x.shape), projected, *(ids.new_empty(s, dtype=torch.int32) for s in maps)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.activation = inputs
+    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(needed)
+    if not torch.is_grad_enabled():
+        return *steps.backward(grad, saved, ctx.activation, needed), None
+    # Views, or the gradient of `x` would include what reaches it through the router.
+    x, ids, weights, gate_up, down = inputs = [each.view_as(each) for each in saved[:5]]
+    result = steps.any_experts(x, ids, weights, gate_up, down, steps.gated(ctx.activation))
+    wanted = [each for each, is_needed in zip(inputs, needed) if is_needed]
+    found = iter(torch.autograd.grad(result, wanted, grad, create_graph=True))
+    return tuple(next(found) if is_needed else None for is_needed in needed)
+
+
+_ARGUMENTS = (
+    "(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, Tensor down, str activation)"
+)
+_decode = custom_op(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _decode_fake)
+
+# It has no kernel of its own, as its steps are registry ops.
+LIBRARY.define(f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)", tags=TAGS)
+LIBRARY.impl("moe_experts", steps.forward, "CompositeExplicitAutograd")
+torch.library.register_fake("opreg::moe_experts", _fake, lib=LIBRARY)
+torch.library.register_autograd("opreg::moe_experts", _gradient, setup_context=_save, lib=LIBRARY)

@@ -1,0 +1,102 @@
+"""PyTorch's grouped matmul, for any device, dtype and size, in eager and compiled code.
+
+Group `g` is rows `ends[g - 1]` to `ends[g]`. Rows past the last group are never read, and in a
+result or a gradient they are not initialised.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.torch_private import is_transforming
+from opreg.direct.custom_op import LIBRARY, TAGS
+from opreg.direct.dispatch import is_plain, needs_grad
+
+MAX_GROUPS = 1023  # of PyTorch's kernel
+ALIGNMENT = 16
+
+
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """`[rows, K] @ [groups, K, N] -> [rows, N]`, or `[M, rows] @ [rows, N] -> [groups, M, N]`."""
+    if is_plain((a, b, ends), None) and not needs_grad((a, b)):
+        return _compute(a, b, ends)
+    return (_looped if is_transforming() else torch.ops.opreg.grouped_mm.default)(a, b, ends)
+
+
+def matrices_gradient(rows: Tensor, grad: Tensor, like: Tensor, ends: Tensor) -> Tensor:
+    """Of `b` in `grouped_mm(rows, b, ends)`, laid out as it is, or autograd would copy it."""
+    if like.stride(2) == 1:
+        return grouped_mm(rows.t(), grad, ends)
+    return grouped_mm(grad.t(), rows, ends).mT
+
+
+@cache
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    if not hasattr(torch.nn.functional, "grouped_mm") or dtype == torch.float64:
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu"
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    sizes, (*outer, down, across) = matrix.shape, matrix.stride()
+    pitch, length = (down, sizes[-1]) if across == 1 else (across if down == 1 else 0, sizes[-2])
+    step = ALIGNMENT // matrix.itemsize
+    is_even = pitch % step == 0 and sum(outer) % step == 0 and matrix.data_ptr() % ALIGNMENT == 0
+    return is_even and pitch >= length and 0 not in sizes
+
+
+def _compute(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    # A group may begin at any row, and has to begin on a boundary.
+    has_dense_rows = a.stride(1) == 1 if b.dim() == 3 else a.stride(0) == b.stride(1) == 1
+    if (
+        _has_kernel(a.device, a.dtype)
+        and has_dense_rows
+        and ends.shape[0] <= MAX_GROUPS
+        and b.shape[-1] * b.itemsize % ALIGNMENT == 0  # or the result would be padded
+        and _is_aligned(a)
+        and _is_aligned(b)
+    ):
+        return torch.nn.functional.grouped_mm(a, b, offs=ends)
+    return _looped(a, b, ends)
+
+
+def _looped(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """This waits for the device, as PyTorch's own does wherever it lacks a grouped kernel."""
+    spans = list(pairwise([0, *ends.tolist()]))
+    with torch.autocast(a.device.type, enabled=False):
+        if b.dim() == 2:
+            return torch.stack([a[:, start:end] @ b[start:end] for start, end in spans])
+        groups = [a[start:end] @ each for (start, end), each in zip(spans, b) if start < end]
+    return torch.cat([*groups, a.new_zeros(a.shape[0] - spans[-1][1], b.shape[2])])
+
+
+def _fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty(*(ends.shape if b.dim() == 2 else ()), a.shape[0], b.shape[-1])
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b, ends), (for_a, for_b, _) = ctx.saved_tensors, ctx.needs_input_grad
+    if b.dim() == 2:
+        grad_a = grouped_mm(b, grad.mT, ends).t() if for_a else None
+        return grad_a, grouped_mm(a.t(), grad, ends) if for_b else None, None
+    grad = grad.contiguous()
+    grad_a = grouped_mm(grad, b.mT, ends) if for_a else None
+    return grad_a, matrices_gradient(a, grad, b, ends) if for_b else None, None
+
+
+# PyTorch's own op has a fake kernel for bf16 only.
+LIBRARY.define("grouped_mm(Tensor a, Tensor b, Tensor ends) -> Tensor", tags=TAGS)
+LIBRARY.impl("grouped_mm", _compute, "CompositeExplicitAutograd")
+torch.library.register_fake("opreg::grouped_mm", _fake, lib=LIBRARY)
+torch.library.register_autograd("opreg::grouped_mm", _gradient, setup_context=_save, lib=LIBRARY)

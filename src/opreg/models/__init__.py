@@ -1,0 +1,1 @@
+"""What opreg does for `transformers` models."""

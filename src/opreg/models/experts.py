@@ -1,0 +1,60 @@
+"""The experts implementation that `transformers` knows as "opreg"."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import activations
+from transformers.integrations.moe import _default_apply_gate
+
+from opreg.fused.expert_steps import any_experts
+from opreg.fused.experts import matmul_dtype, moe_experts
+
+ACTIVATIONS = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """For any module that is decorated with `use_experts_implementation`."""
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = getattr(module, name), module.down_proj
+    if module.is_transposed:
+        up, down = up.mT, down.mT
+    if activation := fused_activation(module):
+        return moe_experts(
+            hidden_states, top_k_index, top_k_weights, up, down, activation=activation
+        )
+    biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else ()
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    dtype = matmul_dtype(down)
+    x, up, down = hidden_states.to(dtype), up.to(dtype), down.to(dtype)
+    result = any_experts(x, top_k_index, top_k_weights, up, down, activate, *biases)
+    return result.to(hidden_states.dtype)
+
+
+def fused_activation(module: Any) -> str | None:
+    """Its name, if the module's experts are those of `moe_experts`."""
+    gate = getattr(module._apply_gate, "__func__", None)
+    if module.has_bias or not module.has_gate or gate is not _default_apply_gate:
+        return None
+    return ACTIVATIONS.get(type(module.act_fn))
+
+
+def why_not(module: Any) -> str | None:
+    """Why `experts_forward` cannot stand in for the module's own."""
+    flags = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+    if not all(hasattr(module, flag) for flag in flags):
+        return "it does not use the experts interface of transformers"
+    for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+        weight = getattr(module, name, None)
+        if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize < 2:
+            return "its weights are quantized"
+    return None

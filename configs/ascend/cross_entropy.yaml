@@ -1,0 +1,17 @@
+# Nobody has measured these. A core reads a row from any address, so no row counts as skewed.
+version: 1
+backend: ascend
+ops:
+  cross_entropy:
+    short:
+      config: {BLOCK: 2048, TASKS_PER_CORE: 1}
+      candidates: [{BLOCK: [512, 1024]}]
+    aligned: &long
+      config: {BLOCK: 4096, TASKS_PER_CORE: 1}
+      candidates: [{BLOCK: [1024, 2048, 4096]}]
+    skewed: *long
+    shifted: *long
+  rescale:
+    any:
+      config: {BLOCK: 4096}
+      candidates: [{BLOCK: [1024, 2048, 4096]}]

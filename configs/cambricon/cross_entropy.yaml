@@ -1,0 +1,17 @@
+# Nobody has measured these. A core reads a row from any address, so no row counts as skewed.
+version: 1
+backend: cambricon
+ops:
+  cross_entropy:
+    short:
+      config: {BLOCK: 2048, TASKS_PER_CORE: 1}
+      candidates: [{BLOCK: [512, 1024]}]
+    aligned: &long
+      config: {BLOCK: 8192, TASKS_PER_CORE: 1}
+      candidates: [{BLOCK: [2048, 4096, 8192]}]
+    skewed: *long
+    shifted: *long
+  rescale:
+    any:
+      config: {BLOCK: 8192}
+      candidates: [{BLOCK: [2048, 4096, 8192]}]

@@ -1,0 +1,16 @@
+# Starting points for any card, measured on none. docs/fused.md explains the settings.
+version: 1
+ops:
+  cross_entropy:
+    short:
+      config: {BLOCK: 1024, num_warps: 2, TASKS_PER_CORE: 16}
+      candidates: [{BLOCK: [256, 1024], num_warps: 1}]
+    aligned: &long
+      config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 16}
+      candidates: [{BLOCK: [2048, 4096, 8192], num_warps: [4, 8]}, {TASKS_PER_CORE: [8, 32]}]
+    skewed: *long
+    shifted: *long
+  rescale:
+    any:
+      config: {BLOCK: 8192, num_warps: 8}
+      candidates: [{BLOCK: [2048, 4096], num_warps: 4}]

@@ -1,0 +1,214 @@
+"""A linear layer with its cross-entropy, which never holds all the logits.
+
+The forward computes the gradients *ahead*, while it has each chunk's logits, and the backward only
+scales them. Where that cannot be done, the backward computes the logits again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
+from opreg.direct.custom_op import LIBRARY, TAGS, custom_op
+from opreg.direct.dispatch import run
+from opreg.fused.loss import need_options, need_target, plain
+from opreg.fused.loss_chunks import Head, has_wide_matmul, walk
+from opreg.fused.plain import need_floats, need_shape, rounded, widened
+
+OP = "linear_cross_entropy"
+# Ahead of the loss scale, fp16 gradients of logits take the greatest scale that cannot overflow.
+FP16_SCALE = 2.0**15
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+) -> Tensor:
+    """`cross_entropy(F.linear(hidden, weight, bias), target)`, a chunk of tokens at a time."""
+    _check(hidden, weight, target, bias, ignore_index, reduction, softcap)
+    dtype = _matmul_dtype(hidden, weight, bias)
+    head = Head(hidden, weight, target, bias, ignore_index, softcap, dtype)
+    if not torch.compiler.is_compiling() and is_transforming():
+        return _plain(head, reduction)
+    can_scale = reduction != "none" and (dtype != torch.float16 or has_wide_matmul(hidden.device))
+    ahead = [
+        can_scale and torch.is_grad_enabled() and each is not None and each.requires_grad
+        for each in (hidden, weight, bias)
+    ]
+    return torch.ops.opreg.linear_cross_entropy(*head, reduction, ahead)[0]
+
+
+def _check(
+    hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any
+) -> None:
+    need_floats(OP, hidden=hidden, weight=weight, **({} if bias is None else {"bias": bias}))
+    if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"{OP}: weight must have shape [classes, {hidden.shape[-1]}], not {list(weight.shape)}"
+        )
+    if bias is not None:
+        need_shape(OP, "bias", bias, weight.shape[:1])
+    need_target(OP, target, hidden)
+    need_options(OP, *options)
+
+
+def _matmul_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """What `F.linear` would compute in."""
+    given = [each for each in tensors if each is not None]
+    device, dtypes = given[0].device.type, [each.dtype for each in given]
+    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(device)
+    if any(dtype != dtypes[0] for dtype in dtypes):
+        raise TypeError(f"{OP}: outside autocast, the dtypes must be the same, not {dtypes}")
+    return dtypes[0]
+
+
+def _plain(head: Head, reduction: str) -> Tensor:
+    """With all the logits, for derivatives that the op lacks."""
+    operands = [each if each is None else each.to(head.dtype) for each in _leaves(head)]
+    return plain(linear(*operands), head.target, head.ignore_index, reduction, head.softcap)[0]
+
+
+def _leaves(head: Head) -> tuple[Any, ...]:
+    return head.hidden, head.weight, head.bias
+
+
+def _gradient_dtypes(head: Head, wanted: Sequence[bool], ahead: bool) -> list[torch.dtype | None]:
+    wide = torch.promote_types(head.dtype, torch.float32)
+    dtypes = [head.dtype, head.weight.dtype, wide]
+    if ahead and head.dtype == torch.float16:
+        dtypes = [wide] * 3
+    return [dtype if is_wanted else None for dtype, is_wanted in zip(dtypes, wanted)]
+
+
+def _or_empty(head: Head, grads: Sequence[Tensor | None]) -> list[Tensor]:
+    return [head.hidden.new_empty(0) if grad is None else grad for grad in grads]
+
+
+def _fake_gradients(head: Head, wanted: Sequence[bool], ahead: bool) -> list[Tensor]:
+    pairs = zip(_leaves(head), _gradient_dtypes(head, wanted, ahead))
+    return _or_empty(head, [dtype and x.new_empty(x.shape, dtype=dtype) for x, dtype in pairs])
+
+
+def _forward(*args: Any) -> tuple[Tensor, ...]:
+    """The loss, the factor that the gradients still lack, and those that are wanted ahead."""
+    head, (reduction, ahead) = Head(*args[:-2]), args[-2:]
+    _check(*head[:5], reduction, head.softcap)
+    wide = torch.promote_types(head.dtype, torch.float32)
+    count = (head.target != head.ignore_index).sum().to(wide)
+    # With no target the gradients are zero, and stay so if the loss is then divided by zero.
+    share = count.clamp(max=1) / count.clamp(min=1) if reduction == "mean" else count.clamp(max=1)
+    scale, factor = share, count.clamp(max=1)
+    if head.dtype == torch.float16:
+        scale, factor = torch.full_like(share, FP16_SCALE), share / FP16_SCALE
+    loss, grads = walk(head, scale if any(ahead) else None, _gradient_dtypes(head, ahead, True))
+    if reduction != "none":
+        loss = loss.sum() / count if reduction == "mean" else loss.sum()
+    return loss, factor, *_or_empty(head, grads)
+
+
+def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
+    head, (reduction, ahead) = Head(*args[:-2]), args[-2:]
+    _check(*head[:5], reduction, head.softcap)
+    factor = head.hidden.new_empty((), dtype=torch.promote_types(head.dtype, torch.float32))
+    loss = factor.new_empty(head.target.shape if reduction == "none" else ())
+    return loss, factor, *_fake_gradients(head, ahead, True)
+
+
+def _recompute(*args: Any) -> tuple[Tensor, ...]:
+    head, (scale, wanted) = Head(*args[:-2]), args[-2:]
+    return tuple(_or_empty(head, walk(head, scale, _gradient_dtypes(head, wanted, False))[1]))
+
+
+def _recompute_fake(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(_fake_gradients(Head(*args[:-2]), args[-1], False))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options, ctx.reduction, ahead = inputs[4:7], inputs[7], inputs[8]
+    # Not among the saved tensors: the backward gives them away, so that autograd need not copy.
+    ctx.ahead = output[1:] if list(ahead) == _wanted(ctx, inputs[3]) else None
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _wanted(ctx: Any, bias: Tensor | None) -> list[bool]:
+    return [*ctx.needs_input_grad[:2], bias is not None and ctx.needs_input_grad[3]]
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    head = Head(*ctx.saved_tensors, *ctx.options)
+    ahead, ctx.ahead, wanted = ctx.ahead, None, _wanted(ctx, head.bias)
+    if grad is None:
+        return (None,) * 9
+    leaves = [leaf for leaf, is_wanted in zip(_leaves(head), wanted) if is_wanted]
+    if torch.is_grad_enabled():  # for a second derivative
+        found = torch.autograd.grad(_plain(head, ctx.reduction), leaves, grad, create_graph=True)
+    elif ahead is not None:
+        factor = torch.where(ahead[0] > 0, ahead[0] * grad, 0)
+        found = tuple(_scaled(each, factor, x.dtype) for each, x in zip(compress(ahead[1:], wanted), leaves))
+    else:
+        if ctx.reduction == "mean":
+            grad = grad / (head.target != head.ignore_index).sum()
+        found = tuple(compress(torch.ops.opreg.linear_cross_entropy_backward(*head, grad, wanted), wanted))
+    grads = iter(found)
+    of_hidden, of_weight, of_bias = (next(grads) if is_wanted else None for is_wanted in wanted)
+    return of_hidden, of_weight, None, of_bias, *(None,) * 5
+
+
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In place where it can be: the weight's gradient is as large as a chunk of logits."""
+    if grad.dtype == dtype and can_bypass_dispatcher((grad, factor)):
+        return run("rescale", plain_rescale, grad, grad, factor, dtype, out=grad)
+    return rescale(grad, factor, dtype)
+
+
+def plain_rescale(x: Tensor, factor: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    if out is not None:
+        return torch.mul(x, factor[None], out=out)  # with a dim, the factor keeps its precision
+    return rounded(widened(x) * factor, dtype)
+
+
+rescale = custom_op(
+    "rescale(Tensor x, Tensor factor, ScalarType dtype) -> Tensor",
+    plain_rescale,
+    lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype),
+)
+
+
+def _define(schema: str, function: Any, fake: Any) -> None:
+    """An op that is made of others, and so has no planner."""
+    name = LIBRARY.define(schema, tags=TAGS)
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"opreg::{name}", fake, lib=LIBRARY)
+
+
+_HEAD = (
+    "Tensor hidden, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float? softcap,"
+    " ScalarType dtype"
+)
+_GRADIENTS = "Tensor, Tensor, Tensor"
+_define(
+    f"{OP}({_HEAD}, str reduction, bool[3] ahead) -> (Tensor, Tensor, {_GRADIENTS})",
+    _forward,
+    _forward_fake,
+)
+_define(
+    f"{OP}_backward({_HEAD}, Tensor scale, bool[3] wanted) -> ({_GRADIENTS})",
+    _recompute,
+    _recompute_fake,
+)
+torch.library.register_autograd(f"opreg::{OP}", _backward, setup_context=_save, lib=LIBRARY)

@@ -1,4 +1,4 @@
-# Nobody has measured these. A core reads a row from any address, so no row counts as skewed.
+# Nobody has measured these. A core reads a row from any address, so the long classes are alike.
 version: 1
 backend: cambricon
 ops:

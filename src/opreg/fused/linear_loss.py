@@ -6,7 +6,7 @@ scales them. Where that cannot be done, the backward computes the logits again.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -154,19 +154,29 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     ahead, ctx.ahead, wanted = ctx.ahead, None, _wanted(ctx, head.bias)
     if grad is None:
         return (None,) * 9
-    leaves = [leaf for leaf, is_wanted in zip(_leaves(head), wanted) if is_wanted]
-    if torch.is_grad_enabled():  # for a second derivative
-        found = torch.autograd.grad(_plain(head, ctx.reduction), leaves, grad, create_graph=True)
+    if torch.is_grad_enabled():
+        found = _differentiable_gradients(head, ctx.reduction, grad, wanted)
     elif ahead is not None:
-        factor = torch.where(ahead[0] > 0, ahead[0] * grad, 0)
-        found = tuple(_scaled(each, factor, x.dtype) for each, x in zip(compress(ahead[1:], wanted), leaves))
+        lacking, *grads = ahead
+        factor = torch.where(lacking > 0, lacking * grad, 0)
+        pairs = compress(zip(grads, _leaves(head)), wanted)
+        found = (_scaled(each, factor, leaf.dtype) for each, leaf in pairs)
     else:
-        if ctx.reduction == "mean":
-            grad = grad / (head.target != head.ignore_index).sum()
-        found = tuple(compress(torch.ops.opreg.linear_cross_entropy_backward(*head, grad, wanted), wanted))
-    grads = iter(found)
-    of_hidden, of_weight, of_bias = (next(grads) if is_wanted else None for is_wanted in wanted)
+        scale = grad / (head.target != head.ignore_index).sum() if ctx.reduction == "mean" else grad
+        found = compress(
+            torch.ops.opreg.linear_cross_entropy_backward(*head, scale, wanted), wanted
+        )
+    of_hidden, of_weight, of_bias = (next(found) if is_wanted else None for is_wanted in wanted)
     return of_hidden, of_weight, None, of_bias, *(None,) * 5
+
+
+def _differentiable_gradients(
+    head: Head, reduction: str, grad: Tensor, wanted: Sequence[bool]
+) -> Iterator[Tensor]:
+    # Views, or a tied weight would also get what reaches it through the hidden states.
+    hidden, weight, bias = views = [x if x is None else x.view_as(x) for x in _leaves(head)]
+    loss = _plain(head._replace(hidden=hidden, weight=weight, bias=bias), reduction)
+    return iter(torch.autograd.grad(loss, list(compress(views, wanted)), grad, create_graph=True))
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -176,7 +186,9 @@ def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return rescale(grad, factor, dtype)
 
 
-def plain_rescale(x: Tensor, factor: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+def plain_rescale(
+    x: Tensor, factor: Tensor, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     if out is not None:
         return torch.mul(x, factor[None], out=out)  # with a dim, the factor keeps its precision
     return rounded(widened(x) * factor, dtype)

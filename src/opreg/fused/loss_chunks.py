@@ -59,7 +59,10 @@ def walk(
     classes, width = head.weight.shape
     target = head.target.flatten()
     hidden = head.hidden.reshape(len(target), width).to(head.dtype)
-    weight, bias = head.weight.to(head.dtype), None if head.bias is None else head.bias.to(head.dtype)
+    weight, bias = (
+        head.weight.to(head.dtype),
+        None if head.bias is None else head.bias.to(head.dtype),
+    )
     size, widens = chunking(len(target), width, dtypes[1])
     summed_in = (dtypes[0], torch.float32 if widens else dtypes[1], dtypes[2])
     grad_hidden, grad_weight, grad_bias = (

@@ -129,7 +129,8 @@ def cross_entropy_finish_kernel(
     for first in range(0, rows.to(tl.int32), ROWS):
         row = first + tl.arange(0, ROWS)
         inside = row < rows.to(tl.int32)
-        picked, counted = tl.load(picks + row, inside, 0.0), tl.load(picks + rows + row, inside, 0.0)
+        picked = tl.load(picks + row, inside, 0.0)
+        counted = tl.load(picks + rows + row, inside, 0.0)
         peak = tl.load(summaries + row, inside, 0.0)
         total = tl.load(summaries + rows + row, inside, 0.0)
         for piece in range(1, pieces.to(tl.int32)):
@@ -185,7 +186,8 @@ def cross_entropy_backward_kernel(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, piece = _split(tasks - 1 - task, pieces, pieces_multiplier, pieces_code)
         j, i = _split(row, inner, inner_multiplier, inner_code)
-        source, offset = logits + (i * logits_inner + j * logits_outer), i * out_inner + j * out_outer
+        source = logits + (i * logits_inner + j * logits_outer)
+        offset = i * out_inner + j * out_outer
         head, body = _body(skew + offset, classes, VEC, SKEWED)
         column = piece * BLOCK + tl.arange(0, BLOCK)
         values = tl.load(_vectors(source + head, column, READ_VEC), column < body, 0.0)
@@ -193,7 +195,8 @@ def cross_entropy_backward_kernel(
         scale = tl.load(scales + (i * scales_inner + j * scales_outer))
         peak, log_total = tl.load(statistics + row), tl.load(statistics + rows + row)
         ignored, wanted = label == ignore_index, label.to(tl.int32)
-        grad = _gradient(values, column == wanted - head, peak, log_total, scale, ignored, cap, CAPPED)
+        is_target = column == wanted - head
+        grad = _gradient(values, is_target, peak, log_total, scale, ignored, cap, CAPPED)
         pointers = _vectors(out + (offset + head), column, VEC)
         tl.store(pointers, grad.to(out.dtype.element_ty), column < body)
         if SKEWED:

@@ -40,20 +40,15 @@ class Rows(NamedTuple):
     """Where the rows of a call lie, and how they are read."""
 
     target: Target
+    shape_class: str
     count: int
     classes: int
     inner: Dim
     outer: Dim
-    vec: int
-    skew: int  # of the first row, in elements
-    is_skewed: bool
-    is_shifted: bool  # the logits' rows are skewed otherwise than the result's
-
-    @property
-    def shape_class(self) -> str:
-        if self.classes <= SHORT_ROW:
-            return "short"
-        return "shifted" if self.is_shifted else "skewed" if self.is_skewed else "aligned"
+    vec: int = 1
+    skew: int = 0  # of the first row, in elements
+    is_skewed: bool = False
+    is_shifted: bool = False  # the logits' rows are skewed otherwise than the result's
 
     def setting(self, name: str) -> int:
         return self.target.config(self.shape_class)[name]
@@ -82,7 +77,15 @@ class Rows(NamedTuple):
         constants |= {"BLOCK": block, "num_warps": self.setting("num_warps")}
         positions, dtypes = tuple(pointers), tuple(pointers.values())
         return task_launch(
-            self.target, kernel, tasks, positions, dtypes, scalars, constants, True, block * LANE_BYTES
+            self.target,
+            kernel,
+            tasks,
+            positions,
+            dtypes,
+            scalars,
+            constants,
+            True,
+            block * LANE_BYTES,
         )
 
 
@@ -95,7 +98,7 @@ def _rows(target: Target, logits: TensorSpec, *others: TensorSpec, out: bool = F
         raise Decline("the leading dims do not merge into two")
     inner, outer = (dims + [(1, (0,) * len(strides))] * 2)[:2]
     itemsize = logits.dtype.itemsize
-    vec = 1 if target.device.limits.has_few_cores else VECTOR_BYTES // itemsize
+    vec = VECTOR_BYTES // itemsize
 
     def skews(tensor: TensorSpec, position: int) -> list[int]:
         offsets = (tensor.misalignment // itemsize, inner[1][position], outer[1][position])
@@ -103,9 +106,14 @@ def _rows(target: Target, logits: TensorSpec, *others: TensorSpec, out: bool = F
 
     read = skews(logits, 0)
     ruling = skews(others[-1], -1) if out else read
-    is_skewed = any(ruling) or classes % vec != 0
-    count = inner[0] * outer[0]
-    return Rows(target, count, classes, inner, outer, vec, ruling[0], is_skewed, read != ruling)
+    is_skewed, is_shifted = any(ruling) or classes % vec != 0, read != ruling
+    shape_class = "shifted" if is_shifted else "skewed" if is_skewed else "aligned"
+    if classes <= SHORT_ROW:
+        shape_class = "short"
+    rows = Rows(target, shape_class, inner[0] * outer[0], classes, inner, outer)
+    if target.device.limits.has_few_cores:  # these move a row from any address
+        return rows
+    return rows._replace(vec=vec, skew=ruling[0], is_skewed=is_skewed, is_shifted=is_shifted)
 
 
 def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: float | None) -> None:

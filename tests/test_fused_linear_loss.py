@@ -1,0 +1,280 @@
+"""`fused.linear_cross_entropy`, against a linear layer and PyTorch's cross-entropy."""
+
+from collections import Counter
+
+import pytest
+import torch
+from rig import CARD
+from test_fused_loss import stock
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import opreg
+from opreg.fused import linear_cross_entropy, linear_loss, loss_chunks
+
+pytestmark = pytest.mark.only("cross_entropy", "rescale")
+
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+DEVICE = CARD.device if CARD else "cpu"
+
+
+def unfused(hidden, weight, target, bias=None, **options):
+    logits = functional.linear(hidden, weight, bias)
+    return stock(logits.to(torch.promote_types(logits.dtype, FP32)), target, **options)
+
+
+def head(tokens, width, classes, dtype=FP32, bias=True):
+    """Hidden states, weight, target and bias. Every fifth target is ignored."""
+    with torch.device(DEVICE):
+        hidden, weight = torch.randn(tokens, width), torch.randn(classes, width) * width**-0.5
+        target, bias = torch.randint(classes, (tokens,)), torch.randn(classes) if bias else None
+    target[1::5] = -100
+    return cast((hidden, weight, target, bias), dtype)
+
+
+def cast(args, dtype):
+    return [
+        each.detach().to(dtype).requires_grad_()
+        if each is not None and each.is_floating_point()
+        else each
+        for each in args
+    ]
+
+
+def leaves(args):
+    return [each for each in args if each is not None and each.requires_grad]
+
+
+def step(function, args, factor=0.3, **options):
+    """The loss, and the gradients of a multiple of it."""
+    loss = function(*args, **options)
+    weights = torch.linspace(1, 2, loss.numel(), device=DEVICE).view(loss.shape)
+    return [loss.detach(), *torch.autograd.grad((loss * weights).sum() * factor, leaves(args))]
+
+
+def errors(found, right):
+    return torch.stack([(a - b).norm() / b.norm() for a, b in zip(found[1:], right[1:])])
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    for name, value in {"ALIGNMENT": 1, "FEWEST_TOKENS": 2, "USUAL_TOKENS": 2}.items():
+        monkeypatch.setattr(loss_chunks, name, value)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """How often each shape of gradient has had a product added to it."""
+    shapes, add = Counter(), loss_chunks._add_product
+
+    def counting(total, *args, **keywords):
+        shapes[tuple(total.shape)] += 1
+        add(total, *args, **keywords)
+
+    monkeypatch.setattr(loss_chunks, "_add_product", counting)
+    return shapes
+
+
+@pytest.mark.usefixtures("tiny_chunks")
+@pytest.mark.parametrize(
+    ("reduction", "factor", "softcap"), [("mean", 1, None), ("sum", 0.3, 2.0), ("none", 0.3, None)]
+)
+def test_the_kernels_agree_with_the_stock_layers(rig, reduction, factor, softcap):
+    args, options = head(3, 8, 37), {"reduction": reduction, "softcap": softcap, "factor": factor}
+    with rig.use(), opreg.record() as log:
+        found = step(linear_cross_entropy, args, **options)
+    ops = {"cross_entropy", "cross_entropy_backward"} | (
+        {"rescale"} if reduction != "none" else set()
+    )
+    assert {(row.op, row.path) for row in log.rows} == {(op, "triton") for op in ops}
+    torch.testing.assert_close(found, step(unfused, args, **options))
+
+
+@pytest.mark.parametrize(("source", "dtype"), [(BF16, BF16), (FP32, FP16), (BF16, FP32)])
+@pytest.mark.parametrize(("size", "factor"), [(5000, 1.0), (77, 1 / 3)])
+def test_rescale_rounds_once(rig, source, dtype, size, factor):
+    x, factor = rig.random(size, dtype=source), torch.tensor(factor, device=rig.device)
+    right = (x.float() * factor).to(dtype)
+    assert rig.run(lambda: linear_loss.rescale(x, factor, dtype)).equal(right)
+    assert rig.run(lambda: linear_loss._scaled(x, factor, dtype)).equal(right)
+
+
+# One chunk; four that round a 16-bit sum; and many, which are summed in fp32.
+SIZES = [(100, 32, 501), (1000, 32, 501), (20_000, 8, 67)]
+if CARD:
+    SIZES += [(8000, 512, 5001), (1024, 2048, 50257)]
+
+
+@pytest.mark.parametrize("size", SIZES, ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_bf16_is_as_accurate_as_the_stock_layers(size, reduction):
+    args = head(*size, BF16)
+    right = step(unfused, cast(args, FP64), reduction=reduction)
+    ours, theirs = (step(f, args, reduction=reduction) for f in (linear_cross_entropy, unfused))
+    assert [each.dtype for each in ours] == [FP32, BF16, BF16, BF16]
+    assert (errors(ours, right) <= 2 * errors(theirs, right)).all()
+    assert (ours[0] - right[0]).norm() <= 2 * (theirs[0] - right[0]).norm() + 1e-5 * right[0].norm()
+
+
+@pytest.mark.parametrize(("dtype", "loss_scale"), [(BF16, 1), (FP16, 2**20)])
+@pytest.mark.parametrize("hidden_dtype", ["fp32", "autocast's"])
+def test_autocast_with_fp32_weights(dtype, loss_scale, hidden_dtype, monkeypatch):
+    """Most classes are too unlikely for fp16, unless their gradients are scaled before rounding."""
+    hidden, weight, target, bias = head(600, 16, 300)
+    bias = (bias.detach() - 14 * (torch.arange(300, device=DEVICE) >= 10)).requires_grad_()
+    target = torch.where(target < 0, target, target % 10)
+    args = [hidden if hidden_dtype == "fp32" else cast([hidden], dtype)[0], weight, target, bias]
+    right = step(unfused, cast(args, FP64), loss_scale)
+    ours, theirs = (
+        step(torch.autocast(DEVICE, dtype)(f), args, loss_scale)
+        for f in (linear_cross_entropy, unfused)
+    )
+    assert [each.dtype for each in ours] == [each.dtype for each in theirs]
+    assert (errors(ours, right) <= 2 * errors(theirs, right)).all()
+    unlikely = [[None, each[2][10:]] for each in (ours, theirs, right)]
+    assert errors(unlikely[0], unlikely[2]) <= 2 * errors(unlikely[1], unlikely[2])
+    if dtype == FP16 and not CARD:  # the path of a card, with its matmul in plain PyTorch
+        monkeypatch.setattr(linear_loss, "has_wide_matmul", lambda device: True)
+        monkeypatch.setattr(loss_chunks, "_add_product", wide_product)
+        ahead = step(torch.autocast(DEVICE, dtype)(linear_cross_entropy), args, loss_scale)
+        assert (errors(ahead, right) <= 2 * errors(theirs, right)).all()
+        assert errors([None, ahead[2][10:]], unlikely[2]) <= 2 * errors(unlikely[1], unlikely[2])
+
+
+def wide_product(total, a, b, overwrite):
+    total.addmm_(a.float(), b.float(), beta=not overwrite)
+
+
+@pytest.mark.parametrize("trained", ["hidden", "weight", "bias", "hidden weight bias", ""])
+def test_only_the_gradients_that_are_needed_are_computed(products, trained):
+    hidden, weight, target, bias = args = head(1024, 8, 20)
+    for name, leaf in {"hidden": hidden, "weight": weight, "bias": bias}.items():
+        leaf.requires_grad_(name in trained or not trained)
+    with torch.set_grad_enabled(bool(trained)):
+        loss = linear_cross_entropy(hidden, weight, target, bias)
+    torch.testing.assert_close(loss, unfused(*args))
+    if trained:
+        found, right = (torch.autograd.grad(each, leaves(args)) for each in (loss, unfused(*args)))
+        torch.testing.assert_close(found, right)
+    assert products == +Counter(
+        {(256, 8): 4 * ("hidden" in trained), (20, 8): 4 * ("weight" in trained)}
+    )
+
+
+def test_no_tensor_holds_more_than_a_quarter_of_the_logits():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    shared = loss_chunks.Head(*head(2048, 8, 256), -100, None, FP32)
+    with torch.no_grad(), Largest() as largest:
+        loss_chunks.walk(shared, torch.ones((), device=DEVICE), [FP32] * 3)
+    assert largest.elements == 2048 * 256 // 4
+
+
+def test_a_backward_is_right_each_time_and_gives_its_memory_away():
+    args = head(300, 8, 20)
+    loss, right = linear_cross_entropy(*args), step(unfused, args, 5)[1:]
+    computed_ahead = loss.grad_fn.ahead[2].data_ptr()
+    (loss * 2).backward(retain_graph=True)
+    assert args[1].grad.data_ptr() == computed_ahead
+    (loss * 3).backward()
+    torch.testing.assert_close([each.grad for each in leaves(args)], right)
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("tokens", [0, 4])
+@pytest.mark.parametrize(("reduction", "factor"), [("mean", 1), ("sum", torch.inf), ("none", 1)])
+def test_no_target_counts(tokens, reduction, factor):
+    args = head(tokens, 8, 20)
+    args[2].fill_(-100)
+    ours, right = (
+        step(f, args, factor, reduction=reduction) for f in (linear_cross_entropy, unfused)
+    )
+    torch.testing.assert_close(ours, right, equal_nan=True)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_views_with_leading_dims_under_a_checkpoint(reduction):
+    def shifted(function):
+        def loss(hidden, weight, target, bias):
+            views = hidden.view(3, 100, 8)[:, :-1], weight.t(), target.view(3, 100)[:, 1:].int()
+            return function(*views, reduction=reduction)
+
+        return lambda *args: checkpoint(loss, *args, use_reentrant=False)
+
+    args = head(300, 8, 20, bias=False)
+    args[1] = args[1].detach().t().contiguous().requires_grad_()
+    ours, right = (step(shifted(f), args) for f in (linear_cross_entropy, unfused))
+    torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-5)
+
+
+def test_higher_and_forward_derivatives():
+    hidden, weight, target, bias = head(3, 2, 4, FP64)
+
+    def loss(hidden, weight, bias):
+        return linear_cross_entropy(hidden, weight, target, bias, softcap=2.0)
+
+    def tied(weight):
+        return loss(weight[:3] * 2, weight, None)
+
+    assert torch.autograd.gradcheck(loss, (hidden, weight, bias), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(loss, (hidden, weight, bias))
+    once, twice = (torch.autograd.grad(tied(weight), weight, create_graph=c) for c in (False, True))
+    torch.testing.assert_close(once, twice)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_registered_op(reduction):
+    arguments = (*head(5, 8, 20, BF16), -100, None, BF16, reduction, [reduction == "mean"] * 3)
+    torch.library.opcheck(torch.ops.opreg.linear_cross_entropy, arguments)
+
+
+def test_one_compile_serves_every_length():
+    def both(hidden, weight, target, bias):
+        fused = linear_cross_entropy(hidden, weight, target, bias, reduction="sum", softcap=9.0)
+        return fused / 7 + opreg.fused.cross_entropy(hidden, target.clamp(max=7))
+
+    backend = "inductor" if CARD else "aot_eager"
+    compiled = torch.compile(both, backend=backend, fullgraph=True, dynamic=True)
+    for tokens, stance in ((5, "default"), (700, "fail_on_recompile")):
+        args = head(tokens, 8, 20)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(step(compiled, args), step(both, args))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_the_host_never_waits(dtype):
+    args = head(600, 64, 1001, dtype)
+    step(linear_cross_entropy, args)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(linear_cross_entropy, args)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"weight": torch.ones(3, 5)}, ValueError, r"weight must have shape \[classes, 3\]"),
+        ({"weight": torch.ones(5, 3, dtype=BF16)}, TypeError, "outside autocast"),
+        ({"bias": torch.ones(3)}, ValueError, r"bias must have shape \[5\]"),
+        ({"target": torch.ones(3, dtype=torch.int64)}, ValueError, r"target must have shape \[2\]"),
+        ({"target": torch.tensor([0, 5])}, IndexError, "out of bounds"),
+        ({"reduction": None}, ValueError, "reduction must be"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    target = torch.ones(2, dtype=torch.int64)
+    arguments = {"hidden": torch.ones(2, 3), "weight": torch.ones(5, 3), "target": target}
+    with pytest.raises(error, match=message):
+        linear_cross_entropy(**arguments | change)

@@ -1,7 +1,7 @@
 """Tuned Triton kernels under PyTorch's operators: `opreg.enable()`, or `with opreg.use():`."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opreg.direct.cat import cat, vstack
 from opreg.direct.gather import gather
@@ -11,10 +11,14 @@ from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
 from opreg.settings.document import ConfigError
 
+if TYPE_CHECKING:
+    from opreg.models.api import accelerate, restore
+
 __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
+    "accelerate",
     "cat",
     "disable",
     "enable",
@@ -22,6 +26,7 @@ __all__ = [
     "moe_sum",
     "ops",
     "record",
+    "restore",
     "use",
     "vstack",
 ]
@@ -32,4 +37,6 @@ _register_experts()
 def __getattr__(name: str) -> Any:
     if name in ("distributed", "fused"):  # on first use, as most programs have no need of them
         return import_module(f"opreg.{name}")
+    if name in ("accelerate", "restore"):
+        return getattr(import_module("opreg.models.api"), name)
     raise AttributeError(f"module 'opreg' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules import module as _modules
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -104,6 +105,31 @@ def can_bypass_dispatcher(tensors: Iterable[Any]) -> bool:
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode autograd is active. Custom ops lose tangents there."""
     return bool(_C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
+
+
+def is_bare(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs its class's `forward`, and no hook."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+    )
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. Reading one as an attribute takes a microsecond."""
+    return module._modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own, by name."""
+    return module._parameters
 
 
 def cuda_shortcuts() -> tuple[Callable[..., torch.Tensor], Callable[[], int], Callable[[int], int]]:

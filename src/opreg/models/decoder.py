@@ -1,0 +1,67 @@
+"""Decoder layers, whose residual adds go into the norm or the matmul beside them.
+
+A layer still takes and returns the hidden states, so hooks, checkpointing and FSDP see what they did.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.torch_private import children_of
+from opreg.models.attention import Attention
+from opreg.models.mlp import Mlp
+from opreg.models.norm import add_and_normalize, normalize
+from opreg.models.swap import Swap, autocast_dtype, inlined, linear_terms
+
+
+class Decoder(Swap):
+    does = "residual adds"
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        parameters = self.signature.parameters.values()
+        self.defaults = {
+            each.name: each.default for each in parameters if each.default is not each.empty
+        }
+        # The stock layer turns this old name into the new one.
+        self.retired = "past_key_values" if "cache" in self.defaults else None
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or self.retired in kwargs:
+            return self.stock.forward(module, *args, **kwargs)
+        (x,), children = args, children_of(module)
+        attention = children["self_attn"]
+        normed = normalize(children["input_layernorm"], x, _read_as(attention, Attention, x))
+        attended, _ = attention(hidden_states=normed, **self.defaults | kwargs)
+        del normed
+        return self.feed_forward(children, attended, x)
+
+    def feed_forward(self, children: Any, attended: Tensor, residual: Tensor) -> Tensor:
+        norm, mlp = children["post_attention_layernorm"], children["mlp"]
+        dtype = _read_as(mlp, Mlp, residual)
+        normed, total, unseen = add_and_normalize(norm, attended, residual, dtype)
+        swap = inlined(mlp, Mlp) if unseen else None
+        return total + mlp(normed) if swap is None else swap.apply(mlp, normed, total)
+
+
+class SandwichDecoder(Decoder):
+    """Gemma 2's and 3's, which have a norm after the attention and the MLP as well."""
+
+    def feed_forward(self, children: Any, attended: Tensor, residual: Tensor) -> Tensor:
+        norm, mlp = children["pre_feedforward_layernorm"], children["mlp"]
+        attended = normalize(children["post_attention_layernorm"], attended)
+        normed, total, _ = add_and_normalize(norm, attended, residual, _read_as(mlp, Mlp, residual))
+        return total + normalize(children["post_feedforward_layernorm"], mlp(normed))
+
+
+def _read_as(module: Any, kind: type[Swap], x: Tensor) -> torch.dtype | None:
+    """Autocast's dtype, if only matmuls read the module's input: each would cast it for itself."""
+    if x.dtype is not torch.float32 or (dtype := autocast_dtype(x)) is None:
+        return None
+    swap, children = inlined(module, kind), children_of(module)
+    if swap and swap.inputs and all(linear_terms(children[name]) for name in swap.inputs):
+        return dtype
+    return None

@@ -1,0 +1,153 @@
+"""The loss of a causal language model.
+
+The model's own `forward` still runs, on a stand-in for the model that has another head and loss.
+So its arguments, outputs and auxiliary loss are those of the installed transformers.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opreg import fused
+from opreg.models.swap import Swap, linear_terms, why_not_linear
+
+_LOSSES = "transformers.loss.loss_utils"
+_LEFT_OUT = (
+    "opreg.accelerate leaves the logits out of a training step that has labels, to save their"
+    " memory. To keep them, call opreg.accelerate(model, fused_loss=False)."
+)
+
+
+class LogitsLeftOut(RuntimeError, AttributeError):
+    """Also an `AttributeError`, so that code which walks an output with `hasattr` passes by."""
+
+
+class MissingLogits:
+    """Takes the place of the logits, and explains itself to whatever tries to use it."""
+
+    def __repr__(self) -> str:
+        return f"<no logits: {_LEFT_OUT}>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise LogitsLeftOut(_LEFT_OUT)
+
+    __getattr__ = __getitem__ = __setitem__ = __iter__ = __len__ = __array__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+
+
+_MISSING = MissingLogits()
+
+
+class _StandIn:
+    """Has the attributes of `original`, but for those that are set on it."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class Head(Swap):
+    does = "cross-entropy"
+    under_compile = True
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self.loss = sys.modules[_LOSSES].ForCausalLMLoss
+        self.labels_at = list(self.signature.parameters).index("labels") - 1
+
+    @classmethod
+    def replaces(cls, stock: type) -> list[tuple[Any, str]]:
+        losses = sys.modules[_LOSSES]
+        return [(stock, "forward"), (losses, "ForCausalLMLoss"), (losses, "fixed_cross_entropy")]
+
+    def why_not(self, module: Any) -> str | None:
+        return None if module.loss_function is self.loss else "it has a loss function of its own"
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
+        if labels is not None and module.loss_function is self.loss:
+            module = self.stand_in(module)
+        return self.stock.forward(module, *args, **kwargs)
+
+    def stand_in(self, module: Any) -> Any:
+        model: Any = _StandIn(module)
+        model.loss_function = self.loss_of_logits
+        return model
+
+    def loss_of_logits(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if type(logits) is not Tensor:
+            return self.loss(logits, *args, **kwargs)
+        return _loss(partial(fused.cross_entropy, logits.flatten(0, -2)), logits, *args, **kwargs)
+
+
+class LogitlessHead(Head):
+    does = "lm_head with cross-entropy: no logits in training with labels"
+    capped = False
+
+    def leaves(self, module: Any) -> dict[str, str]:
+        why = why_not_linear(module.lm_head)
+        return {"lm_head": f"{why}, so the logits are kept"} if why else {}
+
+    def stand_in(self, module: Any) -> Any:
+        terms = linear_terms(module.lm_head)
+        if terms is None or not (module.training and torch.is_grad_enabled()):
+            return super().stand_in(module)
+        model: Any = _StandIn(module)
+        softcap, inputs = None, []
+        if self.capped:
+            softcap, model.config = module.config.final_logit_softcapping, _StandIn(module.config)
+            model.config.final_logit_softcapping = None
+
+        def lm_head(hidden: Tensor) -> MissingLogits:
+            inputs.append(hidden)
+            return _MISSING
+
+        def criterion(target: Tensor, **options: Any) -> Tensor:
+            hidden, (weight, bias) = inputs.pop().flatten(0, -2), terms
+            return fused.linear_cross_entropy(
+                hidden, weight, target, bias, softcap=softcap, **options
+            )
+
+        def loss_function(logits: MissingLogits, *args: Any, **kwargs: Any) -> Tensor:
+            return _loss(criterion, inputs[0], *args, **kwargs)
+
+        model.lm_head, model.loss_function = lm_head, loss_function
+        return model
+
+
+class CappedHead(LogitlessHead):
+    """Gemma 2's and 3's, whose logits may go through a `tanh`."""
+
+    capped = True
+
+
+def _loss(
+    criterion: Callable[..., Tensor],
+    source: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **unused: Any,
+) -> Tensor:
+    """What transformers' `ForCausalLMLoss` does around its cross-entropy."""
+    if shift_labels is None:
+        shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    target = shift_labels.reshape(-1).to(source.device)
+    if num_items_in_batch is None:
+        return criterion(target, ignore_index=ignore_index)
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(source.device)
+    return criterion(target, ignore_index=ignore_index, reduction="sum") / num_items_in_batch

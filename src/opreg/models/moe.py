@@ -1,0 +1,59 @@
+"""The router and the experts of a MoE block."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opreg import fused
+from opreg.core.torch_private import is_bare
+from opreg.models.swap import PLAIN, Swap, weight_of
+
+# The ways to run experts that are known to compute what the class's own loop does.
+_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm", "opreg")
+
+
+class Qwen3Router(Swap):
+    does = "softmax and top-k"
+
+    def forward(self, module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        weight = weight_of(module)
+        if weight is None or type(hidden_states) is not Tensor:
+            return self.stock.forward(module, hidden_states)
+        logits = functional.linear(hidden_states.reshape(-1, module.hidden_dim), weight)
+        return logits, *self.route(module, logits)
+
+    def route(self, module: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return fused.moe_route(logits, module.top_k, normalize=bool(module.norm_topk_prob))
+
+
+class MixtralRouter(Qwen3Router):
+    def route(self, module: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return fused.moe_route(logits, module.top_k, dtype=torch.float32)
+
+
+class Experts(Swap):
+    does = "permute, grouped matmuls, activation and combine"
+    under_compile = True
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self.experts = import_module("opreg.models.experts")  # which needs transformers
+
+    def why_not(self, module: Any) -> str | None:
+        if (chosen := module.config._experts_implementation) not in _IMPLEMENTATIONS:
+            return f"the model has chosen the implementation {chosen!r}"
+        return self.experts.why_not(module)
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if (
+            module.config._experts_implementation in _IMPLEMENTATIONS
+            and type(module.gate_up_proj) in PLAIN
+            and is_bare(module.act_fn)
+        ):
+            return self.experts.experts_forward(module, *args, **kwargs)
+        return self.stock.forward(module, *args, **kwargs)

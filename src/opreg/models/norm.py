@@ -1,0 +1,71 @@
+"""RMSNorm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg import fused
+from opreg.models.swap import Swap, inlined, weight_of
+
+
+class Norm(Swap):
+    does = "RMSNorm"
+    offset = 0.0
+
+    def eps(self, module: Any) -> float:
+        return module.variance_epsilon
+
+    def dtype(self, x: torch.dtype, weight: torch.dtype) -> torch.dtype:
+        return x if x is weight else torch.promote_types(x, weight)
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) == 1 and not kwargs:
+            return self.apply(module, args[0])
+        return self.stock.forward(module, *args, **kwargs)
+
+    def apply(self, module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        weight = weight_of(module)
+        if weight is None or type(x) is not Tensor:
+            return self.stock.forward(module, x)
+        dtype = dtype or self.dtype(x.dtype, weight.dtype)
+        return fused.rms_norm(x, weight, self.eps(module), offset=self.offset, dtype=dtype)
+
+
+class GemmaNorm(Norm):
+    """Scales by `1 + weight`, and casts after it."""
+
+    methods = ("forward", "_norm")
+    offset = 1.0
+
+    def eps(self, module: Any) -> float:
+        return module.eps
+
+    def dtype(self, x: torch.dtype, weight: torch.dtype) -> torch.dtype:
+        return x
+
+
+def normalize(module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`module(x)`, for any module. A fused one rounds to `dtype` at once."""
+    norm = inlined(module, Norm)
+    return module(x) if norm is None else norm.apply(module, x, dtype)
+
+
+def add_and_normalize(
+    module: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor, bool]:
+    """`module(residual + x)`, that sum, and whether no other code has seen the sum."""
+    norm, weight = inlined(module, Norm), weight_of(module)
+    plain = type(x) is type(residual) is Tensor and x.shape == residual.shape
+    if norm is None or weight is None or not plain:
+        total = residual + x
+        return module(total), total, False
+    if dtype is None:
+        of_sum = x.dtype
+        if of_sum is not residual.dtype:
+            of_sum = torch.promote_types(of_sum, residual.dtype)
+        dtype = norm.dtype(of_sum, weight.dtype)
+    eps = norm.eps(module)
+    return *fused.add_rms_norm(x, residual, weight, eps, offset=norm.offset, dtype=dtype), True

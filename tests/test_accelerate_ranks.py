@@ -1,0 +1,77 @@
+"""Accelerated models under DDP, FSDP2 and tensor parallelism, applied before and after the call."""
+
+import itertools
+
+import torch.distributed as dist
+from ranks import on_ranks
+from tiny_models import assert_close, build, logits, ops_in, step, tokens
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, parallel
+from torch.nn.parallel import DistributedDataParallel
+
+import opreg
+
+
+def replicated(model, mesh):
+    return DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def sharded(model, mesh):
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def sharded_finely(model, mesh):
+    fully_shard([model.model.norm, model.lm_head], mesh=mesh)
+    fully_shard(model.model.layers[0].mlp, mesh=mesh)
+    return sharded(model, mesh)
+
+
+def split(model, mesh, local=True):
+    columns, rows = parallel.ColwiseParallel, parallel.RowwiseParallel
+    plan = {f"self_attn.{name}_proj": columns() for name in "qkv"}
+    plan |= {f"mlp.{name}_proj": columns(use_local_output=local) for name in ("gate", "up")}
+    plan |= {"self_attn.o_proj": rows(), "mlp.down_proj": rows()}
+    for layer in model.model.layers:
+        parallel.parallelize_module(layer, mesh, plan)
+    head = {"lm_head": columns(output_layouts=Replicate())}
+    return parallel.parallelize_module(model, mesh, head)
+
+
+def split_into_dtensors(model, mesh):
+    return split(model, mesh, local=False)
+
+
+def whole(found):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in found.items()}
+
+
+@on_ranks(2)
+def test_parallel_training():
+    mesh = init_device_mesh("cpu", (2,))
+    ways = [(spread, "qwen3_moe") for spread in (replicated, sharded)]
+    ways += [(spread, "llama") for spread in (sharded_finely, split, split_into_dtensors)]
+    for (spread, family), first in itertools.product(ways, (False, True)):
+        ids = tokens(seed=0 if "split" in spread.__name__ else dist.get_rank())
+        stock, model = spread(build(family), mesh), build(family)
+        if first:
+            opreg.accelerate(model)
+        model = spread(model, mesh)
+        if not first:
+            assert opreg.accelerate(model).swapped
+        for _ in range(2):
+            found, called = ops_in(lambda: step(model, ids))  # noqa: B023
+            assert_close(whole(found), whole(step(stock, ids)))
+        assert "rotary_backward" in called, spread
+        assert_close(logits(model), logits(stock))
+        keeps_logits = isinstance(model(ids, labels=ids).logits, Tensor)
+        assert keeps_logits == (spread not in (replicated, sharded)), spread
+
+        opreg.restore(model)
+        assert isinstance(model, FSDPModule) == isinstance(stock, FSDPModule)
+        found, called = ops_in(lambda: logits(model))  # noqa: B023
+        assert_close(found, logits(stock))
+        assert not called

@@ -61,7 +61,7 @@ def test_as_close_to_fp64_as_the_stock_model_within_a_factor_of_two(one_rig, fam
     assert found.keys() == truth.keys()
 
     allowed = {name: (expected[name] - truth[name]).norm() for name in truth}
-    # The tokens' errors can cancel in the stock loss by luck. This is what they add up to as a rule.
+    # The tokens' errors can cancel in the stock loss by luck. This is their usual sum.
     each = losses(expected["logits"], ids) - losses(truth["logits"], ids)
     allowed["loss"] = max(allowed["loss"], each.norm() / each.numel())
     ratios = {name: ((found[name] - truth[name]).norm() / allowed[name]).item() for name in truth}

@@ -1,6 +1,6 @@
 """Decoder layers, whose residual adds go into the norm or the matmul beside them.
 
-A layer still takes and returns the hidden states, so hooks, checkpointing and FSDP see what they did.
+A layer still takes and returns the hidden states, as hooks, checkpointing and FSDP expect.
 """
 
 from __future__ import annotations

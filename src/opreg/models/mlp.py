@@ -76,7 +76,7 @@ class Mlp(Swap):
 
 
 def _can_accumulate(total: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the matmul can add its result to `total` in place, which saves a pass and a launch."""
+    """Whether the matmul can add its result to `total` in place, to save a pass and a launch."""
     if torch.is_grad_enabled() or bias is not None or type(x) is not Tensor:
         return False
     return total.dtype is x.dtype is weight.dtype and total.is_contiguous()

@@ -1,6 +1,6 @@
 """What all fused layers share: the subclass that a module is given, and the guards of a call.
 
-A module keeps its identity, parameters and hooks, and only its class changes. A `forward` set on the
+A module keeps its identity, parameters and hooks, and only its class changes. A `forward` on the
 instance would tie the module in a cycle, and send `DataParallel`'s replicas to the original.
 """
 
@@ -86,7 +86,7 @@ def swap_of(kind: type) -> Any:
 
 
 def inlined(module: Any, kind: type[Swap]) -> Any:
-    """The module's `Swap`, if it is of that kind and nobody could tell that the call was skipped."""
+    """The module's `Swap`, if it is of that kind and nobody could tell if its call is skipped."""
     swap = swap_of(type(module))
     if isinstance(swap, kind) and type(module).forward is swap.entry:
         return swap if is_bare(module) and swap.holds() else None

@@ -9,6 +9,7 @@ from opreg.direct.moe_sum import moe_sum
 from opreg.models.experts_hook import register_experts as _register_experts
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
+from opreg.runtime.verify import MismatchWarning
 from opreg.settings.document import ConfigError
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
+    "MismatchWarning",
     "accelerate",
     "cat",
     "disable",

@@ -15,6 +15,7 @@ from opreg.cli.demo import demo
 from opreg.cli.info import info
 from opreg.cli.measure import bench, tune
 from opreg.cli.ops import ops
+from opreg.cli.run import add_run_arguments, merge, run
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"opreg {opreg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     parsers = {}
-    for command in (demo, info, ops, check, tune, bench):
+    for command in (demo, info, ops, check, run, merge, tune, bench):
         name, text = command.__name__, command.__doc__
         parsers[name] = commands.add_parser(name, help=text, description=text)
         parsers[name].set_defaults(command=command)
@@ -56,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     parsers["bench"].add_argument(
         "--models", action="store_true", help="time the whole models, and no op that is not named"
     )
+    add_run_arguments(parsers["run"])
+    parsers["merge"].add_argument("files", nargs="+", type=Path, metavar="FILE")
+    parsers["merge"].add_argument("-o", "--output", type=Path, required=True)
     return parser
 
 

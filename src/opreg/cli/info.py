@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import shlex
 from importlib import import_module
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 
 import opreg
 from opreg.core.text import table
-from opreg.runtime import registry
+from opreg.runtime import environment, gate, registry
 from opreg.runtime.detect import detect, real_or_simulated, survey
 from opreg.runtime.profile import profile_for
 from opreg.runtime.scopes import describe_ops
@@ -24,16 +26,37 @@ def versions() -> str:
     )
 
 
+def _gate() -> str:
+    library = gate.build.library_path()
+    if os.path.exists(library):
+        return f"built, at {library}"
+    return "not built; the first scope that patches anything builds it, with $CXX or c++"
+
+
+def _environment() -> str:
+    known = (*environment.VARIABLES.values(), environment.DISABLE)
+    settings = [
+        f"{name}={shlex.quote(value)}{'' if name in known else ' (not an option of opreg)'}"
+        for name, value in sorted(os.environ.items())
+        if name.upper().startswith("OPREG_") and value.strip()
+    ]
+    is_off = "; opreg is switched off" if environment.is_off() else ""
+    return (", ".join(settings) or "no OPREG_ variable is set") + is_off
+
+
 def info(backend: str | None, configs: Path | None) -> int:
-    """Show the vendor and the evidence for it, versions, ops and config files."""
+    """Show the vendor and the evidence for it, versions, the environment, ops and configs."""
     detected = detect()
     print(versions())
-    print(f"Vendor: {detected.name if detected else 'none found'}\n")
+    print(f"Vendor: {detected.name if detected else 'none found'}")
+    print(f"C++ gate: {_gate()}")
+    print(f"Environment: {_environment()}\n")
     rows = [(name, "yes" if e.available else "no", e.detail) for name, e in survey().items()]
     print(table(("back end", "available", "evidence"), rows))
 
-    chosen, simulate = real_or_simulated(backend)
-    profile = profile_for(chosen, simulate, False, configs)
+    option = environment.options().get
+    chosen, simulate = real_or_simulated(backend or option("backend"))
+    profile = profile_for(chosen, simulate, False, configs or option("configs"))
     card = profile.device(torch.device(profile.device_type, 0)).name
     print(f"\nOps of back end {chosen.name}, on {card}{' (simulated)' * profile.simulate}:\n")
     ops = [

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from opreg.core.plan import Decline
 from opreg.core.torch_private import can_bypass_dispatcher
-from opreg.runtime import gate, report, scopes
-from opreg.runtime.detect import detect
+from opreg.runtime import environment, gate, report, scopes
+from opreg.runtime.detect import choose_backend
 from opreg.runtime.gate.replay import replay_of
 from opreg.runtime.planner import Planner
-from opreg.runtime.profile import Profile, profile_for
-from opreg.runtime.registry import has_triton
+from opreg.runtime.profile import profile_for
+from opreg.runtime.registry import has_triton, select
 from opreg.runtime.router import Router
 from opreg.runtime.step import Step
 
@@ -27,12 +27,15 @@ _router = lru_cache(maxsize=256)(Router)
 def run(op: str, native: Callable[..., Tensor], first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Call `op`'s kernel for the device of `first`, or else `native`. Autograd is not involved."""
     scope = scopes.active()
-    profile = scope.profile if scope else None if first.is_cpu else _default_profile()
-    if profile is None:
+    deciding = scope or (None if first.is_cpu else _default_scope())
+    profile = deciding.profile if deciding else None
+    if deciding is None or profile is None:
         reason = f"no kernel for {first.device.type} tensors"
         if not has_triton():
             reason = "Triton is not installed"
-    elif scope and op not in scope.selected:
+        elif report.logs and environment.is_off():
+            reason = f"{environment.DISABLE} is set"
+    elif op not in deciding.selected:
         reason = "left out by include or exclude"
     elif profile.ops[op].default is not None:
         reason = "a user's op has taken the name"
@@ -78,9 +81,16 @@ def _verdicts(planner: Planner) -> Any:
 
 
 @cache
-def _default_profile() -> Profile | None:
-    backend = detect()
-    return profile_for(backend, False, False, None) if backend and has_triton() else None
+def _default_scope() -> scopes.Scope | None:
+    """What the environment selects. It patches nothing, and is never live."""
+    if environment.is_off() or not has_triton():
+        return None
+    option = environment.options().get
+    if option("simulate") or (backend := choose_backend(option("backend"), False)) is None:
+        return None
+    force, autotune = option("force", False), option("autotune", False)
+    profile = profile_for(backend, False, force, option("configs"), autotune)
+    return scopes.Scope({}, profile, select(profile.ops, option("include"), option("exclude")))
 
 
 def is_patched(op: str, first: Tensor) -> bool:

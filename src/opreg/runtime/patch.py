@@ -70,7 +70,7 @@ class PythonPatch:
             native = partial(kernel.call_boxed, torch_private.keyset(key))
         else:
             native = partial(_through_out, getattr(torch.ops.aten, slot.overload).out)
-        self._router = Router(planner, native, is_inplace(slot.overload))
+        self._router = Router(planner, native, is_inplace(slot.overload), slot.overload)
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Warning only once for all operators")

@@ -47,6 +47,7 @@ class Profile:
         self.user_files = user_files
         self._autotuned: list[ConfigFile] = []
         self._warned_of_card = False
+        self.card = ""  # its name, once a call has been planned for it
 
         extras: dict[str, Any] = {"verify": self.is_unproven}
         if backend.refuse is not None and not simulate:
@@ -80,6 +81,7 @@ class Profile:
         if device.type != self.device_type:
             raise Decline(f"no kernel for {device.type} tensors")
         opened = self.device(device)
+        self.card = opened.name
         served = [file.serves(opened.name) for file in self.user_files]
         if served and not any(served) and not self._warned_of_card:
             self._warned_of_card = True

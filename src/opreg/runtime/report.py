@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
+from opreg.core.describe import describe, specs_of
+from opreg.core.plan import Config
 from opreg.core.text import table
 from opreg.runtime import gate
 from opreg.runtime.step import Step
+from opreg.workload.calls import RecordedCall, RecordedTensor, add_up, leaves, map_leaves, row_major
+
+if TYPE_CHECKING:
+    from opreg.runtime.verify import Verifier
+
+AnyLog = TypeVar("AnyLog", bound="Log")
+
+LONGEST_LIST = 512  # of tensors, in a workload
 
 logs: tuple[Log, ...] = ()
-_lock = threading.Lock()
+verifier: Verifier | None = None  # the live scope's
+lock = threading.RLock()  # a signal handler may take it too
+
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass
@@ -33,15 +48,50 @@ class Row:
     count: int = 0
 
 
+@dataclass(slots=True)
+class Seen:
+    call: RecordedCall
+    backend: str
+    config: Config | None
+    count: int = 0
+
+    def counted(self) -> RecordedCall:
+        args = [each[:LONGEST_LIST] if type(each) is list else each for each in self.call.args]
+        is_cut = any(type(each) is list and len(each) > LONGEST_LIST for each in self.call.args)
+        return replace(self.call, args=args, count=self.count, similar=self.count * is_cut)
+
+
 class Log:
     def __init__(self) -> None:
-        self._rows: dict[tuple[Any, ...], Row] = {}
+        self._seen: dict[Hashable, Seen] = {}
+
+    def add(self, key: Hashable, make: Callable[[], Seen]) -> None:
+        """Count a call, under `lock`. Those with equal keys are alike."""
+        seen = self._seen.get(key)
+        if seen is None:
+            seen = self._seen[key] = make()
+        seen.count += 1
+
+    @property
+    def calls(self) -> list[RecordedCall]:
+        with lock:
+            return add_up(seen.counted() for seen in self._seen.values())
 
     @property
     def rows(self) -> list[Row]:
         """One for each distinct call, in the order of their first occurrence."""
-        with _lock:
-            return list(self._rows.values())
+        rows: dict[str, Row] = {}
+        with lock:
+            for seen in self._seen.values():
+                call, config = seen.call, None if seen.config is None else dict(seen.config)
+                shapes = tuple(tensor.shape for tensor in call.tensors)
+                dtypes = tuple(tensor.dtype for tensor in call.tensors)
+                outcome = call.path, call.reason, call.shape_class, config
+                row = Row(call.op, seen.backend, shapes, dtypes, *outcome)
+                args, kwargs = call.arguments(lambda tensor: tensor.strides)
+                key = repr((row, *leaves([*args, *kwargs.values()])))
+                rows.setdefault(key, row).count += seen.count
+        return list(rows.values())
 
     def __str__(self) -> str:
         header = ("op", "backend", "path", "calls", "shapes", "config, or why native")
@@ -58,41 +108,88 @@ def _cells(row: Row) -> tuple[object, ...]:
     return row.op, row.backend, row.path, row.count, shapes, detail
 
 
-@contextmanager
-def record() -> Iterator[Log]:
+def record() -> AbstractContextManager[Log]:
     """Log the calls that reach opreg, from every thread. This patches nothing itself."""
-    global logs
-    log = Log()
-    with _lock:
-        logs = (*logs, log)
-        tell_gate()
+    return attached(Log())
+
+
+@contextmanager
+def attached(log: AnyLog) -> Iterator[AnyLog]:
+    attach(log)
     try:
         yield log
     finally:
-        with _lock:
-            logs = tuple(other for other in logs if other is not log)
-            tell_gate()
+        detach(log)
+
+
+def attach(log: Log) -> None:
+    global logs
+    with lock:
+        logs = (*logs, log)
+        tell_gate()
+
+
+def detach(log: Log) -> None:
+    global logs
+    with lock:
+        logs = tuple(other for other in logs if other is not log)
+        tell_gate()
 
 
 def tell_gate() -> None:
-    """While there is a log, the gate brings every call to Python."""
+    """While there is a log or a verifier, the gate brings every call to Python."""
     if gate.module is not None:
-        gate.module.set_recording(bool(logs))
+        gate.module.set_recording(bool(logs or verifier))
 
 
-def note(op: str, backend: str, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    values = [v for a in (*args, *kwargs.values()) for v in (a if type(a) is list else [a])]
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    scalars = [repr(value) for value in values if not isinstance(value, torch.Tensor)]
-    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    dtypes = tuple(tensor.dtype for tensor in tensors)
-    strides = [tensor.stride() for tensor in tensors if tensor.layout == torch.strided]
-    outcome = (step.reason, step.shape_class, str(step.config))
-    key = (op, backend, shapes, dtypes, *strides, *scalars, *outcome)
-    path: Literal["triton", "native"] = "triton" if step.runner else "native"
-    with _lock:
+def note(
+    op: str,
+    backend: str,
+    step: Step,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    overload: str = "",
+) -> None:
+    make = partial(_seen, op, overload, backend, step, args, kwargs)
+    try:
+        metadata = describe((*args, *kwargs.values()), [])
+    except RuntimeError:  # a tensor has no memory, or no strides
+        metadata = make().call.identity()
+    # A `Seen` keeps its config, so no other takes that id.
+    outcome = step.reason, step.shape_class, id(step.config)
+    flags = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    key = (op, overload, backend, metadata, tuple(kwargs), outcome, flags)
+    with lock:
         for log in logs:
-            if key not in log._rows:
-                config = None if step.config is None else dict(step.config)
-                log._rows[key] = Row(op, backend, shapes, dtypes, path, *outcome[:2], config)
-            log._rows[key].count += 1
+            log.add(key, make)
+
+
+def _seen(
+    op: str, overload: str, backend: str, step: Step, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Seen:
+    values = [*args, *kwargs.values()]
+    on_device = any(isinstance(each, torch.Tensor) and not each.is_cpu for each in leaves(values))
+    values = map_leaves(partial(_recorded, on_device), values)
+    call = RecordedCall(
+        op,
+        overload,
+        values[: len(args)],
+        dict(zip(kwargs, values[len(args) :])),
+        path="triton" if step.runner else "native",
+        reason=step.reason,
+        shape_class=step.shape_class,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        default_dtype=torch.get_default_dtype(),
+    )
+    return Seen(call, backend, step.config)
+
+
+def _recorded(call_is_on_device: bool, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value.type if isinstance(value, torch.device) else value
+    shape, on_host = tuple(value.shape), call_is_on_device and value.is_cpu
+    try:
+        (spec,) = specs_of([value], [])
+    except RuntimeError:
+        return RecordedTensor(shape, row_major(shape), value.dtype, 0, on_host)
+    return RecordedTensor(shape, spec.strides, value.dtype, spec.misalignment, on_host)

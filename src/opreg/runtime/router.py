@@ -12,7 +12,7 @@ from opreg.core.plan import Decline, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
 from opreg.runtime import gate, report
 from opreg.runtime.planner import Planner
-from opreg.runtime.step import Step
+from opreg.runtime.step import Runner, Step
 from opreg.runtime.trial import Call
 
 LONG_LIST = 8
@@ -27,28 +27,40 @@ _ORDINARY_DTYPES = (
 class Router:
     """Stands in for one native kernel. Its planner changes with the scope."""
 
-    def __init__(self, planner: Planner, native: Callable[..., Any], inplace: bool = False) -> None:
+    def __init__(self, planner: Planner, native: Callable[..., Any], inplace: bool = False, overload: str = "") -> None:
         self.planner = planner
         self.native = native
         self.inplace = inplace
+        self.overload = overload  # empty for direct calls
         self._native_dtypes = set(_ORDINARY_DTYPES)
 
     @hide_from_dynamo
     def route(self, *args: Any, **kwargs: Any) -> Any:
-        planner = self.planner
+        planner, result = self.planner, None
         was_inside = gate.exchange_inside(True)
         try:
             try:
                 step, addresses, out = self.look_up(args, kwargs)
-                if step.runner is not None:
+                if step.runner is not None and not (
+                    report.verifier and self.verified(step.runner, addresses, args, kwargs)
+                ):
                     result = step.runner.run(addresses, out)
             except Decline as decline:
                 step = Step(None, str(decline))
             if report.logs:
-                report.note(planner.op.name, planner.backend, step, args, kwargs)
-            return self.native(*args, **kwargs) if step.runner is None else result
+                report.note(planner.op.name, planner.backend, step, args, kwargs, self.overload)
+            return self.native(*args, **kwargs) if result is None else result
         finally:
             gate.exchange_inside(was_inside)
+
+    def verified(
+        self, runner: Runner, addresses: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """Whether the scope has checked the kernel on the side, so that the call goes native."""
+        if (verifier := report.verifier) is not None:
+            call = Call(args, kwargs, self.native, self.inplace)
+            verifier.check(self.planner.op, self.overload, call, runner, addresses)
+        return verifier is not None
 
     def look_up(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -11,23 +11,26 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from typing_extensions import Unpack
 
 from opreg.core.backend import Backend
 from opreg.core.names import match_name
 from opreg.core.op import Op
-from opreg.runtime import gate, patch, registry
+from opreg.runtime import environment, gate, patch, registry, report
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
 from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile, profile_for, user_files
+from opreg.runtime.verify import Verifier
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Options(TypedDict, total=False):
-    """The arguments of `enable` and `use`. One that is left out or `None` is inherited."""
+    """The arguments of `enable` and `use`. One that is left out or `None` is inherited: from the
+    live scope, or else from the environment.
+    """
 
     backend: str | None
     include: Iterable[str] | None
@@ -35,6 +38,7 @@ class Options(TypedDict, total=False):
     force: bool | None
     simulate: bool | None
     autotune: bool | None
+    verify: bool | Literal["strict"] | None
     configs: str | os.PathLike[str] | None
 
 
@@ -43,6 +47,7 @@ class Scope:
     options: dict[str, Any]
     profile: Profile | None  # None without an accelerator
     selected: frozenset[str] = frozenset()
+    verifier: Verifier | None = None
 
 
 class OpInfo(NamedTuple):
@@ -74,6 +79,8 @@ def enable(**options: Unpack[Options]) -> None:
         force: use Triton for every supported call, even where native is faster.
         simulate: run on CPU tensors under Triton's interpreter. Implies `force`.
         autotune: tune each shape class that has no measured config, at its first use.
+        verify: run native beside each kernel, give the program native's result, and warn of each
+            op that differs. With "strict", raise instead.
         configs: a YAML file, or a folder of them, laid over the shipped configs.
     """
     global _enabled
@@ -204,13 +211,15 @@ def _named(options: Options) -> dict[str, Any]:
             value = (value,) if isinstance(value, str) else tuple(cast(Iterable[str], value))
         elif name == "configs":
             value = Path(cast(str, value)).expanduser().absolute()
+        elif name == "verify" and value not in (False, True, "strict"):
+            raise ValueError(f'verify must be True, False or "strict", not {value!r}')
         named[name] = value
     return named
 
 
 def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
     others = tuple(scope for scope in _scopes if scope is not replacing)
-    inherited = dict(others[-1].options) if others else {}
+    inherited = dict(others[-1].options) if others else _from_environment()
     if named.get("simulate"):
         inherited.pop("force", None)
     # Everything that can be wrong with the options is found before anything is patched.
@@ -224,11 +233,17 @@ def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
     return scope
 
 
+def _from_environment() -> dict[str, Any]:
+    return {} if environment.is_off() else environment.options()
+
+
 def _leave(leaving: Scope | None) -> None:
     _make_live(tuple(scope for scope in _scopes if scope is not leaving))
 
 
 def _resolve(options: dict[str, Any]) -> Scope:
+    if environment.is_off():
+        return Scope(options, None)
     simulate = bool(options.get("simulate"))
     include, exclude, configs = map(options.get, ("include", "exclude", "configs"))
     backend = choose_backend(options.get("backend"), simulate)
@@ -244,7 +259,8 @@ def _resolve(options: dict[str, Any]) -> Scope:
         return Scope(options, None)
     force, autotune = bool(options.get("force", simulate)), bool(options.get("autotune"))
     profile = profile_for(backend, simulate, force, configs, autotune)
-    scope = Scope(options, profile, registry.select(profile.ops, include, exclude))
+    verifier = Verifier(options) if options.get("verify") else None
+    scope = Scope(options, profile, registry.select(profile.ops, include, exclude), verifier)
     if profile.is_unproven and not (autotune or any(f.measured for f in profile.user_files)):
         _say_unmeasured(backend.name)
     if any(profile.ops[name].gated for name in scope.selected) and (reason := gate.why_missing()):
@@ -285,6 +301,7 @@ def _make_live(scopes: tuple[Scope, ...]) -> None:
     wanted = {}
     if scopes and (profile := scopes[-1].profile):
         wanted = _slots(profile, scopes[-1].selected)
+    report.verifier = scopes[-1].verifier if scopes else None
     patch.reconcile(wanted)
 
 

@@ -24,6 +24,15 @@ class Call(NamedTuple):
     native: Callable[..., Any]
     inplace: bool = False
 
+    @property
+    def written(self) -> Tensor | None:
+        return self.args[0] if self.inplace else self.kwargs.get("out")
+
+    def writing_to(self, tensor: Tensor) -> Call:
+        if self.inplace:
+            return self._replace(args=(tensor, *self.args[1:]))
+        return self._replace(kwargs=self.kwargs | {"out": tensor})
+
 
 class Trial:
     """One call, ready to be run on any plan for it. The user's tensors are only read, and results

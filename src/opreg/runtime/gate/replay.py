@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from opreg.runtime.step import Runner
 NO_TENSOR = -1
 
 
+@lru_cache(maxsize=1024)  # under `record()`, the gate asks at every call
 def replay_of(runner: Runner, tensors: int, inplace: bool) -> Any:
     """`tensors` counts the call's own. The gate numbers those that it allocates after them."""
     written = NO_TENSOR if not runner.spans else 0 if inplace else tensors - 1

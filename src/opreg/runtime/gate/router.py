@@ -21,7 +21,7 @@ class GateRouter(Router):
     """One planner's answers for one overload. `verdicts` is where the gate remembers them."""
 
     def __init__(self, planner: Planner, overload: str) -> None:
-        super().__init__(planner, partial(_call_again, overload), is_inplace(overload))
+        super().__init__(planner, partial(_call_again, overload), is_inplace(overload), overload)
         self.verdicts = gate.module.Verdicts()
         self._results = len(schema_of(overload).returns)
 
@@ -39,6 +39,8 @@ class GateRouter(Router):
                 answer = NATIVE_FOR_ANY_NUMBERS if step.is_by_size else NATIVE_ALWAYS
             elif runner.returned + 1 != self._results:
                 raise TypeError(f"a plan for {planner.op.name} must give {self._results} results")
+            elif report.verifier and self.verified(runner, addresses, args, kwargs):
+                answer = NATIVE_NOW
             elif step.holds and runner.is_replayable:
                 if out is not None and report.logs:  # the replay checks too, but tells nobody
                     runner.claim(addresses, out)
@@ -48,7 +50,7 @@ class GateRouter(Router):
         except Decline as decline:
             step = Step(None, str(decline))
         if report.logs:
-            report.note(planner.op.name, planner.backend, step, args, kwargs)
+            report.note(planner.op.name, planner.backend, step, args, kwargs, self.overload)
         return answer
 
 

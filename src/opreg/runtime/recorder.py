@@ -1,0 +1,131 @@
+"""`opreg run --record`: a log of bounded size, which adds itself to a file until the job ends."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from tempfile import gettempdir
+from types import FrameType
+
+from filelock import FileLock
+
+from opreg.runtime import report, scopes
+from opreg.runtime.ending import at_exit
+from opreg.settings.document import ConfigError
+from opreg.workload.calls import RecordedCall, Workload, add_up, merge
+from opreg.workload.file import load, save
+from opreg.workload.fold import fold, weight
+
+ROOM = 100_000  # by `fold.weight`: about 1,400 calls, or 0.7 MB
+PAUSE = 5.0  # seconds between saves, at least
+SAVING_SHARE = 0.005  # of the time, at most
+LOCK_TIMEOUT = 60
+
+
+class Recorder(report.Log):
+    """The file is the job's, and each of its processes adds what it has seen since it last did."""
+
+    def __init__(self, path: Path, room: int = ROOM) -> None:
+        super().__init__()
+        self._path, self._room = path, room
+        self._forget()
+        self._backend = self._card = ""
+        self._watched_in = 0  # the process that saves from time to time, and at its end
+        self._is_saving = False
+        self._waiting_signal = 0
+        self._has_complained = False
+
+    def start(self) -> None:
+        report.attach(self)
+        os.register_at_fork(after_in_child=self._forget)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, self._on_signal)
+
+    def add(self, key: Hashable, make: Callable[[], report.Seen]) -> None:
+        seen = self._seen.get(key)
+        if seen is not None:
+            seen.count += 1
+            return
+        if self._weight > self._room:
+            # In one step, as a signal may come at any moment.
+            self._folded, self._seen, self._weight = fold(self.calls, self._room), {}, 0
+        super().add(key, make)
+        self._weight += weight(self._seen[key].call)
+        if self._watched_in != os.getpid():
+            self._watched_in = os.getpid()
+            at_exit(self.save)
+            threading.Thread(target=self._keep_saving, name="opreg recorder", daemon=True).start()
+        if not self._card:
+            self._note_card()
+
+    @property
+    def calls(self) -> list[RecordedCall]:
+        with report.lock:
+            return add_up([*self._folded, *super().calls])
+
+    def save(self) -> None:
+        """A failure is no reason to stop the job: the calls are kept for the next try."""
+        with report.lock:
+            self._is_saving = True
+            try:
+                if calls := self.calls:
+                    add_to_file(Workload(calls, self._backend, self._card), self._path, self._room)
+                    self._forget()
+            except (OSError, ConfigError) as error:
+                if not self._has_complained:
+                    self._has_complained = True
+                    print(f"opreg: the workload could not be saved: {error}", file=sys.stderr)
+            finally:
+                self._is_saving = False
+                if self._waiting_signal:
+                    _die_of(self._waiting_signal)
+
+    def _forget(self) -> None:
+        self._folded: list[RecordedCall] = []
+        self._seen, self._weight = {}, 0
+
+    def _note_card(self) -> None:
+        scope = scopes.active()
+        if scope and scope.profile:
+            self._backend = scope.profile.backend.name
+            self._card = scope.profile.card
+
+    def _keep_saving(self) -> None:
+        """For a job that is killed outright."""
+        took = 0.0
+        while True:
+            time.sleep(max(PAUSE, took / SAVING_SHARE))
+            started = time.monotonic()
+            self.save()
+            took = time.monotonic() - started
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if signal.getsignal(number) != self._on_signal:
+            return  # the program's own handler calls the one that it replaced
+        with report.lock:
+            if self._is_saving:  # in this very thread
+                self._waiting_signal = number
+                return
+            self.save()
+            _die_of(number)
+
+
+def add_to_file(workload: Workload, path: Path, room: int) -> None:
+    # A job's processes are on one machine, so the lock need not lie among the user's files.
+    digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    with FileLock(Path(gettempdir(), f"opreg-{os.getuid()}-{digest}.lock"), LOCK_TIMEOUT):
+        earlier = [load(path)] if path.exists() else []
+        save(merge([*earlier, workload]), path, room)
+
+
+def _die_of(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

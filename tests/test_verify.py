@@ -139,12 +139,12 @@ def calls_on(rig):
         "cat": lambda: opreg.cat([x, x[:2]]),
         "gather": lambda: opreg.gather(x, 0, index - 6, negative_indices=True),
         "moe_sum": lambda: opreg.moe_sum(cube, cube.new_empty(4, 16), ids),
-        "swiglu": lambda: opreg.fused.swiglu(half),
+        "moe_route": lambda: opreg.fused.moe_route(ties, 4),
     }
 
 
 OPS = [*("silu", "silu_backward", "mul", "bitwise_and", "sum", "softmax", "topk", "index_put")]
-OPS += ["index_copy", "scatter", "index_add", "cat", "gather", "moe_sum", "swiglu"]
+OPS += ["index_copy", "scatter", "index_add", "cat", "gather", "moe_sum", "moe_route"]
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -58,7 +58,12 @@ def test_a_call_is_recorded_with_all_that_a_planner_sees(one_rig):
         opreg.cat([x, x])
     mul, total, direct, left_out = log.calls
     view = RecordedTensor((4, 8), (9, 1), torch.float32, misalignment=4)
-    assert (mul.overload, mul.args, mul.count, mul.path) == ("mul_.Tensor", [view, 2.5], 3, "triton")
+    assert (mul.overload, mul.args, mul.count, mul.path) == (
+        "mul_.Tensor",
+        [view, 2.5],
+        3,
+        "triton",
+    )
     assert total.kwargs == {"dtype": torch.float64, "out": tensor(8, dtype=torch.float64)}
     assert (direct.op, direct.overload, direct.path) == ("moe_sum", "", "triton")
     assert (left_out.args, left_out.reason) == ([[view, view], 0], "left out by include or exclude")

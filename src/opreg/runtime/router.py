@@ -27,7 +27,13 @@ _ORDINARY_DTYPES = (
 class Router:
     """Stands in for one native kernel. Its planner changes with the scope."""
 
-    def __init__(self, planner: Planner, native: Callable[..., Any], inplace: bool = False, overload: str = "") -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        native: Callable[..., Any],
+        inplace: bool = False,
+        overload: str = "",
+    ) -> None:
         self.planner = planner
         self.native = native
         self.inplace = inplace

@@ -16,9 +16,7 @@ import torch
 
 from opreg.runtime.ending import at_exit
 
-_OURS = tuple(
-    f"{each}{os.sep}" for each in (Path(__file__).parents[2], Path(torch.__file__).parent)
-)
+_OURS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
@@ -119,7 +117,7 @@ class Tally:
         rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
         outcome = f"{self.differed.total():,} differed" if self.differed else "none differed"
         if not self.checked:
-            outcome = "no call ran a kernel (force takes small calls too)"
+            outcome = "none in this process ran a kernel (with force, small calls do too)"
         calls = f"{self.checked.total():,} calls of {len(self.checked)} ops"
         lines = [f"opreg: verified {calls}{rank}: {outcome}"]
         lines += [f"  {count:,} more went unchecked: {why}" for why, count in self.skipped.items()]

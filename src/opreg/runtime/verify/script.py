@@ -70,7 +70,7 @@ def _callee(op: Op, overload: str, call: Call) -> tuple[str, str, list[str]]:
         return "opreg", f"opreg.{op.name}", list(call.kwargs)
     is_fused = getattr(call.native, "__module__", "").startswith("opreg.fused")
     module = "opreg.fused" if is_fused else "opreg.distributed"
-    return module, f"torch.ops.opreg.{op.name}", list(call.kwargs)
+    return module, f"torch.ops.opreg.{op.name}", []  # which has no `out`
 
 
 def _declaration_of(op: Op) -> list[str]:

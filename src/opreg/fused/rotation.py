@@ -122,32 +122,27 @@ def _plain_backward(
     interleaved: bool,
     for_weights: bool,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `q`, `k` and the weights. Only a norm needs `q` and `k` themselves."""
+    """The gradients of `q`, of `k` and of the stacked weights. Only a norm reads `q` and `k`."""
     rot = cos.shape[2]
     (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
 
-    def rotate_back(
-        grad: Tensor, x: Tensor | None, weight: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    grads, of_weights = [], []
+    for grad, x, weight in ((grad_q, q, q_weight), (grad_k, k, k_weight)):
         a, b = _pairs(widened(grad), rot)
         pairs = a * cos_a + b * sin_b, b * cos_b - a * sin_a
         turned = torch.stack(pairs, -1 if interleaved else -2).flatten(-2)
         grad_x = torch.cat((turned, grad[..., rot:]), -1)
-        if x is None or weight is None:
-            return _by_token(grad_x, grad.dtype), None
-        grad_x, grad_weight = normalized_backward(grad_x, x, weight, eps)
-        return _by_token(grad_x, grad.dtype), grad_weight.to(weight.dtype) if for_weights else None
-
-    of_q, of_k = rotate_back(grad_q, q, q_weight), rotate_back(grad_k, k, k_weight)
-    return of_q[0], of_k[0], of_q[1], of_k[1]
+        if x is not None and weight is not None:
+            grad_x, grad_weight = normalized_backward(grad_x, x, weight, eps)
+            of_weights.append(grad_weight.to(weight.dtype))
+        grads.append(_by_token(grad_x, grad.dtype))
+    return *grads, torch.stack(of_weights) if for_weights else None
 
 
 def _fake_backward(grad_q: Tensor, grad_k: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     weights, for_weights = rest[2:4], rest[-1]
-    return (
-        *(_empty_by_token(each, each.dtype) for each in (grad_q, grad_k)),
-        *(each.new_empty(each.shape) if for_weights else None for each in weights),
-    )
+    grads = (_empty_by_token(each, each.dtype) for each in (grad_q, grad_k))
+    return *grads, torch.stack(weights) if for_weights else None
 
 
 def _table_gradients(
@@ -180,7 +175,8 @@ def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, 
         of_q = _table_gradients(grad_q, _source(q, q_weight, ctx.eps), cos.shape, ctx.interleaved)
         of_k = _table_gradients(grad_k, _source(k, k_weight, ctx.eps), cos.shape, ctx.interleaved)
         grad_cos, grad_sin = of_q[0] + of_k[0], of_q[1] + of_k[1]
-    return *grads[:2], grad_cos, grad_sin, *grads[2:], None, None
+    of_weights = (None, None) if grads[2] is None else grads[2].unbind()
+    return *grads[:2], grad_cos, grad_sin, *of_weights, None, None
 
 
 _SHARED = "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
@@ -193,7 +189,7 @@ _rotary = custom_op(
 )
 _backward = custom_op(
     f"rotary_backward(Tensor grad_q, Tensor grad_k, {_SHARED}, Tensor? q, Tensor? k, float eps,"
-    " bool interleaved, bool for_weights) -> (Tensor, Tensor, Tensor?, Tensor?)",
+    " bool interleaved, bool for_weights) -> (Tensor, Tensor, Tensor?)",
     _plain_backward,
     _fake_backward,
 )

@@ -1,0 +1,79 @@
+"""What the layers' planners share. They all work on rows that run along the last dim."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opreg.core.geometry import dense_like
+from opreg.core.op import Target
+from opreg.core.plan import Config, Decline, Launch, TensorSpec, extra
+from opreg.operators.reductions import layout
+from opreg.operators.reductions.fold import Fold, Operand, fold_launches
+from opreg.operators.reductions.layout import HALVES, Tiling, arrange, dims_of, require, tile
+
+FLOATS = (*HALVES, torch.float32)
+# Of a kernel that takes one tile a task. One that sums a weight's gradient has `layout.SETTINGS`.
+SETTINGS = {name: layout.SETTINGS[name] for name in ("BLOCK", "WIDTH", "num_warps", "evict_first")}
+
+
+def need_alike(*tensors: TensorSpec) -> None:
+    for tensor in tensors:
+        require(tensor, FLOATS)
+        if not tensor.shape or tensor.shape != tensors[0].shape:
+            raise Decline("the shapes do not match")
+
+
+def need_weight(weight: TensorSpec, length: int) -> None:
+    require(weight, FLOATS)
+    if weight.shape != (length,) or not weight.contiguous:
+        raise Decline("the weight is strided, or not as long as a row")
+
+
+def result_like(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
+    return dense_like(tensor, tensor.shape)._replace(dtype=dtype or tensor.dtype)
+
+
+def tile_rows(
+    target: Target, config: Config, tensors: Sequence[TensorSpec], working_bytes: int
+) -> Tiling:
+    """Tiles of `tensors`, the last of which is written. A row's elements are always its columns."""
+    need_alike(*tensors)
+    *kept, along = dims_of(*tensors)
+    rows = arrange(along, kept)._replace(outer=False)
+    return tile(target, rows, {"stages": 1, **config}, tensors, working_bytes, may_skew=False)
+
+
+def tile_constants(tiling: Tiling, wide: bool) -> dict[str, Any]:
+    constants = tiling.constants(wide)
+    for unused in ("AXIS", "SKEW", "STAGES"):
+        del constants[unused]
+    return constants
+
+
+def stages_for(config: Config, tile_bytes: int, tasks_per_core: int) -> int:
+    """As many as fit, when each task on a core loads tiles of this size ahead."""
+    return int(min(config["stages"], 1 + layout.MAX_STAGED_BYTES // (tile_bytes * tasks_per_core)))
+
+
+def sum_shares(
+    target: Target, config: Config, extras: list[TensorSpec | None], shares: int, total: int
+) -> tuple[Launch, ...]:
+    """Add up the tasks' shares of a gradient, in a fixed order. Both are numbers of `extras`."""
+    source, result = extras[shares], extras[total]
+    assert source and result
+    length = result.numel
+    tasks = source.numel // length
+    return fold_launches(
+        target,
+        config,
+        Fold("sum", torch.float32, tasks, layout.is_wide(source)),
+        Operand(source, extra(shares)),
+        Operand(result, extra(total)),
+        [(tasks, (length, 0))],
+        [(length, (1, 1))],
+        extras,
+        first=False,
+    )

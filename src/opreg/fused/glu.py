@@ -67,20 +67,24 @@ def _fake(gate: Tensor, up: Tensor | None, *approximate: str) -> Tensor:
     return gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
 
 
-def _plain_backward(
-    grad: Tensor, gate: Tensor, up: Tensor | None, *approximate: str
-) -> tuple[Tensor, Tensor | None]:
+def plain_backward(
+    grad: Tensor, gate: Tensor, up: Tensor | None, *options: Any
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `gate` and `up`, and the product again for whoever did not keep it."""
+    *approximate, with_product = options
     x, y = map(widened, _halves(gate, up))
     grad_gate, grad_up = _slope(x, *approximate) * y * grad, _activate(x, *approximate) * grad
+    product = _plain(gate, up, *approximate) if with_product else None
     if up is None:
-        return rounded(torch.cat((grad_gate, grad_up), -1), gate.dtype), None
-    return rounded(grad_gate, gate.dtype), rounded(grad_up, up.dtype)
+        return rounded(torch.cat((grad_gate, grad_up), -1), gate.dtype), None, product
+    return rounded(grad_gate, gate.dtype), rounded(grad_up, up.dtype), product
 
 
 def _fake_backward(
-    grad: Tensor, gate: Tensor, up: Tensor | None, *approximate: str
-) -> tuple[Tensor, Tensor | None]:
-    return gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
+    grad: Tensor, gate: Tensor, up: Tensor | None, *options: Any
+) -> tuple[Tensor | None, ...]:
+    product = _fake(gate, up) if options[-1] else None
+    return gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape), product
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -89,15 +93,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradient(fused: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    backward = _plain_backward if torch.is_grad_enabled() else fused
-    return *backward(grad, *ctx.saved_tensors, *ctx.approximate), *[None] * len(ctx.approximate)
+    backward = plain_backward if torch.is_grad_enabled() else fused
+    grads = backward(grad, *ctx.saved_tensors, *ctx.approximate, False)
+    return *grads[:2], *[None] * len(ctx.approximate)
 
 
-def _define(name: str, arguments: str) -> Any:
-    schema = f"{name}_backward(Tensor grad, {arguments}) -> (Tensor, Tensor?)"
-    gradient = partial(_gradient, custom_op(schema, _plain_backward, _fake_backward))
-    return custom_op(f"{name}({arguments}) -> Tensor", _plain, _fake, _save, gradient)
+def _define(name: str, arguments: str) -> tuple[Any, Any]:
+    schema = f"{name}_backward(Tensor grad, {arguments}, bool with_product)"
+    schema += " -> (Tensor, Tensor?, Tensor?)"
+    backward = custom_op(schema, plain_backward, _fake_backward)
+    gradient = partial(_gradient, backward)
+    return custom_op(f"{name}({arguments}) -> Tensor", _plain, _fake, _save, gradient), backward
 
 
-_swiglu = _define("swiglu", "Tensor gate, Tensor? up")
-_geglu = _define("geglu", "Tensor gate, Tensor? up, str approximate")
+_swiglu, swiglu_backward = _define("swiglu", "Tensor gate, Tensor? up")
+_geglu, geglu_backward = _define("geglu", "Tensor gate, Tensor? up, str approximate")

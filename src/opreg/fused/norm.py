@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg.direct.custom_op import FLOATS, custom_op
-from opreg.fused.plain import need_floats, need_shape, rounded, widened
+from opreg.fused.plain import need_floats, need_numbers, need_shape, rounded, widened
 
 Dtype = torch.dtype | None
 
@@ -66,6 +66,7 @@ def _check(op: str, weight: Tensor, dtype: Dtype, **rows: Tensor) -> None:
 
 def _plain(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: Dtype) -> Tensor:
     _check("rms_norm", weight, dtype, x=x)
+    need_numbers("rms_norm", eps=eps, offset=offset)
     return rounded(normalized(x, weight, eps, offset), dtype or x.dtype)
 
 
@@ -90,7 +91,7 @@ def _fake_add(
     return torch.empty_like(total, dtype=dtype), total
 
 
-def _plain_backward(
+def plain_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -128,7 +129,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    backward = _plain_backward if torch.is_grad_enabled() else _backward
+    backward = plain_backward if torch.is_grad_enabled() else rms_norm_backward
     grad_x, grad_weight, _ = backward(
         grad, *ctx.saved_tensors, None, ctx.eps, ctx.offset, ctx.needs_input_grad[1], None
     )
@@ -151,7 +152,7 @@ def _add_gradient(
     of_x, of_residual = ctx.dtypes
     # Under autocast one term is narrower than the sum. Autograd would cast in a pass of its own.
     also_as = of_x if of_x != total.dtype else of_residual if of_residual != total.dtype else None
-    backward = _plain_backward if torch.is_grad_enabled() else _backward
+    backward = plain_backward if torch.is_grad_enabled() else rms_norm_backward
     wide, grad_weight, narrow = backward(
         grad, total, weight, passing, ctx.eps, ctx.offset, ctx.needs_input_grad[2], also_as
     )
@@ -174,9 +175,9 @@ _add_rms_norm = custom_op(
     _save_sum,
     _add_gradient,
 )
-_backward = custom_op(
+rms_norm_backward = custom_op(
     "fused_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor? passing, float eps,"
     " float offset, bool for_weight, ScalarType? also_as) -> (Tensor, Tensor?, Tensor?)",
-    _plain_backward,
+    plain_backward,
     _fake_backward,
 )

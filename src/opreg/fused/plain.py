@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ def need_floats(op: str, **tensors: Any) -> None:
         if value.dim() == 0:
             raise ValueError(f"{op}: {name} must have at least one dim")
     need_one_device(op, **tensors)
+
+
+def need_numbers(op: str, **numbers: Any) -> None:
+    for name, value in numbers.items():
+        if not isinstance(value, Real):
+            raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
 
 
 def need_shape(op: str, name: str, value: Tensor, shape: tuple[int, ...]) -> None:

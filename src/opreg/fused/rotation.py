@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opreg.direct.custom_op import custom_op, need_tensor
 from opreg.fused.norm import normalized, normalized_backward
-from opreg.fused.plain import need_floats, need_shape, widened
+from opreg.fused.plain import need_floats, need_numbers, need_shape, widened
 
 
 def rotary(
@@ -27,7 +27,7 @@ def rotary(
 
     `cos` and `sin` are `[batch or 1, seq, rot]`. Feature `i` pairs with `i + rot / 2`. If
     `interleaved`, `2i` pairs with `2i + 1`, and they go to `i` and `i + rot / 2`. With the weights,
-    each head first goes through `rms_norm`. The results lie in memory as `[batch, seq, heads, dim]`.
+    each head first goes through `rms_norm`. Results lie in memory as `[batch, seq, heads, dim]`.
     """
     return _rotary(q, k, cos, sin, q_weight, k_weight, eps, interleaved)
 
@@ -92,6 +92,7 @@ def _plain(
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
     _check(q, k, cos, sin, q_weight, k_weight)
+    need_numbers("rotary", eps=eps)
     rot = cos.shape[2]
     (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
 
@@ -109,7 +110,7 @@ def _fake(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _empty_by_token(q, q.dtype), _empty_by_token(k, k.dtype)
 
 
-def _plain_backward(
+def plain_backward(
     grad_q: Tensor,
     grad_k: Tensor,
     cos: Tensor,
@@ -148,7 +149,7 @@ def _fake_backward(grad_q: Tensor, grad_k: Tensor, *rest: Any) -> tuple[Tensor |
 def _table_gradients(
     grad: Tensor, source: Tensor, shape: torch.Size, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """What the heads of `source` add to the gradients of `cos` and `sin`, which are seldom learnt."""
+    """What `source` adds to the gradients of `cos` and `sin`, which are seldom learnt."""
     (a, b), (grad_a, grad_b) = _pairs(source, shape[2], interleaved), _pairs(grad, shape[2])
 
     def summed(first: Tensor, second: Tensor) -> Tensor:
@@ -168,7 +169,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
     cos, _, q_weight, k_weight, q, k = saved = ctx.saved_tensors
     needs = ctx.needs_input_grad
-    backward = _plain_backward if torch.is_grad_enabled() else _backward
+    backward = plain_backward if torch.is_grad_enabled() else rotary_backward
     grads = backward(grad_q, grad_k, *saved, ctx.eps, ctx.interleaved, needs[4] or needs[5])
     grad_cos = grad_sin = None
     if needs[2] or needs[3]:
@@ -187,9 +188,9 @@ _rotary = custom_op(
     _save,
     _gradient,
 )
-_backward = custom_op(
+rotary_backward = custom_op(
     f"rotary_backward(Tensor grad_q, Tensor grad_k, {_SHARED}, Tensor? q, Tensor? k, float eps,"
     " bool interleaved, bool for_weights) -> (Tensor, Tensor, Tensor?)",
-    _plain_backward,
+    plain_backward,
     _fake_backward,
 )

@@ -37,15 +37,16 @@ GELUS = {
 @triton.jit
 def glu_kernel(
     grad: tl.tensor, gate: tl.tensor, up: tl.tensor, out: tl.tensor, up_out: tl.tensor,
-    tasks: tl.tensor, tiles: tl.tensor,
-    half: tl.tensor,  # the columns by which `up` and `up_out` lie past their pointers
+    product: tl.tensor, tasks: tl.tensor, tiles: tl.tensor,
+    up_start: tl.tensor, up_out_start: tl.tensor,  # past the pointers, where halves share a tensor
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     grad_step: tl.tensor, grad_pitch: tl.tensor, grad_inner: tl.tensor, grad_outer: tl.tensor,
     gate_step: tl.tensor, gate_pitch: tl.tensor, gate_inner: tl.tensor, gate_outer: tl.tensor,
     up_step: tl.tensor, up_pitch: tl.tensor, up_inner: tl.tensor, up_outer: tl.tensor,
     out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
+    product_pitch: tl.tensor, product_inner: tl.tensor, product_outer: tl.tensor,
     ACTIVATE: tl.constexpr, BACKWARD: tl.constexpr,
-    GRAD_RUN: tl.constexpr,  # `None` for the forward pass
+    GRAD_RUN: tl.constexpr, PRODUCT_RUN: tl.constexpr,  # `None` for no gradients, or no product
     GATE_RUN: tl.constexpr, UP_RUN: tl.constexpr, OUT_RUN: tl.constexpr, UP_OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
     UNIT: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
@@ -61,20 +62,21 @@ def glu_kernel(
         rows, start = count - row, (tile - band * tiles) * COLS
         gate_at = gate + (row * gate_pitch + inner * gate_inner + outer * gate_outer)
         gates = load(gate_at, r, c, start, rows, length, gate_step, gate_pitch, GATE_RUN, EVICT)
-        up_at = up + (row * up_pitch + inner * up_inner + outer * up_outer + half * up_step)
+        up_at = up + (row * up_pitch + inner * up_inner + outer * up_outer + up_start)
         ups = load(up_at, r, c, start, rows, length, up_step, up_pitch, UP_RUN, EVICT)
         gates, ups = gates.to(tl.float32), ups.to(tl.float32)
-        place = row * out_pitch + inner * out_inner + outer * out_outer
-        if GRAD_RUN is None:
-            result = ACTIVATE(gates) * ups
-        else:
+        active = ACTIVATE(gates)
+        if GRAD_RUN is not None:
             grad_at = grad + (row * grad_pitch + inner * grad_inner + outer * grad_outer)
             grads = load(grad_at, r, c, start, rows, length, grad_step, grad_pitch, GRAD_RUN, EVICT)
             grads = grads.to(tl.float32)
-            result, of_up = BACKWARD(grads * ups, gates), ACTIVATE(gates) * grads
-            up_place = up_out + (place + half)
-            store(up_place, of_up, r, c, start, rows, length, 1, out_pitch, UP_OUT_RUN, 0)
-        store(out + place, result, r, c, start, rows, length, 1, out_pitch, OUT_RUN, 0)
+            place = row * out_pitch + inner * out_inner + outer * out_outer
+            of_gate, up_place = BACKWARD(grads * ups, gates), up_out + (place + up_out_start)
+            store(out + place, of_gate, r, c, start, rows, length, 1, out_pitch, OUT_RUN, 0)
+            store(up_place, active * grads, r, c, start, rows, length, 1, out_pitch, UP_OUT_RUN, 0)
+        if PRODUCT_RUN is not None:
+            at = product + (row * product_pitch + inner * product_inner + outer * product_outer)
+            store(at, active * ups, r, c, start, rows, length, 1, product_pitch, PRODUCT_RUN, 0)
 # fmt: on
 
 
@@ -93,39 +95,44 @@ def _plan(
     grad: TensorSpec | None,
     gate: TensorSpec,
     up: TensorSpec | None,
+    with_product: bool = True,
 ) -> Plan:
     """The forward pass, or with a `grad` the backward."""
     if functions is None:
         raise Decline("the approximation is unknown")
-    given = [gate, up] if up else [gate]
+    given = [gate] if up is None else [gate, up]
     need_alike(*given)
     x, y = (gate, up) if up else _halves(gate)
-    if grad is None:
-        result = out = up_out = result_like(x, torch.promote_types(x.dtype, y.dtype))
-        tensors, extras = [x, y, out], ()
-    else:
+    product = result_like(x, torch.promote_types(x.dtype, y.dtype))
+    result = out = up_out = product
+    extras: tuple[TensorSpec | None, ...] = ()
+    tensors = [x, y, product]
+    if grad is not None:
         result, of_up = result_like(gate, None), up and result_like(up, None)
         out, up_out = (result, of_up) if of_up else _halves(result)
-        tensors, extras = [grad, x, y, up_out, out], (of_up,)
+        extras = (of_up, product if with_product else None)
+        tensors += [grad, up_out, out]
 
     tiling = tile_rows(target, target.config("any"), tensors, working_bytes=40)
-    first = int(grad is not None)
-    grad_strides, x_strides, y_strides, out_strides = (
-        tiling.layout.strides[n] for n in (0, first, first + 1, -1)
-    )
+    x_strides, y_strides, product_strides, *others = tiling.layout.strides
+    grad_strides, *_, out_strides = others or (x_strides, product_strides)
+    first, half = int(grad is not None), 0 if up else x.shape[-1]
     tasks, wide = tiling.all_bands * tiling.tiles, is_wide(*given, *tensors, result)
+    product_run = tiling.run(product, product_strides, written=True)
     launch = task_launch(
         target,
         glu_kernel,
         tasks,
-        (0, first, first + len(given) - 1, OUT, extra(0) if grad and up else OUT),
-        (tensors[0].dtype, x.dtype, y.dtype, out.dtype, up_out.dtype),
-        (tasks, tiling.tiles, 0 if up else x.shape[-1], *tiling.scalars)
-        + (*grad_strides, *x_strides, *y_strides, *out_strides[1:]),
+        (0, first, first + len(given) - 1, OUT, extra(0) if grad and up else OUT)
+        + (extra(1) if grad else OUT,),
+        ((grad or x).dtype, x.dtype, y.dtype, out.dtype, up_out.dtype, product.dtype),
+        (tasks, tiling.tiles, half * gate.strides[-1], half, *tiling.scalars)
+        + (*grad_strides, *x_strides, *y_strides, *out_strides[1:], *product_strides[1:]),
         {
             "ACTIVATE": functions[0],
             "BACKWARD": functions[1],
             "GRAD_RUN": grad and tiling.run(grad, grad_strides),
+            "PRODUCT_RUN": product_run if with_product else None,
             "GATE_RUN": tiling.run(x, x_strides),
             "UP_RUN": tiling.run(y, y_strides),
             "OUT_RUN": tiling.run(out, out_strides, written=True),
@@ -156,9 +163,9 @@ def plan_swiglu(target: Target, gate: TensorSpec, up: TensorSpec | None) -> Plan
 
 @_glu("swiglu_backward")
 def plan_swiglu_backward(
-    target: Target, grad: TensorSpec, gate: TensorSpec, up: TensorSpec | None
+    target: Target, grad: TensorSpec, gate: TensorSpec, up: TensorSpec | None, with_product: bool
 ) -> Plan:
-    return _plan(target, SILU, grad, gate, up)
+    return _plan(target, SILU, grad, gate, up, with_product)
 
 
 @_glu("geglu")
@@ -168,6 +175,11 @@ def plan_geglu(target: Target, gate: TensorSpec, up: TensorSpec | None, approxim
 
 @_glu("geglu_backward")
 def plan_geglu_backward(
-    target: Target, grad: TensorSpec, gate: TensorSpec, up: TensorSpec | None, approximate: str
+    target: Target,
+    grad: TensorSpec,
+    gate: TensorSpec,
+    up: TensorSpec | None,
+    approximate: str,
+    with_product: bool,
 ) -> Plan:
-    return _plan(target, GELUS.get(approximate), grad, gate, up)
+    return _plan(target, GELUS.get(approximate), grad, gate, up, with_product)

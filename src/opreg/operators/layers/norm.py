@@ -11,11 +11,12 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
-from opreg.core.tasks import as_float, float_bits, task_launch
+from opreg.core.tasks import as_float, task_launch
 from opreg.operators.layers.rows import (
     SETTINGS,
     need_alike,
     need_weight,
+    number_bits,
     result_like,
     tile_constants,
     tile_rows,
@@ -45,6 +46,18 @@ def _read_sum(
 
 
 @triton.jit
+def read_weights(
+    weight: tl.tensor, offset: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
+    length: tl.tensor, RUN: tl.constexpr,
+) -> tl.tensor:
+    """Read once, a short row would be spread thinly over the lanes, and drag the tile after it."""
+    if c.shape[1] > 1024:
+        r = tl.zeros((1, 1), r.dtype)
+    weights = load(weight, r, c, start, r.shape[0], length, 1, 0, RUN).to(tl.float32)
+    return tl.where(c < length - start, weights + as_float(offset), 0.0)
+
+
+@triton.jit
 def rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
     tasks: tl.tensor, eps: tl.tensor, offset: tl.tensor,
@@ -59,7 +72,6 @@ def rms_norm_kernel(
     UNIT: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, 1, WIDE)
-    one, _ = lanes(1, COLS, 1, WIDE)
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
     for task in range(first_task, end_task, stride):
@@ -94,8 +106,7 @@ def rms_norm_kernel(
                 )
             if RES_RUN is not None:
                 store(total + place, xs, r, c, start, rows, length, 1, out_pitch, TOTAL_RUN, 0)
-            weights = load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(tl.float32)
-            result = xs * scale * (weights + as_float(offset))
+            result = xs * scale * read_weights(weight, offset, r, c, start, length, WEIGHT_RUN)
             store(out + place, result, r, c, start, rows, length, 1, out_pitch, OUT_RUN, 0)
 # fmt: on
 
@@ -133,7 +144,7 @@ def _plan(
         tiling.all_bands,
         (0, len(terms) - 1, len(terms), OUT, extra(0) if adds else OUT),
         (x.dtype, residual.dtype, weight.dtype, result.dtype, total.dtype),
-        (tiling.all_bands, float_bits(eps), float_bits(offset), *tiling.scalars)
+        (tiling.all_bands, number_bits(eps), number_bits(offset), *tiling.scalars)
         + (*x_strides, *res_strides, *out_strides[1:]),
         {
             "WHOLE": tiling.tiles == 1,

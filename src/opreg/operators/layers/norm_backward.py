@@ -10,10 +10,11 @@ from opreg.core.division import widen
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
-from opreg.core.tasks import as_float, float_bits, task_launch
-from opreg.operators.layers.norm import CLASSES, FALLS_BACK_ON, class_of, inverse_rms
+from opreg.core.tasks import task_launch
+from opreg.operators.layers.norm import CLASSES, FALLS_BACK_ON, class_of, inverse_rms, read_weights
 from opreg.operators.layers.rows import (
     need_weight,
+    number_bits,
     result_like,
     stages_for,
     sum_shares,
@@ -48,7 +49,6 @@ def row_sums_kernel(
 ) -> None:
     """The two sums that the kernel below needs of a row, where its tiles hold only a part."""
     r, c = lanes(ROWS, COLS, 1, WIDE)
-    one, _ = lanes(1, COLS, 1, WIDE)
     length = length // UNIT * UNIT
     first_band, end_band, stride = my_tasks(all_bands, LOOPS)
     for band in range(first_band, end_band, stride):
@@ -61,9 +61,9 @@ def row_sums_kernel(
         for start in range(0, length, COLS):
             grads = padded(grad_at, r, c, start, rows, length, grad_step, grad_pitch, GRAD_RUN, "")
             xs = padded(x_at, r, c, start, rows, length, x_step, x_pitch, X_RUN, "")
-            weights = padded(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN, "")
+            weights = read_weights(weight, offset, r, c, start, length, WEIGHT_RUN)
             squares += tl.sum(xs * xs, 1, keep_dims=True)
-            products += tl.sum(grads * (weights + as_float(offset)) * xs, 1, keep_dims=True)
+            products += tl.sum(grads * weights * xs, 1, keep_dims=True)
         own = sums + widen(band, WIDE) * (2 * ROWS)
         tl.store(own + r, squares)
         tl.store(own + ROWS + r, products)
@@ -98,7 +98,7 @@ def rms_norm_backward_kernel(
         team, start = widen(task, WIDE), 0
         if not WHOLE:
             team, start = team // tiles, team % tiles * COLS
-        weights = padded(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN, "") + as_float(offset)
+        weights = read_weights(weight, offset, r, c, start, length, WEIGHT_RUN)
         share = tl.zeros((ROWS, COLS), tl.float32)
         for done in tl.range(team, all_bands, teams, num_stages=STAGES):
             band = all_bands - 1 - done
@@ -188,7 +188,7 @@ def plan_fused_rms_norm_backward(
     wide = is_wide(*tensors, shares)
     pointers = (0, 1, 2, extra(SUMS))
     dtypes = (grad.dtype, x.dtype, weight.dtype, torch.float32)
-    scalars = (tiling.all_bands, float_bits(offset), *tiling.scalars, *grad_strides, *x_strides)
+    scalars = (tiling.all_bands, number_bits(offset), *tiling.scalars, *grad_strides, *x_strides)
     constants = {
         "GRAD_RUN": tiling.run(grad, grad_strides),
         "X_RUN": tiling.run(x, x_strides),
@@ -206,7 +206,7 @@ def plan_fused_rms_norm_backward(
         teams * tiling.tiles,
         (*pointers, 3 if passing else 1, OUT, extra(ALSO), extra(SHARES)),
         (*dtypes, inputs[-1].dtype, result.dtype, also_as or result.dtype, torch.float32),
-        (*scalars, *pass_strides, *out_strides[1:], teams, tiling.tiles, float_bits(eps)),
+        (*scalars, *pass_strides, *out_strides[1:], teams, tiling.tiles, number_bits(eps)),
         {
             **constants,
             "WHOLE": whole,

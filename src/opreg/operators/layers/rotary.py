@@ -11,9 +11,9 @@ import torch
 from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dense_strides, next_power_of_two
 from opreg.core.op import Target, op
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Plan, TensorSpec, extra
-from opreg.core.tasks import float_bits, task_launch
+from opreg.core.tasks import task_launch
 from opreg.operators.layers.rotary_kernel import rotary_kernel
-from opreg.operators.layers.rows import need_alike, need_weight, stages_for, sum_shares
+from opreg.operators.layers.rows import need_alike, need_weight, number_bits, stages_for, sum_shares
 from opreg.operators.reductions import layout
 from opreg.operators.reductions.layout import TRANSFER_BYTES, is_wide, scratch
 
@@ -28,7 +28,7 @@ Pair = Sequence[TensorSpec]  # something of q's, and the same of k's
 def _pair(of_q: TensorSpec | None, of_k: TensorSpec | None) -> Pair:
     if (of_q is None) != (of_k is None):
         raise Decline("only one of q and k has a norm")
-    return (of_q, of_k) if of_q and of_k else ()
+    return () if of_q is None or of_k is None else (of_q, of_k)
 
 
 def _check(q: TensorSpec, k: TensorSpec, cos: TensorSpec, sin: TensorSpec) -> None:
@@ -93,7 +93,9 @@ def _plan(
 
     half = cos.shape[2] // 2
     least = TRANSFER_BYTES // 2 if limits.has_few_cores else 1
-    half_lanes, rest_lanes = (n and max(least, next_power_of_two(n)) for n in (half, dim - 2 * half))
+    half_lanes, rest_lanes = (
+        n and max(least, next_power_of_two(n)) for n in (half, dim - 2 * half)
+    )
     width = next_power_of_two(2 * half_lanes + rest_lanes)
     rows = max(1, config["BLOCK"] // width)
     packed = not limits.has_few_cores and q.strides[3] == k.strides[3] == 1
@@ -125,7 +127,7 @@ def _plan(
         + (OUT, extra(K_OUT), extra(SHARES)),
         (*[each.dtype for pair in pairs for each in pair], torch.float32),
         (tasks, q_tiles, k_tiles, q_tiles % tasks, batches, q.shape[1], k.shape[1], seq, half, dim)
-        + (float_bits(eps), *[n for each in (cos, q, k, *pairs[3]) for n in _strides(each)]),
+        + (number_bits(eps), *[n for each in (cos, q, k, *pairs[3]) for n in _strides(each)]),
         {
             "Q_RUN": _run(unit, q),
             "K_RUN": _run(unit, k),

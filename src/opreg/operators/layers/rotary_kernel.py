@@ -105,7 +105,7 @@ def _turn(
     ROWS: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr, PACKED: tl.constexpr,
     WIDE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """Every `tasks`-th tile of q or of k. Going back, `source` is the gradient and `x` the input."""
+    """Every `tasks`-th tile of q or of k. Going back, `source` is a gradient, `x` the input."""
     r, c = lanes(ROWS, HALF, 1, False)
     one, _ = lanes(1, HALF, 1, False)
     if WEIGHT_RUN is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from opreg.core.geometry import dense_like
 from opreg.core.op import Target
 from opreg.core.plan import Config, Decline, Launch, TensorSpec, extra
+from opreg.core.tasks import float_bits
 from opreg.operators.reductions import layout
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import HALVES, Tiling, arrange, dims_of, require, tile
@@ -21,15 +23,23 @@ SETTINGS = {name: layout.SETTINGS[name] for name in ("BLOCK", "WIDTH", "num_warp
 
 def need_alike(*tensors: TensorSpec) -> None:
     for tensor in tensors:
+        if not isinstance(tensor, TensorSpec):
+            raise Decline("an argument is not a tensor")
         require(tensor, FLOATS)
         if not tensor.shape or tensor.shape != tensors[0].shape:
             raise Decline("the shapes do not match")
 
 
 def need_weight(weight: TensorSpec, length: int) -> None:
-    require(weight, FLOATS)
+    need_alike(weight)
     if weight.shape != (length,) or not weight.contiguous:
         raise Decline("the weight is strided, or not as long as a row")
+
+
+def number_bits(value: float) -> int:
+    if not isinstance(value, Real):
+        raise Decline("eps or offset is not a number")
+    return float_bits(value)
 
 
 def result_like(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
@@ -63,7 +73,8 @@ def sum_shares(
 ) -> tuple[Launch, ...]:
     """Add up the tasks' shares of a gradient, in a fixed order. Both are numbers of `extras`."""
     source, result = extras[shares], extras[total]
-    assert source and result
+    assert source is not None
+    assert result is not None
     length = result.numel
     tasks = source.numel // length
     return fold_launches(

@@ -14,9 +14,7 @@ from torch import Tensor
 from opreg.direct.custom_op import custom_op, need_one_device
 from opreg.direct.moe import permute_rows, sort_slots, unpermute_rows
 from opreg.direct.rows import rows_or_zeros
-from opreg.fused.glu import _plain as plain
-from opreg.fused.glu import _plain_backward as plain_backward
-from opreg.fused.glu import geglu, swiglu
+from opreg.fused.glu import geglu, plain_backward, swiglu
 from opreg.fused.grouped import grouped_mm, matrices_gradient
 from opreg.fused.plain import widened
 
@@ -112,8 +110,7 @@ def plain_glu_backward(
     weight = weights.reshape(-1, 1)[sources]
     upstream, both, weight = (torch.where(live, widened(t), 0) for t in (grad, gate_up, weight))
     approximate = APPROXIMATIONS[activation]
-    grad_both, _ = plain_backward(upstream * weight, both, None, *approximate)
-    active = plain(both, None, *approximate)
+    grad_both, _, active = plain_backward(upstream * weight, both, None, *approximate, True)
     dots = rows_or_zeros((upstream * active).sum(1, keepdim=True), slots).squeeze(2)
     return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
 

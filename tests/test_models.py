@@ -8,7 +8,8 @@ from rig import CARD
 
 import opreg
 from opreg.bench import models
-from opreg.bench.model_run import MAX_DIFFERENCE, Comparison, Side, difference, verdict
+from opreg.bench.model_report import MAX_DIFFERENCE
+from opreg.bench.model_run import difference
 
 transformers = pytest.importorskip("transformers")
 
@@ -63,17 +64,3 @@ def test_a_pretrained_model_gives_the_same_greedy_tokens(one_rig):
     expected = call()
     assert "Paris" in tokenizer.decode(expected[0])
     assert torch.equal(patched(one_rig, call), expected)
-
-
-@pytest.mark.parametrize(
-    ("changes", "seconds", "expected"),
-    [
-        ({}, 19, "met"),
-        ({}, 21, "MISSED compile time"),
-        ({"speedup": 1.11, "ours": Side(1, 101)}, 1, "MISSED 1.12 × eager, peak memory"),
-        ({"difference": float("nan")}, 1, "MISSED agreement"),
-    ],
-)
-def test_verdicts(changes, seconds, expected):
-    comparison = Comparison(Side(1, 100), Side(1, 100), 1.12, 0.01)._replace(**changes)
-    assert verdict(comparison, 1.12, seconds) == expected

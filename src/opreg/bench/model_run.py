@@ -1,169 +1,175 @@
-"""Time whole models with and without a plain `enable()`, each model in a process of its own."""
+"""Time whole models: eager, with `enable`, with `accelerate` as well, and with the rivals.
+
+Each rival has processes of its own. All compile side by side, and are then timed one at a time.
+"""
 
 from __future__ import annotations
 
-import os
+import signal
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, nullcontext
-from functools import cache, partial
-from itertools import accumulate
-from multiprocessing import get_context
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate, product
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import opreg
+from opreg.bench.model_report import Row, models_table
+from opreg.bench.model_stage import Sample, Stage
 from opreg.bench.models import (
+    ACCELERATE,
     ARCHITECTURES,
+    COMPILE,
+    EAGER,
+    ENABLE,
     JOBS,
+    LIGER,
     NEW_TOKENS,
+    RIVALS,
+    Architecture,
     Job,
-    build,
     generation,
-    prompt,
-    shortfall,
 )
-from opreg.core.text import table
+from opreg.bench.worker import _process, _summary
 
-ROUNDS = 7
-SERVING_ROUNDS = 15  # the host's speed varies more than the device's
-NO_SLOWER = 0.98
-COMPILE_SECONDS = 20
-# Of a result's norm. Rounding alone flips near ties in a router, which moves a few tokens a lot.
-MAX_DIFFERENCE = 0.1
+__all__ = ["measure_models", "models_table", "run_models"]
 
+PATIENCE = 600  # seconds for any one step
 
-class Side(NamedTuple):
-    seconds: float
-    peak_bytes: int
+_stages: dict[int, Stage] = {}  # of a worker's process
 
 
-class Comparison(NamedTuple):
-    eager: Side
-    ours: Side
-    speedup: float  # the median over rounds, since the host's speed drifts between them
-    difference: float
+class Crew:
+    """A process with a `Stage`. A side that fails there is given no more work."""
+
+    def __init__(
+        self, architecture: Architecture, device: torch.device, owner: str, jobs: Sequence[Job]
+    ) -> None:
+        self.owner, self.jobs = owner, list(jobs)
+        self.errors: dict[str, str] = {}
+        self.compile_times: dict[str, dict[Job, float]] = {}
+        self._stage = (architecture, device, owner, self.jobs)
+        self.process = _process()
+
+    def ask(self, side: str, step: Callable[..., Any], *args: Any) -> Any:
+        """What the stage's method returns, or `None` if the side has failed."""
+        if side not in self.errors:
+            try:
+                return self.process.submit(_perform, id(self), self._stage, step, *args).result()
+            except Exception as error:
+                self.errors[side] = _summary(error)
+        return None
+
+    def rehearse(self) -> None:
+        if self.owner != EAGER:
+            return self.ask(self.owner, Stage.rehearse)
+        with tempfile.TemporaryDirectory() as cold_cache:
+            for side in (ENABLE, ACCELERATE):
+                times = self.ask(side, Stage.compile_times, side, cold_cache) or {}
+                self.compile_times[side] = dict(zip(times, accumulate(times.values())))
+
+
+def _perform(key: int, stage: tuple[Any, ...], step: Callable[..., Any], *args: Any) -> Any:
+    signal.alarm(PATIENCE)  # ends the process, wherever a compiler is stuck
+    try:
+        return step(_stages.setdefault(key, Stage(*stage)), *args)
+    finally:
+        signal.alarm(0)
 
 
 def run_models(device: torch.device) -> str:
+    return models_table(measure_models(device))
+
+
+def measure_models(
+    device: torch.device,
+    architectures: Mapping[str, Architecture] = ARCHITECTURES,
+    jobs: Sequence[Job] = JOBS,
+) -> list[Row]:
+    rows = []
     with ExitStack() as stack:
-        workers, first_runs = {}, {}
-        for name in ARCHITECTURES:
-            cold_cache = stack.enter_context(tempfile.TemporaryDirectory())
-            workers[name] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            first_runs[name] = workers[name].submit(_first_runs, name, device, cold_cache)
-        # Compiling keeps one core busy, so the models do it side by side. Each is timed alone.
-        firsts = {name: future.result() for name, future in first_runs.items()}
-        rows: list[list[object]] = []
-        for name, worker in workers.items():
-            comparisons = [worker.submit(_compare, name, device, job).result() for job in JOBS]
-            worker.shutdown(wait=False)
-            rows += _rows(name, comparisons, firsts[name])
-    header = ("model", "job", "eager ms", "opreg ms", "speed-up", "peak MiB", "difference")
-    return (
-        "Whole models in bf16. Peak memory is eager's, then opreg's. Compile time is from a cold "
-        "Triton cache, and includes the model's jobs above.\n\n"
-    ) + table((*header, "compile s", "goal"), rows)
+        crews = {name: list(_crews(each, device, jobs)) for name, each in architectures.items()}
+        everyone = [crew for its in crews.values() for crew in its]
+        for crew in everyone:
+            stack.callback(crew.process.shutdown, wait=False)
+        threads = stack.enter_context(ThreadPoolExecutor(len(everyone)))
+        print(f"compiling for {len(architectures)} models", file=sys.stderr)
+        list(threads.map(Crew.rehearse, everyone))
+        for name, architecture in architectures.items():
+            print(f"measuring {name}", file=sys.stderr)
+            list(threads.map(lambda crew: crew.ask(crew.owner, Stage.load), crews[name]))
+            model = f"{name}, {architecture.config['num_hidden_layers']} layers"
+            goals = {ENABLE: architecture.speedup, ACCELERATE: architecture.fused_speedup}
+            rows += [_compare(model, goals, job, crews[name]) for job in jobs]
+            for crew in crews[name]:
+                crew.ask(crew.owner, Stage.release, True)
+    return rows
 
 
-def _rows(name: str, comparisons: list[Comparison], firsts: list[float]) -> Iterator[list[object]]:
-    stalls = [max(0, first - each.ours.seconds) for first, each in zip(firsts, comparisons)]
-    for job, each, compiling in zip(JOBS, comparisons, accumulate(stalls)):
-        asked = NO_SLOWER if job.serving else ARCHITECTURES[name].speedup
-        yield [
-            f"{name}, {ARCHITECTURES[name].config['num_hidden_layers']} layers",
-            job,
-            *(f"{side.seconds * 1e3:.1f}" for side in (each.eager, each.ours)),
-            f"{each.speedup:.3f}",
-            ", ".join(f"{side.peak_bytes / 2**20:.0f}" for side in (each.eager, each.ours)),
-            f"{each.difference:.1e}" if each.difference else "none",
-            f"{compiling:.1f}",
-            verdict(each, asked, compiling),
-        ]
+def _crews(architecture: Architecture, device: torch.device, jobs: Sequence[Job]) -> Iterator[Crew]:
+    yield Crew(architecture, device, EAGER, jobs)
+    if its := [job for job in jobs if LIGER in job.sides]:
+        yield Crew(architecture, device, LIGER, its)
+    # One for each job, or a job would run on graphs that were made dynamic for another.
+    yield from (Crew(architecture, device, COMPILE, [job]) for job in jobs if COMPILE in job.sides)
 
 
-def verdict(comparison: Comparison, speedup: float, compile_seconds: float) -> str:
-    kept = {
-        f"{speedup} × eager": comparison.speedup >= speedup,
-        "peak memory": comparison.ours.peak_bytes <= comparison.eager.peak_bytes,
-        "agreement": comparison.difference <= MAX_DIFFERENCE,
-        "compile time": compile_seconds < COMPILE_SECONDS,
+def _compare(model: str, goals: dict[str, float], job: Job, crews: list[Crew]) -> Row:
+    ours = crews[0]
+    by_owner = {crew.owner: crew for crew in crews if job in crew.jobs}
+    crew_of = {side: by_owner[side] if side in RIVALS else ours for side in job.sides}
+    sides_of = {crew: [s for s in crew_of if crew_of[s] is crew] for crew in crew_of.values()}
+    results: dict[str, Any] = {}
+    samples: dict[str, list[Sample]] = defaultdict(list)
+    # The host's speed drifts, so sides take turns. Large jobs cannot all hold their memory at once.
+    for group in [list(sides_of)] if job.serving else [[crew] for crew in sides_of]:
+        for crew in group:
+            results |= {side: crew.ask(side, Stage.result, job, side) for side in sides_of[crew]}
+        for number, crew in product(range(job.rounds), group):
+            longer = (number + 1) * (NEW_TOKENS + 1) * job.serving
+            if longer:
+                crew.ask(crew.owner, Stage.warm_up, job, longer)
+            sides_of[crew].reverse()
+            for side in sides_of[crew]:
+                samples[side].append(crew.ask(side, Stage.sample, job, side, longer))
+        for crew in group:
+            crew.ask(crew.owner, Stage.release)
+
+    errors = {side: crew.errors[side] for side, crew in crew_of.items() if side in crew.errors}
+    if EAGER in errors:
+        raise RuntimeError(f"{model} failed in eager PyTorch: {errors[EAGER]}")
+    done = {side: samples[side] for side in job.sides if side not in errors}
+    return {
+        "model": model,
+        "job": str(job),
+        "kind": job.run.__name__,
+        "serving": job.serving,
+        "goals": goals,
+        "seconds": {side: median(each.seconds for each in its) for side, its in done.items()},
+        "speedups": {
+            side: median(eager.seconds / each.seconds for eager, each in zip(done[EAGER], its))
+            for side, its in done.items()
+        },
+        "peak_bytes": {side: max(each.peak_bytes for each in its) for side, its in done.items()},
+        "differences": {side: _differs(ours, job, results[side], results[EAGER]) for side in done},
+        "compile_seconds": {s: its[job] for s, its in ours.compile_times.items() if job in its},
+        "errors": errors,
     }
-    misses = [goal for goal, met in kept.items() if not met]
-    return f"MISSED {', '.join(misses)}" if misses else "met"
+
+
+def _differs(ours: Crew, job: Job, result: Any, expected: Any) -> float:
+    if (result == expected).all():
+        return 0
+    if job.run is generation:
+        return ours.ask(EAGER, Stage.shortfall, job, result)
+    return difference(torch.from_numpy(result), torch.from_numpy(expected))
 
 
 def difference(ours: Tensor, eager: Tensor) -> float:
     """Relative to the norm of eager's result."""
     return ((ours.float() - eager).norm() / eager.float().norm()).item()
-
-
-@cache
-def _model(name: str, device: torch.device) -> Any:
-    return build(ARCHITECTURES[name], device)
-
-
-def _call(name: str, device: torch.device, job: Job, longer: int = 0) -> partial[Tensor]:
-    # cuDNN builds an attention kernel for each new length, which would drown everything else.
-    torch.backends.cuda.enable_cudnn_sdp(not job.serving)
-    model = _model(name, device)
-    return partial(job.run, model, prompt(model, job.batch, job.length + longer))
-
-
-def _first_runs(name: str, device: torch.device, triton_cache: str) -> list[float]:
-    """Seconds for each job's first patched run. Eager goes first, and pays for its own start."""
-    os.environ["TRITON_CACHE_DIR"] = triton_cache
-    seconds = []
-    for call in (_call(name, device, job) for job in JOBS):
-        call()
-        with opreg.use():
-            seconds.append(_measure(call, device).seconds)
-    torch.get_device_module(device).empty_cache()
-    return seconds
-
-
-def _compare(name: str, device: torch.device, job: Job) -> Comparison:
-    call = _call(name, device, job)
-    with opreg.use():
-        result = call()
-    expected = call()
-    if job.run is not generation:
-        differs_by = difference(result, expected)
-    else:
-        model, tokens = call.args
-        differs_by = 0 if result.equal(expected) else shortfall(model, tokens, result)
-    del result, expected
-    eager: list[Side] = []
-    ours: list[Side] = []
-    turns: list[tuple[Any, list[Side]]] = [(nullcontext(), eager), (opreg.use(), ours)]
-    for number in range(SERVING_ROUNDS if job.serving else ROUNDS):
-        if job.serving:
-            call = _call(name, device, job, longer=(number + 1) * (NEW_TOKENS + 1))
-            call()  # so that neither side pays what a new length costs PyTorch itself
-        turns.reverse()
-        for scope, sides in turns:
-            with scope:
-                sides.append(_measure(call, device))
-    speedup = median(native.seconds / patched.seconds for native, patched in zip(eager, ours))
-    return Comparison(_typical(eager), _typical(ours), speedup, differs_by)
-
-
-def _measure(call: Callable[[], object], device: torch.device) -> Side:
-    runtime = torch.get_device_module(device)
-    runtime.synchronize()
-    runtime.reset_peak_memory_stats()
-    started = time.perf_counter()
-    call()
-    runtime.synchronize()
-    seconds = time.perf_counter() - started
-    # As requested: which cached block serves a request varies from run to run.
-    return Side(seconds, runtime.memory_stats()["requested_bytes.all.peak"])
-
-
-def _typical(sides: list[Side]) -> Side:
-    return Side(median(side.seconds for side in sides), max(side.peak_bytes for side in sides))

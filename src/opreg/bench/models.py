@@ -1,4 +1,4 @@
-"""Unmodified `transformers` models with random weights, and the jobs that they are timed on."""
+"""`transformers` models with random weights, and the jobs that they are timed on."""
 
 from __future__ import annotations
 
@@ -11,11 +11,24 @@ from torch import Tensor
 NO_TRANSFORMERS = "whole models need transformers: pip install 'opreg[models]'"
 NEW_TOKENS = 16
 
+SIDES = EAGER, ENABLE, ACCELERATE, LIGER, COMPILE = (
+    "eager",
+    "enable",
+    "accelerate",
+    "liger",
+    "compile",
+)
+RIVALS = (LIGER, COMPILE)
+
 
 class Architecture(NamedTuple):
     model_type: str
     config: dict[str, Any]  # the published one, but for the number of layers
-    speedup: float  # asked of prefill and of a training step
+    speedup: float  # asked of prefill and of a training step, with `enable` alone
+    fused_speedup: float  # and with `accelerate` as well
+
+    def changed(self, **config: Any) -> Architecture:
+        return self._replace(config=self.config | config)
 
 
 ARCHITECTURES = {
@@ -32,6 +45,7 @@ ARCHITECTURES = {
             "tie_word_embeddings": True,
         },
         speedup=1.12,
+        fused_speedup=1.35,
     ),
     "Qwen3-30B-A3B": Architecture(
         "qwen3_moe",
@@ -48,6 +62,7 @@ ARCHITECTURES = {
             "vocab_size": 151936,
         },
         speedup=1.25,
+        fused_speedup=1.7,
     ),
 }
 
@@ -109,6 +124,8 @@ class Job(NamedTuple):
     run: Callable[[Any, Tensor], Tensor]
     batch: int
     length: int
+    rounds: int
+    sides: tuple[str, ...] = SIDES
     # Each round at a length never seen before, as in serving. Such a job is bound by the host.
     serving: bool = False
 
@@ -119,8 +136,9 @@ class Job(NamedTuple):
 
 # The first two are large enough that the device is the limit.
 JOBS = (
-    Job(prefill, 4, 2048),
-    Job(training_step, 4, 2048),
-    Job(prefill, 1, 600, serving=True),
-    Job(generation, 1, 128, serving=True),
+    Job(prefill, 4, 2048, rounds=7),
+    Job(training_step, 4, 2048, rounds=5),
+    Job(prefill, 1, 600, rounds=15, sides=(EAGER, ENABLE), serving=True),
+    Job(generation, 1, 128, rounds=9, serving=True),
+    Job(generation, 8, 128, rounds=5, sides=(EAGER, ACCELERATE, *RIVALS), serving=True),
 )

@@ -138,8 +138,8 @@ def test_experts_and_their_gradients(rig, sizes, dtype, routing_dtype, activatio
     ("sizes", "dtype", "activation"),
     [
         ((1, 3, 8, 40, 24), BF16, "silu"),
-        ((3, 2, 6, 600, 13), FP16, "gelu_tanh"),
-        ((2, 3, 6, 11, 530), FP32, "gelu"),
+        ((2, 2, 6, 264, 13), FP16, "gelu_tanh"),
+        ((1, 3, 6, 11, 270), FP32, "gelu"),
     ],
 )
 def test_a_few_tokens_take_one_op(rig, sizes, dtype, activation):

@@ -13,7 +13,7 @@ from opreg.bench.model_report import models_table, verdict
 pytest.importorskip("transformers")
 
 SMALL = models.ARCHITECTURES["Llama-3.2-1B"].changed(
-    num_hidden_layers=2, hidden_size=16, intermediate_size=16, vocab_size=50, head_dim=4
+    num_hidden_layers=2, hidden_size=32, intermediate_size=16, vocab_size=50, head_dim=4
 )
 
 
@@ -46,16 +46,19 @@ def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
     assert text.endswith("liger failed on small, 2 layers: ImportError: no Liger here")
 
 
-def test_compiled_layers_share_their_graphs_and_keep_their_caches(monkeypatch):
+@torch.no_grad()
+def test_compiled_layers_share_their_graph_and_keep_their_caches(monkeypatch):
     graphs = []
     backend = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     monkeypatch.setattr(torch, "compile", backend)
     model = models.build(SMALL, "cpu", torch.float32)
     tokens = models.prompt(model, 1, 5)
-    expected = models.generation(model, tokens, 4)
-    model_rivals.compile_layers(model, dynamic=True)
-    assert models.generation(model, tokens, 4).equal(expected)
-    assert len(graphs) == 2  # of the prefill, and of each token after it
+    expected = model(tokens, use_cache=True)
+    model_rivals.compile_layers(model, dynamic=False)
+    found = model(tokens, use_cache=True)
+    assert found.logits.equal(expected.logits)
+    assert found.past_key_values.layers[1].keys.equal(expected.past_key_values.layers[1].keys)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ ops:
   moe_route_backward: *router
   moe_decode:
     any:
-      config: {ROWS: 4, COLUMNS: 512, num_warps: 4}
-      candidates: [{ROWS: [8, 16], COLUMNS: 256}, {ROWS: 2, COLUMNS: 1024}, {num_warps: 2}]
+      config: {ROWS: 4, COLUMNS: 512, num_warps: 2}
+      candidates: [{ROWS: [2, 8]}, {COLUMNS: 256, num_warps: 1}, {COLUMNS: 1024, num_warps: 4}]
   moe_glu_backward:
     short_rows: &tiles
       config: {BLOCK: 1024, ROWS: 128, num_warps: 4}

@@ -36,21 +36,20 @@ def moe_decode_up_kernel(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         band = divide(task, slots, multiplier, code, False, False)
         slot = task - band * slots
-        token = divide(slot, topk, topk_multiplier, topk_code, False, False)
         row = band * ROWS + tl.arange(0, ROWS)
+        token = divide(slot, topk, topk_multiplier, topk_code, False, False)
         expert = tl.load(ids + slot)
-        live = (row < height) & (expert >= 0) & (expert < experts)
+        length = tl.where((expert >= 0) & (expert < experts), width.to(tl.int32) * VEC, 0)
         gate_row = expert.to(tl.int32) * 2 * height + row
         gate, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-        for start in range(0, width.to(tl.int32) * VEC, COLUMNS):
+        for start in range(0, length, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            inside = column < width.to(tl.int32) * VEC
-            mask = live[:, None] & inside
-            value = tl.load(at(x, token, stride, column, VEC, WIDE), inside, 0.0).to(tl.float32)
+            mask = (row[:, None] < height) & (column < length)
+            value = tl.load(at(x, token, stride, column, VEC, WIDE), column < length, 0.0)
             for_gate = tl.load(at(gate_up, gate_row, width, column, VEC, WIDE), mask, 0.0)
             for_up = tl.load(at(gate_up, gate_row + height, width, column, VEC, WIDE), mask, 0.0)
-            gate += for_gate.to(tl.float32) * value
-            up += for_up.to(tl.float32) * value
+            gate += for_gate.to(tl.float32) * value.to(tl.float32)
+            up += for_up.to(tl.float32) * value.to(tl.float32)
         result = ACTIVATION(tl.sum(gate, 1)) * tl.sum(up, 1)
         tl.store(gated + (slot * height + row), result.to(gated.dtype.element_ty), row < height)
 
@@ -70,14 +69,13 @@ def moe_decode_down_kernel(
         for k in range(topk):
             slot = token * topk + k
             expert = tl.load(ids + slot)
-            live = (expert >= 0) & (expert < experts)
-            weight = tl.where(live, tl.load(weights + slot).to(tl.float32), 0.0)
+            length = tl.where((expert >= 0) & (expert < experts), width.to(tl.int32) * VEC, 0)
+            weight = tl.load(weights + slot).to(tl.float32)
             its_row = expert.to(tl.int32) * height + row
-            for start in range(0, width.to(tl.int32) * VEC, COLUMNS):
+            for start in range(0, length, COLUMNS):
                 column = start + tl.arange(0, COLUMNS)[None, :]
-                inside = (column < width.to(tl.int32) * VEC) & live
-                mask = (row[:, None] < height) & inside
-                value = tl.load(at(gated, slot, width, column, VEC, WIDE), inside, 0.0)
+                mask = (row[:, None] < height) & (column < length)
+                value = tl.load(at(gated, slot, width, column, VEC, WIDE), column < length, 0.0)
                 matrix = tl.load(at(down, its_row, width, column, VEC, WIDE), mask, 0.0)
                 total += matrix.to(tl.float32) * (value.to(tl.float32) * weight)
         result = tl.sum(total, 1).to(out.dtype.element_ty)

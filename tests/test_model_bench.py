@@ -17,6 +17,7 @@ SMALL = models.ARCHITECTURES["Llama-3.2-1B"].changed(
 )
 
 
+@pytest.mark.filterwarnings("ignore:opreg found no accelerator")
 def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
     def wrong(model, dynamic):
         model.lm_head.register_forward_hook(lambda module, args, logits: -logits)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
+from opreg.core.torch_private import is_bare
 from opreg.fused.expert_steps import any_experts
 from opreg.fused.experts import matmul_dtype, moe_experts
 
@@ -45,7 +46,8 @@ def fused_activation(module: Any) -> str | None:
     gate = getattr(module._apply_gate, "__func__", None)
     if module.has_bias or not module.has_gate or gate is not _default_apply_gate:
         return None
-    return ACTIVATIONS.get(type(module.act_fn))
+    act_fn = module.act_fn
+    return ACTIVATIONS.get(type(act_fn)) if is_bare(act_fn) else None
 
 
 def why_not(module: Any) -> str | None:

@@ -14,8 +14,8 @@ import triton.language as tl
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
+from opreg.operators.layers.glu import GELUS, SILU
 from opreg.operators.moe_permute import need_maps
-from opreg.operators.pointwise import activations as a
 from opreg.operators.row_tiles import (
     CLASSES,
     FLOATS,
@@ -28,11 +28,7 @@ from opreg.operators.row_tiles import (
     tiling,
 )
 
-ACTIVATIONS = {
-    "silu": (a._silu, a._silu_backward),
-    "gelu": (a._gelu, a._gelu_backward),
-    "gelu_tanh": (a._gelu_tanh, a._gelu_tanh_backward),
-}
+ACTIVATIONS = {"silu": SILU, "gelu": GELUS["none"], "gelu_tanh": GELUS["tanh"]}
 
 
 def activation_named(name: str) -> tuple[Any, Any]:

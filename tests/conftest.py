@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 
@@ -28,6 +29,12 @@ settings.load_profile("seeded")
 
 # Workers share the cores. Native results on overlapping memory also repeat only on one thread.
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The interpreter and the compilers make many objects. Spare them scans of what is imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

@@ -47,7 +47,8 @@ def test_only_plain_calls_bypass_the_dispatcher(one_rig):
 
 def test_the_interpreter_restores_triton():
     def language():
-        modules = (tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction)
+        modules = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.block_type, triton.JITFunction)
+        modules += (tl.semantic.TritonSemantic,)
         return [{k: v for k, v in vars(module).items() if callable(v)} for module in modules]
 
     x = torch.ones(3)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from time import monotonic_ns
 from typing import Any
 
@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from opreg.core.compiler import TRITON_TYPES, map_leaves, split_constants
 from opreg.core.device import TRITON_LOCK, Device, Launcher, Limits
+from opreg.core.interpreter_memos import memos
 from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
 
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
@@ -89,23 +90,36 @@ def _scalar(dtype: Any, storage: Any, value: int) -> Any:
 
 @contextmanager
 def _interpreted_language() -> Iterator[None]:
-    # Triton patches the language modules that the function's file imports: `tl` and `core`.
-    patches = interpreter._patch_lang(_interpret)
+    patches = interpreter._LangPatchScope()
     try:
-        # As in compiled kernels. The checks never fire here, and take most of the time.
-        patches.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
-        patches.set_attr(JITFunction, "__call__", _call)
-        patches.set_attr(_builder, "cast_impl", _cast)
-        patches.set_attr(_builder, "binary_op", _binary)
-        patches.set_attr(tl, "device_assert", _device_assert)
-        patches.set_attr(cuda, "globaltimer", lambda: _scalar(tl.int64, np.int64, monotonic_ns()))
-        # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
-        patches.set_attr(core.tensor, "__index__", lambda self: self.handle.data.item())
-        for name, function in _LIBDEVICE.items():
-            patches.set_attr(libdevice, name, partial(_through_numpy, function))
+        for replacement in _replacements():
+            patches.set_attr(*replacement)
         yield
     finally:
         patches.restore()
+
+
+@cache
+def _replacements() -> list[tuple[Any, str, Any]]:
+    """Triton's own, which take it milliseconds to find, and then ours."""
+    # Triton patches the language modules that the function's file imports: `tl` and `core`.
+    patches = interpreter._patch_lang(_interpret)
+    stock = {(id(o), name): (o, name, vars(o)[name]) for o, name, _ in patches._changes}
+    patches.restore()
+    return [
+        *stock.values(),
+        *memos(),
+        # As in compiled kernels. The checks never fire here, and take most of the time.
+        (_builder, "options", replace(_builder.options, sanitize_overflow=False)),
+        (JITFunction, "__call__", _call),
+        (_builder, "cast_impl", _cast),
+        (_builder, "binary_op", _binary),
+        (tl, "device_assert", _device_assert),
+        (cuda, "globaltimer", lambda: _scalar(tl.int64, np.int64, monotonic_ns())),
+        # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
+        (core.tensor, "__index__", lambda self: self.handle.data.item()),
+        *[(libdevice, name, partial(_through_numpy, each)) for name, each in _LIBDEVICE.items()],
+    ]
 
 
 def _call(kernel: Any, *args: Any, **kwargs: Any) -> Any:

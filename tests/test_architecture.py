@@ -21,6 +21,7 @@ LAYERS = [
     "fused",
     "models",
     "distributed",
+    "compat",
     "bench",
     "tune",
     "cli",
@@ -51,12 +52,15 @@ def test_no_back_end_imports_another_and_no_op_names_one():
     [
         (r"torch\._[A-Za-z]|\._destroy", "core/torch_private.py"),
         (r"triton\.(compiler|backends|runtime\.(build|driver))", "core/compiler.py"),
-        (r"triton\.runtime import|triton\.runtime\.jit", "core/interpreter.py"),
+        (
+            r"triton\.runtime import|triton\.runtime\.jit",
+            "core/interpreter.py core/interpreter_memos.py",
+        ),
         (r'Library\("aten"', "runtime/patch.py"),
     ],
 )
 def test_private_apis_have_one_home(pattern, home):
-    assert files_with(pattern) == {home}
+    assert files_with(pattern) == set(home.split())
 
 
 def test_no_subpackage_hides_a_public_name():

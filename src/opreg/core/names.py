@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from difflib import get_close_matches
 from unicodedata import normalize
 
@@ -12,8 +12,10 @@ def spelling_of(typed: object) -> str:
     return normalize("NFKC", str(typed)).strip().casefold()
 
 
-def match_name(typed: object, names: Iterable[str], kind: str) -> str:
+def match_name(typed: object, names: Collection[str], kind: str) -> str:
     """The name that `typed` spells in any letter case. Raises `ValueError` with the nearest."""
+    if isinstance(typed, str) and typed in names:
+        return typed
     by_spelling = {name.casefold(): name for name in names}
     spelling = spelling_of(typed)
     if spelling in by_spelling:

@@ -75,6 +75,10 @@ def refuse_composites(op: Op) -> None:
         )
 
 
+class OneOp(str):
+    """A name that means the op alone, where its family has the same one, as `softmax`'s does."""
+
+
 def select(
     ops: Mapping[str, Op], include: Iterable[str] | None, exclude: Iterable[str] | None
 ) -> frozenset[str]:
@@ -85,9 +89,12 @@ def select(
         for name in filter(None, (op.name, *op.aliases, op.family)):
             meanings.setdefault(name, []).append(op.name)
 
+    def meaning(name: str) -> list[str]:
+        return [name] if type(name) is OneOp else meanings[match_name(name, meanings, "op")]
+
     def resolve(names: Iterable[str], argument: str) -> frozenset[str]:
         try:
-            return frozenset(op for n in names for op in meanings[match_name(n, meanings, "op")])
+            return frozenset(op for name in names for op in meaning(name))
         except ValueError as error:
             raise ValueError(f"{argument}: {error}") from None
 

@@ -48,8 +48,6 @@ class Value:
         """The one of `names` that `typed` spells, in any letter case."""
         if isinstance(typed, list | dict):
             self.expected(f"one {kind}")
-        if isinstance(typed, str) and typed in names:
-            return typed
         try:
             return match_name(typed, names, kind)
         except ValueError as error:

@@ -1,0 +1,127 @@
+"""From FlagGems' lists of its function names to opreg's ops."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+
+import torch
+
+from opreg.core.names import spelling_of
+from opreg.runtime import scopes
+from opreg.runtime.registry import OneOp, has_triton
+from opreg.settings.document import read_document
+from opreg.settings.value import Value
+
+Names = Iterable[str] | str | os.PathLike[str] | None
+
+# FlagGems has a function for each form of an op: `add_`, `sum_dim_out`, `pow_tensor_scalar`.
+_FORMS = re.compile(r"(_(out|scalar|tensor|dim|self|mode))+$")
+
+# Functions that PyTorch runs as the op on the right.
+_SYNONYMS = {
+    "absolute": "abs",
+    "clip": "clamp",
+    "concat": "cat",
+    "concatenate": "cat",
+    "divide": "div",
+    "fix": "trunc",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "hardtanh": "clamp",
+    "hstack": "cat",
+    "less": "lt",
+    "less_equal": "le",
+    "multiply": "mul",
+    "negative": "neg",
+    "not_equal": "ne",
+    "relu6": "clamp",
+    "rsub": "sub",
+    "square": "pow",
+    "stack": "cat",
+    "subtract": "sub",
+    "to_copy": "copy",
+    "true_divide": "div",
+    "xor": "bitwise_xor",
+}
+
+
+def all_but(unused: Names) -> list[str]:
+    """A name that opreg lacks is an op that it leaves alone already."""
+    ops = _registered()
+    left_out, _ = _translate(_listed(unused, "exclude") or [], ops)
+    return [OneOp(name) for name, op in ops.items() if name not in left_out or not op.overloads]
+
+
+def only(include: Names) -> list[str]:
+    """Ops that are called directly stay on: in FlagGems no list affects them."""
+    ops, listed = _registered(), _listed(include, "include")
+    if listed is None:
+        return list(ops)
+    wanted, lacking = _translate(listed, ops)
+    if lacking:
+        warnings.warn(f"opreg leaves these to PyTorch: {', '.join(lacking)}", stacklevel=3)
+    elif not wanted:
+        warnings.warn("opreg patches nothing, as the include list is empty", stacklevel=3)
+    return [OneOp(name) for name, op in ops.items() if name in wanted or not op.overloads]
+
+
+def _registered() -> dict[str, scopes.OpInfo]:
+    return scopes.ops() if has_triton() else {}
+
+
+def _listed(names: Names, key: str) -> list[str] | None:
+    """`None` for the default."""
+    if names is None or names == "default":
+        return None
+    if isinstance(names, str) and names.isidentifier() and not os.path.isfile(names):
+        return [names]
+    if not isinstance(names, str | os.PathLike):
+        return list(names)
+    path = Path(names).expanduser()
+    found = Value(read_document(path), path)
+    if not isinstance(found.data, list):
+        lists = {spelling_of(name): data for name, data in found.mapping().items()}
+        if not lists.keys() & {"include", "exclude"}:
+            found.fields(("include", "exclude"))  # names a misspelt key
+        found = found.child(key, lists.get(key) or [])
+    items = [item for item in found.items() if item.data is not None]
+    for item in items:
+        if not isinstance(item.data, str) or not _stem(item.data).isidentifier():
+            item.expected("an op's name")
+    return [item.data for item in items]
+
+
+def _stem(name: str) -> str:
+    function = spelling_of(name).removeprefix("aten::").partition(".")[0]
+    return _FORMS.sub("", function.strip("_"))
+
+
+def _translate(names: list[str], ops: Mapping[str, scopes.OpInfo]) -> tuple[set[str], list[str]]:
+    """The ops that the names mean, and the names that mean none."""
+    if not names:
+        return set(), []
+    meanings = {
+        _stem(name): op.name
+        for op in ops.values()
+        for name in (*op.overloads, *op.aliases, op.name)
+    }
+    found, lacking = set(), []
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"ops are given by name, not as {name!r}")
+        stem = _stem(name)
+        if op := meanings.get(stem) or meanings.get(_SYNONYMS.get(stem, "")):
+            found.add(op)
+            continue
+        lacking.append(name)
+        is_real = hasattr(torch.ops.aten, stem) or hasattr(torch.ops.aten, f"_{stem}")
+        if not is_real and (near := get_close_matches(stem, meanings, n=1, cutoff=0.85)):
+            warnings.warn(
+                f"opreg: no op is called {name!r}; did you mean {near[0]!r}?", stacklevel=4
+            )
+    return found, lacking

@@ -66,18 +66,18 @@ class Stage:
         self.release(unload=True)
 
     def compile_times(self, side: str, triton_cache: str) -> dict[Job, float]:
-        """What each job's first run takes longer. Eager goes first, and pays for its own start."""
         os.environ["TRITON_CACHE_DIR"] = triton_cache
         self.load(**OUR_REHEARSAL)
-        seconds = {}
-        for job in (job for job in self.jobs if side in job.sides):
-            call = self._call(job)
-            call()
-            with self.scope(side):
-                seconds[job] = max(0, self._measure(call).seconds - self._measure(call).seconds)
-        del call
+        seconds = {job: self._first_stall(job, side) for job in self.jobs if side in job.sides}
         self.release(unload=True)
         return seconds
+
+    def _first_stall(self, job: Job, side: str) -> float:
+        """How much longer the first run takes. Eager goes before, and pays for its own start."""
+        call = self._call(job)
+        call()
+        with self.scope(side):
+            return max(0, self._measure(call).seconds - self._measure(call).seconds)
 
     def release(self, unload: bool = False) -> None:
         if unload:

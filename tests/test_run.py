@@ -139,13 +139,18 @@ def test_a_terminated_job_saves_and_dies_of_the_signal(prepare):
         ours = signal.signal(signal.SIGTERM, lambda *args: ours(*args))
         os.kill(os.getpid(), signal.SIGTERM)  # which a handler of the program's takes
         signal.signal(signal.SIGTERM, ours)
-        torch.ones(5, device=DEVICE).neg()
-        os.kill(os.getpid(), signal.SIGTERM)
+        from opreg.runtime.ending import uninterrupted
+        with uninterrupted():  # as in the middle of a save
+            os.kill(os.getpid(), signal.SIGTERM)
+            torch.ones(5, device=DEVICE).neg()
         time.sleep(60)
         """,
     )
     os.environ |= {"RANK": "1", "WORLD_SIZE": "2"}
-    done = execute(*prepare(*FLAGS, "--include=neg", "--record=w.yaml", "job.py"))
+    for earlier in ("w.yaml", "w.rank1.yaml", "w.rank2.yaml"):
+        write(earlier, "{version: 1, calls: [{op: abs, args: []}]}")
+    done = execute(*prepare(*FLAGS, "--include=neg", "--verify", "--record=w.yaml", "job.py"))
+    assert "rank 1): verified 2 calls" in done.stderr
     assert done.returncode == -signal.SIGTERM, done.stderr
     assert counts("w.rank1.yaml") == counts("w.yaml") == {("neg", "triton"): 2}
 

@@ -12,6 +12,7 @@ from rig import assert_identical, error_of
 
 import opreg
 import opreg.fused
+from opreg.bench.case import all_workloads
 from opreg.runtime import scopes
 from opreg.runtime.step import Runner
 from opreg.runtime.verify import tally
@@ -171,6 +172,18 @@ def test_either_of_two_writes_may_win(one_rig, spoil, op):
     for winner in values:
         spoil(lambda result, winner=winner: result[0].copy_(winner))
         one_rig.run(call, include=[op], verify=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", all_workloads())
+def test_no_sample_raises_an_alarm(card, family):
+    for sample in all_workloads()[family].samples:
+        case = sample(2**18)
+        args = case.arguments(card.device)
+        with card.use(include=[case.op], verify=True):
+            (opreg.moe_sum if case.op == "moe_sum" else case.ours or case.function)(*args)
+    assert tally.checked
+    assert not tally.skipped
 
 
 def test_sums_that_cancel_raise_no_alarm(one_rig):

@@ -9,6 +9,7 @@ import sys
 import warnings
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -108,9 +109,16 @@ def _command(words: list[str], is_module: bool) -> list[str]:
 def _begin_record(path: Path) -> Path:
     path = path.expanduser().absolute()
     need_replaceable(path)
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ:
+    ranks = int(os.environ.get("WORLD_SIZE") or 1) if os.environ.get("RANK") else 1
+    if ranks > 1:
+        # What an earlier job recorded under this name would pass for this one's.
+        higher = takewhile(Path.exists, (rank_path(path, rank) for rank in count(ranks)))
+        for earlier in (path, *higher):
+            need_replaceable(earlier)
+            earlier.unlink(missing_ok=True)
         path = rank_path(path, int(os.environ["RANK"]))
         need_replaceable(path)
+        print(f"opreg: this rank records to {path}", file=sys.stderr)
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0" or not path.exists():
         save(Workload(), path)
     return path

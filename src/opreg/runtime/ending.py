@@ -1,13 +1,59 @@
-"""Do something when this process ends."""
+"""Do things when this process ends, by itself or by a signal."""
 
 from __future__ import annotations
 
 import atexit
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.util import Finalize
+from types import FrameType
+
+_last_things: dict[Callable[[], None], None] = {}  # in order, and each once
+_waiting_signals: list[int] | None = None  # while the main thread is not to be interrupted
 
 
 def at_exit(function: Callable[[], None]) -> None:
-    """The function may be called twice, so the second call must find nothing left to do."""
+    """The function may be called again, and must then find nothing left to do."""
+    _last_things[function] = None
     atexit.register(function)
     Finalize(None, function, exitpriority=0)  # multiprocessing's forks skip `atexit`
+
+
+def catch_termination() -> None:
+    """Call those functions on a signal that would kill the process, which it then still does."""
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _on_signal)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put such a signal off until the block ends. Handlers interrupt only the main thread."""
+    global _waiting_signals
+    if threading.current_thread() is not threading.main_thread() or _waiting_signals is not None:
+        yield
+        return
+    _waiting_signals = waiting = []
+    try:
+        yield
+    finally:
+        _waiting_signals = None
+        for number in waiting:
+            signal.raise_signal(number)
+
+
+def _on_signal(number: int, _: FrameType | None) -> None:
+    if signal.getsignal(number) is not _on_signal:
+        return  # the program's own handler calls the one that it replaced
+    if _waiting_signals is not None:
+        return _waiting_signals.append(number)
+    with uninterrupted():
+        try:
+            for function in list(_last_things):
+                function()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)

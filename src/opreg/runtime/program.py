@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from pathlib import Path
 
 from opreg.runtime import environment, scopes
+from opreg.runtime.ending import catch_termination
 from opreg.runtime.recorder import Recorder
 from opreg.runtime.verify import tally
 
@@ -19,14 +21,24 @@ def start() -> None:
         return
     is_child = os.environ.get(PROCESS) != str(os.getpid())
     if is_child:
-        with warnings.catch_warnings():  # the first process has said it all
-            warnings.simplefilter("ignore")
-            scopes.enable()
+        _enable_in_child()
     else:
         scopes.enable()
     if path := os.environ.get(RECORD):
         Recorder(Path(path)).start()
+        catch_termination()
     if environment.options().get("verify"):
         tally.is_wanted = True
+        catch_termination()
         if not is_child:
             tally.print_at_exit()
+
+
+def _enable_in_child() -> None:
+    """The first process has given the warnings. A child may be denied the device, and go on."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            scopes.enable()
+    except (RuntimeError, ValueError, ImportError) as error:
+        print(f"opreg: process {os.getpid()} runs unpatched: {error}", file=sys.stderr)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from tempfile import gettempdir
-from types import FrameType
 
 from filelock import FileLock
 
 from opreg.runtime import report, scopes
-from opreg.runtime.ending import at_exit
+from opreg.runtime.ending import at_exit, uninterrupted
 from opreg.settings.document import ConfigError
 from opreg.workload.calls import RecordedCall, Workload, add_up, merge
 from opreg.workload.file import load, save
@@ -37,17 +35,11 @@ class Recorder(report.Log):
         self._forget()
         self._backend = self._card = ""
         self._watched_in = 0  # the process that saves from time to time, and at its end
-        self._is_saving = False
-        self._waiting_signal = 0
         self._has_complained = False
 
     def start(self) -> None:
         report.attach(self)
         os.register_at_fork(after_in_child=self._forget)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    signal.signal(number, self._on_signal)
 
     def add(self, key: Hashable, make: Callable[[], report.Seen]) -> None:
         seen = self._seen.get(key)
@@ -73,20 +65,15 @@ class Recorder(report.Log):
 
     def save(self) -> None:
         """A failure is no reason to stop the job: the calls are kept for the next try."""
-        with report.lock:
-            self._is_saving = True
+        with uninterrupted(), report.lock:
             try:
                 if calls := self.calls:
-                    add_to_file(Workload(calls, self._backend, self._card), self._path, self._room)
+                    _add_to_file(Workload(calls, self._backend, self._card), self._path, self._room)
                     self._forget()
             except (OSError, ConfigError) as error:
                 if not self._has_complained:
                     self._has_complained = True
                     print(f"opreg: the workload could not be saved: {error}", file=sys.stderr)
-            finally:
-                self._is_saving = False
-                if self._waiting_signal:
-                    _die_of(self._waiting_signal)
 
     def _forget(self) -> None:
         self._folded: list[RecordedCall] = []
@@ -107,25 +94,10 @@ class Recorder(report.Log):
             self.save()
             took = time.monotonic() - started
 
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
-        if signal.getsignal(number) != self._on_signal:
-            return  # the program's own handler calls the one that it replaced
-        with report.lock:
-            if self._is_saving:  # in this very thread
-                self._waiting_signal = number
-                return
-            self.save()
-            _die_of(number)
 
-
-def add_to_file(workload: Workload, path: Path, room: int) -> None:
+def _add_to_file(workload: Workload, path: Path, room: int) -> None:
     # A job's processes are on one machine, so the lock need not lie among the user's files.
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
     with FileLock(Path(gettempdir(), f"opreg-{os.getuid()}-{digest}.lock"), LOCK_TIMEOUT):
         earlier = [load(path)] if path.exists() else []
         save(merge([*earlier, workload]), path, room)
-
-
-def _die_of(number: int) -> None:
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)

@@ -73,12 +73,13 @@ def need_replaceable(path: Path) -> None:
     """Refuse to write over anything but a workload, such as a script that was named by mistake."""
     if not path.parent.is_dir():
         raise ConfigError(f"{path}: there is no folder {path.parent}")
-    if path.exists() and not (path.is_file() and path.stat().st_size == 0):
-        try:
-            if not path.is_file():
-                raise ConfigError("it is not a file")
+    try:
+        if not path.is_file():
+            raise ConfigError("it is not a file")
+        if path.stat().st_size:
             _load(path)
-        except ConfigError as error:
+    except (FileNotFoundError, ConfigError) as error:
+        if path.exists():  # by now: another rank may have removed it
             raise ConfigError(f"{path} is no workload, so opreg leaves it be ({error})") from None
 
 

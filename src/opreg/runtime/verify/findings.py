@@ -114,12 +114,12 @@ class Tally:
 
     def summary(self) -> str:
         """Each op's script is saved to a temporary file, which this names."""
-        rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-        outcome = f"{self.differed.total():,} differed" if self.differed else "none differed"
-        if not self.checked:
-            outcome = "none in this process ran a kernel (with force, small calls do too)"
-        calls = f"{self.checked.total():,} calls of {len(self.checked)} ops"
-        lines = [f"opreg: verified {calls}{rank}: {outcome}"]
+        rank = f", rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+        outcome = "no call was verified, as no kernel ran; with force, small calls run one too"
+        if self.checked or self.skipped:
+            calls = f"{self.checked.total():,} calls of {len(self.checked)} ops"
+            outcome = f"verified {calls}: {self.differed.total() or 'none'} differed"
+        lines = [f"opreg (process {os.getpid()}{rank}): {outcome}"]
         lines += [f"  {count:,} more went unchecked: {why}" for why, count in self.skipped.items()]
         for op, finding in self.findings.items():
             lines += [str(finding), f"  in {self.differed[op]:,} of {self.checked[op]:,} calls"]

@@ -1,4 +1,4 @@
-"""A short script that repeats a call. Of the tensors' values it keeps only their range."""
+"""A short script that repeats a call, on random values in the ranges of its tensors."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from opreg.core.torch_private import schema_of
 from opreg.runtime.trial import Call
 
 LARGEST = 6e4  # fits fp16. Values beyond it are masks, most often.
+LONGEST_LITERAL = 512
+_INDICES = (torch.int32, torch.int64)
 
 
 def reproducing(op: Op, overload: str, call: Call, options: dict[str, Any]) -> str:
@@ -41,7 +43,7 @@ def reproducing(op: Op, overload: str, call: Call, options: dict[str, Any]) -> s
             *_declaration_of(op),
             "",
             *_global_state(),
-            *[f"{name} = {_random_like(tensor)}" for name, tensor in tensors.values()],
+            *_assignments(dict(tensors.values()), may_agree=not op.overloads),
             f"with opreg.use({', '.join(f'{key}={text(each)}' for key, each in scope.items())}):",
             f"    {function}({', '.join(arguments)})\n",
         ]
@@ -90,12 +92,29 @@ def _global_state() -> list[str]:
     return lines
 
 
+def _assignments(tensors: dict[str, Tensor], may_agree: bool) -> list[str]:
+    """Indices that must agree, as a permutation and its inverse do, cannot be drawn at random."""
+    lines = {name: f"{name} = {_random_like(tensor)}" for name, tensor in tensors.items()}
+    indices = {name: each for name, each in tensors.items() if each.dtype in _INDICES}
+    if may_agree and len(indices) > 1:
+        for name, each in indices.items():
+            if each.is_contiguous() and 0 < each.numel() <= LONGEST_LITERAL:
+                lines[name] = f"{name} = torch.tensor({each.tolist()}){_moved_as(each)}"
+            else:
+                lines[name] += "  # random: if it must agree with other indices, load your own"
+    return list(lines.values())
+
+
+def _moved_as(tensor: Tensor) -> str:
+    return f".to({tensor.device.type!r}, {tensor.dtype})"
+
+
 def _random_like(tensor: Tensor) -> str:
     (spec,) = specs_of([tensor], [])
     offset = spec.misalignment // tensor.itemsize
     values = _random_values(tensor, offset + spec.span, spec.contiguous and not offset)
-    moved = f"{values}.to({tensor.device.type!r}, {tensor.dtype})"
-    return f"{moved}.as_strided({list(spec.shape)}, {list(spec.strides)}, {offset})"
+    layout = f"{list(spec.shape)}, {list(spec.strides)}, {offset}"
+    return f"{values}{_moved_as(tensor)}.as_strided({layout})"
 
 
 def _random_values(tensor: Tensor, count: int, is_dense: bool) -> str:

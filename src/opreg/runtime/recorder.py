@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -39,6 +40,8 @@ class Recorder(report.Log):
 
     def start(self) -> None:
         report.attach(self)
+        hold, free = report.lock.acquire, report.lock.release
+        os.register_at_fork(before=hold, after_in_parent=free, after_in_child=free)
         os.register_at_fork(after_in_child=self._forget)
 
     def add(self, key: Hashable, make: Callable[[], report.Seen]) -> None:
@@ -54,7 +57,8 @@ class Recorder(report.Log):
         if self._watched_in != os.getpid():
             self._watched_in = os.getpid()
             at_exit(self.save)
-            threading.Thread(target=self._keep_saving, name="opreg recorder", daemon=True).start()
+            with suppress(RuntimeError):  # Python is shutting down
+                threading.Thread(target=self._keep_saving, name="opreg", daemon=True).start()
         if not self._card:
             self._note_card()
 

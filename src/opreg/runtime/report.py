@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -29,8 +28,6 @@ LONGEST_LIST = 512  # of tensors, in a workload
 logs: tuple[Log, ...] = ()
 verifier: Verifier | None = None  # the live scope's
 lock = threading.RLock()  # a signal handler may take it too
-
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass

@@ -80,7 +80,8 @@ class Tally:
     def __init__(self) -> None:
         self.is_wanted = False  # even if nothing differs
         self.clear()
-        os.register_at_fork(after_in_child=self.clear)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
         self.checked: Counter[str] = Counter()

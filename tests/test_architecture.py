@@ -22,8 +22,10 @@ LAYERS = [
     "models",
     "distributed",
     "compat",
+    "rebuild",
     "bench",
     "tune",
+    "report",
     "cli",
 ]
 

@@ -19,7 +19,7 @@ from opreg.bench.case import (
 from opreg.bench.goals import hand_back_verdict, mean_verdict, verdict
 from opreg.bench.jobs import Job
 from opreg.bench.peers import PEERS
-from opreg.bench.run import report
+from opreg.bench.tables import report
 from opreg.bench.workloads import gather
 from opreg.cli import main
 from opreg.cli.conformance import checks
@@ -66,11 +66,13 @@ def test_measuring_needs_a_card(capsys, command):
 
 
 @pytest.mark.gpu
-def test_bench(capsys):
+def test_bench(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert main(["bench", "--peers", "opreg", "eager", "--match", "top-2 4"]) == 0
     printed = capsys.readouterr().out
     assert "top-2 4096x4096" in printed
     assert "failed" not in printed
+    assert (tmp_path / "opreg-bench" / "chart.svg").exists()
 
 
 @pytest.mark.parametrize("name", all_workloads())

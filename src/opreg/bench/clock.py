@@ -6,12 +6,24 @@ import time
 from collections.abc import Callable, Sequence
 from math import ceil
 from statistics import median
+from typing import Protocol
 
 import torch
 
 Call = Callable[[], object]
 
 FLUSH_BYTES = 2**28  # several times any L2
+
+
+class Timer(Protocol):
+    """What tuning asks of a clock."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def device_time(self, call: Call, repeats: int) -> float: ...
+
+    def wall_time(self, calls: Sequence[Call]) -> float: ...
 
 
 class Clock:
@@ -54,8 +66,32 @@ class Clock:
         self._runtime.synchronize()
         return (time.perf_counter() - started) * 1e6 / len(calls)
 
+    def host_time(self, calls: Sequence[Call]) -> float:
+        """The mean time to issue a call, without waiting for the device."""
+        self._runtime.synchronize()
+        return _mean_time(calls)
+
     def copy_rate(self) -> float:
         """Bytes a microsecond, read and written, of a large copy."""
         source = torch.randint(127, (8 * FLUSH_BYTES,), dtype=torch.int8, device=self.device)
         copy = torch.empty_like(source)
         return 2 * source.nbytes / self.device_time(lambda: copy.copy_(source), repeats=9)
+
+
+class InterpreterClock:
+    """For trying the commands without a card. Its times say nothing of any card."""
+
+    device = torch.device("cpu")
+
+    def device_time(self, call: Call, repeats: int) -> float:
+        return _mean_time([call])
+
+    def wall_time(self, calls: Sequence[Call]) -> float:
+        return _mean_time(calls[:1])
+
+
+def _mean_time(calls: Sequence[Call]) -> float:
+    started = time.perf_counter()
+    for call in calls:
+        call()
+    return (time.perf_counter() - started) * 1e6 / len(calls)

@@ -6,66 +6,93 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import chain
+from math import ceil
 from multiprocessing import get_context
 
 import torch
+from tqdm import tqdm
 
+from opreg.bench.budget import Budget
 from opreg.bench.jobs import Job, Result, measure, warm_up
+from opreg.bench.peers import RIVALS
+from opreg.core.workers import end_with_parent
 
 Step = Callable[[torch.device, str, Job], Result]
 
 # How the processes are shared out: by how long each peer compiles.
 EFFORT = {"opreg": 2, "opreg unforced": 1, "eager": 0, "compile": 8, "flaggems": 4, "liger": 1}
+COMPILING = 0.55  # of a budget
 
 
 class Worker:
     """One process of one peer. After a crash, the next job gets a new one."""
 
     def __init__(self, device: torch.device, peer: str, patience: int) -> None:
-        self.device, self.peer, self.patience = device, peer, patience
+        self.device, self.peer = device, peer
+        self.patience = patience if peer in RIVALS else 4 * patience  # a miss of ours must be real
         self._process = _process()
 
-    def run(self, step: Step, job: Job) -> Result:
-        started = time.monotonic()
+    def run(self, step: Step, job: Job, budget: Budget) -> Result | None:
+        """`None` if the budget ended it."""
+        # What has been compiled is timed in seconds, and all the other workers wait meanwhile.
+        patience = ceil(self.patience / (3 if step is measure else 1))
+        seconds, started = ceil(min(patience, max(budget.left, 1))), time.monotonic()
         try:
-            arguments = (step, self.device, self.peer, job, self.patience)
+            arguments = (step, self.device, self.peer, job, seconds)
             return self._process.submit(_guarded, *arguments).result()
         except (BrokenExecutor, RuntimeError) as error:
             self.close()
             self._process = _process()
-            if time.monotonic() - started >= self.patience:
-                return {"error": f"took more than {self.patience} s", "fatal": True}
-            return {"error": _summary(error), "fatal": True}
-
-    def warm_up(self, jobs: Iterator[Job]) -> dict[Job, Result]:
-        return {job: self.run(warm_up, job) for job in jobs}
+            if time.monotonic() - started < seconds:
+                return {"error": _summary(error), "fatal": True}
+            late = {"error": f"took more than {patience} s", "fatal": True}
+            return late if seconds == patience else None
 
     def close(self) -> None:
         self._process.shutdown(wait=False)
 
 
 def measure_all(
-    device: torch.device, peers: Sequence[str], jobs: list[Job], patience: int, processes: int
-) -> dict[Job, dict[str, Result]]:
-    effort = sum(EFFORT[peer] for peer in peers) or 1
-    counts = {peer: min(len(jobs), processes * EFFORT[peer] // effort or 1) for peer in peers}
-    workers = [Worker(device, peer, patience) for peer in peers for _ in range(counts[peer])]
-    queues = {peer: iter(jobs) for peer in peers}
-    print(f"compiling {len(jobs)} cases", file=sys.stderr)
-    with ThreadPoolExecutor(len(workers) if processes > 1 else 1) as threads:
-        warmed = list(threads.map(lambda worker: worker.warm_up(queues[worker.peer]), workers))
+    device: torch.device,
+    work: Mapping[str, Sequence[Job]],
+    patience: int,
+    processes: int,
+    budget: Budget,
+) -> Iterator[tuple[Job, str, Result]]:
+    """Each peer's results for its jobs, as they come. The large calls go first."""
+    effort = sum(EFFORT[peer] for peer, jobs in work.items() if jobs) or 1
+    counts = {p: min(len(jobs), processes * EFFORT[p] // effort or 1) for p, jobs in work.items()}
+    workers = [Worker(device, peer, patience) for peer in work for _ in range(counts[peer])]
+    queues = {peer: iter(sorted(jobs, key=_is_small)) for peer, jobs in work.items()}
+    compiling, bar = (
+        budget.share(COMPILING),
+        tqdm(total=sum(map(len, work.values())), desc="compiling"),
+    )
 
-    results: dict[Job, dict[str, Result]] = {job: {} for job in jobs}
-    for worker, outcomes in zip(workers, warmed):
-        print(f"measuring {worker.peer}: {len(outcomes)} cases", file=sys.stderr)
-        for job, outcome in outcomes.items():
-            # Any other error is tried again: it may have come from sharing the card's memory.
-            results[job][worker.peer] = outcome if "fatal" in outcome else worker.run(measure, job)
+    def compile_jobs(worker: Worker) -> list[tuple[Worker, Job, Result]]:
+        done = []
+        for job in compiling.within(queues[worker.peer]):
+            if (outcome := worker.run(warm_up, job, compiling)) is not None:
+                done.append((worker, job, outcome))
+            bar.update()
+        return done
+
+    with bar, ThreadPoolExecutor(max(1, len(workers)) if processes > 1 else 1) as threads:
+        ready = sorted(chain(*threads.map(compile_jobs, workers)), key=lambda e: _is_small(e[1]))
+    for worker, job, outcome in budget.within(tqdm(ready, "measuring")):
+        # Any other error is tried again: it may have come from sharing the card's memory.
+        result = outcome if "fatal" in outcome else worker.run(measure, job, budget)
+        if result is not None:
+            yield job, worker.peer, result
     for worker in workers:
         worker.close()
-    return results
+
+
+def _is_small(job: Job) -> bool:
+    return job.kind != "device"
 
 
 def _process() -> ProcessPoolExecutor:
@@ -73,6 +100,7 @@ def _process() -> ProcessPoolExecutor:
 
 
 def _set_up() -> None:
+    end_with_parent()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each would start a pool of its own
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import opreg
-from opreg.bench.peers import PEERS
+from opreg.cli.bench import add_bench_arguments, bench
 from opreg.cli.check import check
 from opreg.cli.demo import demo
 from opreg.cli.info import info
-from opreg.cli.measure import bench, tune
 from opreg.cli.ops import ops
+from opreg.cli.report import add_report_arguments, report
 from opreg.cli.run import add_run_arguments, merge, run
+from opreg.cli.tune import add_tune_arguments, add_warmup_arguments, tune, warmup
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,40 +23,29 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"opreg {opreg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
     parsers = {}
-    for command in (demo, info, ops, check, run, merge, tune, bench):
+    for command in (demo, info, ops, check, run, merge, tune, warmup, report, bench):
         name, text = command.__name__, command.__doc__
         parsers[name] = commands.add_parser(name, help=text, description=text)
         parsers[name].set_defaults(command=command)
 
-    for name in ("demo", "info", "check", "tune"):
+    for name in ("demo", "info", "check", "tune", "warmup", "report"):
         parsers[name].add_argument(
             "--configs", type=Path, help="a YAML file or folder to lay over the shipped configs"
         )
-    for name in ("demo", "info", "check"):
         parsers[name].add_argument("--backend", help="a back end's name (default: detect it)")
     for name in ("tune", "bench"):
         parsers[name].add_argument(
             "--ops", nargs="+", metavar="OP", help="ops or families (default: all)"
         )
-    for name, default in (("check", "opreg-check.md"), ("tune", "opreg-tuned.yaml")):
-        parsers[name].add_argument(
-            "-o", "--output", type=Path, default=Path(default), help="default: %(default)s"
-        )
+    parsers["check"].add_argument(
+        "-o", "--output", type=Path, default=Path("opreg-check.md"), help="default: %(default)s"
+    )
     for name in ("check", "bench"):
         parsers[name].add_argument("--match", default="", help="only cases with this in their name")
-    parsers["bench"].add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parsers["bench"].add_argument(
-        "--patience", type=int, default=300, help="seconds a peer gets for a case (default: 300)"
-    )
-    parsers["bench"].add_argument(
-        "--processes",
-        type=int,
-        default=min(16, os.cpu_count() or 1),
-        help="how many compile side by side, before each is timed alone (default: %(default)s)",
-    )
-    parsers["bench"].add_argument(
-        "--models", action="store_true", help="time the whole models, and no op that is not named"
-    )
+    add_bench_arguments(parsers["bench"])
+    add_tune_arguments(parsers["tune"])
+    add_warmup_arguments(parsers["warmup"])
+    add_report_arguments(parsers["report"])
     add_run_arguments(parsers["run"])
     parsers["merge"].add_argument("files", nargs="+", type=Path, metavar="FILE")
     parsers["merge"].add_argument("-o", "--output", type=Path, required=True)
@@ -70,3 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, RuntimeError, OSError, ModuleNotFoundError) as error:
         print(f"opreg: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("opreg: interrupted", file=sys.stderr)
+        return 130

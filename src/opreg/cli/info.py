@@ -16,6 +16,7 @@ from opreg.runtime import environment, gate, registry
 from opreg.runtime.detect import detect, real_or_simulated, survey
 from opreg.runtime.profile import profile_for
 from opreg.runtime.scopes import describe_ops
+from opreg.settings.writer import NOTES
 
 
 def versions() -> str:
@@ -57,8 +58,8 @@ def info(backend: str | None, configs: Path | None) -> int:
     option = environment.options().get
     chosen, simulate = real_or_simulated(backend or option("backend"))
     profile = profile_for(chosen, simulate, False, configs or option("configs"))
-    card = profile.device(torch.device(profile.device_type, 0)).name
-    print(f"\nOps of back end {chosen.name}, on {card}{' (simulated)' * profile.simulate}:\n")
+    card = profile.card_of(torch.device(profile.device_type, 0))
+    print(f"\nOps of back end {chosen.name}, on {card}:\n")
     ops = [
         (op.name, op.backend, ", ".join(op.overloads) or "nothing", ", ".join(op.aliases))
         for op in describe_ops(chosen).values()
@@ -70,7 +71,7 @@ def info(backend: str | None, configs: Path | None) -> int:
         (
             file.path,
             "yes" if file.serves(card) else f"no, for {' or '.join(file.devices)}",
-            ", ".join(f"{key} {value}" for key, value in file.measured.items()) or "not measured",
+            ", ".join(f"{k} {v}" for k, v in file.measured.items() if k != NOTES) or "not measured",
         )
         for file in dict.fromkeys(f for op in profile.ops.values() for f in profile.files(op))
     ]

@@ -107,6 +107,11 @@ def _pointer_types(positions: Any, dtype: torch.dtype) -> Any:
     return map_leaves(lambda _: f"*{name}", positions)
 
 
+def build_launcher(compiled: Any) -> None:
+    """Put in Triton's cache the C module that loading the kernel builds. It starts no device."""
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def standard_launcher(
     launch: Launch, compiled: Any, stream_of: Callable[[int], int], index: int
 ) -> Launcher:

@@ -16,6 +16,9 @@ from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
 LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
 TAGS = (torch.Tag.pt2_compliant_tag,)
 
+# Each op's function and its reference, for calls that are rebuilt from a file.
+FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 
@@ -67,6 +70,7 @@ def custom_op(
                 return tracked.apply(*args)
         return reference(*args) if is_transforming() else registered(*args)
 
+    FUNCTIONS[name] = call, reference
     return call
 
 

@@ -28,6 +28,16 @@ def folder(simulated: bool) -> Path:
     return user_cache_path("opreg") / ("simulated" if simulated else "tuned")
 
 
+def workload_folder(simulated: bool) -> Path:
+    """Of what `opreg tune --workload` found, which every scope reads."""
+    return folder(simulated).with_name("simulated-configs" if simulated else "configs")
+
+
+def card_file(where: Path, backend: str, card: str) -> Path:
+    words = re.findall("[a-z0-9]+", f"{backend} {card}".lower())
+    return where / f"{'-'.join(words)}.yaml"
+
+
 def tune_class(target: Target, plan: Plan, trial: Trial, replan: Callable[[Target], Plan]) -> Entry:
     """The entry with the fastest right candidate; unmeasured if the call settles nothing."""
     entry = target.entries[plan.shape_class]
@@ -65,13 +75,10 @@ def _time(device: Device, call: Callable[[], object]) -> float:
 
 def keep(where: Path, backend: str, card: str, op: str, shape_class: str, entry: Entry) -> None:
     """Add the entry to the card's file, which other processes may be writing too."""
-    from filelock import FileLock
-
-    path = where / f"{re.sub(r'[^a-z0-9]+', '-', f'{backend} {card}'.lower())}.yaml"
+    path = card_file(where, backend, card)
     try:
         where.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            # An upper bound was not measured here: it came from some other file.
-            save(path, backend, card, op, {shape_class: entry._replace(native_above=None)})
+        # An upper bound was not measured here: it came from some other file.
+        save(path, backend, card, op, {shape_class: entry._replace(native_above=None)})
     except (OSError, ConfigError) as error:
         warnings.warn(f"opreg could not save what it tuned: {error}", stacklevel=2)

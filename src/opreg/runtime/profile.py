@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +54,7 @@ class Profile:
             extras["describe"] = partial(_describe_unless_refused, backend.refuse)
         if autotune:
             folder = autotuning.folder(simulate)
-            try:
-                self._autotuned = _load_folder(folder, backend)
-            except ConfigError as error:
-                warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
+            self._autotuned = _load_cached(folder, backend)
             extras["keep_tuned"] = partial(autotuning.keep, folder, backend.name)
         self.planners = {
             name: Planner(op, backend.name, force, partial(self.target, op), **extras)
@@ -72,7 +69,16 @@ class Profile:
         shared = op and portable_ops().get(op.name)
         own_settings = op is not None and (shared is None or shared.settings is not op.settings)
         defaults = [] if own_settings else _default_files()
-        return [*defaults, *_vendor_files(self.backend), *self._autotuned, *self.user_files]
+        tuned = (*self._autotuned, *self.tuned_for_workloads)
+        return [*defaults, *_vendor_files(self.backend), *tuned, *self.user_files]
+
+    @cached_property
+    def tuned_for_workloads(self) -> list[ConfigFile]:
+        return _load_cached(autotuning.workload_folder(self.simulate), self.backend)
+
+    def card_of(self, device: torch.device) -> str:
+        """Its name in config files. One that is for a simulated card never serves the real one."""
+        return self.device(device).name + " (simulated)" * self.simulate
 
     def device(self, device: torch.device) -> Device:
         return _open(self.backend, None if self.simulate else device)
@@ -80,14 +86,13 @@ class Profile:
     def target(self, op: Op, device: torch.device) -> Target:
         if device.type != self.device_type:
             raise Decline(f"no kernel for {device.type} tensors")
-        opened = self.device(device)
-        self.card = opened.name
-        served = [file.serves(opened.name) for file in self.user_files]
+        card = self.card = self.card_of(device)
+        served = [file.serves(card) for file in self.user_files]
         if served and not any(served) and not self._warned_of_card:
             self._warned_of_card = True
             named = ", ".join(f"{f.path} is for {' or '.join(f.devices)}" for f in self.user_files)
-            warnings.warn(f"opreg: no config given applies to {opened.name}: {named}", stacklevel=2)
-        return Target(opened, entries_for(op, self.files(op), opened.name))
+            warnings.warn(f"opreg: no config given applies to {card}: {named}", stacklevel=2)
+        return Target(self.device(device), entries_for(op, self.files(op), card))
 
 
 def profile_for(
@@ -136,6 +141,14 @@ def _load_all(location: Path, backend: str, ops: dict[str, Op]) -> list[ConfigFi
 
 def _load_folder(folder: Path, backend: Backend) -> list[ConfigFile]:
     return _load_all(folder, backend.name, shipped_ops(backend)) if os.path.isdir(folder) else []
+
+
+def _load_cached(folder: Path, backend: Backend) -> list[ConfigFile]:
+    try:
+        return _load_folder(folder, backend)
+    except (ConfigError, OSError) as error:
+        warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
+        return []
 
 
 @cache

@@ -261,8 +261,9 @@ def _resolve(options: dict[str, Any]) -> Scope:
     profile = profile_for(backend, simulate, force, configs, autotune)
     verifier = Verifier(options) if options.get("verify") else None
     scope = Scope(options, profile, registry.select(profile.ops, include, exclude), verifier)
-    if profile.is_unproven and not (autotune or any(f.measured for f in profile.user_files)):
-        _say_unmeasured(backend.name)
+    if profile.is_unproven and not autotune:
+        if not any(file.measured for file in (*profile.user_files, *profile.tuned_for_workloads)):
+            _say_unmeasured(backend.name)
     if any(profile.ops[name].gated for name in scope.selected) and (reason := gate.why_missing()):
         _say_no_gate(reason)
     return scope

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import date
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -15,30 +17,64 @@ from opreg.core.op import Entry
 from opreg.settings.document import read_document
 from opreg.settings.files import VERSION
 
+NOTES = "workload"  # under `measured`: by op and class, a fingerprint of the calls it was tuned on
 
-def save(path: Path, backend: str, card: str, op: str, entries: Mapping[str, Entry]) -> None:
-    """Replace the file in one step, keeping what it holds for other ops and shape classes."""
-    earlier = (read_document(path) if path.exists() else None) or {}
-    ops = _under(earlier, "ops")
-    classes = _under(ops, op)
-    for shape_class, entry in entries.items():
-        _under(classes, shape_class).update(
-            config=dict(entry.config),
-            native_below=entry.native_below,
-            native_above=entry.native_above,
+
+def save(
+    path: Path,
+    backend: str,
+    card: str,
+    op: str,
+    entries: Mapping[str, Entry],
+    notes: Mapping[str, str] | None = None,
+) -> None:
+    """Replace the file in one step, keeping what any process has put in it for other classes."""
+    path = path.resolve()
+    with lock_of(path):
+        earlier = _read(path)
+        ops = _under(earlier, "ops")
+        classes = _under(ops, op)
+        for shape_class, entry in entries.items():
+            _under(classes, shape_class).update(
+                config=dict(entry.config),
+                native_below=entry.native_below,
+                native_above=entry.native_above,
+            )
+        measured: dict[str, object] = {**versions(), "date": date.today().isoformat()}
+        if all_notes := {**_notes(earlier), **(notes or {})}:
+            measured[NOTES] = all_notes
+        document = {"version": VERSION, "backend": backend, "device": card, "measured": measured}
+        text = yaml.safe_dump(
+            document | {"ops": ops}, sort_keys=False, default_flow_style=None, width=100
         )
-    measured = {
-        "torch": str(torch.__version__),
-        "triton": import_module("triton").__version__,
-        "date": date.today().isoformat(),
-    }
-    document = {"version": VERSION, "backend": backend, "device": card, "measured": measured}
-    text = yaml.safe_dump(
-        document | {"ops": ops}, sort_keys=False, default_flow_style=None, width=100
-    )
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text("# Written by `opreg tune`.\n" + text, encoding="utf-8")
-    draft.replace(path)
+        draft = path.with_name(f".{path.name}.draft")
+        with draft.open("w", encoding="utf-8") as file:
+            file.write("# Written by `opreg tune`.\n" + text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def lock_of(path: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock
+
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def versions() -> dict[str, str]:
+    return {"torch": str(torch.__version__), "triton": import_module("triton").__version__}
+
+
+def notes_in(path: Path) -> dict[str, object]:
+    return _notes(_read(path))
+
+
+def _read(path: Path) -> Any:
+    return (read_document(path) if path.exists() else None) or {}
+
+
+def _notes(document: dict[str, object]) -> dict[str, object]:
+    return _under(_under(document, "measured"), NOTES)
 
 
 def _under(parent: dict[str, object], name: str) -> dict[str, object]:

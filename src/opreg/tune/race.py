@@ -1,23 +1,21 @@
-"""Find the sizes at which handing a call back is faster, through the patches that users get."""
+"""Race a kernel against handing the call back, through the patches that users get."""
 
 from __future__ import annotations
 
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from math import log
 from pathlib import Path
 from typing import NamedTuple
 
-import opreg
-from opreg.bench.clock import Clock
-from opreg.bench.peers import entry_point
+from opreg.bench.clock import Timer
 from opreg.core.op import Entry
+from opreg.rebuild.calls import scope_of
 from opreg.runtime.autotune import NOISE
 from opreg.settings.writer import save
-from opreg.tune.search import Search
+from opreg.tune.search import Problem, Search
 
 LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
 ALWAYS = 2**62
@@ -35,51 +33,46 @@ class Race(NamedTuple):
     native: float
 
 
-def with_crossovers(search: Search, ladder: Sequence[int]) -> dict[str, dict[str, Entry]]:
-    """The chosen entries with their `native_below` and `native_above`, under the search's name.
+class Costs(NamedTuple):
+    """What a call adds to a program, in µs: the host's time or the device's, if that is longer."""
 
-    Native's kernels differ between the ops of a family, so each op that was raced has its own too.
-    """
-    profile = search.profile
-    card = profile.device(search.clock.device).name
-    patched = any(op.overloads for op in profile.ops.values() if op.config_name == search.name)
-    races: dict[tuple[str, str], list[Race]] = defaultdict(list)
+    ours: float
+    native: float
+    native_on_device: float
+
+    def handicapped(self, size: int, patched: bool) -> Race:
+        if patched:
+            return Race(size, self.ours + PATCH_HANDICAP, self.native_on_device * PATCH_MARGIN)
+        return Race(size, self.ours, self.native * NOISE)
+
+
+@contextmanager
+def racing(
+    search: Search, name: str, entries: Mapping[str, Entry]
+) -> Iterator[Callable[[Problem], Costs]]:
+    """A function that races problems of the op or family `name`, on these entries' configs."""
+    profile, clock = search.profile, search.clock
     with tempfile.TemporaryDirectory() as folder:
         configs = Path(folder, "hand-back.yaml")
-        hand_back = {name: Entry(entry.config, ALWAYS) for name, entry in search.chosen.items()}
-        save(configs, profile.backend.name, card, search.name, hand_back)
-        scope = partial(
-            opreg.use, backend=profile.backend.name, simulate=profile.simulate, configs=configs
-        )
-        for case, args, op, _, plan in search.problems(ladder):
-            if plan.shape_class in search.chosen:
-                call, clock = partial(entry_point(case), *args), search.clock
-                with scope(include=[op.name], force=True):
-                    ours = _cost(clock, call)
-                with scope(include=[op.name], force=False):
-                    if patched:
-                        native = clock.device_time(call, REPEATS) * PATCH_MARGIN
-                        ours += PATCH_HANDICAP
-                    else:
-                        native = _cost(clock, call) * NOISE
-                for name in dict.fromkeys([search.name, op.name]):
-                    races[name, plan.shape_class].append(Race(plan.size, ours, native))
-    tables = {search.name: dict(search.chosen)}
-    for (name, shape_class), each in races.items():
-        config = search.chosen[shape_class].config
-        below, above = crossovers(each)
-        if patched:  # nothing says that it wins on calls smaller than any that was raced
-            below = max(below, min(race.size for race in each) // 2)
-        tables.setdefault(name, {})[shape_class] = Entry(config, below, above)
-    return tables
+        hand_back = {shape_class: Entry(e.config, ALWAYS) for shape_class, e in entries.items()}
+        save(configs, profile.backend.name, profile.card_of(clock.device), name, hand_back)
+
+        def race(problem: Problem) -> Costs:
+            op, call = problem.planned.op.name, problem.call.fresh()
+            with scope_of(profile, op, True, configs):
+                ours, _ = _costs(clock, call)
+            with scope_of(profile, op, False, configs):
+                return Costs(ours, *_costs(clock, call))
+
+        yield race
 
 
-def _cost(clock: Clock, call: Callable[[], object]) -> float:
-    """What a call adds to a program: the host's time or the device's, whichever is longer."""
+def _costs(clock: Timer, call: Callable[[], object]) -> tuple[float, float]:
+    """To a program, and on the device alone."""
     device_time = clock.device_time(call, REPEATS)
     if device_time > HOST_BOUND:
-        return device_time
-    return max(device_time, min(clock.wall_time([call] * 20) for _ in range(3)))
+        return device_time, device_time
+    return max(device_time, min(clock.wall_time([call] * 20) for _ in range(3))), device_time
 
 
 def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:

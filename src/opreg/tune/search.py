@@ -1,131 +1,150 @@
-"""Measure the candidate configs of an op, or of a family, and choose one for each class."""
+"""Check and time a call's candidate configs. Every kind of tuning by command is built on this."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import product
-from math import inf, log
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
 
-from opreg.bench.case import Case
-from opreg.bench.clock import Clock
+from opreg.bench.case import Case, all_workloads
+from opreg.bench.clock import Timer
+from opreg.bench.peers import entry_point
+from opreg.core.describe import specs_of
 from opreg.core.device import CompileError, Device
-from opreg.core.op import Entry, Op, Target
-from opreg.core.plan import Config, Decline, Launch, Plan
+from opreg.core.op import Entry
+from opreg.core.plan import Config, Decline, Launch
+from opreg.rebuild.calls import Runnable, cause, scope_of
+from opreg.rebuild.plans import Planned, plan_specs
+from opreg.runtime.compare import in_fp64, mismatch
 from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import Router
 
-# Of a result: well past L2 with its inputs, yet short enough to show tails.
-TUNING_SIZE = 48 * 2**20
+REPEATS = 15
 
 Sample = Callable[[int], Case]
+Judge = Callable[[Any], str | None]
 
 
 class Problem(NamedTuple):
-    """A sample at one size, with its arguments on the device."""
+    """A call with its arguments on the device, and its plan."""
 
-    case: Case
-    args: Sequence[Any]
-    op: Op
-    target: Target
-    plan: Plan
+    call: Runnable
+    planned: Planned
 
-    def plan_with(self, config: Config) -> Plan:
-        return self.case.plan(self.op, self._target_with(config), self.args)
-
-    def call(self, config: Config, device: Device) -> Callable[[], Any]:
-        target = self._target_with(config)._replace(device=device)
-        planner = Planner(self.op, "tuning", True, lambda _: target)
-        router = Router(planner, _refuse, self.case.inplace)
-        return partial(router.route, *self.case.fresh(self.args), **self.case.keywords)
-
-    def _target_with(self, config: Config) -> Target:
-        return self.target.with_entry(self.plan.shape_class, Entry(config))
+    def runner(self, config: Config, device: Device | None = None) -> Callable[[], Any]:
+        """The call on this config's kernel, whatever its size. Raises if there is none."""
+        call, target = self.call.fresh(), self.planned.target_with(config)
+        target = target._replace(device=device or target.device)
+        planner = Planner(self.planned.op, "tuning", True, lambda _: target)
+        router = Router(planner, lambda *_, **__: None, call.inplace)
+        step, *_ = router.look_up(tuple(call.args), call.kwargs)
+        if step.runner is None:
+            raise Decline(step.reason)
+        return partial(router.route, *call.args, **call.kwargs)
 
 
+@dataclass(frozen=True)
 class Search:
-    def __init__(
-        self, name: str, profile: Profile, clock: Clock, say: Callable[[str], None]
-    ) -> None:
-        self.name = name
-        self.profile = profile
-        self.clock = clock
-        self.say = say
-        self.samples: list[Sample] = []
-        self.chosen: dict[str, Entry] = {}
-        self.hopeless: list[str] = []  # classes in which no candidate works
-        self._candidates: dict[str, list[Config]] = {}
+    profile: Profile
+    clock: Timer
+    say: Callable[[str], None]
 
-    def problems(self, sizes: Sequence[int]) -> Iterator[Problem]:
+    @property
+    def device(self) -> Device:
+        return self.profile.device(self.clock.device)
+
+    def problems(
+        self, samples: Iterable[Sample], sizes: Sequence[int], chosen: Mapping[str, Entry]
+    ) -> Iterator[Problem]:
         """Those that have something to launch, planned with the configs chosen so far."""
-        for sample, size in product(self.samples, sizes):
+        for sample, size in product(samples, sizes):
             case = sample(size)
-            op, args = self.profile.ops[case.op], case.arguments(self.clock.device)
-            target = self.profile.target(op, self.clock.device)
-            target.entries.update(self.chosen)
+            call = _runnable(case, case.arguments(self.clock.device))
+            target = self.profile.target(op := self.profile.ops[case.op], self.clock.device)
+            target.entries.update(chosen)
+            kwargs = dict(zip(call.kwargs, specs_of(call.kwargs.values(), [])))
             try:
-                plan = case.plan(op, target, args)
+                planned = plan_specs(op, target, specs_of(call.args, []), kwargs, call.inplace)
             except Decline:
                 continue
-            if plan.launches:
-                yield Problem(case, args, op, target, plan)
+            yield Problem(call, planned)
 
-    def candidate_launches(self, size: int) -> Iterator[Launch]:
-        """What `choose_configs` will launch, so that it can be compiled ahead and in parallel."""
-        for problem in self.problems([size]):
-            for config in self._configs_for(problem):
-                with suppress(Decline):
-                    yield from problem.plan_with(config).launches
+    def times(self, problem: Problem, configs: Sequence[Config]) -> list[float]:
+        """Of each config; infinite for one that does not compile, or whose result is wrong."""
+        judge = self._judge(problem)
+        return [
+            self.time(problem, config) if self._works(problem, config, judge) else inf
+            for config in configs
+        ]
 
-    def chosen_launches(self, sizes: Sequence[int]) -> Iterator[Launch]:
-        return (launch for problem in self.problems(sizes) for launch in problem.plan.launches)
+    def time(self, problem: Problem, config: Config) -> float:
+        """Of a config that is known to work."""
+        return self.clock.device_time(problem.runner(config), REPEATS)
 
-    def choose_configs(self, size: int) -> None:
-        """Keep each class's best config by geometric mean."""
-        scores: dict[str, list[float]] = {}
-        for problem in self.problems([size]):
-            case, shape_class = problem.case, problem.plan.shape_class
-            judge = case.judge(problem.args, problem.op.exact)
-            configs = self._configs_for(problem)
-            times = [self._try(problem, config, judge) for config in configs]
-            totals = scores.get(shape_class, [0.0] * len(times))
-            scores[shape_class] = [total + log(t) for total, t in zip(totals, times, strict=True)]
-            best = configs[times.index(min(times))]
-            self.say(f"{shape_class}: {case.op} {case.name}: {min(times):.1f} µs with {best}")
-        for shape_class, totals in scores.items():
-            if min(totals) == inf:
-                self.hopeless.append(f"{self.name} {shape_class}")
-            else:
-                config = self._candidates[shape_class][totals.index(min(totals))]
-                self.chosen[shape_class] = Entry(config)
-
-    def _configs_for(self, problem: Problem) -> list[Config]:
-        """The same for all of a family's ops, so that their times can be added up."""
-        shape_class = problem.plan.shape_class
-        configs = problem.target.entries[shape_class].configs_to_try()
-        return self._candidates.setdefault(shape_class, configs)
-
-    def _try(self, problem: Problem, config: Config, judge: Callable[[Any], str | None]) -> float:
-        device = problem.target.device
+    def _works(self, problem: Problem, config: Config, judge: Judge) -> bool:
         try:
-            device.admit(problem.plan_with(config))
-            if wrong := judge(problem.call(config, _poisoning(device))()):
+            run = problem.runner(config, _poisoning(problem.planned.target.device))
+            if wrong := judge(run()):
                 raise Decline(wrong)
         except (CompileError, Decline) as error:
-            reason = str(error).splitlines()[0]
-            self.say(f"{problem.plan.shape_class}: skipping {config}: {reason}")
-            return inf
-        return self.clock.device_time(problem.call(config, device), repeats=15)
+            name = f"{problem.planned.op.name} {problem.planned.plan.shape_class}"
+            self.say(f"{name}: skipping {config}: {cause(error)}")
+            return False
+        return True
+
+    def _judge(self, problem: Problem) -> Judge:
+        call, profile = problem.call, self.profile
+
+        def natively(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            if call.native is not None:
+                return call.native(*args, **kwargs)
+            with scope_of(profile, None):
+                return call.function(*args, **kwargs)
+
+        @cache
+        def precisely() -> Any:
+            try:
+                return natively(*in_fp64((call.args, call.kwargs)))
+            except (RuntimeError, TypeError):  # no memory, or an argument asks for half precision
+                return native
+
+        fresh, exact = call.fresh(), problem.planned.op.exact
+        native = natively(fresh.args, fresh.kwargs)
+        return lambda ours: mismatch(call.compared(ours), native, exact, call.args[0], precisely)
 
 
-def _refuse(*_args: Any, **_kwargs: Any) -> None:
-    raise Decline("the call went native")
+def samples_of(profile: Profile, names: Iterable[str]) -> list[Sample]:
+    """Those of these ops and of their families, whose members share their configs."""
+    wanted = {profile.ops[name].config_name for name in names}
+    return [
+        sample
+        for workloads in all_workloads().values()
+        for sample in workloads.samples
+        if profile.ops[sample(2**20).op].config_name in wanted
+    ]
+
+
+def launches_of(planned: Planned, configs: Iterable[Config]) -> Iterator[Launch]:
+    """What `Search.times` will launch, so that it can be compiled ahead and in parallel."""
+    for config in configs:
+        with suppress(Decline):
+            yield from planned.plan_with(config).launches
+
+
+def _runnable(case: Case, args: Sequence[Any]) -> Runnable:
+    def positional(function: Callable[..., Any]) -> Callable[..., Any]:
+        return (lambda *args, **_: function(*args)) if case.keywords else function
+
+    ours, native = positional(entry_point(case)), positional(case.function)
+    return Runnable(case.name, ours, args, dict(case.keywords), case.inplace, native, case.compared)
 
 
 def _poisoning(device: Device) -> Device:

@@ -27,7 +27,9 @@ class RecordedTensor:
     def spec(self, device: torch.device) -> TensorSpec:
         """As a planner would see it, in a call on `device`."""
         place = torch.device("cpu") if self.on_host else device
-        return TensorSpec(self.shape, self.strides, self.dtype, place, self.misalignment)
+        dims = zip(self.shape, self.strides, row_major(self.shape))
+        dense = 0 in self.shape or all(size == 1 or ours == its for size, ours, its in dims)
+        return TensorSpec(self.shape, self.strides, self.dtype, place, self.misalignment, dense)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,50 @@
+"""`opreg report`."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+from opreg.bench.clock import Clock
+from opreg.cli.arguments import add_workloads, path, seconds
+from opreg.cli.card import NoAccelerator, open_card
+from opreg.cli.info import versions
+from opreg.core.text import printable
+from opreg.report.page import page
+from opreg.report.replay import replay
+from opreg.report.summary import counted, measured
+from opreg.workload.file import load
+
+
+def add_report_arguments(parser: ArgumentParser) -> None:
+    add_workloads(parser)
+    parser.add_argument(
+        "-o", "--output", type=path, default=Path("opreg-report.html"), help="default: %(default)s"
+    )
+    text = "for replaying the calls (default: %(default)s)"
+    parser.add_argument("--budget", type=seconds, default=120, metavar="SECONDS", help=text)
+
+
+def report(
+    files: list[Path], output: Path, budget: float, backend: str | None, configs: Path | None
+) -> int:
+    """Show a recorded workload's time by op, what fell back and why, and the gain."""
+    workload = load(*files)
+    if not workload.calls:
+        raise ValueError(f"{files[0]} holds no calls: the program ran no op that opreg patches")
+    if output.suffix.lower() not in (".html", ".htm"):  # such as the workload itself
+        raise ValueError(f"the page's name must end in .html, not be {output}")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        profile, device = open_card(backend, configs)
+    except NoAccelerator:
+        summary = counted(workload)
+    else:
+        summary = measured(
+            workload, replay(workload.calls, profile, configs, Clock(device), budget)
+        )
+    print(summary, end="\n\n", flush=True)
+    title = printable(files[0].name) + f" and {len(files) - 1} more" * (len(files) > 1)
+    output.write_text(page(summary, title, versions()), encoding="utf-8")
+    print(f"The page, with charts, is {output}.")
+    return 0

@@ -1,0 +1,1 @@
+"""`opreg report`: what a workload's calls cost, natively and patched."""

@@ -1,0 +1,144 @@
+"""Time a workload's calls on this card, natively and as a plain `enable()` runs them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from opreg.bench.budget import Budget
+from opreg.bench.clock import Clock
+from opreg.core.plan import Decline
+from opreg.rebuild.calls import UNUSABLE, cause, op_of, rebuild, scope_of, settings_of
+from opreg.rebuild.plans import plan_all
+from opreg.runtime.profile import Profile
+from opreg.tune.warmup import warm_up
+from opreg.workload.calls import RecordedCall
+
+REPEATS, ROUNDS = 7, 3
+HOST_CALLS_US = 1000  # of device time, that one round on the host may queue
+LAUNCH_BYTES = 2**23  # what a card moves in the time of one launch
+MOST_WAITING = 256  # more calls than the gate ever leaves native before it plans them
+BY_SIZE = ("at this size", "(class ")  # in the reasons that thresholds give
+OUT_OF_TIME = "the time budget ran out"
+
+
+class Cost(NamedTuple):
+    """In µs."""
+
+    device: float
+    host: float
+
+
+class Timed(NamedTuple):
+    call: RecordedCall
+    native: Cost  # of all its `count` calls
+    ours: Cost
+    on_kernels: float  # how many of them
+
+
+class Replay(NamedTuple):
+    card: str
+    timed: list[Timed]
+    left_out: Counter[str]  # calls, by cause
+
+
+def replay(
+    calls: Sequence[RecordedCall],
+    profile: Profile,
+    configs: Path | None,
+    clock: Clock,
+    seconds: float,
+) -> Replay:
+    """The calls that are likely to cost most come first. Compiling is not counted in `seconds`.
+
+    `profile` is that of an unforced scope with these `configs`.
+    """
+    calls = sorted(calls, key=lambda call: -call.count * (call.bytes + LAUNCH_BYTES))
+    plans = plan_all(filter(_could_take_a_kernel, calls), profile, clock.device).calls
+    warm_up(profile.device(clock.device), plans, force=False)
+    planned_for_kernels = {id(call) for call, planned in plans if planned.takes_a_kernel}
+
+    timer, budget = _Timer(profile, configs, clock), Budget(seconds)
+    result = Replay(profile.card_of(clock.device), [], Counter())
+    for call in tqdm(calls, "replaying", unit="call"):
+        try:
+            if budget.left <= 0:
+                raise Decline(OUT_OF_TIME)
+            with settings_of(call):
+                result.timed.append(timer.time(call, id(call) in planned_for_kernels))
+        except UNUSABLE as error:
+            result.left_out[cause(error)] += call.count
+    return result
+
+
+def _could_take_a_kernel(call: RecordedCall) -> bool:
+    """Tuning moves thresholds. Any other reason for going native is taken to stand."""
+    return call.path == "triton" or any(part in call.reason for part in BY_SIZE)
+
+
+class _Timer:
+    def __init__(self, profile: Profile, configs: Path | None, clock: Clock) -> None:
+        self.clock = clock
+        self.profile = profile
+        self.scope = partial(scope_of, profile, configs=configs)
+        self.events = clock.device_time(lambda: None, 31)
+
+    def time(self, recorded: RecordedCall, takes_a_kernel: bool) -> Timed:
+        op = op_of(recorded, self.profile.ops)
+        if any(tensor.on_host and tensor.shape for tensor in recorded.tensors):
+            raise Decline("a tensor is on the CPU")
+        call = rebuild(recorded, op, self.clock.device)
+        natively, patched = partial(self.scope, None), partial(self.scope, op.name)
+        with natively():
+            native_device = self._on_device(call)
+
+        # Calls that were folded into this one are taken to have come as often as it did.
+        count, alike = recorded.count, max(1, recorded.count - recorded.similar)
+        waited, first, our_device = alike, 0.0, native_device
+        if takes_a_kernel:
+            with patched():
+                waited, first = self._until_planned(call, op.name, alike)
+                if waited < alike:
+                    our_device = self._on_device(call)
+        is_taken = waited < alike
+
+        loop, hosts = [call] * max(2, min(20, int(HOST_CALLS_US / native_device))), [inf, inf]
+        if not _could_take_a_kernel(recorded) and self._is_supported(recorded):
+            patched = (
+                natively  # the reason, such as overlap or `exclude`, is not in the rebuilt call
+            )
+        for _ in range(ROUNDS):  # by turns, as the host's speed drifts
+            for side, scope in enumerate((natively, patched)):
+                with scope():
+                    hosts[side] = min(hosts[side], self.clock.host_time(loop))
+
+        on_kernels = count * (alike - waited) / alike
+        native = Cost(count * native_device, count * hosts[0])
+        if takes_a_kernel and not is_taken:  # the rounds above may have had it planned
+            return Timed(recorded, native, native, 0)
+        device = native.device + on_kernels * (our_device - native_device)
+        host = native.host + (on_kernels if is_taken else count) * (hosts[1] - hosts[0])
+        planning = max(0, first - hosts[1]) * count / alike
+        return Timed(recorded, native, Cost(device, host + planning), on_kernels)
+
+    def _is_supported(self, call: RecordedCall) -> bool:
+        return bool(plan_all([call], self.profile, self.clock.device).calls)
+
+    def _on_device(self, call: Callable[[], object]) -> float:
+        return max(1, self.clock.device_time(call, REPEATS) - self.events)
+
+    def _until_planned(self, call: Callable[[], object], op: str, count: int) -> tuple[int, float]:
+        """How many calls the gate leaves native, and the host's time for the one that it plans."""
+        steps = self.profile.planners[op].steps
+        newest = next(reversed(steps), None)
+        for waited in range(min(count, MOST_WAITING)):
+            host = self.clock.host_time([call])
+            if next(reversed(steps), None) is not newest:
+                return waited, host
+        return (count if count <= MOST_WAITING else 0), 0

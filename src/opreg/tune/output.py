@@ -1,0 +1,63 @@
+"""The file that tuning writes, and taking turns at the card."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from opreg.core.folders import writable
+from opreg.runtime import autotune
+from opreg.runtime.profile import Profile, user_files
+from opreg.settings.document import ConfigError
+from opreg.settings.files import ConfigFile
+from opreg.settings.writer import lock_of
+
+
+def default_output(profile: Profile, card: str) -> Path:
+    """What every scope reads."""
+    return autotune.card_file(
+        autotune.workload_folder(profile.simulate), profile.backend.name, card
+    )
+
+
+def check_output(profile: Profile, output: Path, card: str) -> tuple[ConfigFile, ...]:
+    """What `output` holds. Raises now, and not after the first result, if it is not to be had."""
+    files: tuple[ConfigFile, ...] = ()
+    if output.exists():
+        files = () if output.is_dir() else user_files(profile.backend, output)
+        # A simulated card reads the real one's files, but must not write to them.
+        if (
+            not files
+            or not files[0].serves(card)
+            or (profile.simulate and _is_real(files[0], card))
+        ):
+            raise ConfigError(f"{output} exists, and is not a config file for {card}")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with lock_of(output):
+            return files
+    except OSError as error:
+        raise ConfigError(f"cannot write {output}: {error.strerror}; -o names another") from None
+
+
+def _is_real(file: ConfigFile, simulated_card: str) -> bool:
+    return bool(file.devices) and simulated_card not in file.devices
+
+
+@contextmanager
+def turn_at(profile: Profile, card: str, say: Callable[[str], None]) -> Iterator[None]:
+    """Processes that tuned side by side would time each other. The lock dies with its holder."""
+    path = default_output(profile, card)
+    lock = FileLock(writable(path.parent) / f".{path.stem}.turn")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Waiting for another `opreg tune` to finish.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,47 @@
+"""`opreg warmup`: fill the disk caches with all that a workload's calls will need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from opreg.core.device import CompileError, Device
+from opreg.core.plan import Decline, Launch
+from opreg.rebuild.calls import cause
+from opreg.rebuild.plans import Planned
+from opreg.runtime import gate
+from opreg.workload.calls import RecordedCall
+
+
+class Warmth(NamedTuple):
+    kernels: int
+    failures: list[str]
+
+
+def warm_up(device: Device, calls: Iterable[tuple[RecordedCall, Planned]], force: bool) -> Warmth:
+    """With `force`, also for the calls that go native by their size."""
+    launches: dict[object, Launch] = {}
+    for _, planned in calls:
+        if force or planned.takes_a_kernel:
+            with suppress(Decline):
+                device.admit(planned.plan)
+                launches |= {launch.variant: launch for launch in planned.plan.launches}
+
+    failures = []
+    with ThreadPoolExecutor(1) as beside:
+        no_gate = beside.submit(gate.why_missing)
+        device.prepare(tqdm(launches.values(), "compiling", unit="kernel"))
+        # Loading builds the launchers, and compiles on a device that cannot do so ahead.
+        for launch in tqdm(launches.values(), "loading", unit="kernel"):
+            try:
+                device.launcher(launch)
+            except CompileError as error:
+                failures.append(cause(error))
+    kernels = len(launches) - len(failures)
+    if reason := no_gate.result():
+        failures.append(f"the gate cannot be built: {reason}")
+    return Warmth(kernels, failures)

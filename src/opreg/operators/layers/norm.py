@@ -50,9 +50,9 @@ def read_weights(
     weight: tl.tensor, offset: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     length: tl.tensor, RUN: tl.constexpr,
 ) -> tl.tensor:
-    """Read once, a short row would be spread thinly over the lanes, and drag the tile after it."""
-    if c.shape[1] > 1024:
-        r = tl.zeros((1, 1), r.dtype)
+    """Short ones are read for every row, or the compiler would lay the tile out to suit them."""
+    if (c.shape[1] > 1024) | (RUN == 1):
+        r = tl.arange(0, 1)[:, None]
     weights = load(weight, r, c, start, r.shape[0], length, 1, 0, RUN).to(tl.float32)
     return tl.where(c < length - start, weights + as_float(offset), 0.0)
 

@@ -19,7 +19,8 @@ from opreg.operators.reductions.layout import TRANSFER_BYTES, is_wide, scratch
 
 SETTINGS = {name: values for name, values in layout.SETTINGS.items() if name != "WIDTH"}
 MAX_DIM = 1024
-BUFFER_BYTES = 96  # for each element of a tile, where a core manages its own buffer
+# For each element of a tile, where a core manages its own buffer. It pads one that moves alone.
+BUFFER_BYTES, STRIDED_BUFFER_BYTES = 96, 384
 K_OUT, WEIGHT_GRADIENTS, SHARES = range(3)  # the plan's extras
 
 Pair = Sequence[TensorSpec]  # something of q's, and the same of k's
@@ -97,8 +98,11 @@ def _plan(
         n and max(least, next_power_of_two(n)) for n in (half, dim - 2 * half)
     )
     width = next_power_of_two(2 * half_lanes + rest_lanes)
-    rows = max(1, config["BLOCK"] // width)
-    packed = not limits.has_few_cores and q.strides[3] == k.strides[3] == 1
+    adjacent = all(each.strides[-1] == 1 for each in (*sources, *tables, *inputs))
+    element = BUFFER_BYTES if adjacent and not interleaved else STRIDED_BUFFER_BYTES
+    room = 1 << (limits.buffer_bytes // element).bit_length() - 1
+    rows = max(1, min(config["BLOCK"], room) // width)
+    packed = adjacent and not limits.has_few_cores
     q_tiles, k_tiles = (
         cdiv(batches * seq * heads, rows) if packed else batches * heads * cdiv(seq, rows)
         for heads in (q.shape[1], k.shape[1])
@@ -149,7 +153,7 @@ def _plan(
             "num_warps": config["num_warps"],
         },
         wide,
-        rows * width * BUFFER_BYTES * limits.has_few_cores,
+        rows * width * element * limits.has_few_cores,
     )
     summing = sum_shares(target, config, extras, SHARES, WEIGHT_GRADIENTS) if sums else ()
     size = (q.numel + k.numel) * q.dtype.itemsize

@@ -23,12 +23,15 @@ def _read(
     RUN: tl.constexpr, EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> tl.tuple:
     """The pieces of the rows at `origin`, padded with zeros. `PAIRS` lie side by side there."""
-    if PAIRS:
-        _, c = lanes(1, 2 * HALF, 1, WIDE)
-        both = padded(origin, r, c, 0, rows, 2 * half, step, 0, RUN, EVICT)
+    _, c = lanes(1, HALF, 1, WIDE)
+    if PAIRS & (RUN > 1):
+        _, twice = lanes(1, 2 * HALF, 1, WIDE)
+        both = padded(origin, r, twice, 0, rows, 2 * half, step, 0, RUN, EVICT)
         a, b = tl.split(tl.reshape(both, (r.shape[0], HALF, 2)))
+    elif PAIRS:  # with no vectors to gain, and not every fork can split
+        a = padded(origin, r, c, 0, rows, half, 2 * step, 0, 0, EVICT)
+        b = padded(origin + step, r, c, 0, rows, half, 2 * step, 0, 0, EVICT)
     else:
-        _, c = lanes(1, HALF, 1, WIDE)
         a = padded(origin, r, c, 0, rows, half, step, 0, RUN, EVICT)
         b = padded(origin, r, c, half, rows, 2 * half, step, 0, RUN, EVICT)
     if REST > 0:
@@ -45,12 +48,12 @@ def _write(
     half: tl.tensor, dim: tl.tensor, HALF: tl.constexpr, REST: tl.constexpr, PAIRS: tl.constexpr,
     RUN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
+    _, c = lanes(1, HALF, 1, WIDE)
     if PAIRS:
-        _, c = lanes(1, 2 * HALF, 1, WIDE)
+        _, twice = lanes(1, 2 * HALF, 1, WIDE)
         both = tl.reshape(tl.join(a, b), (r.shape[0], 2 * HALF))
-        store(origin, both, r, c, 0, rows, 2 * half, 1, 0, RUN, 0)
+        store(origin, both, r, twice, 0, rows, 2 * half, 1, 0, RUN, 0)
     else:
-        _, c = lanes(1, HALF, 1, WIDE)
         store(origin, a, r, c, 0, rows, half, 1, 0, RUN, 0)
         store(origin, b, r, c, half, rows, 2 * half, 1, 0, RUN, 0)
     if REST > 0:
@@ -113,7 +116,7 @@ def _turn(
             weight, one, 1, half, dim, 1, HALF, REST, INTERLEAVED, WEIGHT_RUN, "", WIDE
         )
     share_a = tl.zeros((ROWS, HALF), tl.float32)
-    share_b, share_rest = share_a, tl.zeros((ROWS, max(REST, 1)), tl.float32)
+    share_b, share_rest = share_a, tl.zeros((ROWS, REST + (REST == 0)), tl.float32)
 
     for done in tl.range(first, tiles, tasks, num_stages=STAGES):
         # Backwards, as whatever wrote the input has left its end in the cache.

@@ -36,7 +36,8 @@ def uninterrupted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or _waiting_signals is not None:
         yield
         return
-    _waiting_signals = waiting = []
+    waiting: list[int] = []
+    _waiting_signals = waiting
     try:
         yield
     finally:

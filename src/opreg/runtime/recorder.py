@@ -33,7 +33,8 @@ class Recorder(report.Log):
     def __init__(self, path: Path, room: int = ROOM) -> None:
         super().__init__()
         self._path, self._room = path, room
-        self._forget()
+        self._folded: list[RecordedCall] = []
+        self._weight = 0  # of the calls that have come since
         self._backend = self._card = ""
         self._watched_in = 0  # the process that saves from time to time, and at its end
         self._has_complained = False
@@ -80,8 +81,7 @@ class Recorder(report.Log):
                     print(f"opreg: the workload could not be saved: {error}", file=sys.stderr)
 
     def _forget(self) -> None:
-        self._folded: list[RecordedCall] = []
-        self._seen, self._weight = {}, 0
+        self._folded, self._seen, self._weight = [], {}, 0
 
     def _note_card(self) -> None:
         scope = scopes.active()

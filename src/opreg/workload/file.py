@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import yaml
 
+from opreg.core.saving import replace_text
 from opreg.settings.document import ConfigError, read_document
 from opreg.settings.files import yaml_files
 from opreg.settings.value import Value
@@ -60,13 +61,7 @@ def save(workload: Workload, path: Path, room: int = ROOM) -> None:
     text = yaml.dump(
         document, Dumper=yaml.CSafeDumper, sort_keys=False, default_flow_style=None, width=100
     )
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text("# A workload, as `opreg run --record` saves it.\n" + text, "utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_text(path, "# A workload, as `opreg run --record` saves it.\n" + text)
 
 
 def need_replaceable(path: Path) -> None:
@@ -168,8 +163,8 @@ def _call(entry: Value) -> RecordedCall:
         "deterministic": Value.flag,
         "default_dtype": Value.dtype,
     }
-    read = {name: readers[name](value) for name, value in found.items()}
-    call = RecordedCall(**{"overload": ""} | read)
+    read: dict[str, Any] = {"overload": ""}
+    call = RecordedCall(**read | {name: readers[name](value) for name, value in found.items()})
     if call.similar > call.count:
         found["similar"].fail(f"{call.similar} is more than the count, {call.count}")
     return call
@@ -180,7 +175,7 @@ def _overload(value: Value) -> str:
     name, _, variant = _text(value).lower().removeprefix("aten::").partition(".")
     if variant in ("", "default"):
         return name
-    known = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
+    known: list[str] = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
     return f"{name}.{next((each for each in known if each.lower() == variant), variant)}"
 
 
@@ -213,7 +208,10 @@ def _unquoted(text: str) -> Any:
     for number in (int, float):
         with suppress(ValueError):
             return number(text)
-    return {"true": True, "false": False, "null": None}.get(text.strip().lower(), text)
+    word = text.strip().lower()
+    if text == "None":  # as Python spells it; `none` is text to GELU
+        return None
+    return {"true": True, "false": False, "null": None}.get(word, word)
 
 
 def _tensor(found: dict[str, Value]) -> RecordedTensor:

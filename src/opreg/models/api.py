@@ -15,6 +15,7 @@ from opreg.models.head import Head, LogitlessHead
 from opreg.models.stock import Unknown, fingerprint, known_fingerprints
 from opreg.models.summary import Summary
 from opreg.models.swap import Swap, swap_of
+from opreg.runtime.environment import is_off
 
 
 def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
@@ -24,6 +25,8 @@ def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
     step that has labels returns no logits. `docs/accelerate.md` has the details.
     """
     _need_module("accelerate", model)
+    if is_off():
+        return Summary({}, {"": "OPREG_DISABLE is set"})
     restore(model)
     swapped, left = {}, {}
     for name, module in model.named_modules():

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import children_of, is_bare
+from opreg.core.torch_private import children_of, is_bare, is_transforming
+from opreg.fused import glu
 from opreg.models.stock import is_own
-from opreg.models.swap import Swap, linear_terms, odd_projections, project
+from opreg.models.swap import Swap, autocast_dtype, linear_terms, odd_projections, project
 
-Gate = Callable[[Tensor, Tensor], Tensor]
 
-_GATES: dict[tuple[str, str], Gate] = {
-    ("torch.nn.modules.activation", "SiLU"): fused.swiglu,
-    ("transformers.activations", "SiLUActivation"): fused.swiglu,
-    ("transformers.activations", "GELUTanh"): fused.geglu,
-    ("transformers.activations", "GELUActivation"): partial(fused.geglu, approximate="none"),
+class Gate(NamedTuple):
+    product: Callable[[Tensor, Tensor], Tensor]
+    backward: Callable[..., Any]
+    options: tuple[str, ...] = ()  # of `backward`
+
+
+def _geglu(approximate: str) -> Gate:
+    return Gate(partial(fused.geglu, approximate=approximate), glu.geglu_backward, (approximate,))
+
+
+_SWIGLU = Gate(fused.swiglu, glu.swiglu_backward)
+_GATES = {
+    ("torch.nn.modules.activation", "SiLU"): _SWIGLU,
+    ("transformers.activations", "SiLUActivation"): _SWIGLU,
+    ("transformers.activations", "GELUTanh"): _geglu("tanh"),
+    ("transformers.activations", "GELUActivation"): _geglu("none"),
 }
 
 
@@ -54,29 +65,49 @@ class Mlp(Swap):
         return self.apply(module, x, None)
 
     def apply(self, module: Any, x: Tensor, total: Tensor | None) -> Tensor:
-        """The MLP's output, plus `total` if there is one, which may be overwritten."""
+        """The MLP's output, plus `total` if there is one, which is dense and may be overwritten."""
         gated, children = _gate_of(module), children_of(module)
         if gated is None or type(x) is not Tensor:
             out = self.stock.forward(module, x)
             return out if total is None else total + out
         gate, up = project(children["gate_proj"], x), project(children["up_proj"], x)
-        if type(gate) is type(up) is Tensor:
-            product = gated(gate, up)
-        else:
-            product = module.act_fn(gate) * up
-        terms = linear_terms(children["down_proj"])
-        if terms is None:
-            out = children["down_proj"](product)
-        elif total is not None and _can_accumulate(total, product, *terms):
-            total.flatten(0, -2).addmm_(product.flatten(0, -2), terms[0].T)
+        down = children["down_proj"]
+        terms = linear_terms(down)
+        if not type(gate) is type(up) is Tensor:
+            out = down(module.act_fn(gate) * up)
+        elif terms is None or terms[1] is not None or is_transforming():
+            out = down(gated.product(gate, up))
+        elif torch.is_grad_enabled():
+            out = _trained_projection(gated, gate, up, terms[0])
+        elif total is not None and total.dtype is gate.dtype is up.dtype is terms[0].dtype:
+            # The matmul adds as it writes, which saves a pass and a launch.
+            product = gated.product(gate, up).flatten(0, -2)
+            total.view(-1, total.shape[-1]).addmm_(product, terms[0].T)
             return total
         else:
-            out = functional.linear(product, *terms)
+            out = functional.linear(gated.product(gate, up), terms[0])
         return out if total is None else total + out
 
 
-def _can_accumulate(total: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the matmul can add its result to `total` in place, to save a pass and a launch."""
-    if torch.is_grad_enabled() or bias is not None or type(x) is not Tensor:
-        return False
-    return total.dtype is x.dtype is weight.dtype and total.is_contiguous()
+def _trained_projection(gated: Gate, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    dtype = autocast_dtype(gate) or weight.dtype
+    if weight.requires_grad and gate.dtype is up.dtype is dtype:
+        return _GatedProjection.apply(gated, gate, up, weight.to(dtype))
+    return functional.linear(gated.product(gate, up), weight)
+
+
+class _GatedProjection(torch.autograd.Function):
+    """Does not keep the product for the weight's gradient: the backward kernel writes it again."""
+
+    @staticmethod
+    def forward(ctx: Any, gated: Gate, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.gated = gated
+        ctx.save_for_backward(gate, up, weight)
+        return functional.linear(gated.product(gate, up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        backward = glu.plain_backward if torch.is_grad_enabled() else ctx.gated.backward
+        *grads, product = backward(grad @ weight, gate, up, *ctx.gated.options, True)
+        return None, *grads, grad.reshape(-1, grad.shape[-1]).T @ product.view(-1, gate.shape[-1])

@@ -55,10 +55,10 @@ def test_every_layer_of_a_family_is_swapped_and_restored(family):
     ("family", "options"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-        ("llama", {"hidden_act": "gelu", "_attn_implementation": "eager"}),
+        ("llama", {"hidden_act": "gelu", "attention": "eager"}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
-        ("gemma2", {"_attn_implementation": "eager", "final_logit_softcapping": None}),
-        ("gemma2", {"_attn_implementation": "eager"}),
+        ("gemma2", {"attention": "eager", "final_logit_softcapping": None}),
+        ("gemma2", {"attention": "eager"}),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
         ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
     ],
@@ -78,7 +78,7 @@ def test_attention_functions_get_the_same_arguments(family):
         return q.transpose(1, 2)[..., : v.shape[-1]], None
 
     transformers.AttentionInterface.register("watched", attend)
-    for model in pair(family, _attn_implementation="watched", attention_dropout=0.25):
+    for model in pair(family, attention="watched", attention_dropout=0.25):
         model(tokens(), own_keyword=1)
     assert seen[:2] == seen[2:]
     assert seen[0]["dropout"] == 0.25
@@ -104,7 +104,7 @@ def test_outputs_that_hooks_capture(family, grad):
     options = {"output_hidden_states": True, "output_attentions": True, "use_cache": False}
     if family != "llama":
         options["output_router_logits"] = True
-    stock, model = pair(family, fused_loss=False, _attn_implementation="eager")
+    stock, model = pair(family, fused_loss=False, attention="eager")
     with torch.set_grad_enabled(grad):
         expected, found = (each(tokens(), labels=tokens(), **options) for each in (stock, model))
     assert len(found.hidden_states) == 3
@@ -310,6 +310,13 @@ def test_the_summary_has_a_row_for_each_kind_of_layer():
     assert text.startswith("opreg swapped 17 modules and left 1 alone\nswapped:\n  the model  ")
     assert text.count("self_attn ") == text.count("2 × model.layers.*.self_attn ") == 1
     assert "left alone:\n  model.layers.1.mlp.gate " in text
+
+
+def test_the_off_switch_leaves_a_model_as_it_is(monkeypatch):
+    monkeypatch.setenv("OPREG_DISABLE", "1")
+    model = build()
+    assert "OPREG_DISABLE" in str(opreg.accelerate(model))
+    assert type(model) is llama.LlamaForCausalLM
 
 
 def test_an_unknown_model_is_told_why(monkeypatch):

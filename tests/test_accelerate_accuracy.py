@@ -1,6 +1,7 @@
 """Accelerated models on the kernels, beside the stock ones."""
 
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import opreg
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A patch at the level of operators cannot fuse them."
+# The error in the gradient of a norm over 16 features is too much a matter of luck.
+WIDER = {family: {"head_dim": 64} for family in ("qwen3", "qwen3_moe", "gemma3_text")}
 
 
 def on_kernels(rig, call):
@@ -34,6 +37,25 @@ def measures(model, ids, autocast=False):
     return {name: value.double() for name, value in found.items()}
 
 
+@torch.no_grad()
+def clearly_routed_tokens(model):
+    """At a near tie rounding picks the expert, and the side that loses the toss is far off."""
+    candidates = tokens(batch=64).to(model.device)
+    doubts = torch.zeros(64, device=model.device)
+
+    def count_doubts(router, args, output):
+        for _ in range(16):
+            other = router.forward(args[0] + 0.05 * torch.randn_like(args[0]))
+            doubts.add_((other[2].sort().values != output[2].sort().values).view(64, -1).sum(1))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith("mlp.gate"):
+                hooks.enter_context(module.register_forward_hook(count_doubts))
+        model(candidates)
+    return candidates[doubts.argsort(stable=True)[:2]]
+
+
 def losses(logits, ids):
     return functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none")
 
@@ -43,7 +65,7 @@ def losses(logits, ids):
     [*((family, False) for family in FAMILIES), ("llama", True), ("qwen3_moe", True)],
 )
 def test_as_close_to_fp64_as_the_stock_model_within_a_factor_of_two(one_rig, family, autocast):
-    stock = build(family).to(one_rig.device)
+    stock = build(family, **WIDER.get(family, {})).to(one_rig.device)
     for parameter in stock.parameters():  # the rotary table stays in fp32, as when it is loaded
         parameter.data = parameter.data.bfloat16().to(torch.float32 if autocast else torch.bfloat16)
     exact, model = copy.deepcopy(stock).double(), copy.deepcopy(stock)
@@ -51,7 +73,7 @@ def test_as_close_to_fp64_as_the_stock_model_within_a_factor_of_two(one_rig, fam
     if autocast:
         stock.config._experts_implementation = "eager"  # nor do they follow autocast
     opreg.accelerate(model)
-    ids = tokens().to(one_rig.device)
+    ids = clearly_routed_tokens(exact)
 
     truth, expected = measures(exact, ids), measures(stock, ids, autocast)
     found, ran = on_kernels(one_rig, lambda: measures(model, ids, autocast))

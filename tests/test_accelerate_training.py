@@ -99,13 +99,23 @@ def test_gradient_checkpointing(family, reentrant):
     assert "rotary_backward" in called
 
 
+def test_the_mlp_does_not_keep_its_product():
+    def kept(model):
+        shapes, x = [], torch.randn(2, 8, 64, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.numel()), id):
+            model.model.layers[0].mlp(x)
+        return shapes.count(2 * 8 * model.config.intermediate_size)
+
+    assert [kept(model) for model in pair()] == [4, 2]
+
+
 def test_second_derivatives():
     def curvature(model):
         weights = list(model.model.layers[0].parameters())
         grads = torch.autograd.grad(model(tokens()).logits.sin().mean(), weights, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in grads), weights)
 
-    stock, model = pair(_attn_implementation="eager")
+    stock, model = pair(attention="eager")
     assert_close(curvature(model), curvature(stock))
 
 
@@ -118,7 +128,7 @@ def test_gradients_for_each_sample_by_torch_func():
         weights = {name: weight.detach() for name, weight in model.named_parameters()}
         return torch.vmap(torch.func.grad(loss), (None, 0))(weights, tokens())
 
-    stock, model = pair(_attn_implementation="eager")
+    stock, model = pair(attention="eager")
     assert_close(each_gradient(model), each_gradient(stock))
 
 

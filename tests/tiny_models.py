@@ -42,11 +42,11 @@ FAMILIES = {
 }
 
 
-def build(family="llama", **options):
+def build(family="llama", attention="sdpa", **options):
     """In training mode. Norms and biases are random too, or a wrong use of them would not show."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | options)
-    model = AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)

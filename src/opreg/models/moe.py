@@ -14,7 +14,7 @@ from opreg.core.torch_private import is_bare
 from opreg.models.swap import PLAIN, Swap, weight_of
 
 # The ways to run experts that are known to compute what the class's own loop does.
-_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm", "opreg")
+_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", "opreg")
 
 
 class Qwen3Router(Swap):

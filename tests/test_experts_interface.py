@@ -35,7 +35,7 @@ def results(module, implementation, x, ids, weights):
 
 
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("tokens", [2, 11])
+@pytest.mark.parametrize("tokens", [2, 17])
 @pytest.mark.parametrize(
     ("family", "name", "changes", "is_fused"),
     [

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from rig import CARD
 from torch.nn import functional
 
 from opreg.fused import moe_experts, moe_route
@@ -151,7 +152,7 @@ def test_a_few_tokens_take_one_op(rig, sizes, dtype, activation):
 
 @pytest.mark.usefixtures("poisoned")
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32, FP64])
-@pytest.mark.parametrize("tokens", [0, 1, 12])
+@pytest.mark.parametrize("tokens", [0, 1, 18])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_experts_in_plain_pytorch(tokens, dtype, transposed):
     x, ids, weights, *matrices = layer("cpu", tokens, 2, 4, 16, 8, dtype)
@@ -197,13 +198,14 @@ def test_autocast_multiplies_in_its_dtype(one_rig):
 
 
 def test_compiles_whole(one_rig):
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    backend = "inductor" if CARD else "aot_eager"
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (7, 9):
         inputs = block_inputs(one_rig.device, tokens, FP32)
         torch.testing.assert_close(
             with_gradients(compiled, *inputs), with_gradients(block, *inputs)
         )
-    for tokens in (1, 7):
+    for tokens in (1, 17):
         inputs = block_inputs(one_rig.device, tokens, FP32)
         torch.testing.assert_close(compiled(*inputs), block(*inputs))
 
@@ -241,14 +243,14 @@ def test_real_sizes_never_wait_for_the_card(card, tokens):
     assert_near(found, [*expected, expected[0]], BF16)
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("tokens", [1, 17])
 @pytest.mark.parametrize(
     ("position", "change", "message"),
     [
         (0, lambda x: x[None], r"x must have shape \[tokens, hidden\]"),
         (1, lambda ids: ids.tolist(), "topk_ids must be a tensor, not list"),
         (1, lambda ids: ids.float(), "topk_ids must be torch.int32 or torch.int64"),
-        (2, lambda weights: weights[:, :1], r"topk_weights must have shape \[\d, 2\]"),
+        (2, lambda weights: weights[:, :1], r"topk_weights must have shape \[\d+, 2\]"),
         (3, lambda gate_up: gate_up[:, 1:], r"gate_up must have shape \[4, 16, 8\], not \[4, 15"),
         (4, lambda down: down.half(), "down must be torch.float32, not torch.float16"),
         (5, lambda _: "relu", "activation must be one of 'silu', 'gelu', 'gelu_tanh', not 'relu'"),

@@ -17,7 +17,7 @@ from opreg.direct.moe import (
     sort_slots,
     unpermute_rows,
 )
-from opreg.operators import sorting
+from opreg.operators import counting, sorting
 
 NAN = float("nan")
 
@@ -72,9 +72,21 @@ def test_sort(rig, tokens, topk, buckets, width, checked, monkeypatch):
 def test_sort_through_several_merges(one_rig, count, monkeypatch):
     if not CARD:  # the interpreter would take a minute over enough keys for the real schedule
         monkeypatch.setattr(sorting, "_schedule", lambda _: (8, [2, 4, 2]))
-    ids = some_ids(one_rig, count, 1, 300, torch.int32)
-    routing = one_rig.run(lambda: moe_sort(ids, 300))
-    for ours, expected in zip(routing, moe_sort(ids.cpu(), 300)):
+    ids = some_ids(one_rig, count, 1, 600, torch.int32)
+    routing = one_rig.run(lambda: moe_sort(ids, 600), "any")
+    for ours, expected in zip(routing, moe_sort(ids.cpu(), 600)):
+        assert_identical(ours.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "experts"), [(0, 4), (333, 64), (70, 512), *[(2**20 + 5, 160)] * bool(CARD)]
+)
+def test_sort_by_counting(rig, count, experts, monkeypatch):
+    if not CARD:
+        monkeypatch.setattr(counting, "MAX_CHUNKS", 3)  # so that a chunk has several blocks
+    ids = some_ids(rig, count, 1, experts)
+    routing = rig.run(lambda: moe_sort(ids, experts), "few_experts")
+    for ours, expected in zip(routing, moe_sort(ids.cpu(), experts)):
         assert_identical(ours.cpu(), expected)
 
 

@@ -4,6 +4,10 @@ version: 1
 backend: ascend
 ops:
   moe_sort:
+    few_experts:
+      measure_first: true
+      config: {BLOCK: 2048}
+      candidates: [{BLOCK: 1024}]
     any: {measure_first: true}
   moe_permute: &rows
     short_rows: &row

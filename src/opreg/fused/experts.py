@@ -20,6 +20,9 @@ from opreg.direct.custom_op import (
 from opreg.direct.dispatch import needs_grad
 from opreg.fused import expert_steps as steps
 
+FEW_TOKENS = 16
+FEW_ELEMENTS = 2**26  # of `down`; a card reads their experts while the host would launch the steps
+
 
 def moe_experts(
     x: Tensor,
@@ -43,8 +46,8 @@ def moe_experts(
     tensors = (x, topk_ids, topk_weights, gate_up, down)
     try:
         trains = needs_grad(tensors)
-        is_few = not trains and topk_ids.numel() <= down.shape[0]
-    except (AttributeError, IndexError):
+        is_few = not trains and _is_few(topk_ids, down)
+    except (AttributeError, ValueError):
         trains = is_few = False  # the check names the bad argument
     if is_few:
         return _decode(*tensors, activation)
@@ -58,6 +61,13 @@ def moe_experts(
     else:
         result = torch.ops.opreg.moe_experts.default(*cast, activation)[0]
     return result.to(x.dtype)
+
+
+def _is_few(ids: Tensor, down: Tensor) -> bool:
+    """Whether reading an expert for each slot is quicker than sorting the slots."""
+    (tokens, top_k), (experts, hidden, inner) = ids.shape, down.shape
+    slots = tokens * top_k
+    return slots <= experts or (tokens <= FEW_TOKENS and slots * hidden * inner <= FEW_ELEMENTS)
 
 
 def matmul_dtype(weight: Tensor) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Gated experts for a few tokens, as in generation: two launches of matrix-vector products.
 
-With no more slots than experts, few slots share an expert, so sorting them would save little.
-Neighbouring tasks read the same rows for other slots, and find those that are shared in the cache.
+Nothing is sorted. Neighbouring tasks read the same rows for other slots, so an expert that slots
+share comes from the cache.
 """
 
 from __future__ import annotations

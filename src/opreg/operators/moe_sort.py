@@ -9,8 +9,17 @@ from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
+from opreg.operators.counting import MAX_BUCKETS, counting_sort
 from opreg.operators.row_tiles import INDICES, need_dense
-from opreg.operators.sorting import INT32, Keys, Scratch, count_below, sort, sort_and_tally
+from opreg.operators.sorting import (
+    INT32,
+    MAX_KEYS,
+    Keys,
+    Scratch,
+    count_below,
+    sort,
+    sort_and_tally,
+)
 
 
 @triton.jit
@@ -31,8 +40,8 @@ def tally_keys(
 
 @op(
     "moe_sort",
-    classes=("any",),
-    settings={"BLOCK": powers_of_two(32, 4096), "num_warps": WARPS},
+    classes=("few_experts", "any"),
+    settings={"BLOCK": powers_of_two(32, 2**16), "num_warps": WARPS},
     falls_back_on="over 2^26 slots",
 )
 def plan(
@@ -44,13 +53,18 @@ def plan(
     keys = Keys(0, ids.dtype, ids.numel, buckets, width, (ids.shape[1] or 1) if checked else 0)
     like, scratch = ids._replace(dtype=INT32), Scratch(ids.device)
     slots, tally = scratch.add(dense_like(like, ids.shape)), scratch.vector(keys.kinds)
-    if at_once := sort_and_tally(target, keys, OUT, slots, tally):
-        launches: tuple[Launch, ...] = (at_once,)
+    is_plain = width == 1 and not checked and keys.length <= MAX_KEYS
+    shape_class = "few_experts" if is_plain and buckets <= MAX_BUCKETS else "any"
+    if shape_class == "few_experts":
+        config = target.config(shape_class)
+        launches = counting_sort(target, config, keys, scratch, (OUT, slots, tally))
+    elif at_once := sort_and_tally(target, keys, OUT, slots, tally):
+        launches = (at_once,)
     else:
         done = sort(target, keys, scratch, OUT, slots)
         launches = (*done.launches, _tallying(target, keys, done.keys, tally))
     result = dense_like(like, (keys.length,))
-    return Plan(result, launches, "any", 4 * keys.length, None, (*scratch,), 2)
+    return Plan(result, launches, shape_class, 4 * keys.length, None, (*scratch,), 2)
 
 
 def _tallying(target: Target, of: Keys, keys: int, tally: int) -> Launch:

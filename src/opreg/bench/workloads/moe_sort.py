@@ -47,7 +47,7 @@ def _sample(topk: int, experts: int, size: int) -> Case:
 
 WORKLOADS = Workloads(
     benchmarks=[routing(128, 8, 256), *[routing(*layer[:3]) for layer in LAYERS[:2]]],
-    samples=[partial(_sample, 6, 160), partial(_sample, 4, 60)],
+    samples=[partial(_sample, 6, 160), partial(_sample, 4, 60), partial(_sample, 8, 1000)],
     small=[routing(4, 8, 128)],
     growing=lambda n: routing(n, 2, 8),
 )

@@ -40,6 +40,7 @@ def results(module, implementation, x, ids, weights):
     ("family", "name", "changes", "is_fused"),
     [
         ("mixtral", "MixtralExperts", {}, True),
+        ("lfm2_moe", "Lfm2MoeExperts", {}, True),  # whose activation is a function
         ("qwen3_moe", "Qwen3MoeExperts", {"hidden_act": "gelu_pytorch_tanh"}, True),
         ("qwen3_moe", "Qwen3MoeExperts", {"hidden_act": "gelu"}, True),
         ("qwen3_moe", "Qwen3MoeExperts", {"hidden_act": "prelu"}, False),  # which has a parameter

@@ -47,6 +47,8 @@ def fused_activation(module: Any) -> str | None:
     if module.has_bias or not module.has_gate or gate is not _default_apply_gate:
         return None
     act_fn = module.act_fn
+    if not isinstance(act_fn, nn.Module):
+        return "silu" if act_fn is nn.functional.silu else None
     return ACTIVATIONS.get(type(act_fn)) if is_bare(act_fn) else None
 
 

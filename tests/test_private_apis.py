@@ -110,3 +110,21 @@ def test_an_ordinary_launch_that_is_wide_has_64_bit_scalars():
     assert types[3:11] == ["i64"] * 8
     narrow = with_fixed_types(launch._replace(wide=False))
     assert not any(parameter.annotation_type for parameter in narrow.params)
+
+
+@pytest.mark.parametrize(
+    "hook", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+def test_a_module_with_any_hook_is_not_bare(hook):
+    module = torch.nn.Linear(1, 1)
+    everywhere = getattr(torch.nn.modules.module, f"register_module_{hook}")
+    for register in (getattr(module, f"register_{hook}"), everywhere):
+        assert torch_private.is_bare(module)
+        with register(print):
+            assert not torch_private.is_bare(module)
+
+
+def test_a_modules_children_and_parameters():
+    child = torch.nn.Linear(1, 1, bias=False)
+    assert torch_private.children_of(torch.nn.Sequential(child)) == {"0": child}
+    assert torch_private.parameters_of(child) == {"weight": child.weight, "bias": None}

@@ -42,7 +42,7 @@ FAMILIES = {
 }
 
 
-def build(family="llama", attention="sdpa", **options):
+def build(family="llama", attention=None, **options):
     """In training mode. Norms and biases are random too, or a wrong use of them would not show."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | options)

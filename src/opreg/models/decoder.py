@@ -13,7 +13,7 @@ from torch import Tensor
 from opreg.core.torch_private import children_of
 from opreg.models.attention import Attention
 from opreg.models.mlp import Mlp
-from opreg.models.norm import add_and_normalize, normalize
+from opreg.models.norm import add_and_normalize, normalize, normalize_and_pass
 from opreg.models.swap import Swap, autocast_dtype, inlined, linear_terms
 
 
@@ -34,7 +34,8 @@ class Decoder(Swap):
             return self.stock.forward(module, *args, **kwargs)
         (x,), children = args, children_of(module)
         attention = children["self_attn"]
-        normed = normalize(children["input_layernorm"], x, _read_as(attention, Attention, x))
+        dtype = _read_as(attention, Attention, x)
+        normed, x = normalize_and_pass(children["input_layernorm"], x, dtype)
         attended, _ = attention(hidden_states=normed, **self.defaults | kwargs)
         del normed
         return self.feed_forward(children, attended, x)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from opreg import fused
+from opreg.core.torch_private import is_transforming
+from opreg.fused.norm import plain_backward, rms_norm_backward
 from opreg.models.swap import Swap, inlined, weight_of
 
 
@@ -51,6 +53,34 @@ def normalize(module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tenso
     """`module(x)`, for any module. A fused one rounds to `dtype` at once."""
     norm = inlined(module, Norm)
     return module(x) if norm is None else norm.apply(module, x, dtype)
+
+
+def normalize_and_pass(module: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    """`normalize`, and `x` for the residual. The norm's backward then adds their gradients."""
+    if not (x.requires_grad and torch.is_grad_enabled()) or is_transforming():
+        return normalize(module, x, dtype), x
+    norm, weight = inlined(module, Norm), weight_of(module)
+    if norm is None or weight is None or type(x) is not Tensor:
+        return module(x), x
+    dtype = dtype or norm.dtype(x.dtype, weight.dtype)
+    return _NormAndPass.apply(x, weight, norm.eps(module), norm.offset, dtype)
+
+
+class _NormAndPass(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        ctx.settings = eps, offset
+        ctx.save_for_backward(x, weight)
+        return fused.rms_norm(x, weight, eps, offset=offset, dtype=dtype), x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, passing: Tensor) -> tuple[Tensor | None, ...]:
+        backward = plain_backward if torch.is_grad_enabled() else rms_norm_backward
+        for_weight = ctx.needs_input_grad[1]
+        grads = backward(grad, *ctx.saved_tensors, passing, *ctx.settings, for_weight, None)
+        return *grads[:2], None, None, None
 
 
 def add_and_normalize(

@@ -144,8 +144,8 @@ def test_a_benchmark_keeps_what_it_has_resumes_and_is_drawn_from_its_folder(tmp_
     assert main(["bench", "--draw", "-o", str(tmp_path)]) == 0
     assert re.search(r"cat +\| 3 +\| 1.00 +\| 2.00 ", (tmp_path / "results.md").read_text("utf-8"))
     texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert {"Operators on A card", "cat (3)", "opreg", "eager", "1.37"} <= texts
-    assert "liger" not in texts
+    assert {"Operators on A card", "cat (3)", "opreg", "eager PyTorch", "1.37"} <= texts
+    assert "Liger" not in texts
 
 
 def test_a_folder_of_something_else_is_refused(tmp_path, capsys):

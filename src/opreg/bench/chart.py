@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from io import StringIO
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-# Told apart with any colour vision, on white and on black. The first of each is opreg's.
-COLOURS = ("#1f7fd6", "#8c9096", "#e69f00", "#cc79a7", "#009e73", "#8cc8f5", "#d55e00")
-MARKERS = "osD^vPX"
+# Told apart with any colour vision, on white and on black.
+BLUE, SKY, GREY = "#1f7fd6", "#8cc8f5", "#8c9096"
+ORANGE, PINK, GREEN = "#e69f00", "#cc79a7", "#009e73"
+MARKERS = "osD^v"
 INK, RULE = "#24292f", "#8c909655"
 BAR_INCHES, GAP_INCHES, DOT_INCHES, FRAME_INCHES = 0.14, 0.11, 0.22, 1.0
+LAST_DOT = 20  # larger values are written at the edge, or they would squeeze the rest
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -28,7 +31,7 @@ _STYLE: Any = {
 class Chart(NamedTuple):
     title: str
     axis: str
-    series: Sequence[str]  # in the order of `COLOURS`
+    series: Mapping[str, str]  # with their colours
     rows: Mapping[str, Mapping[str, float]]  # by label, and then by series; a row may lack some
     baseline: float | None = None  # where a line is drawn
     dots: bool = False  # on a logarithmic axis, in place of bars
@@ -38,9 +41,17 @@ class Chart(NamedTuple):
         return [name for name in self.series if any(name in row for row in self.rows.values())]
 
     @property
-    def inches(self) -> float:
-        row = DOT_INCHES if self.dots else BAR_INCHES * len(self.shown) + GAP_INCHES
-        return FRAME_INCHES + row * len(self.rows)
+    def row_inches(self) -> list[float]:
+        return [
+            DOT_INCHES if self.dots else BAR_INCHES * max(2, len(row)) + GAP_INCHES
+            for row in self.rows.values()
+        ]
+
+    @property
+    def places(self) -> list[float]:
+        """Of the rows' middles, in inches from the top."""
+        heights = self.row_inches
+        return [end - height / 2 for end, height in zip(accumulate(heights), heights)]
 
 
 def svg(charts: Sequence[Chart], width: float, standalone: bool) -> str:
@@ -50,7 +61,7 @@ def svg(charts: Sequence[Chart], width: float, standalone: bool) -> str:
     from matplotlib import rc_context  # half a second, which most commands need not pay
     from matplotlib.figure import Figure
 
-    heights = [chart.inches for chart in charts]
+    heights = [FRAME_INCHES + sum(chart.row_inches) for chart in charts]
     with rc_context(_STYLE):
         figure = Figure((width, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(charts), height_ratios=heights, squeeze=False)
@@ -66,14 +77,13 @@ def svg(charts: Sequence[Chart], width: float, standalone: bool) -> str:
 def _draw(figure: Any, chart: Chart, titled: bool) -> None:
     axes = figure.add_subplot(facecolor="none")
     (_dots if chart.dots else _bars)(axes, chart)
-    labels = list(chart.rows)
-    axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlabel=chart.axis, ylim=(len(labels) - 0.5, -0.5), axisbelow=True)
+    axes.set_yticks(chart.places, list(chart.rows))
+    axes.set(xlabel=chart.axis, ylim=(sum(chart.row_inches), 0), axisbelow=True)
     axes.tick_params(which="both", length=0)
     axes.spines[:].set_visible(False)
     axes.grid(axis="both" if chart.dots else "x", color=RULE, linewidth=0.6)
     if chart.baseline is not None:
-        axes.axvline(chart.baseline, color=COLOURS[1], linewidth=1.2, zorder=1)
+        axes.axvline(chart.baseline, color=GREY, linewidth=1.2, zorder=0.9)
     if titled:
         figure.suptitle(chart.title, x=0.01, ha="left", fontweight="bold", fontsize=11)
     if len(chart.shown) > 1:
@@ -89,32 +99,34 @@ def _draw(figure: Any, chart: Chart, titled: bool) -> None:
         )
 
 
-def _points(chart: Chart, name: str) -> tuple[list[int], list[float]]:
-    found = {place: row[name] for place, row in enumerate(chart.rows.values()) if name in row}
-    return list(found), list(found.values())
+def _points(chart: Chart, name: str) -> list[tuple[float, Mapping[str, float]]]:
+    return [(place, row) for place, row in zip(chart.places, chart.rows.values()) if name in row]
 
 
 def _bars(axes: Any, chart: Chart) -> None:
-    count = len(chart.shown)
-    thickness = BAR_INCHES / (BAR_INCHES * count + GAP_INCHES)
-    for number, name in enumerate(chart.shown):
-        places, values = _points(chart, name)
-        shifted = [place + (number - (count - 1) / 2) * thickness for place in places]
-        colour = COLOURS[chart.series.index(name) % len(COLOURS)]
-        bars = axes.barh(shifted, values, 0.9 * thickness, color=colour, label=name)
+    for name in chart.shown:
+        places, values = [], []
+        for middle, row in _points(chart, name):
+            number = [each for each in chart.series if each in row].index(name)
+            places.append(middle + (number - (len(row) - 1) / 2) * BAR_INCHES)
+            values.append(row[name])
+        bars = axes.barh(places, values, 0.9 * BAR_INCHES, color=chart.series[name], label=name)
         axes.bar_label(bars, list(map(figure_of, values)), padding=2, fontsize=8)
     axes.margins(x=0.16)
     axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
 
 
 def _dots(axes: Any, chart: Chart) -> None:
-    for name in chart.shown:
-        number, (places, values) = chart.series.index(name), _points(chart, name)
-        style = {"color": COLOURS[number], "marker": MARKERS[number], "zorder": 9 - number}
-        axes.scatter(values, places, s=26 if number else 44, label=name, linewidths=0, **style)
+    for number, (name, colour) in enumerate(chart.series.items()):
+        if points := [(min(row[name], LAST_DOT), y) for y, row in _points(chart, name)]:
+            style = {"color": colour, "marker": MARKERS[number], "zorder": 2 + number}
+            axes.scatter(*zip(*points), s=26 if number else 64, label=name, linewidths=0, **style)
+    for place, row in zip(chart.places, chart.rows.values()):
+        if beyond := [f"{value:.0f}×" for value in row.values() if value > LAST_DOT]:
+            axes.text(1.06 * LAST_DOT, place, ", ".join(beyond), va="center", fontsize=8)
     axes.set_xscale("log")
-    axes.locator_params("x", subs=(1, 2, 5), numticks=99)
-    axes.xaxis.set_major_formatter("{x:g}×")
+    ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, LAST_DOT) if tick <= axes.get_xlim()[1]]
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
     axes.minorticks_off()
 
 

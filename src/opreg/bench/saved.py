@@ -10,17 +10,23 @@ from statistics import geometric_mean
 from typing import Any
 
 from opreg.bench.case import all_workloads
-from opreg.bench.chart import Chart, svg
+from opreg.bench.chart import BLUE, GREEN, GREY, ORANGE, PINK, SKY, Chart, svg
 from opreg.bench.goals import MIN_FLOOR, Results
 from opreg.bench.jobs import Job, case_of, jobs_of
 from opreg.bench.model_report import MAX_DIFFERENCE, models_table
-from opreg.bench.models import ACCELERATE, COMPILE, EAGER, ENABLE, LIGER
-from opreg.bench.peers import PEERS, RIVALS
+from opreg.bench.models import ACCELERATE, COMPILE, ENABLE, LIGER
+from opreg.bench.peers import PEERS
 from opreg.bench.tables import large_cases, multiples, report
 from opreg.core.text import table
 
 RESULTS, TABLES, CHART = "results.json", "results.md", "chart.svg"
 CHART_INCHES = 8.0
+RIVALS = {
+    "eager": ("eager PyTorch", GREY),
+    "compile": ("torch.compile", ORANGE),
+    "flaggems": ("FlagGems", PINK),
+    "liger": ("Liger", GREEN),
+}
 
 
 @dataclass
@@ -83,33 +89,36 @@ class Saved:
 
     def _ops_chart(self) -> Chart:
         ours = "opreg unforced" if "opreg unforced" in self._peers() else "opreg"  # what users get
-        peers = {"opreg": ours} | {rival: rival for rival in RIVALS}
+        peers = {ours: ("opreg", BLUE)} | RIVALS
         rows = {
             f"{name} ({len(cases)})": {
                 label: geometric_mean(worked)
-                for label, peer in peers.items()
-                if (worked := multiples(cases, peer))
+                for peer, (label, _) in peers.items()
+                if 2 * len(worked := multiples(cases, peer)) >= len(cases)
             }
             for name, cases in large_cases(self.results, self.rate).items()
         }
         axis = (
             "device time over the memory floor; further left is better\n"
-            f"(geometric mean of cases with a floor of {MIN_FLOOR} µs or more that each ran)"
+            f"(geometric mean of the cases with floors from {MIN_FLOOR} µs; a peer that ran under half is left out)"
         )
-        return Chart(f"Operators on {self._card()}", axis, list(peers), rows, baseline=1, dots=True)
+        title = f"Operators on {self._card()}"
+        return Chart(title, axis, dict(peers.values()), rows, baseline=1, dots=True)
 
     def _models_chart(self) -> Chart:
+        sides = {ACCELERATE: ("opreg.accelerate", BLUE), ENABLE: ("opreg.enable", SKY)}
+        sides |= {side: RIVALS[side] for side in (COMPILE, LIGER)}
         rows = {
             f"{row['model']}\n{row['job']}": {
-                side: speedup
-                for side, speedup in row["speedups"].items()
-                if side != EAGER and row["differences"][side] <= MAX_DIFFERENCE
+                label: row["speedups"][side]
+                for side, (label, _) in sides.items()
+                if side in row["speedups"] and row["differences"][side] <= MAX_DIFFERENCE
             }
             for row in self.models
         }
-        series = (ACCELERATE, EAGER, COMPILE, "flaggems", LIGER, ENABLE)  # coloured as for the ops
         axis = "speed-up over eager PyTorch; longer is better"
-        return Chart(f"Whole models on {self._card()}", axis, series, rows, baseline=1)
+        title = f"Whole models on {self._card()}"
+        return Chart(title, axis, dict(sides.values()), rows, baseline=1)
 
     def _card(self) -> str:
         return self.machine.partition(";")[0]

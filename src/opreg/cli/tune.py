@@ -125,7 +125,7 @@ def _progress_text(progress: Progress, simulated: bool) -> str:
 
 
 def _how_to_use(profile: Profile, output: Path, card: str) -> str:
-    options = ["simulate=True"] * profile.simulate
+    options = [f"backend={profile.backend.name!r}", "simulate=True"] * profile.simulate
     if output.resolve() != default_output(profile, card).resolve():
         options.append(f"configs={str(output)!r}")
     return f"The results are in {output}. opreg.enable({', '.join(options)}) uses them."

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from opreg.bench.chart import Chart, figure_of
+from opreg.bench.chart import BLUE, GREY, Chart, figure_of
 from opreg.core.text import printable, table
 from opreg.rebuild.calls import layouts_of
 from opreg.report.replay import OUT_OF_TIME, Cost, Replay, Timed
@@ -15,6 +15,7 @@ from opreg.workload.calls import RecordedCall, Workload
 CHART_ROWS, TERMINAL_ROWS, COSTLIEST = 12, 15, 12
 LABEL_LENGTH = 32
 OURS, NATIVE = "opreg", "PyTorch"
+SERIES = {NATIVE: GREY, OURS: BLUE}
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -72,7 +73,7 @@ def counted(workload: Workload) -> Summary:
             _calls_headline(calls, _count(_on_kernels(calls))),
             Headline("Bytes on kernels", share, f"of {_mib(calls)} MiB of arguments"),
         ],
-        [Chart("Bytes by op, and who ran them", "MiB of arguments", (OURS, NATIVE), moved)],
+        [Chart("Bytes by op, and who ran them", "MiB of arguments", SERIES, moved)],
         [
             Table("Calls by op", ("op", "calls", "on kernels", "MiB"), rows),
             *_fallbacks(calls, "MiB", lambda each: _bytes(each) / 2**20),
@@ -184,7 +185,7 @@ def _chart(by_op: dict[str, list[Timed]], kind: str) -> Chart:
     shown, rest = dict(ranked[:CHART_ROWS]), ranked[CHART_ROWS:]
     if rest:
         shown[f"{len(rest)} more"] = sum((Counter(row) for _, row in rest), Counter())
-    return Chart(f"{kind.capitalize()} time by op", "ms; shorter is better", (OURS, NATIVE), shown)
+    return Chart(f"{kind.capitalize()} time by op", "ms; shorter is better", SERIES, shown)
 
 
 def _change(name: str, native: float, ours: float) -> Headline:

@@ -29,8 +29,12 @@ def folder(simulated: bool) -> Path:
 
 
 def workload_folder(simulated: bool) -> Path:
-    """Of what `opreg tune --workload` found, which every scope reads."""
-    return folder(simulated).with_name("simulated-configs" if simulated else "configs")
+    """Of what `opreg tune --workload` found, which every scope reads. It holds for one release's
+    kernels, and would otherwise hide the next one's configs.
+    """
+    from opreg import __version__
+
+    return folder(simulated).with_name(f"{'simulated-' * simulated}configs-{__version__}")
 
 
 def card_file(where: Path, backend: str, card: str) -> Path:

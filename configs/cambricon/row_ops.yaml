@@ -6,8 +6,8 @@ ops:
   moe_sort:
     few_experts:
       measure_first: true
-      config: {BLOCK: 2048}
-      candidates: [{BLOCK: 1024}]
+      config: {BLOCK: 128}
+      candidates: [{BLOCK: 32}]
     any: {measure_first: true}
   moe_permute: &rows
     short_rows: &row

@@ -17,7 +17,6 @@ from opreg.operators.sorting import INT32, Keys, Scratch
 
 MAX_BUCKETS = 512
 MAX_CHUNKS = 128  # each reads the counts of all
-LANE_BYTES = 64  # of a core's buffer
 
 
 # fmt: off
@@ -101,7 +100,6 @@ def counting_sort(
             scalars,
             constants,
             False,
-            rows * max(rows, buckets) * LANE_BYTES,
         )
         for kernel, written in ((count_chunks, [counts]), (place_chunks, [counts, *outputs]))
     )

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import WARPS, Target, op, powers_of_two
-from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec
+from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
 from opreg.operators.counting import MAX_BUCKETS, counting_sort
 from opreg.operators.row_tiles import INDICES, need_dense
@@ -55,22 +55,22 @@ def plan(
     slots, tally = scratch.add(dense_like(like, ids.shape)), scratch.vector(keys.kinds)
     is_plain = width == 1 and not checked and keys.length <= MAX_KEYS
     shape_class = "few_experts" if is_plain and buckets <= MAX_BUCKETS else "any"
-    if shape_class == "few_experts":
-        config = target.config(shape_class)
+    config = target.config(shape_class)
+    # Counting compares each id with every bucket, which overflows a large core's buffer.
+    if shape_class == "few_experts" and not target.device.limits.has_few_cores:
         launches = counting_sort(target, config, keys, scratch, (OUT, slots, tally))
     elif at_once := sort_and_tally(target, keys, OUT, slots, tally):
         launches = (at_once,)
     else:
         done = sort(target, keys, scratch, OUT, slots)
-        launches = (*done.launches, _tallying(target, keys, done.keys, tally))
+        launches = (*done.launches, _tallying(target, config, keys, done.keys, tally))
     result = dense_like(like, (keys.length,))
     return Plan(result, launches, shape_class, 4 * keys.length, None, (*scratch,), 2)
 
 
-def _tallying(target: Target, of: Keys, keys: int, tally: int) -> Launch:
-    config = {**target.config("any")}
+def _tallying(target: Target, config: Config, of: Keys, keys: int, tally: int) -> Launch:
     tasks = cdiv(of.kinds, config["BLOCK"])
     scalars = (tasks, of.length, (of.length | 1).bit_length() - 1, of.kinds)
     return task_launch(
-        target, tally_keys, tasks, (keys, tally), (INT32,) * 2, scalars, config, False
+        target, tally_keys, tasks, (keys, tally), (INT32,) * 2, scalars, {**config}, False
     )

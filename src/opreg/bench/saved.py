@@ -100,7 +100,7 @@ class Saved:
         }
         axis = (
             "device time over the memory floor; further left is better\n"
-            f"(geometric mean of the cases with floors from {MIN_FLOOR} µs; a peer that ran under half is left out)"
+            f"(geometric mean of the cases with floors from {MIN_FLOOR} µs, if a peer ran half)"
         )
         title = f"Operators on {self._card()}"
         return Chart(title, axis, dict(peers.values()), rows, baseline=1, dots=True)

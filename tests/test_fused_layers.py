@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from rig import CARD, assert_kernels_ran
+from rig import CARD, WIDE_CORES, assert_kernels_ran
+from sampled import profile_of
 from test_offline_compile import meta, plan_for, ptx_of
 from torch.nn.functional import gelu, silu
 
@@ -14,6 +15,14 @@ from opreg.fused.glu import swiglu_backward
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 pytestmark = pytest.mark.only("fused_norm", "fused_norm_backward", "glu", "rotation")
+
+
+@pytest.fixture(autouse=True)
+def _three_cores(monkeypatch):
+    """So that small inputs give each core several tasks, and few idle ones are interpreted."""
+    for backend in () if CARD else WIDE_CORES:
+        device = profile_of(backend).device(torch.device("cpu"))
+        monkeypatch.setattr(device, "limits", device.limits._replace(cores=3))
 
 
 def norm(x, weight, eps=1e-6, offset=0.0, dtype=None):
@@ -91,7 +100,7 @@ TOKENS = 1001 if CARD else 3
 
 @pytest.mark.parametrize("hidden", WIDTHS)
 def test_norms_of_any_width(rig, hidden):
-    x, residual = (rig.random(2, TOKENS, hidden) for _ in range(2))
+    x, residual = (rig.random(TOKENS, hidden) for _ in range(2))
     # With one feature, a gradient is nothing but the error of cancelling, unless eps is large.
     ours, formula = (partial(f, eps=0.5, offset=1.0) for f in (fused.add_rms_norm, add_norm))
     check(rig, ours, formula, [x, residual, rig.random(hidden)])
@@ -186,11 +195,11 @@ def heads(rig, batch, count, seq, dim, dtype=FP32):
     return rig.random(batch, seq, count, dim, dtype=dtype).transpose(1, 2)
 
 
-SEQ = 777 if CARD else 19
+SEQ = 777 if CARD else 17
 ROTATIONS = {  # batch, heads of q and of k, seq, dim, rot, and the batch of cos
-    "grouped": (2, 3, 1, SEQ, 128, 128, 1),
-    "one token each": (3, 2, 2, 1, 64, 64, 3),
-    "partial": (1, 2, 1, SEQ, 80, 24, 1),
+    "grouped": (2, 3, 1, SEQ, 64, 64, 1),
+    "one token each": (3, 1, 1, 1, 128, 128, 3),
+    "partial": (1, 1, 1, SEQ, 80, 24, 1),
     "one pair": (1, 1, 1, 2, 3, 2, 1),
 }
 

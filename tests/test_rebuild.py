@@ -42,7 +42,7 @@ def record(profile, op, function):
 def assert_rebuilds(profile, op, function, device):
     call, expected = record(profile, op, function)
     runnable = rebuild(call, op, device)
-    again, result = record(profile, op, runnable.fresh())
+    again, result = record(profile, op, runnable.fresh().run)
     assert replace(again, reason=call.reason) == call
     assert all(each.isfinite().all() for each in tensors_in(result))
     return call, runnable, expected, result

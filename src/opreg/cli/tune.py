@@ -139,6 +139,8 @@ def warmup(files: list[Path], force: bool, backend: str | None, configs: Path | 
     _say_skipped(unusable)
     force = force or bool(environment.options().get("force"))
     kernels, failures = warm_up(profile.device(device), calls, force)
+    if similar := sum(call.similar for call in workload.calls):
+        print(f"{similar:,} calls were recorded as others of a similar size, and may need more.")
     for failure in failures:
         print(f"Failed: {failure}")
     print(f"{kernels} kernels are ready for {profile.card_of(device)}.")

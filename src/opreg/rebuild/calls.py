@@ -41,7 +41,7 @@ class Runnable(NamedTuple):
     native: Callable[..., Any] | None = None  # if not `function`, with the op left out
     compared: Callable[[Any], Any] = lambda result: result  # the part that `native` returns too
 
-    def __call__(self) -> Any:
+    def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
     def fresh(self) -> Runnable:

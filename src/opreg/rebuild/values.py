@@ -131,7 +131,7 @@ def _experts(a: SimpleNamespace) -> int:
     return a.input.shape[1] if a.expert_map is None else len(a.expert_map)
 
 
-_MAPS = {"slots": _slots, "sources": _sources}
+_MAPS: dict[str, Rule] = {"slots": _slots, "sources": _sources}
 
 # By op, and then by argument in the order in which they are filled.
 RULES: dict[str, dict[str, Rule]] = {

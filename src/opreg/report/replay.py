@@ -61,8 +61,9 @@ def replay(
     """
     calls = sorted(calls, key=lambda call: -call.count * (call.bytes + LAUNCH_BYTES))
     plans = plan_all(filter(_could_take_a_kernel, calls), profile, clock.device).calls
+    plans = [(call, planned) for call, planned in plans if planned.takes_a_kernel]
     warm_up(profile.device(clock.device), plans, force=False)
-    planned_for_kernels = {id(call) for call, planned in plans if planned.takes_a_kernel}
+    planned_for_kernels = {id(call) for call, _ in plans}
 
     timer, budget = _Timer(profile, configs, clock), Budget(seconds)
     result = Replay(profile.card_of(clock.device), [], Counter())
@@ -93,7 +94,7 @@ class _Timer:
         op = op_of(recorded, self.profile.ops)
         if any(tensor.on_host and tensor.shape for tensor in recorded.tensors):
             raise Decline("a tensor is on the CPU")
-        call = rebuild(recorded, op, self.clock.device)
+        call = rebuild(recorded, op, self.clock.device).run
         natively, patched = partial(self.scope, None), partial(self.scope, op.name)
         with natively():
             native_device = self._on_device(call)

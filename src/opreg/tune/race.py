@@ -58,7 +58,7 @@ def racing(
         save(configs, profile.backend.name, profile.card_of(clock.device), name, hand_back)
 
         def race(problem: Problem) -> Costs:
-            op, call = problem.planned.op.name, problem.call.fresh()
+            op, call = problem.planned.op.name, problem.call.fresh().run
             with scope_of(profile, op, True, configs):
                 ours, _ = _costs(clock, call)
             with scope_of(profile, op, False, configs):

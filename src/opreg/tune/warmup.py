@@ -23,10 +23,10 @@ class Warmth(NamedTuple):
 
 
 def warm_up(device: Device, calls: Iterable[tuple[RecordedCall, Planned]], force: bool) -> Warmth:
-    """With `force`, also for the calls that go native by their size."""
+    """For the calls that took a kernel or now would; with `force`, for all that have one."""
     launches: dict[object, Launch] = {}
-    for _, planned in calls:
-        if force or planned.takes_a_kernel:
+    for call, planned in calls:
+        if force or planned.takes_a_kernel or call.path == "triton":
             with suppress(Decline):
                 device.admit(planned.plan)
                 launches |= {launch.variant: launch for launch in planned.plan.launches}

@@ -192,6 +192,16 @@ def test_patched_code_counts_before_and_after(monkeypatch, owner, name, left):
     assert_same(stock, after)
 
 
+def test_a_rotary_kernel_from_the_hub_is_left():
+    model = build()
+    functions = vars(model.get_submodule(f"{LAYER}.self_attn")).get("_kernel_funcs")
+    if not functions:
+        pytest.skip("needs the kernels package")
+    for function in functions.values():
+        function.forward = doubled(function.forward)  # as `kernelize` replaces it
+    assert "hub" in opreg.accelerate(model).left[f"{LAYER}.self_attn"]
+
+
 def test_code_of_another_version_is_left(monkeypatch):
     # Gemma's norm is transformers' own code, but not what Llama's was.
     other = transformers.models.gemma.modeling_gemma.GemmaRMSNorm.forward

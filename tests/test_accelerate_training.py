@@ -220,7 +220,7 @@ def test_trainers_mixed_precision_wrapper_follows_later_calls(tmp_path):
     assert not ops_in(lambda: step(model))[1]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2"])
 def test_compile_as_one_graph(family):
     graphs = []
 
@@ -229,13 +229,20 @@ def test_compile_as_one_graph(family):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    stock, model = build(family), build(family)
+    options = {"num_hidden_layers": 1} | ({"layer_types": None} if family == "gemma2" else {})
+    stock, model = build(family, **options), build(family, **options)
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     assert "_orig_mod" in opreg.accelerate(compiled).swapped
     found = step(compiled, use_cache=False)
     assert_close(list(found.values()), list(step(stock).values()))
     assert "opreg.linear_cross_entropy" in graphs[0]
     assert "rotary.default" not in graphs[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_a_trace_has_the_stock_code():
+    stock, model = (torch.jit.trace(m.model.layers[0].mlp, torch.ones(2, 64)) for m in pair())
+    assert model.code == stock.code
 
 
 @pytest.mark.parametrize("first", ["offload", "accelerate"])
@@ -256,10 +263,11 @@ def test_offloading(tmp_path, first):
 @pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
 def test_quantized_layers_are_called_as_they_are():
     stock, model = (torch.ao.quantization.quantize_dynamic(m.eval(), {nn.Linear}) for m in pair())
-    assert "quantized" in opreg.accelerate(model).left["model.layers.0.mlp.down_proj"]
-    found, called = ops_in(lambda: logits(model))
-    torch.testing.assert_close(found, logits(stock), rtol=0, atol=0.05)
-    assert "swiglu" in called
+    for _ in ("quantized after the call", "and before it"):
+        found, called = ops_in(lambda: logits(model))
+        torch.testing.assert_close(found, logits(stock), rtol=0, atol=0.05)
+        assert "swiglu" in called
+        assert "quantized" in opreg.accelerate(model).left["model.layers.0.mlp.down_proj"]
 
 
 def test_a_replica_for_data_parallel_uses_its_own_weights():

@@ -51,8 +51,9 @@ def restore(model: nn.Module) -> None:
     """Undo `accelerate`. What else has been done to the model since then stays."""
     _need_module("restore", model)
     for module in model.modules():
-        if swap_of(type(module)):
-            module.__class__ = _unswapped(type(module))
+        kind: type = type(module)
+        if swap_of(kind):
+            module.__class__ = _unswapped(kind)
 
 
 def _need_module(function: str, model: Any) -> None:
@@ -86,7 +87,7 @@ def _subclass_for(kind: type, fused_loss: bool) -> type | None:
     stock = next((base for base in kind.__mro__ if (base.__module__, base.__name__) in SWAPS), None)
     if stock is None:
         return None
-    swap = SWAPS[stock.__module__, stock.__name__]
+    swap: Any = SWAPS[stock.__module__, stock.__name__]
     if isinstance(swap, str):
         raise Unknown(swap)
     if kind is not stock and not _is_sharded(kind, stock):
@@ -112,7 +113,7 @@ def _subclass(kind: type, stock: type, swap: type[Swap], functions: tuple[Any, .
 
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle would look the class up by its name, and find the stock one.
-        plain = _unswapped(type(module))
+        plain = _unswapped(module.__class__)
         return revive, (plain, issubclass(swap, LogitlessHead)), module.__getstate__()
 
     return swap(stock).subclass(kind, reduce)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ Tables = tuple[Tensor, Tensor]
 
 class Attention(Swap):
     does = "rotary embedding"
-    functions: tuple[str, ...] = ("apply_rotary_pos_emb", "rotate_half")  # type: ignore[misc]
-    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    functions: ClassVar[tuple[str, ...]] = ("apply_rotary_pos_emb", "rotate_half")
+    inputs: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")  # all that read its input
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)

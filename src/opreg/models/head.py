@@ -35,13 +35,16 @@ class MissingLogits:
     def __repr__(self) -> str:
         return f"<no logits: {_LEFT_OUT}>"
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise LogitsLeftOut(_LEFT_OUT)
 
     __getattr__ = __getitem__ = __setitem__ = __iter__ = __len__ = __array__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise LogitsLeftOut(_LEFT_OUT)
 
 
 _MISSING = MissingLogits()

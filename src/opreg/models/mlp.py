@@ -46,7 +46,8 @@ def _gate_of(module: Any) -> Gate | None:
     activation = children_of(module).get("act_fn")
     if activation is None or not is_bare(activation):
         return None
-    return _gate_for(type(activation), type(activation).forward)
+    kind: Any = type(activation)
+    return _gate_for(kind, kind.forward)
 
 
 class Mlp(Swap):
@@ -108,6 +109,6 @@ class _GatedProjection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        backward = glu.plain_backward if torch.is_grad_enabled() else ctx.gated.backward
+        backward: Any = glu.plain_backward if torch.is_grad_enabled() else ctx.gated.backward
         *grads, product = backward(grad @ weight, gate, up, *ctx.gated.options, True)
         return None, *grads, grad.reshape(-1, grad.shape[-1]).T @ product.view(-1, gate.shape[-1])

@@ -77,7 +77,7 @@ class _NormAndPass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, passing: Tensor) -> tuple[Tensor | None, ...]:
-        backward = plain_backward if torch.is_grad_enabled() else rms_norm_backward
+        backward: Any = plain_backward if torch.is_grad_enabled() else rms_norm_backward
         for_weight = ctx.needs_input_grad[1]
         grads = backward(grad, *ctx.saved_tensors, passing, *ctx.settings, for_weight, None)
         return *grads[:2], None, None, None

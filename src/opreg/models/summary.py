@@ -29,7 +29,7 @@ def _grouped(texts: dict[str, str]) -> list[tuple[str, str]]:
     """One row for the modules whose names differ only in their indices."""
     patterns = {name: re.sub(r"\b\d+\b", "*", name) for name in texts}
     counts = Counter((patterns[name], text) for name, text in texts.items())
-    rows = {}
+    rows: dict[tuple[str, str], None] = {}
     for name, text in texts.items():
         count = counts[patterns[name], text]
         rows[f"{count} × {patterns[name]}" if count > 1 else name or "the model", text] = None

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from opreg.core.torch_private import is_bare, parameters_of
@@ -65,7 +66,8 @@ class Swap:
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Not `self`: a wrapper, such as Trainer's for autocast, keeps this past a `restore`.
             swap = swap_of(type(module))
-            if swap and (swap.under_compile or not is_compiling()) and swap.holds():
+            wanted = swap and (swap.under_compile if is_compiling() else not is_tracing())
+            if wanted and swap.holds():
                 return swap.forward(module, *args, **kwargs)
             return stock.forward(module, *args, **kwargs)
 

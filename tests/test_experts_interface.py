@@ -15,10 +15,11 @@ SIZES |= {"num_local_experts": 4, "num_experts": 4, "n_routed_experts": 4}
 
 
 def experts_of(family, name, **changes):
-    config = transformers.AutoConfig.for_model(family)
-    config.update(SIZES | changes)
     modeling = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    config = transformers.AutoConfig.for_model(family).get_text_config()
+    config.update(SIZES | changes)
     module = getattr(modeling, name)(config)
+    module._is_expert_parallel = True  # or the stock code takes no unrouted slot
     for parameter in module.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return module
@@ -47,6 +48,8 @@ def results(module, implementation, x, ids, weights):
         ("gpt_oss", "GptOssExperts", {}, False),  # transposed, interleaved, and with biases
         ("nemotron_h", "NemotronHExperts", {}, False),  # with no gate
         ("deepseek_v4", "DeepseekV4Experts", {"swiglu_limit": 0.5}, False),
+        ("ergo", "ErgoExperts", {}, False),  # with a norm for each expert
+        ("muse_spark", "MuseSparkExperts", {"moe_hidden_size": 16}, False),  # with one for all
     ],
 )
 def test_agrees_with_the_stock_experts(one_rig, family, name, changes, is_fused, tokens):
@@ -62,6 +65,17 @@ def test_agrees_with_the_stock_experts(one_rig, family, name, changes, is_fused,
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     ran = {row.op for row in log.rows if row.path == "triton"}
     assert ("moe_glu_backward" in ran, "moe_decode" in ran) == (is_fused, is_fused and tokens == 2)
+
+
+def test_experts_with_an_unknown_option_run_the_stock_code(monkeypatch):
+    monkeypatch.setattr("opreg.models.experts.UNKNOWN_OPTIONS", {"has_novelty": False})
+    module = experts_of("mixtral", "MixtralExperts")
+    module.config._experts_implementation = "opreg"
+    for has_novelty in (False, True):
+        module.has_novelty = has_novelty
+        with opreg.record() as log:
+            module(torch.randn(3, 16), torch.randint(4, (3, 2)), torch.rand(3, 2))
+        assert bool(log.rows) != module.has_novelty
 
 
 def test_biased_experts_compile_under_autocast(one_rig):

@@ -27,7 +27,7 @@ def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
 
     thread = ThreadPoolExecutor(1)
     monkeypatch.setattr(thread, "shutdown", lambda wait: None)
-    monkeypatch.setattr(model_run, "_process", lambda: thread)
+    monkeypatch.setattr(model_run, "new_process", lambda: thread)
     monkeypatch.setattr(model_run, "PATIENCE", 0)
     monkeypatch.setattr(model_rivals, "compile_layers", wrong)
     monkeypatch.setattr(model_rivals, "apply_liger", broken)

@@ -47,10 +47,12 @@ def compile_layers(model: Any, dynamic: bool) -> None:
 
 
 def _with_own_cache(
-    forward: Callable[..., Tensor], number: int, *args: Any, past_key_values: Any, **kwargs: Any
+    forward: Callable[..., Tensor], number: int, *args: Any, **kwargs: Any
 ) -> Tensor:
-    cache = None if past_key_values is None else _OwnCache(past_key_values.layers[number])
-    return forward(*args, past_key_values=cache, **kwargs)
+    for name in ("past_key_values", "cache"):  # by the release of transformers
+        if kwargs.get(name) is not None:
+            kwargs[name] = _OwnCache(kwargs[name].layers[number])
+    return forward(*args, **kwargs)
 
 
 class _OwnCache:
@@ -59,5 +61,5 @@ class _OwnCache:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.layer.update(keys, values)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.bench.model_report import Row, models_table
+from opreg.bench.model_report import Row
 from opreg.bench.model_stage import Sample, Stage
 from opreg.bench.models import (
     ACCELERATE,
@@ -35,9 +35,7 @@ from opreg.bench.models import (
     Job,
     generation,
 )
-from opreg.bench.worker import _process, _summary
-
-__all__ = ["measure_models", "models_table", "run_models"]
+from opreg.bench.worker import new_process, summary_of
 
 PATIENCE = 600  # seconds for any one step
 
@@ -54,7 +52,7 @@ class Crew:
         self.errors: dict[str, str] = {}
         self.compile_times: dict[str, dict[Job, float]] = {}
         self._stage = (architecture, device, owner, self.jobs)
-        self.process = _process()
+        self.process = new_process()
 
     def ask(self, side: str, step: Callable[..., Any], *args: Any) -> Any:
         """What the stage's method returns, or `None` if the side has failed."""
@@ -62,7 +60,7 @@ class Crew:
             try:
                 return self.process.submit(_perform, id(self), self._stage, step, *args).result()
             except Exception as error:
-                self.errors[side] = _summary(error)
+                self.errors[side] = summary_of(error)
         return None
 
     def rehearse(self) -> None:
@@ -80,10 +78,6 @@ def _perform(key: int, stage: tuple[Any, ...], step: Callable[..., Any], *args: 
         return step(_stages.setdefault(key, Stage(*stage)), *args)
     finally:
         signal.alarm(0)
-
-
-def run_models(device: torch.device) -> str:
-    return models_table(measure_models(device))
 
 
 def measure_models(

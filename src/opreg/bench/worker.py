@@ -33,7 +33,7 @@ class Worker:
     def __init__(self, device: torch.device, peer: str, patience: int) -> None:
         self.device, self.peer = device, peer
         self.patience = patience if peer in RIVALS else 4 * patience  # a miss of ours must be real
-        self._process = _process()
+        self._process = new_process()
 
     def run(self, step: Step, job: Job, budget: Budget) -> Result | None:
         """`None` if the budget ended it."""
@@ -45,9 +45,9 @@ class Worker:
             return self._process.submit(_guarded, *arguments).result()
         except (BrokenExecutor, RuntimeError) as error:
             self.close()
-            self._process = _process()
+            self._process = new_process()
             if time.monotonic() - started < seconds:
-                return {"error": _summary(error), "fatal": True}
+                return {"error": summary_of(error), "fatal": True}
             late = {"error": f"took more than {patience} s", "fatal": True}
             return late if seconds == patience else None
 
@@ -95,7 +95,7 @@ def _is_small(job: Job) -> bool:
     return job.kind != "device"
 
 
-def _process() -> ProcessPoolExecutor:
+def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, get_context("spawn"), _set_up)
 
 
@@ -111,7 +111,7 @@ def _guarded(step: Step, device: torch.device, peer: str, job: Job, patience: in
     try:
         result = step(device, peer, job)
     except Exception as error:
-        result = {"error": _summary(error)}
+        result = {"error": summary_of(error)}
     runtime = torch.get_device_module(device)
     runtime.synchronize()  # raises after a fault on the device
     runtime.empty_cache()
@@ -119,5 +119,5 @@ def _guarded(step: Step, device: torch.device, peer: str, job: Job, patience: in
     return result
 
 
-def _summary(error: Exception) -> str:
+def summary_of(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -74,8 +74,12 @@ def any_experts(
     activate: Callable[[Tensor], Tensor],
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """As `forward`, with biases and any activation, and with autograd through each step."""
+    """As `forward`, with biases and any activation, and with autograd through each step.
+
+    `finish` is applied to the experts' outputs, and is also given each row's expert.
+    """
     slots, sources, ends = _sort(ids, down.shape[0])
     expert = ids.flatten()[sources]
     live = ((expert >= 0) & (expert < down.shape[0])).unsqueeze(1)
@@ -85,11 +89,14 @@ def any_experts(
         rows = grouped_mm(rows.to(matrices.dtype), matrices.mT, ends)
         return rows if bias is None else rows + bias[expert].to(rows.dtype)
 
-    # The activation may have parameters, whose gradients take in every row.
+    # `activate` and `finish` may have parameters, whose gradients take in every row.
     rows = activate(torch.where(live, project(permute_rows(x, slots, sources), up, up_bias), 0))
     if rows.requires_grad:
         rows = torch.where(live, rows, 0)
-    return unpermute_rows(project(rows, down, down_bias), slots, sources, weights)
+    rows = project(rows, down, down_bias)
+    if finish is not None:
+        rows = finish(torch.where(live, rows, 0), expert)
+    return unpermute_rows(rows, slots, sources, weights)
 
 
 def _glu_backward_fake(

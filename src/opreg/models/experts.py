@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import activations
-from transformers.integrations.moe import _default_apply_gate
+from transformers.integrations import moe
 
 from opreg.core.torch_private import is_bare
 from opreg.fused.expert_steps import any_experts
@@ -19,12 +20,23 @@ ACTIVATIONS = {
     activations.GELUTanh: "gelu_tanh",
     activations.NewGELUActivation: "gelu_tanh",
 }
+_KNOWN_OPTIONS = {"experts_class", "experts_interface", "is_concatenated", "is_transposed"}
+_KNOWN_OPTIONS |= {"has_bias", "has_gate", "has_post_expert_norm"}
+# Those of a newer transformers, with their defaults. A module that sets one runs the stock code.
+UNKNOWN_OPTIONS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(moe.use_experts_implementation).parameters.items()
+    if name not in _KNOWN_OPTIONS
+}
 
 
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """For any module that is decorated with `use_experts_implementation`."""
+    for option, default in UNKNOWN_OPTIONS.items():
+        if getattr(module, option, default) != default:
+            return moe.grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
     name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, name), module.down_proj
     if module.is_transposed:
@@ -34,17 +46,25 @@ def experts_forward(
             hidden_states, top_k_index, top_k_weights, up, down, activation=activation
         )
     biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else ()
+    finish = _post_norm(module)
     activate = module._apply_gate if module.has_gate else module.act_fn
     dtype = matmul_dtype(down)
     x, up, down = hidden_states.to(dtype), up.to(dtype), down.to(dtype)
-    result = any_experts(x, top_k_index, top_k_weights, up, down, activate, *biases)
+    result = any_experts(x, top_k_index, top_k_weights, up, down, activate, *biases, finish=finish)
     return result.to(hidden_states.dtype)
+
+
+def _post_norm(module: Any) -> Any:
+    """Older releases of transformers have no such option."""
+    return module._apply_post_expert_norm if vars(module).get("has_post_expert_norm") else None
 
 
 def fused_activation(module: Any) -> str | None:
     """Its name, if the module's experts are those of `moe_experts`."""
     gate = getattr(module._apply_gate, "__func__", None)
-    if module.has_bias or not module.has_gate or gate is not _default_apply_gate:
+    if module.has_bias or not module.has_gate or gate is not moe._default_apply_gate:
+        return None
+    if _post_norm(module):
         return None
     act_fn = module.act_fn
     if not isinstance(act_fn, nn.Module):

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+from itertools import permutations
 
 import pytest
 import torch
@@ -32,6 +33,19 @@ def test_the_worked_example():
         assert_equal(entries, [[0, 2], [0, 1]][rank] + [-1] * 6)
         assert_equal(sums, [[n, n] for n in [[42, 10], [30, 24]][rank] + [0] * 6])
         assert_equal(count, [2])
+
+
+@on_ranks(1)
+def test_a_group_of_one_rank_is_the_same_by_name_and_as_an_object():
+    compiled = torch.compile(engram_fetch_grad, fullgraph=True, backend="eager")
+    for made_with, given in permutations([dist.group.WORLD, dist.group.WORLD.group_name]):
+        buffer = EngramBuffer(made_with, max_tokens=3)
+        buffer.write(torch.zeros(4, 1))
+        _, ctx = buffer.fetch_train(torch.tensor([2, 0, 2]))
+        for function in (engram_fetch_grad, compiled):
+            sums, entries, _ = function(torch.ones(3, 1), ctx, given)
+            assert_equal(entries, [0, 2, -1])
+            assert_equal(sums, [[1], [2], [0]])
 
 
 @on_ranks(0, 1, 2, 3, 4)

@@ -111,3 +111,8 @@ class Device(ABC):
             return self.load(launch)
         except Exception as error:
             return f"{launch.kernel.fn.__name__} failed to compile: {type(error).__name__}: {error}"
+
+
+def is_capturing_on(device: torch.device) -> bool:
+    """For any vendor's device. Their releases without graphs lack the call."""
+    return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())

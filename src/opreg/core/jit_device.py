@@ -11,7 +11,7 @@ import torch
 import triton
 
 from opreg.core import compiler
-from opreg.core.device import Device, Launcher, Limits
+from opreg.core.device import Device, Launcher, Limits, is_capturing_on
 from opreg.core.kernel_names import kernel_name
 from opreg.core.plan import Launch, Pointers, Scalars
 
@@ -76,5 +76,4 @@ class JitDevice(Device):
         return self._runtime.current_device() == self.device.index
 
     def is_capturing(self) -> bool:
-        # Vendors' releases without graphs lack the call.
-        return getattr(self._runtime, "is_current_stream_capturing", bool)()
+        return is_capturing_on(self.device)

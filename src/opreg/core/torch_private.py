@@ -166,6 +166,12 @@ def c_interface() -> tuple[ctypes.CDLL, str]:
     return ctypes.CDLL(_C.__file__), "_cdata"
 
 
+def constant_for_dynamo(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def group_named(name: str) -> Any:
     """The process group that has this `group_name`."""
     return _C._distributed_c10d._resolve_process_group(name)

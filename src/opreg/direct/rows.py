@@ -34,6 +34,9 @@ def merge_rows(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor
 
 def rows_or_zeros(table: Tensor, index: Tensor) -> Tensor:
     """`take_rows` in plain PyTorch, for an index of any shape."""
+    if table.is_floating_point() and table.itemsize == 1 and not table.requires_grad:
+        # Torch 2.7 cannot index fp8 on the CPU. Zero bits are a zero in it.
+        return rows_or_zeros(table.view(torch.uint8), index).view(table.dtype)
     if table.shape[0] == 0:
         return table.sum(0, dtype=table.dtype).expand(*index.shape, -1).clone()
     live = (index >= 0) & (index < table.shape[0])

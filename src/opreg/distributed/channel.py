@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opreg.core.torch_private import group_named
+from opreg.core.device import is_capturing_on
+from opreg.core.torch_private import constant_for_dynamo, group_named
 
 Group: TypeAlias = "dist.ProcessGroup | str | None"
 Splits: TypeAlias = "Sequence[int] | None"  # rows for each rank; None for equal blocks
@@ -108,10 +109,13 @@ def channel_named(name: str) -> Channel:
     return _channels[group]
 
 
+@constant_for_dynamo
+def is_one_rank(name: str) -> bool:
+    return channel_named(name).ranks == 1
+
+
 def is_capturing(tensor: object) -> bool:
     """Whether work on the tensor's device is being recorded into a graph."""
     if not isinstance(tensor, Tensor) or tensor.is_cpu or tensor.is_meta:
         return False
-    # Vendors' releases without graphs lack the call.
-    runtime = torch.get_device_module(tensor.device)
-    return bool(getattr(runtime, "is_current_stream_capturing", bool)())
+    return is_capturing_on(tensor.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 from opreg.direct.rows import merge_rows, take_rows
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
-from opreg.distributed.channel import Group, channel_named, is_capturing, name_of
+from opreg.distributed.channel import Group, channel_named, is_capturing, is_one_rank, name_of
 from opreg.distributed.checks import check_device, check_shape, check_tensor
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of
 
@@ -40,7 +40,11 @@ def engram_fetch_grad(
     `num_unique[1]`. Past that count, gradients are 0 and rows are -1. `check=False` leaves out the
     header.
     """
-    return fetch_grad(grad, ctx, name_of(group), check, "")
+    name = name_of(group)
+    if isinstance(ctx, FetchContext) and ctx.group != name:
+        # One rank's group is "" when it comes as an object, and keeps its name otherwise.
+        name = ctx.group if is_one_rank(name) and is_one_rank(ctx.group) else name
+    return fetch_grad(grad, ctx, name, check, "")
 
 
 def fetch_grad(

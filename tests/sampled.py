@@ -17,6 +17,10 @@ SIZE = 2**25
 FAMILIES = sorted({op.config_name for op in portable_ops().values()})
 
 
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def profile_of(backend):
     return profile_for(known_backends()[backend], True, True, None)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton.language as tl
-from sampled import distinct, profile_of, sample_plans
+from sampled import distinct, meta, profile_of, sample_plans
 
 from opreg.core.compiler import signature_of
 from opreg.core.describe import specs_of
@@ -24,10 +24,6 @@ pytestmark = pytest.mark.skipif(not PYTHON, reason="OPREG_ASCEND_PYTHON is not s
 
 BF16, FP32, INT64 = torch.bfloat16, torch.float32, torch.int64
 HUGE = 2**20
-
-
-def meta(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def index(*shape, dtype=INT64):

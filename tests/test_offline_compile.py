@@ -5,7 +5,7 @@ from math import prod
 
 import pytest
 import torch
-from sampled import FAMILIES, distinct, profile_of, sample_plans, target_of, unreached
+from sampled import FAMILIES, distinct, meta, profile_of, sample_plans, target_of, unreached
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
@@ -41,10 +41,6 @@ def ptx_of(launch, may_divide=False):
     assert may_divide or not re.search(r"\b(div|rem)\.[su]\d\d", ptx), "an integer division"
     assert scratch_pointers(ptx, argument_bits(launch)) == 2
     return ptx
-
-
-def meta(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import CARD, RIGS, SIMULATED
+from sampled import meta
 from small_kernels import divide_unsigned
 
 import opreg
@@ -30,10 +31,6 @@ def rig_of(vendor):
 def target_of(vendor, name):
     profile = profile_for(known_backends()[vendor], True, True, None)
     return profile.ops[name], profile.target(profile.ops[name], torch.device("cpu"))
-
-
-def meta(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def gather(r, shape, dim, picked, expand=None):

@@ -23,6 +23,24 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 
 
+def register(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    setup_context: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
+) -> Any:
+    """Define an op in `torch.ops.opreg`, with one kernel for every device, and return it."""
+    name = LIBRARY.define(schema, tags=(*TAGS, *tags))
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.opreg, name).default
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=LIBRARY)
+    return op
+
+
 def custom_op(
     schema: str,
     reference: Callable[..., Any],
@@ -40,14 +58,7 @@ def custom_op(
         result = replayed(name, args)
         return run(name, reference, args[0], *args) if result is None else result
 
-    LIBRARY.define(schema, tags=TAGS)
-    LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opreg::{name}", fake, lib=LIBRARY)
-    if backward is not None:
-        torch.library.register_autograd(
-            f"opreg::{name}", backward, setup_context=setup_context, lib=LIBRARY
-        )
-    registered = getattr(torch.ops.opreg, name).default
+    registered = register(schema, compute, fake, setup_context, backward)
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)

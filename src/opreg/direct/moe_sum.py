@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.custom_op import FLOATS, INDICES, LIBRARY, TAGS, need_one_device, need_tensor
+from opreg.direct.custom_op import FLOATS, INDICES, need_one_device, need_tensor, register
 from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, replayed, run
 from opreg.direct.rows import rows_or_zeros
 
@@ -152,12 +152,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 _ROUTING = "Tensor? topk_ids=None, Tensor? expert_map=None"
-LIBRARY.define(f"moe_sum(Tensor input, {_ROUTING}) -> Tensor", tags=TAGS)
-LIBRARY.define(f"moe_sum_into(Tensor input, Tensor(a!) output, {_ROUTING}) -> ()", tags=TAGS)
-LIBRARY.impl("moe_sum", _forward, "CompositeExplicitAutograd")
-LIBRARY.impl("moe_sum_into", _forward_into, "CompositeExplicitAutograd")
-torch.library.register_fake("opreg::moe_sum", _fake, lib=LIBRARY)
-torch.library.register_fake("opreg::moe_sum_into", _check, lib=LIBRARY)
-torch.library.register_autograd(
-    "opreg::moe_sum", _backward, setup_context=_setup_context, lib=LIBRARY
-)
+register(f"moe_sum(Tensor input, {_ROUTING}) -> Tensor", _forward, _fake, _setup_context, _backward)
+register(f"moe_sum_into(Tensor input, Tensor(a!) output, {_ROUTING}) -> ()", _forward_into, _check)

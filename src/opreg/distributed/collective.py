@@ -19,12 +19,12 @@ from opreg.core.torch_private import (
     keep_in_order,
     keep_in_order_for_inductor,
 )
-from opreg.direct.custom_op import LIBRARY, TAGS
+from opreg.direct.custom_op import register
 from opreg.direct.dispatch import is_plain
 from opreg.distributed.checks import is_dense
 
 # Keeps an op out of Inductor's CUDA graphs. torch 2.7 has no such tag.
-_OUTSIDE_GRAPHS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 
 def define(
@@ -35,18 +35,13 @@ def define(
     backward: Callable[..., Any] | None = None,
     capturable: bool = True,
 ) -> Any:
-    name = LIBRARY.define(schema, tags=TAGS if capturable else (*TAGS, *_OUTSIDE_GRAPHS))
-    LIBRARY.impl(name, hide_from_dynamo(kernel), "CompositeExplicitAutograd")
-    op = getattr(torch.ops.opreg, name).default
-
     def trace(*args: Any) -> Any:
         keep_in_order_for_inductor(op)
         return fake(*args)
 
-    torch.library.register_fake(op, trace, lib=LIBRARY)
-    if backward is not None:
-        once = partial(_first_derivative_only, backward)
-        torch.library.register_autograd(op, once, setup_context=setup_context, lib=LIBRARY)
+    once = None if backward is None else partial(_first_derivative_only, backward)
+    tags = () if capturable else _OUTSIDE_GRAPHS
+    op = register(schema, hide_from_dynamo(kernel), trace, setup_context, once, tags)
     keep_in_order(op)
     return op
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +11,7 @@ import triton.language as tl
 from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dividers, is_aligned
 from opreg.core.lanes import dot, elements, units, unravel
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
-from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination
+from opreg.core.plan import INT32_LIMIT, OUT, Config, Decline, Launch, Plan, TensorSpec, destination
 from opreg.operators.routed_sum import ROUTED, plan_routed
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -63,6 +65,39 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
     return destination(dense_like(input, shape), out)
 
 
+def planner(
+    routed_tile: Callable[[Config, TensorSpec, TensorSpec], Config],
+) -> Callable[[Callable[[Target, TensorSpec, TensorSpec], Plan]], Callable[..., Plan]]:
+    """Make a back end's whole planner from one for sums over all slots, into a checked result.
+
+    Routed sums have one kernel everywhere, and `routed_tile` turns a config into its settings.
+    """
+
+    def complete(plan_all: Callable[[Target, TensorSpec, TensorSpec], Plan]) -> Callable[..., Plan]:
+        def plan(
+            target: Target,
+            input: TensorSpec,
+            topk_ids: TensorSpec | None = None,
+            expert_map: TensorSpec | None = None,
+            *,
+            out: TensorSpec | None = None,
+        ) -> Plan:
+            result = check(input, out)
+            if topk_ids or expert_map:
+                tile = routed_tile(target.config(ROUTED), input, result)
+                return plan_routed(target, input, result, topk_ids, expert_map, tile)
+            return Plan(result) if 0 in result.shape else plan_all(target, input, result)
+
+        plan.__module__ = plan_all.__module__  # by which the registry tells whose op it is
+        return plan
+
+    return complete
+
+
+def _routed_tile(config: Config, *_: TensorSpec) -> Config:
+    return {"BLOCK": 8 * config["BLOCK"], "ROWS": 256, "num_warps": config["num_warps"]}
+
+
 @op(
     "moe_sum",
     exact=False,
@@ -71,21 +106,8 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
     falls_back_on="an output that overlaps the input; fp64 with topk_ids",
     settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
 )
-def plan(
-    target: Target,
-    input: TensorSpec,
-    topk_ids: TensorSpec | None = None,
-    expert_map: TensorSpec | None = None,
-    *,
-    out: TensorSpec | None = None,
-) -> Plan:
-    result = check(input, out)
-    if topk_ids or expert_map:
-        config = target.config(ROUTED)
-        tile = {"BLOCK": 8 * config["BLOCK"], "ROWS": 256, "num_warps": config["num_warps"]}
-        return plan_routed(target, input, result, topk_ids, expert_map, tile)
-    if 0 in result.shape:
-        return Plan(result)
+@planner(_routed_tile)
+def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:
     tokens, topk, hidden = input.shape
     token_stride, expert_stride, hidden_stride = input.strides
     row_stride, column_stride = result.strides

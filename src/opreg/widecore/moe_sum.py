@@ -63,8 +63,9 @@ def shape_class_of(input: TensorSpec, result: TensorSpec) -> str:
     return "top2" if input.shape[1] == 2 else "any_k"
 
 
-def routed_tile(input: TensorSpec, result: TensorSpec, block: int) -> Config:
+def routed_tile(setting: str, config: Config, input: TensorSpec, result: TensorSpec) -> Config:
     """One row at a time. A strided element takes as much buffer as eight adjacent ones."""
+    block = config[setting]
     lanes = block // 8 if shape_class_of(input, result) == "strided" else block
     return {"BLOCK": 1 << lanes.bit_length() - 1, "ROWS": 1, "num_warps": 1}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -10,7 +12,6 @@ from opreg.core.division import widen
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.operators.routed_sum import ROUTED, plan_routed
 from opreg.widecore.moe_sum import (
     CLASSES,
     plan_tasks,
@@ -54,20 +55,8 @@ def moe_sum_ascend(
         **OPTIONS,
     },
 )
-def plan(
-    target: Target,
-    input: TensorSpec,
-    topk_ids: TensorSpec | None = None,
-    expert_map: TensorSpec | None = None,
-    *,
-    out: TensorSpec | None = None,
-) -> Plan:
-    result = moe_sum.check(input, out)
-    if topk_ids or expert_map:
-        tile = routed_tile(input, result, target.config(ROUTED)["BLOCK_SIZE_SUB"])
-        return plan_routed(target, input, result, topk_ids, expert_map, tile)
-    if 0 in result.shape:
-        return Plan(result)
+@moe_sum.planner(partial(routed_tile, "BLOCK_SIZE_SUB"))
+def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:
     shape_class = shape_class_of(input, result)
     config = target.config(shape_class)
     block, sub = config["BLOCK_SIZE"], config["BLOCK_SIZE_SUB"]

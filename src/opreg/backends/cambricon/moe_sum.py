@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -11,7 +13,6 @@ from opreg.core.forks import lanes_for
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.operators.routed_sum import ROUTED, plan_routed
 from opreg.widecore.moe_sum import (
     CLASSES,
     plan_tasks,
@@ -47,20 +48,8 @@ def moe_sum_cambricon(
 
 
 @override(moe_sum.plan, classes=CLASSES, settings=SETTINGS)
-def plan(
-    target: Target,
-    input: TensorSpec,
-    topk_ids: TensorSpec | None = None,
-    expert_map: TensorSpec | None = None,
-    *,
-    out: TensorSpec | None = None,
-) -> Plan:
-    result = moe_sum.check(input, out)
-    if topk_ids or expert_map:
-        row = routed_tile(input, result, target.config(ROUTED)["BLOCK_SIZE"])
-        return plan_routed(target, input, result, topk_ids, expert_map, row)
-    if 0 in result.shape:
-        return Plan(result)
+@moe_sum.planner(partial(routed_tile, "BLOCK_SIZE"))
+def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:
     config = target.config(shape_class_of(input, result))
     each = 3 * input.dtype.itemsize + 12  # two rows in, one out, and their fp32 forms
     block = block_within_nram(target, config, each)

@@ -105,7 +105,8 @@ class Stage:
         return (result if job.run is generation else result.float()).cpu().numpy()
 
     def shortfall(self, job: Job, generated: Any) -> float:
-        return shortfall(*self._call(job).args, torch.as_tensor(generated, device=self.device))
+        model, tokens = self._call(job).args
+        return shortfall(model, tokens, torch.as_tensor(generated, device=self.device))
 
     def warm_up(self, job: Job, longer: int) -> None:
         """Without opreg, so that no side pays what a new length costs PyTorch itself."""

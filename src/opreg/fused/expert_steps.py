@@ -118,6 +118,8 @@ def plain_glu_backward(
     upstream, both, weight = (torch.where(live, widened(t), 0) for t in (grad, gate_up, weight))
     approximate = APPROXIMATIONS[activation]
     grad_both, _, active = plain_backward(upstream * weight, both, None, *approximate, True)
+    assert grad_both is not None
+    assert active is not None
     dots = rows_or_zeros((upstream * active).sum(1, keepdim=True), slots).squeeze(2)
     return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
 

@@ -76,7 +76,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _gradient(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     backward = plain_backward if torch.is_grad_enabled() else route_backward
-    return backward(grad.contiguous(), *ctx.saved_tensors, ctx.normalize), None, None, None
+    logits, ids = ctx.saved_tensors
+    return backward(grad.contiguous(), logits, ids, ctx.normalize), None, None, None
 
 
 _route = custom_op(

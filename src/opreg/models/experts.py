@@ -45,12 +45,14 @@ def experts_forward(
         return moe_experts(
             hidden_states, top_k_index, top_k_weights, up, down, activation=activation
         )
-    biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else ()
-    finish = _post_norm(module)
+    biases = (None, None)
+    if module.has_bias:
+        biases = (getattr(module, f"{name}_bias"), module.down_proj_bias)
     activate = module._apply_gate if module.has_gate else module.act_fn
     dtype = matmul_dtype(down)
     x, up, down = hidden_states.to(dtype), up.to(dtype), down.to(dtype)
-    result = any_experts(x, top_k_index, top_k_weights, up, down, activate, *biases, finish=finish)
+    routing = (top_k_index, top_k_weights)
+    result = any_experts(x, *routing, up, down, activate, *biases, _post_norm(module))
     return result.to(hidden_states.dtype)
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
+from ranks import on_ranks
 from rig import CARD
 from triton.backends.compiler import GPUTarget
 
@@ -89,20 +89,15 @@ def a_stalled_rank_is_named_within_the_bound(rank):
     dist.barrier()
 
 
-def two_ranks(rank, store):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
-    timeout = timedelta(seconds=90)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+@on_ranks(2)
+def test_two_processes():
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    rank = dist.get_rank()
     rows_arrive_and_stale_ones_do_not(rank)
     a_rank_that_needs_nothing_cannot_run_ahead(rank)
     if CARD:
         a_graph_replays_it(rank)
     a_stalled_rank_is_named_within_the_bound(rank)
-    dist.destroy_process_group()
-
-
-def test_two_processes(tmp_path):
-    mp.spawn(two_ranks, (tmp_path / "store",), nprocs=2)
 
 
 def test_compiles_with_ordering_across_the_system(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """Run a test's body in real processes, which form a group over loopback."""
 
+import gc
 import inspect
 import multiprocessing
 import os
+import pkgutil
 import sys
 import tempfile
 import time
@@ -12,10 +14,13 @@ from datetime import timedelta
 from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+
+from opreg import operators
 
 DEADLINE = 240
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -26,6 +31,10 @@ _processes = multiprocessing.get_context("forkserver")
 _preloaded = ["torch", "pytest", "sympy", "opreg.distributed"]
 if not torch.accelerator.is_available():
     _preloaded += ["triton", "torch._inductor.compile_fx", "torch.distributed.checkpoint"]
+    _preloaded += [
+        f"opreg.operators.{each.name}" for each in pkgutil.iter_modules(operators.__path__)
+    ]
+    _preloaded += ["opreg.core.interpreter"]
 _processes.set_forkserver_preload(_preloaded)
 
 
@@ -50,6 +59,7 @@ def run(ranks, body, *args, backend="gloo", dying=()):
 
 
 def _main(rank, module, name, args, ranks, backend, dying, folder):
+    gc.freeze()  # a scan would copy every page that is shared with the server
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     torch.set_num_threads(1)
@@ -71,6 +81,20 @@ def _main(rank, module, name, args, ranks, backend, dying, folder):
             store.wait([f"done {r}" for r in range(ranks) if r not in dying])
     except BaseException:
         (folder / f"rank {rank}.error").write_text(traceback.format_exc())
+
+
+def script(source):
+    """Run source in a process of its own, and give what it printed. It starts 3 s sooner than
+    `rig.python`, but with PyTorch and opreg imported, and it has no orderly exit."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        run(0, _execute, source, *outputs)
+        return SimpleNamespace(**{path.name: path.read_text() for path in outputs})
+
+
+def _execute(source, stdout, stderr):
+    sys.stdout, sys.stderr = (path.open("w", buffering=1) for path in (stdout, stderr))
+    exec(source, {})
 
 
 def on_ranks(*sizes, **options):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import script
 from rig import CARD, python
 
 import opreg
@@ -23,7 +24,7 @@ FIRST_OPS = ["cat", "gather", "moe_sum"]
 """
 
 
-def run(source, path=TESTS):
+def run(source, path):
     result = python(source, environment={"PYTHONPATH": f"{path}:{TESTS}:{SOURCE}"})
     assert result.returncode == 0, result.stderr
     return result
@@ -32,7 +33,7 @@ def run(source, path=TESTS):
 def on_stand_in(device, source):
     if torch.__version__ < "2.13":
         pytest.skip("the stand-in needs torch 2.13")
-    return run(PRELUDE.format(device=device) + textwrap.dedent(source))
+    return script(PRELUDE.format(device=device) + textwrap.dedent(source))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 from contextlib import contextmanager
@@ -83,18 +84,20 @@ def _main(rank, module, name, args, ranks, backend, dying, folder):
         (folder / f"rank {rank}.error").write_text(traceback.format_exc())
 
 
-def script(source):
+def script(source, environment=None, path=()):
     """Run source in a process of its own, and give what it printed. It starts 3 s sooner than
     `rig.python`, but with PyTorch and opreg imported, and it has no orderly exit."""
     with tempfile.TemporaryDirectory() as folder:
         outputs = Path(folder, "stdout"), Path(folder, "stderr")
-        run(0, _execute, source, *outputs)
+        run(0, _execute, textwrap.dedent(source), environment or {}, path, *outputs)
         return SimpleNamespace(**{path.name: path.read_text() for path in outputs})
 
 
-def _execute(source, stdout, stderr):
-    sys.stdout, sys.stderr = (path.open("w", buffering=1) for path in (stdout, stderr))
-    exec(source, {})
+def _execute(source, environment, path, stdout, stderr):
+    os.environ.update(environment)
+    sys.path[:0] = map(str, path)
+    sys.stdout, sys.stderr = (file.open("w", buffering=1) for file in (stdout, stderr))
+    exec(source, {"__name__": "__main__"})
 
 
 def on_ranks(*sizes, **options):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from rig import python
+from ranks import script
 from torch.utils import cpp_extension
 
 from opreg.runtime import gate
@@ -109,6 +109,5 @@ def test_without_a_compiler_only_gated_ops_stay_unpatched_and_that_is_said_once(
         assert {{op.name for op in ops if op.patched}} == {{"cat", "gather"}}
         assert all(op.needs_gate for op in ops if op.overloads and not op.patched)
     """
-    result = python(source, environment={"CXX": "absent++", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
-    assert result.returncode == 0, result.stderr
+    result = script(source, {"CXX": "absent++", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
     assert result.stderr.count("there is no C++ compiler (absent++)") == 1

@@ -6,14 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from ranks import script
-from rig import CARD, python
+from rig import CARD
 
-import opreg
 from opreg.runtime.detect import known_backends
 
 pytestmark = pytest.mark.skipif(CARD is not None, reason="a real accelerator would be detected")
 
-TESTS, SOURCE = Path(__file__).parent, Path(opreg.__file__).parents[1]
 PRELUDE = """
 import warnings, torch, opreg, stand_in
 stand_in.install({device!r})
@@ -22,12 +20,6 @@ dx, dindex = x.to({device!r}), index.to({device!r})
 warnings.simplefilter("always")
 FIRST_OPS = ["cat", "gather", "moe_sum"]
 """
-
-
-def run(source, path):
-    result = python(source, environment={"PYTHONPATH": f"{path}:{TESTS}:{SOURCE}"})
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 def on_stand_in(device, source):
@@ -154,7 +146,7 @@ def test_an_installed_package_is_not_a_device(tmp_path):
     (tmp_path / "torch_mlu.py").write_text(
         "import torch, types\ntorch.mlu = types.SimpleNamespace(is_available=lambda: False)"
     )
-    printed = run("from opreg.cli import main; main(['info'])", tmp_path).stdout
+    printed = script("from opreg.cli import main; main(['info'])", path=[tmp_path]).stdout
     assert "Vendor: none found" in printed
     assert "torch_npu is installed, but fails with ImportError: libhccl.so" in printed
     assert "torch_mlu is loaded, but finds no device" in printed
@@ -176,7 +168,7 @@ def test_a_vendor_in_another_package(tmp_path):
     (tmp_path / "acme-1.dist-info" / "entry_points.txt").write_text(
         "[opreg.backends]\nacme = opreg_acme:BACKEND\nbroken = no_such_module:BACKEND\n"
     )
-    result = run(
+    result = script(
         """
         import torch, opreg
         from opreg.cli import main
@@ -190,7 +182,7 @@ def test_a_vendor_in_another_package(tmp_path):
         assert [row.path for row in log.rows] == ["triton", "native", "triton"]
         assert log.rows[0].config["BLOCK"] == 64
         """,
-        f"{tmp_path}:{TESTS.parent / 'examples' / 'plugin'}",
+        path=[tmp_path, Path(__file__).parents[1] / "examples" / "plugin"],
     )
     assert "torch_acme is not installed" in result.stdout
     assert "the plug-in failed to load: ModuleNotFoundError" in result.stdout

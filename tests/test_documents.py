@@ -23,7 +23,7 @@ def read(tmp_path):
 
 def test_it_reads_what_pyyaml_does(read):
     odd = """
-        a: &a {x: 1, y: [~, yes, 0x10, 1_000, -.inf, 1.5e+3, '7', !!str 8, 2026-01-02]}
+        a: &a {x: 1, y: [~, yes, 0x10, 089, 1_000, -.inf, 1.5e+3, '7', !!str 8, 2026-01-02]}
         b: &b {x: &n 2, z: *n}
         c: {<<: [*a, *b], y: own}
         d: |

@@ -163,13 +163,13 @@ def _check_depth(depth: int) -> None:
 def _scalar(text: str, tag: str | None, is_bare: bool) -> Any:
     if len(text) >= _LONG_TEXT and tag in (None, _STANDARD + "str"):
         return text
-    if is_bare and text.isdecimal() and len(text) < _LONG_TEXT:
-        return int(text)  # with a leading zero too, which YAML takes for octal
     loader = yaml.CSafeLoader("")
     if tag in (None, "!"):
         tag = loader.resolve(yaml.ScalarNode, text, (is_bare, False))
     if tag == _STANDARD + "merge":
         return _MERGE
+    if tag == _STANDARD + "int" and text.isdecimal() and len(text) < _LONG_TEXT:
+        return int(text)  # with a leading zero too, which YAML takes for octal
     if tag not in loader.yaml_constructors or len(text) >= _LONG_TEXT:
         raise _Problem(_not_plain(str(tag)))
     try:

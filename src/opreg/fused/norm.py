@@ -129,9 +129,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
     backward = plain_backward if torch.is_grad_enabled() else rms_norm_backward
     grad_x, grad_weight, _ = backward(
-        grad, *ctx.saved_tensors, None, ctx.eps, ctx.offset, ctx.needs_input_grad[1], None
+        grad, x, weight, None, ctx.eps, ctx.offset, ctx.needs_input_grad[1], None
     )
     return grad_x, grad_weight, None, None, None
 

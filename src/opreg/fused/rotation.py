@@ -167,10 +167,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
-    cos, _, q_weight, k_weight, q, k = saved = ctx.saved_tensors
+    cos, sin, q_weight, k_weight, q, k = ctx.saved_tensors
     needs = ctx.needs_input_grad
     backward = plain_backward if torch.is_grad_enabled() else rotary_backward
-    grads = backward(grad_q, grad_k, *saved, ctx.eps, ctx.interleaved, needs[4] or needs[5])
+    grads = backward(
+        grad_q,
+        grad_k,
+        cos,
+        sin,
+        q_weight,
+        k_weight,
+        q,
+        k,
+        ctx.eps,
+        ctx.interleaved,
+        needs[4] or needs[5],
+    )
     grad_cos = grad_sin = None
     if needs[2] or needs[3]:
         of_q = _table_gradients(grad_q, _source(q, q_weight, ctx.eps), cos.shape, ctx.interleaved)

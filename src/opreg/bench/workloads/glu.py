@@ -64,7 +64,7 @@ def _sample(op: str, width: int, halves: bool, size: int) -> Case:
     return glu(op, max(2, size // (2 * width)), width, halves)
 
 
-LAYERS = [
+LAYERS: list[tuple[Any, ...]] = [
     ("swiglu", 4096, 14336),
     ("swiglu", 3001, 8960),
     ("swiglu", 65536, 768, True),

@@ -165,7 +165,7 @@ def plan_fused_rms_norm_backward(
     shape_class, length = class_of(x), x.shape[-1]
     need_weight(weight, length)
     config = target.config(shape_class)
-    result, also = result_like(x, None), also_as and result_like(x, also_as)
+    result, also = result_like(x, None), result_like(x, also_as) if also_as else None
     inputs = [grad, x, passing] if passing else [grad, x]
     tensors = [*inputs, also, result] if also else [*inputs, result]
     tiling = tile_rows(target, config, tensors, working_bytes=48)

@@ -128,3 +128,21 @@ def test_a_modules_children_and_parameters():
     child = torch.nn.Linear(1, 1, bias=False)
     assert torch_private.children_of(torch.nn.Sequential(child)) == {"0": child}
     assert torch_private.parameters_of(child) == {"weight": child.weight, "bias": None}
+
+
+SHIFT = tl.constexpr(3)
+
+
+def test_a_kernels_key_is_the_same_whatever_was_compiled_before():
+    def keys(*order):
+        def callee(x):
+            return x << SHIFT
+
+        def caller(x):
+            return callee_kernel(x)  # noqa: F821
+
+        kernels = {"callee": triton.jit(callee), "caller": triton.jit(caller)}
+        globals()["callee_kernel"] = kernels["callee"]
+        return {name: compiler.source_key(kernels[name]) for name in order}
+
+    assert keys("callee", "caller") == keys("caller", "callee")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
+from inspect import ismodule
 from typing import Any, NamedTuple
 
 import torch
@@ -96,10 +97,27 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
 
 def _named(launch: Launch) -> Any:
     """Triton names the binary's entry by `repr`, and its files in the cache by `__name__`."""
-    launch.kernel.cache_key  # noqa: B018 - worked out once, and not for each copy
+    for each in (*launch.constants.values(), launch.kernel):
+        if isinstance(each, triton.JITFunction):
+            source_key(each)  # worked out once, and not for each copy
     kernel, name = copy(launch.kernel), kernel_name(launch)
     kernel.__name__, kernel.repr = name, lambda _: name
     return kernel
+
+
+def source_key(function: Any) -> str:
+    """Triton's hash of a jit function, with those of its callees worked out first.
+
+    It counts the constants of only those callees that already have theirs. So it would depend on
+    what the process had compiled before, and miss the cache on disk.
+    """
+    if function.hash is None:
+        names, scope = function.fn.__code__.co_names, function.fn.__globals__
+        modules = [vars(scope[name]) for name in names if ismodule(scope.get(name))]
+        for callee in [each.get(name) for each in (scope, *modules) for name in names]:
+            if isinstance(callee, triton.JITFunction) and callee is not function:
+                source_key(callee)
+    return str(function.cache_key)
 
 
 def _pointer_types(positions: Any, dtype: torch.dtype) -> Any:

@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from opreg.core.compiler import source_key
 from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import cdiv
@@ -163,7 +164,7 @@ def launch(target: Target, problem: Problem, row: int | None, config: Config) ->
         "ROWS": rows,
         "WIDE": problem.is_wide,
         # Triton 3.2 caches a kernel by the name of a constexpr function, and not by its source.
-        "VERSION": problem.formula.function.cache_key,
+        "VERSION": source_key(problem.formula.function),
     }
     return task_launch(
         target,

@@ -16,6 +16,7 @@ from opreg.bench import workloads
 from opreg.core.describe import specs_of
 from opreg.core.op import Op, Target
 from opreg.core.plan import Plan
+from opreg.rebuild.plans import Planned, plan_specs
 from opreg.runtime.compare import in_fp64, mismatch, tensors_in, twin
 
 SECTOR_BYTES = 32
@@ -61,10 +62,11 @@ class Case(NamedTuple):
         return self.bytes_read(*args) + sum(tensor.nbytes for tensor in written)
 
     def plan(self, op: Op, target: Target, args: Sequence[Any]) -> Plan:
+        return self.planned(op, target, args).plan
+
+    def planned(self, op: Op, target: Target, args: Sequence[Any]) -> Planned:
         keywords = dict(zip(self.keywords, specs_of(self.keywords.values(), [])))
-        keywords |= op.ambient() if op.ambient else {}
-        keywords |= {"inplace": True} if self.inplace else {}
-        return op.plan(target, *specs_of(args, []), **keywords)
+        return plan_specs(op, target, specs_of(args, []), keywords, self.inplace)
 
     def judge(self, args: Sequence[Any], exact: bool) -> Callable[[Any], str | None]:
         """A function that says what is wrong with a result for these arguments, if anything."""

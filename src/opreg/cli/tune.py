@@ -13,7 +13,7 @@ from opreg.bench.clock import Clock, InterpreterClock
 from opreg.cli.arguments import add_workloads, path, seconds
 from opreg.cli.card import open_card
 from opreg.core.text import printable, table
-from opreg.rebuild.plans import plan_all
+from opreg.rebuild.plans import Planned, plan_all
 from opreg.runtime import environment, registry
 from opreg.runtime.profile import Profile
 from opreg.tune import tune as plain
@@ -22,12 +22,12 @@ from opreg.tune.race import LADDER
 from opreg.tune.search import Search, samples_of
 from opreg.tune.warmup import warm_up
 from opreg.tune.workload import Progress, tune_workload
-from opreg.workload.calls import Workload
+from opreg.workload.calls import RecordedCall, Workload
 from opreg.workload.file import load
 
 BUDGET = 300
 PLAIN_OUTPUT = Path("opreg-tuned.yaml")
-# The interpreter takes about a second for this much, of a call's arguments.
+# The interpreter takes about a second for this much, of a call's tensors.
 SIMULATED_BYTES = 2**20
 SIMULATED_LADDER = (2**12, 2**14)
 
@@ -96,9 +96,9 @@ def _for_workload(
     calls, unusable = plan_all(workload.calls, profile, device)
     calls = [(call, planned) for call, planned in calls if planned.op.name in ops]
     if profile.simulate:
-        if large := sum(call.count for call, _ in calls if call.bytes > SIMULATED_BYTES):
+        if large := sum(call.count for call, planned in calls if not _is_small(call, planned)):
             unusable[f"over {SIMULATED_BYTES:,} bytes, too large to simulate"] = large
-        calls = [(call, planned) for call, planned in calls if call.bytes <= SIMULATED_BYTES]
+        calls = [(call, planned) for call, planned in calls if _is_small(call, planned)]
     _say_skipped(unusable)
     if not calls:
         print("Nothing to tune: no call in the workload has a kernel here.")
@@ -108,6 +108,11 @@ def _for_workload(
     if output.exists():
         print(_how_to_use(profile, output, profile.card_of(device)))
     return 1 if progress.failed else 0
+
+
+def _is_small(call: RecordedCall, planned: Planned) -> bool:
+    specs = [planned.plan.result, *[each.spec(planned.plan.result.device) for each in call.tensors]]
+    return sum(max(s.numel, s.span) * s.dtype.itemsize for s in specs) <= SIMULATED_BYTES
 
 
 def _progress_text(progress: Progress, simulated: bool) -> str:

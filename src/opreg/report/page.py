@@ -5,7 +5,7 @@ from __future__ import annotations
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from opreg.bench.chart import svg
-from opreg.report.summary import Summary
+from opreg.report.summary import FIRST_ROWS, Summary
 
 CHART_INCHES = 4.3  # about a phone's width, where the text then keeps its size
 
@@ -20,4 +20,6 @@ def page(summary: Summary, title: str, footer: str) -> str:
     )
     charts = {chart.title: svg([chart], CHART_INCHES, standalone=False) for chart in summary.charts}
     template = pages.get_template("page.html")
-    return template.render(summary=summary, charts=charts, title=title, footer=footer)
+    return template.render(
+        summary=summary, charts=charts, title=title, footer=footer, first_rows=FIRST_ROWS
+    )

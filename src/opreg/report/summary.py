@@ -12,7 +12,7 @@ from opreg.rebuild.calls import layouts_of
 from opreg.report.replay import OUT_OF_TIME, Cost, Replay, Timed
 from opreg.workload.calls import RecordedCall, Workload
 
-CHART_ROWS, TERMINAL_ROWS, COSTLIEST = 12, 15, 12
+CHART_ROWS, FIRST_ROWS, COSTLIEST = 12, 15, 12
 LABEL_LENGTH = 32
 OURS, NATIVE = "opreg", "PyTorch"
 SERIES = {NATIVE: GREY, OURS: BLUE}
@@ -45,9 +45,9 @@ class Summary(NamedTuple):
         headlines = "\n".join(f"{h.name}: {h.value} ({h.detail})" for h in self.headlines)
         parts = [self.origin, headlines]
         for each in self.tables:
-            parts += [f"{each.title}.", table(each.header, each.rows[:TERMINAL_ROWS])]
-            if len(each.rows) > TERMINAL_ROWS:
-                parts[-1] += f"\nThe page has {len(each.rows) - TERMINAL_ROWS} more rows."
+            parts += [f"{each.title}.", table(each.header, each.rows[:FIRST_ROWS])]
+            if len(each.rows) > FIRST_ROWS:
+                parts[-1] += f"\nThe page has {len(each.rows) - FIRST_ROWS} more rows."
         return "\n\n".join([*parts, "\n".join(f"- {note}" for note in self.notes)])
 
 
@@ -122,8 +122,13 @@ def _notes(workload: Workload, replay: Replay) -> Iterator[str]:
         "multiplied by its count. Host time includes planning the calls that take a kernel, and "
         "leaves out compiling."
     )
-    if any(not each.call.overload for each in replay.timed):
-        yield "opreg's own functions are compared with their forms in plain PyTorch."
+    if direct := [each for each in replay.timed if not each.call.overload]:
+        native, ours = _totals(direct)
+        yield (
+            f"opreg's own functions make {figure_of((native.device - ours.device) / 1e3)} ms "
+            "of the device's gain. They are compared with their plain PyTorch forms, which compute "
+            "in fp32 and may be slower than the layers that they replaced."
+        )
     if late := sum(e.call.count - e.on_kernels for e in replay.timed if e.call.path == "triton"):
         yield (
             f"{late:,.0f} calls that were recorded on a kernel run natively here: a small call is "

@@ -16,12 +16,11 @@ import torch
 from opreg.bench.case import Case, all_workloads
 from opreg.bench.clock import Timer
 from opreg.bench.peers import entry_point
-from opreg.core.describe import specs_of
 from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry
 from opreg.core.plan import Config, Decline, Launch
 from opreg.rebuild.calls import Runnable, cause, scope_of
-from opreg.rebuild.plans import Planned, plan_specs
+from opreg.rebuild.plans import Planned
 from opreg.runtime.compare import in_fp64, mismatch
 from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile
@@ -70,9 +69,8 @@ class Search:
             call = _runnable(case, case.arguments(self.clock.device))
             target = self.profile.target(op := self.profile.ops[case.op], self.clock.device)
             target.entries.update(chosen)
-            kwargs = dict(zip(call.kwargs, specs_of(call.kwargs.values(), [])))
             try:
-                planned = plan_specs(op, target, specs_of(call.args, []), kwargs, call.inplace)
+                planned = case.planned(op, target, call.args)
             except Decline:
                 continue
             yield Problem(call, planned)

@@ -59,7 +59,7 @@ def errors(found, right):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    for name, value in {"ALIGNMENT": 1, "FEWEST_TOKENS": 2, "USUAL_TOKENS": 2}.items():
+    for name, value in {"ALIGNMENT": 1, "FEWEST_TOKENS": 2, "SUMMING_TOKENS": 2}.items():
         monkeypatch.setattr(loss_chunks, name, value)
 
 
@@ -148,7 +148,7 @@ def wide_product(total, a, b, overwrite):
 
 @pytest.mark.parametrize("trained", ["hidden", "weight", "bias", "hidden weight bias", ""])
 def test_only_the_gradients_that_are_needed_are_computed(products, trained):
-    hidden, weight, target, bias = args = head(1024, 8, 20)
+    hidden, weight, target, bias = args = head(1024, 8, 24)
     for name, leaf in {"hidden": hidden, "weight": weight, "bias": bias}.items():
         leaf.requires_grad_(name in trained or not trained)
     with torch.set_grad_enabled(bool(trained)):
@@ -158,7 +158,7 @@ def test_only_the_gradients_that_are_needed_are_computed(products, trained):
         found, right = (torch.autograd.grad(each, leaves(args)) for each in (loss, unfused(*args)))
         torch.testing.assert_close(found, right)
     assert products == +Counter(
-        {(256, 8): 4 * ("hidden" in trained), (20, 8): 4 * ("weight" in trained)}
+        {(256, 8): 4 * ("hidden" in trained), (24, 8): 4 * ("weight" in trained)}
     )
 
 

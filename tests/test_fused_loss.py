@@ -1,14 +1,18 @@
 """`fused.cross_entropy`, against PyTorch's in fp64."""
 
+import re
 from math import inf, nan
 
 import pytest
 import torch
 from rig import CARD, python
-from test_offline_compile import meta, plan_for, ptx_of
+from sampled import meta, profile_of, target_of
+from test_ascend_compile import PYTHON, compile_all
+from test_offline_compile import plan_for, ptx_of
 from torch.nn import functional
 
 import opreg
+from opreg.core.describe import specs_of
 from opreg.fused import cross_entropy
 
 pytestmark = pytest.mark.only("cross_entropy")
@@ -140,16 +144,15 @@ def test_a_target_out_of_bounds_is_an_assertion_on_a_card():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "classes"), [(3000, 50257), (40, 262144), (2**14 + 1, 2**17 + 8)])
+@pytest.mark.parametrize(("rows", "classes"), [(1100, 50257), (40, 262144)])
 def test_real_sizes(card, rows, classes):
-    """The last has more than 2^31 logits, of which only the final rows count."""
-    logits = torch.empty(rows, classes, dtype=BF16, device=card.device).normal_(std=3)
-    target = card.indices(classes, rows)
-    if logits.numel() < 2**31:
-        check(card, logits[-1100:], target[-1100:])
-    losses = card.run(lambda: cross_entropy(logits, target, reduction="none"))
-    right = stock(logits[-9:].double(), target[-9:], reduction="none")
-    torch.testing.assert_close(losses[-9:], right.float())
+    check(card, 3 * card.random(rows, classes, dtype=BF16), card.indices(classes, rows))
+
+
+@pytest.mark.gpu
+def test_offsets_past_int32(card):
+    logits = torch.empty_strided((3, 5000), (2**30 + 8, 1), dtype=BF16, device=card.device)
+    check(card, logits.copy_(card.random(3, 5000)), card.indices(5000, 3))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -221,9 +224,24 @@ def test_odd_vocabularies_move_in_vectors_under_a_softcap():
         plan_for("cross_entropy_backward", logits, target, *saved, 0, 30.0).launches[0]
     )
     assert "__assertfail" in forward
-    assert "ld.global.v4.b32" in forward
-    assert "ld.global.v4.b32" in backward
+    assert all(re.search(r"ld\.global\S*\.v4\.b32", ptx) for ptx in (forward, backward))
     assert "st.global.v4.b32" in backward
+
+
+@pytest.mark.skipif(not PYTHON, reason="OPREG_ASCEND_PYTHON is not set")
+def test_a_softcap_compiles_for_ascend():
+    rows, saved = (meta(9, 50257, dtype=FP32), meta(9, dtype=torch.int64)), meta(2, 9, dtype=FP32)
+    calls = {
+        "cross_entropy": (*rows, 0, "none", 30.0),
+        "cross_entropy_backward": (*rows, saved, saved[0], 0, 30.0),
+    }
+    launches = []
+    for name, args in calls.items():
+        op = profile_of("ascend").ops[name]
+        launches += op.plan(target_of("ascend", op), *specs_of(args, [])).launches
+    for answer in compile_all(launches):
+        assert "error" not in answer, answer["error"]
+        assert "ExtractedLoadOrStore" not in answer["ir"], "a scalar loop over a tile"
 
 
 def test_new_sizes_need_no_new_kernel():

@@ -3,11 +3,13 @@ version: 1
 ops:
   cross_entropy:
     short:
-      config: {BLOCK: 1024, num_warps: 2, TASKS_PER_CORE: 16}
+      config: {BLOCK: 1024, num_warps: 2, TASKS_PER_CORE: 16, evict_first: false}
       candidates: [{BLOCK: [256, 1024], num_warps: 1}]
     aligned: &long
-      config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 16}
-      candidates: [{BLOCK: [2048, 4096, 8192], num_warps: [4, 8]}, {TASKS_PER_CORE: [8, 32]}]
+      config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 16, evict_first: false}
+      candidates:
+        - {BLOCK: [2048, 8192], evict_first: [false, true]}
+        - {TASKS_PER_CORE: [4, 64], evict_first: [false, true]}
     skewed: *long
     shifted: *long
   rescale:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
-from opreg.direct.custom_op import LIBRARY, TAGS, custom_op
+from opreg.direct.custom_op import custom_op, register
 from opreg.direct.dispatch import run
 from opreg.fused.loss import need_options, need_target, plain
 from opreg.fused.loss_chunks import Head, has_wide_matmul, walk
@@ -47,7 +47,7 @@ def linear_cross_entropy(
         can_scale and torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (hidden, weight, bias)
     ]
-    return torch.ops.opreg.linear_cross_entropy(*head, reduction, ahead)[0]
+    return _forward_op(*head, reduction, ahead)[0]
 
 
 def _check(
@@ -109,10 +109,10 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     wide = torch.promote_types(head.dtype, torch.float32)
     count = (head.target != head.ignore_index).sum().to(wide)
     # With no target the gradients are zero, and stay so if the loss is then divided by zero.
-    share = count.clamp(max=1) / count.clamp(min=1) if reduction == "mean" else count.clamp(max=1)
-    scale, factor = share, count.clamp(max=1)
+    factor = count.clamp(max=1)
+    scale = factor / count.clamp(min=1) if reduction == "mean" else factor
     if head.dtype == torch.float16:
-        scale, factor = torch.full_like(share, FP16_SCALE), share / FP16_SCALE
+        scale, factor = torch.full_like(scale, FP16_SCALE), scale / FP16_SCALE
     loss, grads = walk(head, scale if any(ahead) else None, _gradient_dtypes(head, ahead, True))
     if reduction != "none":
         loss = loss.sum() / count if reduction == "mean" else loss.sum()
@@ -163,9 +163,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
         found = (_scaled(each, factor, leaf.dtype) for each, leaf in pairs)
     else:
         scale = grad / (head.target != head.ignore_index).sum() if ctx.reduction == "mean" else grad
-        found = compress(
-            torch.ops.opreg.linear_cross_entropy_backward(*head, scale, wanted), wanted
-        )
+        found = compress(_recompute_op(*head, scale, wanted), wanted)
     of_hidden, of_weight, of_bias = (next(found) if is_wanted else None for is_wanted in wanted)
     return of_hidden, of_weight, None, of_bias, *(None,) * 5
 
@@ -200,27 +198,21 @@ rescale = custom_op(
     lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype),
 )
 
-
-def _define(schema: str, function: Any, fake: Any) -> None:
-    """An op that is made of others, and so has no planner."""
-    name = LIBRARY.define(schema, tags=TAGS)
-    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opreg::{name}", fake, lib=LIBRARY)
-
-
+# These two are made of other ops, and so have no planners.
 _HEAD = (
     "Tensor hidden, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float? softcap,"
     " ScalarType dtype"
 )
 _GRADIENTS = "Tensor, Tensor, Tensor"
-_define(
+_forward_op = register(
     f"{OP}({_HEAD}, str reduction, bool[3] ahead) -> (Tensor, Tensor, {_GRADIENTS})",
     _forward,
     _forward_fake,
+    _save,
+    _backward,
 )
-_define(
+_recompute_op = register(
     f"{OP}_backward({_HEAD}, Tensor scale, bool[3] wanted) -> ({_GRADIENTS})",
     _recompute,
     _recompute_fake,
 )
-torch.library.register_autograd(f"opreg::{OP}", _backward, setup_context=_save, lib=LIBRARY)

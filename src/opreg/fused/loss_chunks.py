@@ -14,8 +14,12 @@ from torch import Tensor
 from opreg.core.geometry import cdiv
 from opreg.fused.loss import overwrite_with_gradient, summarise
 
-ALIGNMENT = 128  # of a chunk's tokens and of its rows' stride, which matmuls need to be fast
-FEWEST_TOKENS, USUAL_TOKENS = 256, 2048  # in a chunk
+ALIGNMENT = 128  # of a chunk's tokens, and of its rows' stride
+# On an H100, a matmul over classes that are no multiple of this is up to seven times slower.
+WHOLE_CLASSES = 8
+# The tokens in a chunk. On an H100, products with the weight run at 90% of their speed on the
+# second count, and adding to its gradient does on the third.
+FEWEST_TOKENS, FROZEN_TOKENS, SUMMING_TOKENS = 256, 512, 2048
 # Each chunk rounds a 16-bit sum again. Four leave 1.6 times the error of a single matmul.
 MOST_ROUNDINGS = 4
 
@@ -42,11 +46,13 @@ def has_wide_matmul(device: torch.device) -> bool:
 def chunking(tokens: int, width: int, summed_in: torch.dtype | None) -> tuple[int, bool]:
     """The tokens in a chunk, and whether the weight's gradient needs a wider type than its own."""
     share = max(FEWEST_TOKENS, cdiv(tokens, MOST_ROUNDINGS * ALIGNMENT) * ALIGNMENT)
-    rounds = summed_in is not None and summed_in.itemsize == 2
+    if summed_in is None:
+        return min(share, FROZEN_TOKENS), False
+    rounds = summed_in.itemsize == 2
     # An fp32 sum takes the memory of `2 * width` more tokens' logits.
-    if rounds and share <= max(USUAL_TOKENS, 2 * width):
+    if rounds and share <= max(SUMMING_TOKENS, 2 * width):
         return share, False
-    return min(share, USUAL_TOKENS), rounds
+    return min(share, SUMMING_TOKENS), rounds
 
 
 def walk(
@@ -70,23 +76,28 @@ def walk(
         for shape, dtype in zip((hidden.shape, weight.shape, classes), summed_in)
     )
     buffer = hidden.new_empty(min(size, len(target)), cdiv(classes, ALIGNMENT) * ALIGNMENT)
+    # The odd classes go first, so that a sum over the many is rounded only once.
+    even = classes - classes % WHOLE_CLASSES
+    parts = [slice(*ends) for ends in ((even, classes), (0, even)) if ends[0] < ends[1]]
 
     def visit(chunk: slice) -> Tensor:
         x, labels, is_first = hidden[chunk], target[chunk], chunk.start == 0
         logits = buffer[: len(x), :classes]
-        if bias is None:
-            torch.mm(x, weight.t(), out=logits)
-        else:
-            torch.addmm(bias, x, weight.t(), out=logits)
+        for part in parts:
+            if bias is None:
+                torch.mm(x, weight[part].t(), out=logits[:, part])
+            else:
+                torch.addmm(bias[part], x, weight[part].t(), out=logits[:, part])
         losses, statistics, _ = summarise(logits, labels, head.ignore_index, "none", head.softcap)
         if scale is None:
             return losses
         scales = scale.flatten()[chunk] if scale.dim() else scale
         overwrite_with_gradient(logits, labels, statistics, scales, head.ignore_index, head.softcap)
-        if grad_hidden is not None:
-            _add_product(grad_hidden[chunk], logits, weight, overwrite=True)
-        if grad_weight is not None:
-            _add_product(grad_weight, logits.t(), x, overwrite=is_first)
+        for part in parts:
+            if grad_hidden is not None:
+                _add_product(grad_hidden[chunk], logits[:, part], weight[part], part is parts[0])
+            if grad_weight is not None:
+                _add_product(grad_weight[part], logits[:, part].t(), x, is_first)
         if grad_bias is not None:
             column_sums = logits.sum(0, dtype=grad_bias.dtype)
             grad_bias.copy_(column_sums) if is_first else grad_bias.add_(column_sums)

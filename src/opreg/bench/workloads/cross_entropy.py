@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from opreg.bench.case import SHORT_NAMES, Case, Goal, Workloads, random
 from opreg.fused import loss
+from opreg.fused.plain import widened
 
 IGNORED = -100
 
@@ -25,7 +26,12 @@ def _name(rows: int, classes: int, dtype: torch.dtype, sliced: bool) -> str:
 
 
 def _loss(logits: Tensor, target: Tensor, *_: Any) -> Tensor:
-    return functional.cross_entropy(logits.float().flatten(0, -2), target.flatten())
+    return functional.cross_entropy(widened(logits).flatten(0, -2), target.flatten())
+
+
+def _gradient(logits: Tensor, target: Tensor, _: Tensor, scale: Tensor, *__: Any) -> Tensor:
+    grad, index = widened(logits).softmax(-1), target[..., None]
+    return grad.scatter_add_(-1, index, grad.new_full(index.shape, -1)).mul_(scale).to(logits.dtype)
 
 
 def _liger(logits: Tensor, target: Tensor, with_gradient: bool) -> Any:
@@ -65,7 +71,7 @@ def backward(
     return Case(
         "cross_entropy_backward",
         _name(rows, classes, dtype, sliced),
-        loss.plain_gradient,
+        _gradient,
         build,
         lambda logits, target, statistics, *_: logits.nbytes + target.nbytes + statistics.nbytes,
         Goal(1.15),
@@ -79,8 +85,8 @@ def _sample(direction: Any, classes: int, sliced: bool, size: int) -> Case:
 
 
 SHAPES = [
-    (8192, 128256, torch.bfloat16, False),
-    (2048, 151936, torch.bfloat16, False),
+    (2048, 128256, torch.bfloat16, False),
+    (1000, 151936, torch.bfloat16, False),
     (4096, 32000, torch.float16, False),
     (500, 262144, torch.bfloat16, False),
     (4096, 50257, torch.bfloat16, False),

@@ -62,9 +62,9 @@ def _vectors(first: tl.tensor, column: tl.tensor, VEC: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _logits(
-    pointers: tl.tensor, mask: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
+    pointers: tl.tensor, mask: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tensor:
-    values = tl.load(pointers, mask, -INF).to(tl.float32)
+    values = tl.load(pointers, mask, -INF, eviction_policy=EVICT).to(tl.float32)
     if CAPPED:
         values = tl.where(mask, cap * libdevice.tanh(values * (1 / cap)), -INF)
     return values
@@ -88,6 +88,7 @@ def cross_entropy_kernel(
     target_inner: tl.tensor, target_outer: tl.tensor,
     skew: tl.tensor, ignore_index: tl.tensor, cap_bits: tl.tensor, steps: tl.tensor,
     CAPPED: tl.constexpr, SKEWED: tl.constexpr, VEC: tl.constexpr, BLOCK: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> None:
     """Summarise `steps` blocks of a row. Its first task also picks the target's logit."""
     cap = as_float(cap_bits)
@@ -102,15 +103,16 @@ def cross_entropy_kernel(
         for step in range(first, tl.minimum(first + steps.to(tl.int32), tl.cdiv(body, BLOCK))):
             column = step * BLOCK + tl.arange(0, BLOCK)
             pointers = _vectors(logits + (offset + head), column, VEC)
-            peak, total = _include(peak, total, _logits(pointers, column < body, cap, CAPPED))
+            values = _logits(pointers, column < body, cap, CAPPED, EVICT)
+            peak, total = _include(peak, total, values)
         if piece == 0:
             is_class = (label >= 0) & (label < classes)
-            tl.store(picks + row, _logits(logits + (offset + label), is_class, cap, CAPPED))
+            tl.store(picks + row, _logits(logits + (offset + label), is_class, cap, CAPPED, EVICT))
             tl.store(picks + rows + row, tl.where(label == ignore_index, 0.0, 1.0))
             if SKEWED:
                 end, inside = _ends(head, body, classes, VEC)
-                values = _logits(logits + offset + end, inside, cap, CAPPED)
-                peak, total = _include(peak, total, values)
+                ends = _logits(logits + offset + end, inside, cap, CAPPED, EVICT)
+                peak, total = _include(peak, total, ends)
             is_sound = is_class | (label == ignore_index)
             tl.device_assert(is_sound, "cross_entropy: a target is out of bounds")
         tl.store(summaries + (2 * piece * rows + row), peak)
@@ -179,6 +181,7 @@ def cross_entropy_backward_kernel(
     scales_inner: tl.tensor, scales_outer: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     skew: tl.tensor, ignore_index: tl.tensor, cap_bits: tl.tensor,
     CAPPED: tl.constexpr, SKEWED: tl.constexpr, VEC: tl.constexpr, BLOCK: tl.constexpr,
+    EVICT: tl.constexpr,
     READ_VEC: tl.constexpr,  # 1 if the logits' rows are skewed otherwise than the result's
 ) -> None:
     """A task is one block. They run backwards, as the last rows may still be in the cache."""
@@ -190,7 +193,8 @@ def cross_entropy_backward_kernel(
         offset = i * out_inner + j * out_outer
         head, body = _body(skew + offset, classes, VEC, SKEWED)
         column = piece * BLOCK + tl.arange(0, BLOCK)
-        values = tl.load(_vectors(source + head, column, READ_VEC), column < body, 0.0)
+        pointers = _vectors(source + head, column, READ_VEC)
+        values = tl.load(pointers, column < body, 0.0, eviction_policy=EVICT)
         label = tl.load(target + (i * target_inner + j * target_outer)).to(tl.int64)
         scale = tl.load(scales + (i * scales_inner + j * scales_outer))
         peak, log_total = tl.load(statistics + row), tl.load(statistics + rows + row)

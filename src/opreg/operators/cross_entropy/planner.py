@@ -8,7 +8,7 @@ import torch
 
 from opreg.core.division import magic
 from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, dense_like, merge_dims
-from opreg.core.op import WARPS, Target, op, powers_of_two
+from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination, extra
 from opreg.core.tasks import float_bits, task_launch
 from opreg.operators.cross_entropy.kernels import (
@@ -30,6 +30,7 @@ DECLARATION: dict[str, Any] = {
     "settings": {
         "BLOCK": powers_of_two(64, 2**17),
         "num_warps": WARPS,
+        "evict_first": FLAG,
         "TASKS_PER_CORE": powers_of_two(1, 128),  # that the forward cuts few rows into
     },
     "falls_back_on": "fp64; leading dims that do not merge into two",
@@ -75,6 +76,7 @@ class Rows(NamedTuple):
         scalars += (self.skew, ignore_index, float_bits(softcap or 1), *more)
         constants |= {"CAPPED": softcap is not None, "SKEWED": self.is_skewed, "VEC": self.vec}
         constants |= {"BLOCK": block, "num_warps": self.setting("num_warps")}
+        constants |= {"EVICT": "evict_first" if self.setting("evict_first") else ""}
         positions, dtypes = tuple(pointers), tuple(pointers.values())
         return task_launch(
             self.target,

@@ -1,0 +1,21 @@
+# From sweeps of each class's configs over 128 to 32,768 rows of 1,000 to 262,144 classes.
+version: 1
+backend: nvidia
+device: NVIDIA H100 80GB HBM3
+measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-25'}
+ops:
+  cross_entropy:
+    short:
+      config: {BLOCK: 1024, num_warps: 1}
+    aligned: &long
+      config: {BLOCK: 8192, num_warps: 4, TASKS_PER_CORE: 8, evict_first: true}
+    skewed: *long
+    shifted:
+      config: {BLOCK: 4096, num_warps: 4}
+  cross_entropy_backward:
+    aligned: &blocks
+      config: {BLOCK: 2048, num_warps: 4, evict_first: false}
+    skewed: *blocks
+  rescale:
+    any:
+      config: {BLOCK: 16384, num_warps: 8}

@@ -3,8 +3,8 @@ version: 1
 ops:
   moe_sort:
     few_experts:
-      config: {BLOCK: 8192, num_warps: 8}
-      candidates: [{BLOCK: [4096, 16384]}, {BLOCK: [4096, 8192], num_warps: 4}]
+      config: {BLOCK: 128, num_warps: 4}
+      candidates: [{BLOCK: [128, 256], num_warps: 8}, {BLOCK: 64, num_warps: 2}]
     any:
       config: {BLOCK: 128, num_warps: 4}
       candidates: [{BLOCK: 32, num_warps: 1}]

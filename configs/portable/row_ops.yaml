@@ -3,7 +3,7 @@ version: 1
 backend: portable
 ops:
   moe_sort:
-    few_experts: {config: {BLOCK: 32768}}
+    few_experts: {config: {BLOCK: 64}}
   moe_permute: &rows
     short_rows: &tiles {config: {BLOCK: 131072, ROWS: 128}}
     long_rows: *tiles

@@ -11,11 +11,10 @@ from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import (
     FLOATS,
     INDICES,
-    LIBRARY,
-    TAGS,
     custom_op,
     need_one_device,
     need_tensor,
+    register,
 )
 from opreg.direct.dispatch import needs_grad
 from opreg.fused import expert_steps as steps
@@ -59,7 +58,7 @@ def moe_experts(
     elif is_transforming():
         result = steps.any_experts(*cast, steps.gated(activation))
     else:
-        result = torch.ops.opreg.moe_experts.default(*cast, activation)[0]
+        result = _experts(*cast, activation)[0]
     return result.to(x.dtype)
 
 
@@ -150,7 +149,5 @@ _ARGUMENTS = (
 _decode = custom_op(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _decode_fake)
 
 # It has no kernel of its own, as its steps are registry ops.
-LIBRARY.define(f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)", tags=TAGS)
-LIBRARY.impl("moe_experts", steps.forward, "CompositeExplicitAutograd")
-torch.library.register_fake("opreg::moe_experts", _fake, lib=LIBRARY)
-torch.library.register_autograd("opreg::moe_experts", _gradient, setup_context=_save, lib=LIBRARY)
+_SCHEMA = f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+_experts = register(_SCHEMA, steps.forward, _fake, _save, _gradient)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.custom_op import LIBRARY, TAGS
+from opreg.direct.custom_op import register
 from opreg.direct.dispatch import is_plain, needs_grad
 
 MAX_GROUPS = 1023  # of PyTorch's kernel
@@ -25,7 +25,7 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """`[rows, K] @ [groups, K, N] -> [rows, N]`, or `[M, rows] @ [rows, N] -> [groups, M, N]`."""
     if is_plain((a, b, ends), None) and not needs_grad((a, b)):
         return _compute(a, b, ends)
-    return (_looped if is_transforming() else torch.ops.opreg.grouped_mm.default)(a, b, ends)
+    return (_looped if is_transforming() else _registered)(a, b, ends)
 
 
 def matrices_gradient(rows: Tensor, grad: Tensor, like: Tensor, ends: Tensor) -> Tensor:
@@ -96,7 +96,5 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # PyTorch's own op has a fake kernel for bf16 only.
-LIBRARY.define("grouped_mm(Tensor a, Tensor b, Tensor ends) -> Tensor", tags=TAGS)
-LIBRARY.impl("grouped_mm", _compute, "CompositeExplicitAutograd")
-torch.library.register_fake("opreg::grouped_mm", _fake, lib=LIBRARY)
-torch.library.register_autograd("opreg::grouped_mm", _gradient, setup_context=_save, lib=LIBRARY)
+_SCHEMA = "grouped_mm(Tensor a, Tensor b, Tensor ends) -> Tensor"
+_registered = register(_SCHEMA, _compute, _fake, _save, _gradient)

@@ -16,7 +16,9 @@ from opreg.core.tasks import task_launch
 from opreg.operators.sorting import INT32, Keys, Scratch
 
 MAX_BUCKETS = 512
+MAX_BLOCK = 512  # ids, of which all pairs are compared
 MAX_CHUNKS = 128  # each reads the counts of all
+COUNTS_AT_ONCE = tl.constexpr(4096)
 
 
 # fmt: off
@@ -30,15 +32,15 @@ def _keys_at(ids: tl.tensor, position: tl.tensor, end: tl.tensor, buckets: tl.te
 def count_chunks(
     ids: tl.tensor, counts: tl.tensor,
     tasks: tl.tensor, length: tl.tensor, chunk: tl.tensor, buckets: tl.tensor,
-    ROWS: tl.constexpr, BUCKETS: tl.constexpr,
+    BLOCK: tl.constexpr, BUCKETS: tl.constexpr,
 ) -> None:
     bucket = tl.arange(0, BUCKETS)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         end = tl.minimum((task + 1) * chunk, length)
         found = tl.zeros([BUCKETS], tl.int32)
-        for start in range(task * chunk, end, ROWS):
-            key = _keys_at(ids, start + tl.arange(0, ROWS), end, buckets)
-            found += tl.sum((key[:, None] == bucket[None, :]).to(tl.int32), 0)
+        for start in range(task * chunk, end, BLOCK):
+            key = _keys_at(ids, start + tl.arange(0, BLOCK), end, buckets)
+            found += tl.histogram(tl.maximum(key, 0), BUCKETS, key >= 0)
         tl.store(counts + (task * BUCKETS + bucket), found)
 
 
@@ -46,17 +48,20 @@ def count_chunks(
 def place_chunks(
     ids: tl.tensor, counts: tl.tensor, order: tl.tensor, places: tl.tensor, tally: tl.tensor,
     tasks: tl.tensor, length: tl.tensor, chunk: tl.tensor, buckets: tl.tensor,
-    ROWS: tl.constexpr, BUCKETS: tl.constexpr,
+    BLOCK: tl.constexpr, BUCKETS: tl.constexpr,
 ) -> None:
-    bucket, lane = tl.arange(0, BUCKETS), tl.arange(0, ROWS)
+    CHUNKS: tl.constexpr = COUNTS_AT_ONCE // BUCKETS
+    bucket, lane = tl.arange(0, BUCKETS), tl.arange(0, BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        totals, earlier = tl.zeros([BUCKETS], tl.int32), tl.zeros([BUCKETS], tl.int32)
-        for first in range(0, tasks, ROWS):
-            other = first + lane[:, None]
+        totals = tl.zeros([CHUNKS, BUCKETS], tl.int32)
+        earlier = totals
+        for first in range(0, tasks, CHUNKS):
+            other = first + tl.arange(0, CHUNKS)[:, None]
             at = tl.multiple_of(counts + (other * BUCKETS + bucket[None, :]), [16, 16])
             theirs = tl.load(at, other < tasks, 0)
-            totals += tl.sum(theirs, 0)
-            earlier += tl.sum(tl.where(other < task, theirs, 0), 0)
+            totals += theirs
+            earlier += tl.where(other < task, theirs, 0)
+        totals, earlier = tl.sum(totals, 0), tl.sum(earlier, 0)
         inside = tl.sum(totals)
         if task == 0:
             tl.store(tally + bucket, totals, bucket < buckets)
@@ -66,16 +71,15 @@ def place_chunks(
         free = tl.cumsum(totals, 0) - totals + earlier
         spare = inside + task * chunk - tl.sum(earlier)
         end = tl.minimum((task + 1) * chunk, length)
-        for start in range(task * chunk, end, ROWS):
+        for start in range(task * chunk, end, BLOCK):
             mine = start + lane
             key = _keys_at(ids, mine, end, buckets)
-            hit = key[:, None] == bucket[None, :]
-            before = (key[:, None] == key[None, :]) & (lane[None, :] < lane[:, None])
-            place = tl.where(key < 0, spare, tl.sum(tl.where(hit, free[None, :], 0), 1))
-            place += tl.sum(before.to(tl.int32), 1)
+            before = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
+            place = tl.where(key < 0, spare, tl.gather(free, tl.maximum(key, 0), 0))
+            place += tl.sum(before.to(tl.int32), 0)
             tl.store(order + place, mine, mine < end)
             tl.store(places + mine, tl.where(key < 0, -1, place), mine < end)
-            free += tl.sum(hit.to(tl.int32), 0)
+            free += tl.histogram(tl.maximum(key, 0), BUCKETS, key >= 0)
             spare += tl.sum((key < 0).to(tl.int32))
 # fmt: on
 
@@ -85,11 +89,11 @@ def counting_sort(
 ) -> tuple[Launch, ...]:
     """The `outputs` are the order, its inverse with -1 for dead ids, and the number of each key."""
     buckets = next_power_of_two(max(of.buckets, 64))
-    rows = max(2, config["BLOCK"] // buckets)
-    chunk = rows * max(1, cdiv(of.length, rows * MAX_CHUNKS))
+    block = min(config["BLOCK"], MAX_BLOCK)
+    chunk = block * max(1, cdiv(of.length, block * MAX_CHUNKS))
     tasks = max(1, cdiv(of.length, chunk))
     counts, scalars = scratch.vector(tasks * buckets), (tasks, of.length, chunk, of.buckets)
-    constants = {"ROWS": rows, "BUCKETS": buckets, "num_warps": config["num_warps"]}
+    constants = {"BLOCK": block, "BUCKETS": buckets, "num_warps": config["num_warps"]}
     return tuple(
         task_launch(
             target,

@@ -18,6 +18,7 @@ from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.moe_glu_backward import activation_named
+from opreg.operators.moe_unpermute import MAX_UNROLLED
 from opreg.operators.row_tiles import FLOATS, INDICES, at, need_dense, need_rows, vector_of
 
 LANE_BYTES = 40  # of a core's buffer
@@ -59,6 +60,7 @@ def moe_decode_down_kernel(
     gated: tl.tensor, ids: tl.tensor, weights: tl.tensor, down: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, experts: tl.tensor, width: tl.tensor, height: tl.tensor,
     tokens: tl.tensor, multiplier: tl.tensor, code: tl.tensor, topk: tl.tensor,
+    UNROLL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -66,18 +68,19 @@ def moe_decode_down_kernel(
         token = task - band * tokens
         row = band * ROWS + tl.arange(0, ROWS)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for k in range(topk):
-            slot = token * topk + k
-            expert = tl.load(ids + slot)
-            length = tl.where((expert >= 0) & (expert < experts), width.to(tl.int32) * VEC, 0)
-            weight = tl.load(weights + slot).to(tl.float32)
-            its_row = expert.to(tl.int32) * height + row
-            for start in range(0, length, COLUMNS):
-                column = start + tl.arange(0, COLUMNS)[None, :]
-                mask = (row[:, None] < height) & (column < length)
-                value = tl.load(at(gated, slot, width, column, VEC, WIDE), column < length, 0.0)
-                matrix = tl.load(at(down, its_row, width, column, VEC, WIDE), mask, 0.0)
-                total += matrix.to(tl.float32) * (value.to(tl.float32) * weight)
+        for start in range(0, width.to(tl.int32) * VEC, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            for first in range(0, topk, UNROLL):
+                for k in tl.static_range(UNROLL):  # so that the slots' loads overlap
+                    slot = token * topk + (first + k)
+                    expert = tl.load(ids + slot, first + k < topk, -1)
+                    live = (expert >= 0) & (expert < experts)
+                    weight = tl.load(weights + slot, live, 0.0).to(tl.float32)
+                    inside = column < tl.where(live, width.to(tl.int32), 0) * VEC
+                    value = tl.load(at(gated, slot, width, column, VEC, WIDE), inside, 0.0)
+                    rows = at(down, expert.to(tl.int32) * height + row, width, column, VEC, WIDE)
+                    matrix = tl.load(rows, (row[:, None] < height) & inside, 0.0)
+                    total += matrix.to(tl.float32) * (value.to(tl.float32) * weight)
         result = tl.sum(total, 1).to(out.dtype.element_ty)
         tl.store(out + (token * height + row), result, row < height)
 # fmt: on
@@ -153,6 +156,7 @@ def plan(
             (hidden, inner, vector_of(down)),
             tokens,
             topk,
+            UNROLL=1 if target.device.limits.has_few_cores else min(topk, MAX_UNROLLED),
         ),
     )
     result, gated = dense_like(x, x.shape), dense_like(x, (slots, inner))

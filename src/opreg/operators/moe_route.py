@@ -31,8 +31,8 @@ ROUTER: dict[str, Any] = {
 def moe_route_kernel(
     logits: tl.tensor, weights: tl.tensor, ids: tl.tensor,
     tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
-    K: tl.constexpr, PACKED: tl.constexpr,
-    NORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
+    PACKED: tl.constexpr, NORMALIZE: tl.constexpr,
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
 ) -> None:
     column, rank = tl.arange(0, COLUMNS)[None, :], tl.arange(0, K)[None, :]
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -60,28 +60,39 @@ def moe_route_kernel(
 def moe_route_backward_kernel(
     grad: tl.tensor, logits: tl.tensor, ids: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
-    NORMALIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
 ) -> None:
-    """A softmax's backward. Normalised weights are the softmax of the chosen logits alone."""
-    column = tl.arange(0, COLUMNS)[None, :]
+    """A softmax's backward: whole rows as if no expert were chosen, and then those that are.
+
+    Normalised weights are the softmax of the chosen logits alone.
+    """
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    column, rank = tl.arange(0, COLUMNS)[None, :], tl.arange(0, K)[None, :]
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token = task * ROWS + tl.arange(0, ROWS)
-        inside = (token[:, None] < tokens) & (column < width * VEC)
-        x = tl.load(at(logits, token, width, column, VEC, False), inside, 0.0).to(tl.float32)
-        upstream = tl.zeros([ROWS, COLUMNS], tl.float32)
-        counted = tl.where(column < width * VEC, x, float("-inf"))
+        row = task * ROWS + tl.arange(0, ROWS)
+        token = row[:, None]
+        inside, slot = (token < tokens) & (column < width * VEC), token * topk + rank
+        id = tl.load(ids + slot, (token < tokens) & (rank < topk), -1).to(tl.int32)
+        place, chosen = token * (width * VEC) + id, (id >= 0) & (id < width * VEC)
+        upstream = tl.load(grad + slot, chosen, 0.0).to(tl.float32)
+        best = tl.where(chosen, tl.load(logits + place, chosen).to(tl.float32), float("-inf"))
+        peak = tl.max(best, 1, keep_dims=True)
+        shares = tl.exp(best - peak)
         if NORMALIZE:
-            counted = upstream + float("-inf")
-        for k in range(topk):
-            id = tl.load(ids + (token * topk + k), token < tokens, 0).to(tl.int32)
-            its = tl.load(grad + (token * topk + k), token < tokens, 0.0).to(tl.float32)
-            upstream = tl.where(column == id[:, None], its[:, None], upstream)
-            if NORMALIZE:
-                counted = tl.where(column == id[:, None], x, counted)
-        shares = tl.exp(counted - tl.max(counted, 1, keep_dims=True))
-        shares = shares / tl.sum(shares, 1, keep_dims=True)
-        result = shares * (upstream - tl.sum(shares * upstream, 1, keep_dims=True))
-        tl.store(at(out, token, width, column, VEC, False), result.to(out.dtype.element_ty), inside)
+            total = tl.sum(shares, 1, keep_dims=True)
+        else:
+            x = tl.load(at(logits, row, width, column, VEC, False), inside).to(tl.float32)
+            others = tl.exp(tl.where(inside, x, float("-inf")) - peak)
+            total = tl.sum(others, 1, keep_dims=True)
+        mean = tl.sum(shares * upstream, 1, keep_dims=True) / total
+        if NORMALIZE:
+            others = tl.zeros([ROWS, COLUMNS], tl.float32)
+        else:
+            others *= -mean / total
+        tl.store(at(out, row, width, column, VEC, False), others.to(DTYPE), inside)
+        tl.debug_barrier()
+        tl.store(out + place, (shares / total * (upstream - mean)).to(DTYPE), chosen)
 # fmt: on
 
 
@@ -108,7 +119,8 @@ def _launches(
     if tokens == 0:
         return ()
     tasks, lanes = cdiv(tokens, rows), rows * columns
-    constants |= {"ROWS": rows, "COLUMNS": columns, "VEC": vec, "num_warps": config["num_warps"]}
+    constants |= {"K": next_power_of_two(max(top_k, 8)), "ROWS": rows, "COLUMNS": columns}
+    constants |= {"VEC": vec, "num_warps": config["num_warps"]}
     arguments = ((*pointers,), (*pointers.values(),), (tasks, tokens, experts // vec, top_k))
     return (task_launch(target, kernel, tasks, *arguments, constants, False, lanes * LANE_BYTES),)
 
@@ -129,7 +141,6 @@ def forward(
         logits,
         top_k,
         {0: logits.dtype, OUT: weights.dtype, extra(0): ids.dtype},
-        K=next_power_of_two(max(top_k, 8)),
         PACKED=logits.dtype.itemsize == 2,
         NORMALIZE=bool(normalize),
     )

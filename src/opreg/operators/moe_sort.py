@@ -41,7 +41,7 @@ def tally_keys(
 @op(
     "moe_sort",
     classes=("few_experts", "any"),
-    settings={"BLOCK": powers_of_two(32, 2**16), "num_warps": WARPS},
+    settings={"BLOCK": powers_of_two(32, 4096), "num_warps": WARPS},
     falls_back_on="over 2^26 slots",
 )
 def plan(
@@ -56,7 +56,7 @@ def plan(
     is_plain = width == 1 and not checked and keys.length <= MAX_KEYS
     shape_class = "few_experts" if is_plain and buckets <= MAX_BUCKETS else "any"
     config = target.config(shape_class)
-    # Counting compares each id with every bucket, which overflows a large core's buffer.
+    # Counting needs histograms and gathers, which are beyond the forks' subset of Triton.
     if shape_class == "few_experts" and not target.device.limits.has_few_cores:
         launches = counting_sort(target, config, keys, scratch, (OUT, slots, tally))
     elif at_once := sort_and_tally(target, keys, OUT, slots, tally):

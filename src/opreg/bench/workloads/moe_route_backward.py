@@ -2,10 +2,17 @@
 
 from functools import partial
 
-from opreg.bench.case import Case, Goal, Workloads, random
+from torch import Tensor
+
+from opreg.bench.case import Case, Goal, Workloads, random, sector_bytes
 from opreg.bench.workloads.moe_route import ROUTERS
 from opreg.bench.workloads.moe_sort import choices
 from opreg.fused.routing import plain_backward, route_backward
+
+
+def _bytes_read(grad: Tensor, logits: Tensor, ids: Tensor, _: bool) -> int:
+    chosen = sector_bytes(logits, lambda touched: touched.scatter_(1, ids, True))
+    return grad.nbytes + chosen + ids.nbytes
 
 
 def router(tokens: int, topk: int, experts: int) -> Case:
@@ -19,7 +26,7 @@ def router(tokens: int, topk: int, experts: int) -> Case:
             choices(tokens, topk, experts),
             True,
         ),
-        lambda grad, logits, ids, _: grad.nbytes + logits.nbytes + ids.nbytes,
+        _bytes_read,
         Goal(1.15),
         route_backward,
     )

@@ -21,7 +21,7 @@ from opreg.workload.calls import RecordedCall, Workload, add_up, merge
 from opreg.workload.file import load, save
 from opreg.workload.fold import fold, weight
 
-ROOM = 100_000  # by `fold.weight`: about 1,400 calls, or 0.7 MB
+ROOM = 100_000  # by `fold.weight`: 1,000 to 2,000 calls
 PAUSE = 5.0  # seconds between saves, at least
 SAVING_SHARE = 0.005  # of the time, at most
 LOCK_TIMEOUT = 60

@@ -32,15 +32,20 @@ def greatest(
 
     chosen = tl.zeros((r + rank).shape, keys.dtype)
     chosen_places = tl.zeros((r + rank).shape, tl.int32)
+    shift = tl.zeros(r.shape, keys.dtype)
     for turn in range(k):
-        best = tl.max(keys, AXIS, keep_dims=True)
-        taken = keys == best
-        if not PACKED:
+        if PACKED:
+            # No two are equal, so a shift can make those already taken wrap round to the bottom.
+            best = tl.max(keys - shift, AXIS, keep_dims=True) + shift
+            shift = best ^ lowest(best)
+        else:
+            best = tl.max(keys, AXIS, keep_dims=True)
+            taken = keys == best
             place = tl.min(tl.where(taken, places, COLS), AXIS, keep_dims=True)
             taken = places == place
             places = tl.where(taken, COLS, places)
             chosen_places = tl.where(rank == turn, place, chosen_places)
-        keys = tl.where(taken, lowest(keys), keys)
+            keys = tl.where(taken, lowest(keys), keys)
         chosen = tl.where(rank == turn, best, chosen)
     if PACKED:
         chosen_places = SPARE_BITS - (chosen & SPARE_BITS)

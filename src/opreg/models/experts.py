@@ -5,21 +5,13 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from torch import Tensor, nn
-from transformers import activations
+from torch import Tensor
 from transformers.integrations import moe
 
-from opreg.core.torch_private import is_bare
 from opreg.fused.expert_steps import any_experts
 from opreg.fused.experts import matmul_dtype, moe_experts
+from opreg.models.activation import activation_name
 
-ACTIVATIONS = {
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-}
 _KNOWN_OPTIONS = {"experts_class", "experts_interface", "is_concatenated", "is_transposed"}
 _KNOWN_OPTIONS |= {"has_bias", "has_gate", "has_post_expert_norm"}
 # Those of a newer transformers, with their defaults. A module that sets one runs the stock code.
@@ -66,12 +58,7 @@ def fused_activation(module: Any) -> str | None:
     gate = getattr(module._apply_gate, "__func__", None)
     if module.has_bias or not module.has_gate or gate is not moe._default_apply_gate:
         return None
-    if _post_norm(module):
-        return None
-    act_fn = module.act_fn
-    if not isinstance(act_fn, nn.Module):
-        return "silu" if act_fn is nn.functional.silu else None
-    return ACTIVATIONS.get(type(act_fn)) if is_bare(act_fn) else None
+    return None if _post_norm(module) else activation_name(module.act_fn)
 
 
 def why_not(module: Any) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import children_of, is_bare, is_transforming
+from opreg.core.torch_private import children_of, is_transforming
 from opreg.fused import glu
-from opreg.models.stock import is_own
+from opreg.models.activation import activation_name
 from opreg.models.swap import Swap, autocast_dtype, linear_terms, odd_projections, project
 
 
@@ -27,27 +27,15 @@ def _geglu(approximate: str) -> Gate:
     return Gate(partial(fused.geglu, approximate=approximate), glu.geglu_backward, (approximate,))
 
 
-_SWIGLU = Gate(fused.swiglu, glu.swiglu_backward)
-_GATES = {
-    ("torch.nn.modules.activation", "SiLU"): _SWIGLU,
-    ("transformers.activations", "SiLUActivation"): _SWIGLU,
-    ("transformers.activations", "GELUTanh"): _geglu("tanh"),
-    ("transformers.activations", "GELUActivation"): _geglu("none"),
+_GATES: dict[str | None, Gate] = {
+    "silu": Gate(fused.swiglu, glu.swiglu_backward),
+    "gelu": _geglu("none"),
+    "gelu_tanh": _geglu("tanh"),
 }
 
 
-@cache
-def _gate_for(kind: type, forward: Any) -> Gate | None:
-    name = kind.__module__, kind.__name__
-    return _GATES.get(name) if is_own(forward, kind.__module__) else None
-
-
 def _gate_of(module: Any) -> Gate | None:
-    activation = children_of(module).get("act_fn")
-    if activation is None or not is_bare(activation):
-        return None
-    kind: Any = type(activation)
-    return _gate_for(kind, kind.forward)
+    return _GATES.get(activation_name(children_of(module).get("act_fn")))
 
 
 class Mlp(Swap):

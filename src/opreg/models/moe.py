@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import is_bare
 from opreg.models.swap import PLAIN, Swap, weight_of
 
 # The ways to run experts that are known to compute what the class's own loop does.
@@ -50,10 +49,7 @@ class Experts(Swap):
         return self.experts.why_not(module)
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if (
-            module.config._experts_implementation in _IMPLEMENTATIONS
-            and type(module.gate_up_proj) in PLAIN
-            and is_bare(module.act_fn)
-        ):
+        chosen = module.config._experts_implementation
+        if chosen in _IMPLEMENTATIONS and type(module.gate_up_proj) in PLAIN:
             return self.experts.experts_forward(module, *args, **kwargs)
         return self.stock.forward(module, *args, **kwargs)

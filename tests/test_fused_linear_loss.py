@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import opreg
 from opreg.fused import linear_cross_entropy, linear_loss, loss_chunks
 
-pytestmark = pytest.mark.only("cross_entropy", "rescale")
+pytestmark = pytest.mark.only("linear_cross_entropy")
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 DEVICE = CARD.device if CARD else "cpu"
@@ -214,6 +214,18 @@ def test_views_with_leading_dims_under_a_checkpoint(reduction):
     args[1] = args[1].detach().t().contiguous().requires_grad_()
     ours, right = (step(shifted(f), args) for f in (linear_cross_entropy, unfused))
     torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss_can_be_scaled_in_place(reduction):
+    def plain_head(hidden, weight, target, bias, **options):
+        return opreg.fused.cross_entropy(functional.linear(hidden, weight, bias), target, **options)
+
+    args = head(5, 8, 20)
+    right = step(lambda *args: unfused(*args, reduction=reduction) / 4, args)
+    for function in (linear_cross_entropy, plain_head):
+        found = step(lambda *args, f=function: f(*args, reduction=reduction).div_(4), args)
+        torch.testing.assert_close(found, right)
 
 
 def test_higher_and_forward_derivatives():

@@ -18,7 +18,7 @@ from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
 from opreg.direct.custom_op import custom_op, register
 from opreg.direct.dispatch import run
 from opreg.fused.loss import need_options, need_target, plain
-from opreg.fused.loss_chunks import Head, has_wide_matmul, walk
+from opreg.fused.loss_chunks import Head, gradients_like, has_wide_matmul, walk
 from opreg.fused.plain import need_floats, need_shape, rounded, widened
 
 OP = "linear_cross_entropy"
@@ -77,19 +77,14 @@ def _matmul_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def _plain(head: Head, reduction: str) -> Tensor:
     """With all the logits, for derivatives that the op lacks."""
-    operands = [each if each is None else each.to(head.dtype) for each in _leaves(head)]
-    return plain(linear(*operands), head.target, head.ignore_index, reduction, head.softcap)[0]
-
-
-def _leaves(head: Head) -> tuple[Any, ...]:
-    return head.hidden, head.weight, head.bias
+    logits = linear(*head.operands())
+    return plain(logits, head.target, head.ignore_index, reduction, head.softcap)[0]
 
 
 def _gradient_dtypes(head: Head, wanted: Sequence[bool], ahead: bool) -> list[torch.dtype | None]:
-    wide = torch.promote_types(head.dtype, torch.float32)
-    dtypes = [head.dtype, head.weight.dtype, wide]
+    dtypes = [head.dtype, head.weight.dtype, head.loss_dtype]
     if ahead and head.dtype == torch.float16:
-        dtypes = [wide] * 3
+        dtypes = [torch.float32] * 3
     return [dtype if is_wanted else None for dtype, is_wanted in zip(dtypes, wanted)]
 
 
@@ -98,16 +93,14 @@ def _or_empty(head: Head, grads: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _fake_gradients(head: Head, wanted: Sequence[bool], ahead: bool) -> list[Tensor]:
-    pairs = zip(_leaves(head), _gradient_dtypes(head, wanted, ahead))
-    return _or_empty(head, [dtype and x.new_empty(x.shape, dtype=dtype) for x, dtype in pairs])
+    return _or_empty(head, gradients_like(head, _gradient_dtypes(head, wanted, ahead)))
 
 
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     """The loss, the factor that the gradients still lack, and those that are wanted ahead."""
     head, (reduction, ahead) = Head(*args[:-2]), args[-2:]
     _check(*head[:5], reduction, head.softcap)
-    wide = torch.promote_types(head.dtype, torch.float32)
-    count = (head.target != head.ignore_index).sum().to(wide)
+    count = (head.target != head.ignore_index).sum().to(head.loss_dtype)
     # With no target the gradients are zero, and stay so if the loss is then divided by zero.
     factor = count.clamp(max=1)
     scale = factor / count.clamp(min=1) if reduction == "mean" else factor
@@ -122,7 +115,7 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
 def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
     head, (reduction, ahead) = Head(*args[:-2]), args[-2:]
     _check(*head[:5], reduction, head.softcap)
-    factor = head.hidden.new_empty((), dtype=torch.promote_types(head.dtype, torch.float32))
+    factor = head.hidden.new_empty((), dtype=head.loss_dtype)
     loss = factor.new_empty(head.target.shape if reduction == "none" else ())
     return loss, factor, *_fake_gradients(head, ahead, True)
 
@@ -159,7 +152,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     elif ahead is not None:
         lacking, *grads = ahead
         factor = torch.where(lacking > 0, lacking * grad, 0)
-        pairs = compress(zip(grads, _leaves(head)), wanted)
+        pairs = compress(zip(grads, head.leaves), wanted)
         found = (_scaled(each, factor, leaf.dtype) for each, leaf in pairs)
     else:
         scale = grad / (head.target != head.ignore_index).sum() if ctx.reduction == "mean" else grad
@@ -172,8 +165,8 @@ def _differentiable_gradients(
     head: Head, reduction: str, grad: Tensor, wanted: Sequence[bool]
 ) -> Iterator[Tensor]:
     # Views, or a tied weight would also get what reaches it through the hidden states.
-    hidden, weight, bias = views = [x if x is None else x.view_as(x) for x in _leaves(head)]
-    loss = _plain(head._replace(hidden=hidden, weight=weight, bias=bias), reduction)
+    views: list[Any] = [None if leaf is None else leaf.view_as(leaf) for leaf in head.leaves]
+    loss = _plain(head._replace(hidden=views[0], weight=views[1], bias=views[2]), reduction)
     return iter(torch.autograd.grad(loss, list(compress(views, wanted)), grad, create_graph=True))
 
 

@@ -95,8 +95,9 @@ def plain(
     rows = (values - log_total[..., None]).reshape(-1, logits.shape[-1])
     loss = nll_loss(rows, target.flatten().long(), ignore_index=ignore_index, reduction=reduction)
     count = (target != ignore_index).sum().to(loss.dtype)
-    statistics = torch.stack([peak, log_total]).contiguous()
-    return loss.reshape(target.shape if reduction == "none" else ()), statistics, count
+    if reduction == "none":
+        loss = loss.view(target.shape).clone()  # as a view, it could not be scaled in place
+    return loss, torch.stack([peak, log_total]).contiguous(), count
 
 
 def _gradient_fake(

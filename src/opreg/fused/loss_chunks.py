@@ -6,7 +6,7 @@ One buffer holds a chunk's logits, and then their gradient, which two matmuls ta
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,18 @@ class Head(NamedTuple):
     softcap: float | None
     dtype: torch.dtype  # of the matmuls
 
+    @property
+    def leaves(self) -> list[Any]:
+        """What may have a gradient."""
+        return [self.hidden, self.weight, self.bias]
+
+    @property
+    def loss_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def operands(self) -> list[Any]:
+        return [None if leaf is None else leaf.to(self.dtype) for leaf in self.leaves]
+
 
 def has_wide_matmul(device: torch.device) -> bool:
     """Whether a product of 16-bit matrices can be added to an fp32 one as it is computed."""
@@ -62,54 +74,60 @@ def walk(
 
     `dtypes` are those of the gradients of the hidden states, the weight and the bias, or `None`.
     """
-    classes, width = head.weight.shape
-    target = head.target.flatten()
-    hidden = head.hidden.reshape(len(target), width).to(head.dtype)
-    weight, bias = (
-        head.weight.to(head.dtype),
-        None if head.bias is None else head.bias.to(head.dtype),
-    )
-    size, widens = chunking(len(target), width, dtypes[1])
-    summed_in = (dtypes[0], torch.float32 if widens else dtypes[1], dtypes[2])
-    grad_hidden, grad_weight, grad_bias = (
-        dtype and hidden.new_empty(shape, dtype=dtype)
-        for shape, dtype in zip((hidden.shape, weight.shape, classes), summed_in)
-    )
-    buffer = hidden.new_empty(min(size, len(target)), cdiv(classes, ALIGNMENT) * ALIGNMENT)
+    size, widens = chunking(head.target.numel(), head.weight.shape[1], dtypes[1])
+    grads = gradients_like(head, (dtypes[0], torch.float32 if widens else dtypes[1], dtypes[2]))
+    losses = _visit_chunks(head, size, scale, *grads)
+    return losses, [None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, dtypes)]
+
+
+def gradients_like(head: Head, dtypes: Sequence[torch.dtype | None]) -> list[Tensor | None]:
+    pairs = zip(head.leaves, dtypes)
+    return [None if dtype is None else x.new_empty(x.shape, dtype=dtype) for x, dtype in pairs]
+
+
+def _visit_chunks(
+    head: Head,
+    size: int,
+    scale: Tensor | None,
+    grad_hidden: Tensor | None,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+) -> Tensor:
+    (classes, width), tokens = head.weight.shape, head.target.numel()
+    hidden, weight, bias = head.operands()
+    hidden, target = hidden.reshape(tokens, width), head.target.flatten()
+    losses = hidden.new_empty(head.target.shape, dtype=head.loss_dtype)
+    buffer = hidden.new_empty(min(size, tokens), cdiv(classes, ALIGNMENT) * ALIGNMENT)
     # The odd classes go first, so that a sum over the many is rounded only once.
     even = classes - classes % WHOLE_CLASSES
     parts = [slice(*ends) for ends in ((even, classes), (0, even)) if ends[0] < ends[1]]
+    if grad_bias is not None:
+        grad_bias.zero_()
 
-    def visit(chunk: slice) -> Tensor:
-        x, labels, is_first = hidden[chunk], target[chunk], chunk.start == 0
+    for first in range(0, tokens or 1, size):
+        chunk = slice(first, first + size)
+        x, labels = hidden[chunk], target[chunk]
         logits = buffer[: len(x), :classes]
         for part in parts:
             if bias is None:
                 torch.mm(x, weight[part].t(), out=logits[:, part])
             else:
                 torch.addmm(bias[part], x, weight[part].t(), out=logits[:, part])
-        losses, statistics, _ = summarise(logits, labels, head.ignore_index, "none", head.softcap)
+        each, statistics, _ = summarise(logits, labels, head.ignore_index, "none", head.softcap)
+        losses.view(tokens)[chunk] = each
         if scale is None:
-            return losses
+            continue
         scales = scale.flatten()[chunk] if scale.dim() else scale
         overwrite_with_gradient(logits, labels, statistics, scales, head.ignore_index, head.softcap)
         for part in parts:
             if grad_hidden is not None:
-                _add_product(grad_hidden[chunk], logits[:, part], weight[part], part is parts[0])
+                rows = grad_hidden.view(tokens, width)[chunk]
+                _add_product(rows, logits[:, part], weight[part], overwrite=part is parts[0])
             if grad_weight is not None:
-                _add_product(grad_weight[part], logits[:, part].t(), x, is_first)
+                _add_product(grad_weight[part], logits[:, part].t(), x, overwrite=first == 0)
         if grad_bias is not None:
-            column_sums = logits.sum(0, dtype=grad_bias.dtype)
-            grad_bias.copy_(column_sums) if is_first else grad_bias.add_(column_sums)
-        return losses
-
-    losses = torch.cat([visit(slice(at, at + size)) for at in range(0, len(target) or 1, size)])
-    buffer.set_()  # before the weight's gradient is cast
-    return losses.view(head.target.shape), [
-        None if grad_hidden is None else grad_hidden.view(head.hidden.shape),
-        None if grad_weight is None else grad_weight.to(dtypes[1]),
-        grad_bias,
-    ]
+            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
+    return losses
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:

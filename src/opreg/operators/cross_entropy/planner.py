@@ -25,6 +25,7 @@ FINISH = {"ROWS": 1024, "num_warps": 16}
 
 DECLARATION: dict[str, Any] = {
     "family": "cross_entropy",
+    "aliases": ("linear_cross_entropy",),
     "exact": False,
     "classes": ("short", "aligned", "skewed", "shifted"),
     "settings": {
@@ -42,7 +43,7 @@ class Rows(NamedTuple):
 
     target: Target
     shape_class: str
-    count: int
+    number: int
     classes: int
     inner: Dim
     outer: Dim
@@ -68,11 +69,18 @@ class Rows(NamedTuple):
         *more: int,
         **constants: Any,
     ) -> Launch:
-        tasks, block = self.count * pieces, self.setting("BLOCK")
+        tasks, block = self.number * pieces, self.setting("BLOCK")
         if max(tasks, self.classes) >= INT32_LIMIT:
             raise Decline("there are too many rows or classes")
         strides = [stride for pair in zip(self.inner[1], self.outer[1]) for stride in pair]
-        scalars = (tasks, self.count, self.classes, *magic(pieces), *magic(self.inner[0]), *strides)
+        scalars = (
+            tasks,
+            self.number,
+            self.classes,
+            *magic(pieces),
+            *magic(self.inner[0]),
+            *strides,
+        )
         scalars += (self.skew, ignore_index, float_bits(softcap or 1), *more)
         constants |= {"CAPPED": softcap is not None, "SKEWED": self.is_skewed, "VEC": self.vec}
         constants |= {"BLOCK": block, "num_warps": self.setting("num_warps")}
@@ -145,12 +153,12 @@ def forward(
     if reduction not in ("none", "mean", "sum"):
         raise Decline("the reduction is unknown")
     rows = _rows(target, logits, labels)
-    wanted = cdiv(rows.setting("TASKS_PER_CORE") * target.device.limits.cores, rows.count)
+    wanted = cdiv(rows.setting("TASKS_PER_CORE") * target.device.limits.cores, rows.number)
     steps = cdiv(rows.blocks, min(wanted, MOST_PIECES))
     pieces = cdiv(rows.blocks, steps)
 
     fp32 = logits._replace(dtype=FP32)
-    shapes = ((2, *labels.shape), (), (2, rows.count), (pieces, 2, rows.count))
+    shapes = ((2, *labels.shape), (), (2, rows.number), (pieces, 2, rows.number))
     statistics, count, picks, summaries = map(extra, range(len(shapes)))
     pointers = {0: logits.dtype, 1: labels.dtype, picks: FP32, summaries: FP32}
     launches = (
@@ -161,7 +169,7 @@ def forward(
             1,
             (picks, summaries, OUT, statistics, count),
             (FP32,) * 5,
-            (rows.count, pieces, int(reduction == "mean")),
+            (rows.number, pieces, int(reduction == "mean")),
             {"REDUCES": reduction != "none", **FINISH},
             wide=True,
         ),

@@ -3,14 +3,16 @@
 from functools import partial
 
 import pytest
+import test_ascend_compile as ascend
 import torch
 from rig import CARD, WIDE_CORES, assert_kernels_ran
-from sampled import profile_of
+from sampled import profile_of, target_of
 from test_offline_compile import meta, plan_for, ptx_of
 from torch.nn.functional import gelu, silu
 
 import opreg
 from opreg import fused
+from opreg.core.describe import specs_of
 from opreg.fused.glu import swiglu_backward
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -317,6 +319,15 @@ def test_wide_variants_compile_to_vector_code(call):
     for launch in plan_for(*call).launches:
         assert launch.wide
         assert "ld.global.v4.b32" in ptx_of(launch, may_divide=True).replace(".L1::evict_first", "")
+
+
+@pytest.mark.skipif(not ascend.PYTHON, reason="OPREG_ASCEND_PYTHON is not set")
+def test_every_piece_of_rotary_compiles_for_ascend():
+    op = profile_of("ascend").ops["rotary_backward"]
+    x, table, weight = meta(2, 3, 99, 80), meta(1, 99, 24), meta(80)
+    args = specs_of((x, x, table, table, weight, weight, x, x, 1e-6, True, True), [])
+    (answer,) = ascend.compile_all(op.plan(target_of("ascend", op), *args).launches[:1])
+    assert "error" not in answer, answer["error"]
 
 
 X, TABLE = torch.ones(1, 2, 3, 4), torch.ones(1, 3, 4)

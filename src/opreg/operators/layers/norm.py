@@ -11,7 +11,7 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
-from opreg.core.tasks import as_float, task_launch
+from opreg.core.tasks import task_launch
 from opreg.operators.layers.rows import (
     SETTINGS,
     need_alike,
@@ -21,8 +21,9 @@ from opreg.operators.layers.rows import (
     tile_constants,
     tile_rows,
 )
+from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
 from opreg.operators.reductions.layout import is_wide
-from opreg.operators.reductions.tiles import lanes, load, locate, my_tasks, store
+from opreg.operators.reductions.tiles import lanes, locate, my_tasks, store
 
 CLASSES = ("short", "long")
 SHORT = 1024  # the longest row of that class
@@ -38,23 +39,11 @@ def _read_sum(
     X_RUN: tl.constexpr, RES_RUN: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tensor:
     """A tile of what is normalized, padded with zeros. A sum is rounded as `total` will hold it."""
-    xs = load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT).to(tl.float32)
+    xs = padded(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT)
     if RES_RUN is not None:
-        more = load(residual, r, c, start, rows, length, res_step, res_pitch, RES_RUN, EVICT)
-        xs = (xs + more.to(tl.float32)).to(total.dtype.element_ty).to(tl.float32)
-    return tl.where(c < length - start, xs, 0.0)
-
-
-@triton.jit
-def read_weights(
-    weight: tl.tensor, offset: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
-    length: tl.tensor, RUN: tl.constexpr,
-) -> tl.tensor:
-    """Short ones are read for every row, or the compiler would lay the tile out to suit them."""
-    if (c.shape[1] > 1024) | (RUN == 1):
-        r = tl.arange(0, 1)[:, None]
-    weights = load(weight, r, c, start, r.shape[0], length, 1, 0, RUN).to(tl.float32)
-    return tl.where(c < length - start, weights + as_float(offset), 0.0)
+        xs += padded(residual, r, c, start, rows, length, res_step, res_pitch, RES_RUN, EVICT)
+        xs = xs.to(total.dtype.element_ty).to(tl.float32)
+    return xs
 
 
 @triton.jit
@@ -111,11 +100,6 @@ def rms_norm_kernel(
 # fmt: on
 
 
-@triton.jit
-def inverse_rms(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(squares / length.to(tl.float32) + as_float(eps))
-
-
 def class_of(x: TensorSpec) -> str:
     need_alike(x)
     return "short" if x.shape[-1] <= SHORT else "long"
@@ -150,7 +134,7 @@ def _plan(
             "WHOLE": tiling.tiles == 1,
             "X_RUN": tiling.run(x, x_strides),
             "RES_RUN": tiling.run(residual, res_strides) if adds else None,
-            "WEIGHT_RUN": tiling.run(weight, (1, 0)),
+            "WEIGHT_RUN": tiling.run(weight, (1, 0), written=True),
             "OUT_RUN": tiling.run(result, out_strides, written=True),
             "TOTAL_RUN": tiling.run(total, out_strides, written=True),
             **tile_constants(tiling, wide),

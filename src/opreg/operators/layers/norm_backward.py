@@ -11,7 +11,7 @@ from opreg.core.geometry import cdiv
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
-from opreg.operators.layers.norm import CLASSES, FALLS_BACK_ON, class_of, inverse_rms, read_weights
+from opreg.operators.layers.norm import CLASSES, FALLS_BACK_ON, class_of
 from opreg.operators.layers.rows import (
     need_weight,
     number_bits,
@@ -21,21 +21,12 @@ from opreg.operators.layers.rows import (
     tile_constants,
     tile_rows,
 )
+from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
 from opreg.operators.reductions.layout import SETTINGS, is_wide, scratch
 from opreg.operators.reductions.tiles import lanes, load, load_firsts, locate, my_tasks, store
 
 
 # fmt: off
-@triton.jit
-def padded(
-    origin: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
-    length: tl.tensor, step: tl.tensor, pitch: tl.tensor, RUN: tl.constexpr, EVICT: tl.constexpr,
-) -> tl.tensor:
-    """A tile in fp32, with zeros past its rows and columns."""
-    values = load(origin, r, c, start, rows, length, step, pitch, RUN, EVICT).to(tl.float32)
-    return tl.where((r < rows) & (c < length - start), values, 0.0)
-
-
 @triton.jit
 def row_sums_kernel(
     grad: tl.tensor, x: tl.tensor, weight: tl.tensor, sums: tl.tensor,
@@ -176,6 +167,8 @@ def plan_fused_rms_norm_backward(
     # are kept: with another number of shares, their sum would need another kernel.
     per_core = max(1, config["TASKS_PER_CORE"] // cdiv(tiling.columns, config["BLOCK"]))
     teams = max(1, target.device.limits.cores * per_core // tiling.tiles)
+    if not for_weight:
+        teams = min(teams, tiling.all_bands)
     whole = tiling.tiles == 1
     shares = scratch(x, teams * length, torch.float32)
     extras = [
@@ -192,7 +185,7 @@ def plan_fused_rms_norm_backward(
     constants = {
         "GRAD_RUN": tiling.run(grad, grad_strides),
         "X_RUN": tiling.run(x, x_strides),
-        "WEIGHT_RUN": tiling.run(weight, (1, 0)),
+        "WEIGHT_RUN": tiling.run(weight, (1, 0), written=True),
         **tile_constants(tiling, wide),
     }
     launches = []

@@ -109,7 +109,8 @@ def _plan(
     )
     # Tasks that sum are kept even if idle: another number of shares would need another kernel.
     most = limits.cores * (1 if limits.has_few_cores else config["TASKS_PER_CORE"])
-    tasks = most if sums else min(most, q_tiles + k_tiles)
+    tasks = max(2, most if sums else min(most, q_tiles + k_tiles))
+    k_tasks = min(cdiv(tasks * k_tiles, q_tiles + k_tiles), tasks - 1)
 
     q_out, k_out = _by_token(q), _by_token(k)
     extras: list[TensorSpec | None] = [k_out, None, None]
@@ -130,8 +131,8 @@ def _plan(
         (0, 1, 2, 3, *((4, 5) if weights else (0, 1)), *((6, 7) if inputs else (0, 1)))
         + (OUT, extra(K_OUT), extra(SHARES)),
         (*[each.dtype for pair in pairs for each in pair], torch.float32),
-        (tasks, q_tiles, k_tiles, q_tiles % tasks, batches, q.shape[1], k.shape[1], seq, half, dim)
-        + (number_bits(eps), *[n for each in (cos, q, k, *pairs[3]) for n in _strides(each)]),
+        (tasks - k_tasks, k_tasks, q_tiles, k_tiles, batches, q.shape[1], k.shape[1], seq, half)
+        + (dim, number_bits(eps), *[n for each in (cos, q, k, *pairs[3]) for n in _strides(each)]),
         {
             "Q_RUN": _run(unit, q),
             "K_RUN": _run(unit, k),
@@ -143,6 +144,7 @@ def _plan(
             "INTERLEAVED": interleaved,
             "SUMS": sums,
             "ROWS": rows,
+            "WIDTH": width,
             "HALF": half_lanes,
             "REST": rest_lanes,
             "PACKED": packed,

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
-from opreg.operators.layers.norm import inverse_rms
-from opreg.operators.layers.norm_backward import padded
+from opreg.operators.layers.tiles import inverse_rms, padded
 from opreg.operators.reductions.tiles import lanes, store
 
 
@@ -174,7 +173,7 @@ def rotary_kernel(
     q: tl.tensor, k: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     q_weight: tl.tensor, k_weight: tl.tensor, xq: tl.tensor, xk: tl.tensor,
     q_out: tl.tensor, k_out: tl.tensor, shares: tl.tensor,
-    tasks: tl.tensor, q_tiles: tl.tensor, k_tiles: tl.tensor, k_turn: tl.tensor,
+    q_tasks: tl.tensor, k_tasks: tl.tensor, q_tiles: tl.tensor, k_tiles: tl.tensor,
     batches: tl.tensor, q_heads: tl.tensor, k_heads: tl.tensor, seq: tl.tensor,
     half: tl.tensor, dim: tl.tensor, eps: tl.tensor,
     cos_batch: tl.tensor, cos_seq: tl.tensor, cos_step: tl.tensor,
@@ -186,26 +185,31 @@ def rotary_kernel(
     WEIGHT_RUN: tl.constexpr,  # `None` for no norm
     OUT_RUN: tl.constexpr, BACKWARD: tl.constexpr, INTERLEAVED: tl.constexpr,
     SUMS: tl.constexpr,  # whether each task leaves its share of the weights' gradients
-    ROWS: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr, PACKED: tl.constexpr,
-    WIDE: tl.constexpr, UNIT: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr,
+    PACKED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """The tiles of q are dealt to the tasks in turn, and then from task `k_turn` on those of k."""
+    """The first tasks are q's, and the others k's. A task's share has a row for either weight."""
     half, dim = half // UNIT * UNIT, dim // UNIT * UNIT
     task = widen(tl.program_id(0), WIDE)
     share = shares + task * 2 * dim
-    _turn(
-        q, xq, q_weight, q_out, share, cos, sin, task, q_tiles, tasks,
-        batches, q_heads, seq, half, dim, eps, cos_batch, cos_seq, cos_step,
-        q_batch, q_head, q_seq, q_step, xq_batch, xq_head, xq_seq, xq_step,
-        Q_RUN, X_RUN, WEIGHT_RUN, OUT_RUN, COS_RUN, BACKWARD, INTERLEAVED, SUMS,
-        ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES,
-    )
-    first = tl.where(task < k_turn, task + tasks, task) - k_turn
-    _turn(
-        k, xk, k_weight, k_out, share + dim, cos, sin, first, k_tiles, tasks,
-        batches, k_heads, seq, half, dim, eps, cos_batch, cos_seq, cos_step,
-        k_batch, k_head, k_seq, k_step, xk_batch, xk_head, xk_seq, xk_step,
-        K_RUN, X_RUN, WEIGHT_RUN, OUT_RUN, COS_RUN, BACKWARD, INTERLEAVED, SUMS,
-        ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES,
-    )
+    if SUMS:
+        feature = tl.arange(0, WIDTH)
+        tl.store(share + tl.where(task < q_tasks, dim, 0) + feature, 0.0, feature < dim)
+    if task < q_tasks:
+        _turn(
+            q, xq, q_weight, q_out, share, cos, sin, task, q_tiles, q_tasks,
+            batches, q_heads, seq, half, dim, eps, cos_batch, cos_seq, cos_step,
+            q_batch, q_head, q_seq, q_step, xq_batch, xq_head, xq_seq, xq_step,
+            Q_RUN, X_RUN, WEIGHT_RUN, OUT_RUN, COS_RUN, BACKWARD, INTERLEAVED, SUMS,
+            ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES,
+        )
+    else:
+        _turn(
+            k, xk, k_weight, k_out, share + dim, cos, sin, task - q_tasks, k_tiles, k_tasks,
+            batches, k_heads, seq, half, dim, eps, cos_batch, cos_seq, cos_step,
+            k_batch, k_head, k_seq, k_step, xk_batch, xk_head, xk_seq, xk_step,
+            K_RUN, X_RUN, WEIGHT_RUN, OUT_RUN, COS_RUN, BACKWARD, INTERLEAVED, SUMS,
+            ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES,
+        )
 # fmt: on

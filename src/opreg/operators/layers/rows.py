@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import gcd
 from numbers import Real
 from typing import Any
 
@@ -60,7 +61,7 @@ def tile_constants(tiling: Tiling, wide: bool) -> dict[str, Any]:
     constants = tiling.constants(wide)
     for unused in ("AXIS", "SKEW", "STAGES"):
         del constants[unused]
-    return constants
+    return constants | {"UNIT": gcd(8, tiling.layout.length)}
 
 
 def stages_for(config: Config, tile_bytes: int, tasks_per_core: int) -> int:

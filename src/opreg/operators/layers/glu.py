@@ -16,10 +16,9 @@ from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.layers.rows import (
     SETTINGS,
+    Tiled,
     need_alike,
     result_like,
-    tile_constants,
-    tile_rows,
 )
 from opreg.operators.pointwise import activations
 from opreg.operators.reductions.layout import is_wide
@@ -113,12 +112,10 @@ def _plan(
         extras = (of_up, product if with_product else None)
         tensors += [grad, up_out, out]
 
-    tiling = tile_rows(target, target.config("any"), tensors, working_bytes=40)
-    x_strides, y_strides, product_strides, *others = tiling.layout.strides
-    grad_strides, *_, out_strides = others or (x_strides, product_strides)
+    tiled = Tiled(target, target.config("any"), tensors, working_bytes=40)
+    tiling, strides = tiled.tiling, tiled.strides
     first, half = int(grad is not None), 0 if up else x.shape[-1]
     tasks, wide = tiling.all_bands * tiling.tiles, is_wide(*given, *tensors, result)
-    product_run = tiling.run(product, product_strides, written=True)
     launch = task_launch(
         target,
         glu_kernel,
@@ -127,17 +124,17 @@ def _plan(
         + (extra(1) if grad else OUT,),
         ((grad or x).dtype, x.dtype, y.dtype, out.dtype, up_out.dtype, product.dtype),
         (tasks, tiling.tiles, half * gate.strides[-1], half, *tiling.scalars)
-        + (*grad_strides, *x_strides, *y_strides, *out_strides[1:], *product_strides[1:]),
+        + (*strides[grad or x], *strides[x], *strides[y], *strides[out][1:], *strides[product][1:]),
         {
             "ACTIVATE": functions[0],
             "BACKWARD": functions[1],
-            "GRAD_RUN": grad and tiling.run(grad, grad_strides),
-            "PRODUCT_RUN": product_run if with_product else None,
-            "GATE_RUN": tiling.run(x, x_strides),
-            "UP_RUN": tiling.run(y, y_strides),
-            "OUT_RUN": tiling.run(out, out_strides, written=True),
-            "UP_OUT_RUN": tiling.run(up_out, out_strides, written=True),
-            **tile_constants(tiling, wide),
+            "GRAD_RUN": tiled.run(grad),
+            "PRODUCT_RUN": tiled.run(product) if with_product else None,
+            "GATE_RUN": tiled.run(x),
+            "UP_RUN": tiled.run(y),
+            "OUT_RUN": tiled.run(out),
+            "UP_OUT_RUN": tiled.run(up_out),
+            **tiled.constants(wide),
         },
         wide,
         tiling.buffer_bytes,

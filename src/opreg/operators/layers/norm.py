@@ -14,12 +14,11 @@ from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.layers.rows import (
     SETTINGS,
+    Tiled,
     need_alike,
     need_weight,
     number_bits,
     result_like,
-    tile_constants,
-    tile_rows,
 )
 from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
 from opreg.operators.reductions.layout import is_wide
@@ -120,8 +119,8 @@ def _plan(
     result = result_like(total, dtype)
     tensors = [*terms, total, result] if adds else [x, result]
     shape_class, wide = class_of(x), is_wide(*tensors)
-    tiling = tile_rows(target, target.config(shape_class), tensors, working_bytes=24)
-    x_strides, res_strides, out_strides = (tiling.layout.strides[n] for n in (0, adds, -1))
+    tiled = Tiled(target, target.config(shape_class), tensors, working_bytes=24)
+    tiling, strides = tiled.tiling, tiled.strides
     launch = task_launch(
         target,
         rms_norm_kernel,
@@ -129,15 +128,15 @@ def _plan(
         (0, len(terms) - 1, len(terms), OUT, extra(0) if adds else OUT),
         (x.dtype, residual.dtype, weight.dtype, result.dtype, total.dtype),
         (tiling.all_bands, number_bits(eps), number_bits(offset), *tiling.scalars)
-        + (*x_strides, *res_strides, *out_strides[1:]),
+        + (*strides[x], *strides[residual], *strides[result][1:]),
         {
             "WHOLE": tiling.tiles == 1,
-            "X_RUN": tiling.run(x, x_strides),
-            "RES_RUN": tiling.run(residual, res_strides) if adds else None,
-            "WEIGHT_RUN": tiling.run(weight, (1, 0), written=True),
-            "OUT_RUN": tiling.run(result, out_strides, written=True),
-            "TOTAL_RUN": tiling.run(total, out_strides, written=True),
-            **tile_constants(tiling, wide),
+            "X_RUN": tiled.run(x),
+            "RES_RUN": tiled.run(residual) if adds else None,
+            "WEIGHT_RUN": tiled.run(weight),
+            "OUT_RUN": tiled.run(result),
+            "TOTAL_RUN": tiled.run(total),
+            **tiled.constants(wide),
         },
         wide,
         tiling.buffer_bytes,

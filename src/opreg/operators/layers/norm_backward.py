@@ -13,13 +13,12 @@ from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.layers.norm import CLASSES, FALLS_BACK_ON, class_of
 from opreg.operators.layers.rows import (
+    Tiled,
     need_weight,
     number_bits,
     result_like,
     stages_for,
     sum_shares,
-    tile_constants,
-    tile_rows,
 )
 from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
 from opreg.operators.reductions.layout import SETTINGS, is_wide, scratch
@@ -159,10 +158,8 @@ def plan_fused_rms_norm_backward(
     result, also = result_like(x, None), result_like(x, also_as) if also_as else None
     inputs = [grad, x, passing] if passing else [grad, x]
     tensors = [*inputs, also, result] if also else [*inputs, result]
-    tiling = tile_rows(target, config, tensors, working_bytes=48)
-    grad_strides, x_strides, pass_strides, out_strides = (
-        tiling.layout.strides[n] for n in (0, 1, len(inputs) - 1, -1)
-    )
+    tiled = Tiled(target, config, tensors, working_bytes=48)
+    tiling, strides = tiled.tiling, tiled.strides
     # All tasks run at once, so a core gets fewer of those whose tiles outgrow `BLOCK`. Idle teams
     # are kept: with another number of shares, their sum would need another kernel.
     per_core = max(1, config["TASKS_PER_CORE"] // cdiv(tiling.columns, config["BLOCK"]))
@@ -181,12 +178,12 @@ def plan_fused_rms_norm_backward(
     wide = is_wide(*tensors, shares)
     pointers = (0, 1, 2, extra(SUMS))
     dtypes = (grad.dtype, x.dtype, weight.dtype, torch.float32)
-    scalars = (tiling.all_bands, number_bits(offset), *tiling.scalars, *grad_strides, *x_strides)
+    scalars = (tiling.all_bands, number_bits(offset), *tiling.scalars, *strides[grad], *strides[x])
     constants = {
-        "GRAD_RUN": tiling.run(grad, grad_strides),
-        "X_RUN": tiling.run(x, x_strides),
-        "WEIGHT_RUN": tiling.run(weight, (1, 0), written=True),
-        **tile_constants(tiling, wide),
+        "GRAD_RUN": tiled.run(grad),
+        "X_RUN": tiled.run(x),
+        "WEIGHT_RUN": tiled.run(weight),
+        **tiled.constants(wide),
     }
     launches = []
     if not whole:
@@ -199,15 +196,22 @@ def plan_fused_rms_norm_backward(
         teams * tiling.tiles,
         (*pointers, 3 if passing else 1, OUT, extra(ALSO), extra(SHARES)),
         (*dtypes, inputs[-1].dtype, result.dtype, also_as or result.dtype, torch.float32),
-        (*scalars, *pass_strides, *out_strides[1:], teams, tiling.tiles, number_bits(eps)),
+        (
+            *scalars,
+            *strides[inputs[-1]],
+            *strides[result][1:],
+            teams,
+            tiling.tiles,
+            number_bits(eps),
+        ),
         {
             **constants,
             "WHOLE": whole,
             "STAGES": stages_for(config, tile_bytes, per_core),
-            "OUT_RUN": tiling.run(result, out_strides, written=True),
-            "PASS_RUN": passing and tiling.run(passing, pass_strides),
-            "ALSO_RUN": also and tiling.run(also, out_strides, written=True),
-            "SHARE_RUN": tiling.run(shares, (1, 0), written=True) if for_weight else None,
+            "OUT_RUN": tiled.run(result),
+            "PASS_RUN": tiled.run(passing),
+            "ALSO_RUN": tiled.run(also),
+            "SHARE_RUN": tiled.run(shares) if for_weight else None,
         },
         wide,
         tiling.buffer_bytes,

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from opreg.core.geometry import dense_like
+from opreg.core.geometry import VECTOR_BYTES, dense_like
 from opreg.core.op import Target
 from opreg.core.plan import Config, Decline, Launch, TensorSpec, extra
 from opreg.core.tasks import float_bits
 from opreg.operators.reductions import layout
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches
-from opreg.operators.reductions.layout import HALVES, Tiling, arrange, dims_of, require, tile
+from opreg.operators.reductions.layout import HALVES, arrange, dims_of, require, tile
 
 FLOATS = (*HALVES, torch.float32)
 # Of a kernel that takes one tile a task. One that sums a weight's gradient has `layout.SETTINGS`.
@@ -47,21 +47,34 @@ def result_like(tensor: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
     return dense_like(tensor, tensor.shape)._replace(dtype=dtype or tensor.dtype)
 
 
-def tile_rows(
-    target: Target, config: Config, tensors: Sequence[TensorSpec], working_bytes: int
-) -> Tiling:
-    """Tiles of `tensors`, the last of which is written. A row's elements are always its columns."""
-    need_alike(*tensors)
-    *kept, along = dims_of(*tensors)
-    rows = arrange(along, kept)._replace(outer=False)
-    return tile(target, rows, {"stages": 1, **config}, tensors, working_bytes, may_skew=False)
+class Tiled:
+    """Tensors of one shape, cut into tiles whose columns are always a row's elements."""
 
+    def __init__(
+        self, target: Target, config: Config, tensors: Sequence[TensorSpec], working_bytes: int
+    ) -> None:
+        """The last tensor is one that is written."""
+        need_alike(*tensors)
+        *kept, along = dims_of(*tensors)
+        rows = arrange(along, kept)._replace(outer=False)
+        config = {"stages": 1, **config}
+        self.tiling = tile(target, rows, config, tensors, working_bytes, may_skew=False)
+        self.strides = dict(zip(tensors, rows.strides))
+        # Vectors of different lengths would have to be dealt out again through shared memory.
+        self._vector = VECTOR_BYTES // max(tensor.dtype.itemsize for tensor in tensors)
 
-def tile_constants(tiling: Tiling, wide: bool) -> dict[str, Any]:
-    constants = tiling.constants(wide)
-    for unused in ("AXIS", "SKEW", "STAGES"):
-        del constants[unused]
-    return constants | {"UNIT": gcd(8, tiling.layout.length)}
+    def run(self, tensor: TensorSpec | None) -> int | None:
+        """The `RUN` of one of the tensors, or else of a dense row such as a weight."""
+        if tensor is None:
+            return None
+        strides = self.strides.get(tensor, (1, 0))
+        return min(self._vector, self.tiling.run(tensor, strides, written=True))
+
+    def constants(self, wide: bool) -> dict[str, Any]:
+        constants = self.tiling.constants(wide)
+        for unused in ("AXIS", "SKEW", "STAGES"):
+            del constants[unused]
+        return constants | {"UNIT": gcd(8, self.tiling.layout.length)}
 
 
 def stages_for(config: Config, tile_bytes: int, tasks_per_core: int) -> int:

@@ -14,7 +14,6 @@ from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
 
 # `torch.library.custom_op` would add 20 µs to each call.
 LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
-TAGS = (torch.Tag.pt2_compliant_tag,)
 
 # Each op's function and its reference, for calls that are rebuilt from a file.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
@@ -32,7 +31,7 @@ def register(
     tags: tuple[torch.Tag, ...] = (),
 ) -> Any:
     """Define an op in `torch.ops.opreg`, with one kernel for every device, and return it."""
-    name = LIBRARY.define(schema, tags=(*TAGS, *tags))
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.opreg, name).default
     torch.library.register_fake(op, fake, lib=LIBRARY)

@@ -53,14 +53,16 @@ def test_the_gain_is_each_calls_times_its_count():
     excluded = moe_sum(9, 100, path="native", reason="left out by include or exclude")
     broken = RecordedCall("gather", "gather", [tensor(4), 0, tensor(4, 4, dtype=torch.int64)])
     on_host = RecordedCall("copy_", "copy_", [tensor(4), tensor(4, on_host=True)], count=7)
-    calls = [moe_sum(8, 1000), excluded, broken, on_host]
+    too_small = moe_sum(8, 400, path="native", reason="native is faster at this size")
+    calls = [moe_sum(8, 600), too_small, excluded, broken, on_host]
     summary = measured(Workload(calls), replayed(calls))
-    device, host, on_kernels = summary.headlines
-    assert device[1:] == ("30.0 ms less", "44.0 ms with PyTorch, 14.0 with opreg")
-    assert (host.detail, on_kernels.value) == ("3.30 ms with PyTorch, 3.30 with opreg", "91%")
+    on_kernels, device, host = summary.headlines
+    assert device[1:] == ("30.0 ms less", "44.0 ms with plain forms, 14.0 with opreg")
+    assert (host.value, on_kernels.value) == ("0.00 ms less", "91%")
     text = str(summary)
     assert re.search(r"moe_sum \| left out by include or exclude \| 100 +\| 4.00", text)
     assert re.search(r"a tensor is on the CPU +\| 7 ", text)
+    assert "400 calls that fell back when recorded take a kernel" in text
     assert "8 of the 1,108 calls are left out" in text
     assert Parsed(page(summary, "work.yaml", "")).tags.count("svg") == 2
 
@@ -109,7 +111,7 @@ def test_without_a_card_it_counts_and_says_so(tmp_path, capsys):
 def test_on_a_card_it_times(tmp_path, capsys):
     workload = str(saved(tmp_path / "work.yaml", moe_sum(2**16)))
     assert main(["report", workload, "-o", str(tmp_path / "page.html")]) == 0
-    assert re.search(r"Device time: [\d.]+ ms", capsys.readouterr().out)
+    assert re.search(r"Device time of own functions\*: [\d.]+ ms", capsys.readouterr().out)
 
 
 class InstantWorker(worker.Worker):

@@ -73,8 +73,10 @@ def rebuild(call: RecordedCall, op: Op, device: torch.device) -> Runnable:
 
 def layouts_of(call: RecordedCall) -> str:
     tensors = call.tensors
-    shown = [f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in tensors[:3]]
-    return ", ".join(shown) + f" and {len(tensors) - 3} more" * (len(tensors) > 3)
+    shown = [f"{each.dtype}[{'×'.join(map(str, each.shape))}]" for each in tensors[:3]]
+    return ", ".join(shown).replace("torch.", "") + f" and {len(tensors) - 3} more" * (
+        len(tensors) > 3
+    )
 
 
 @contextmanager

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +43,11 @@ class Timed(NamedTuple):
     ours: Cost
     on_kernels: float  # how many of them
 
+    def share_of(self, part: RecordedCall) -> Timed:
+        share = part.count / self.call.count
+        native, ours = (Cost(c.device * share, c.host * share) for c in (self.native, self.ours))
+        return Timed(part, native, ours, self.on_kernels * share)
+
 
 class Replay(NamedTuple):
     card: str
@@ -59,7 +66,13 @@ def replay(
 
     `profile` is that of an unforced scope with these `configs`.
     """
-    calls = sorted(calls, key=lambda call: -call.count * (call.bytes + LAUNCH_BYTES))
+    parts = defaultdict(list)  # a call is recorded once for each way that it went
+    for call in filter(attrgetter("count"), calls):
+        alike = replace(call, path="native", reason="", shape_class="").identity()
+        parts[alike, _could_take_a_kernel(call)].append(call)
+    wholes = [(_whole(each), each) for each in parts.values()]
+    wholes.sort(key=lambda each: -each[0].count * (each[0].bytes + LAUNCH_BYTES))
+    calls = [whole for whole, _ in wholes]
     plans = plan_all(filter(_could_take_a_kernel, calls), profile, clock.device).calls
     plans = [(call, planned) for call, planned in plans if planned.takes_a_kernel]
     warm_up(profile.device(clock.device), plans, force=False)
@@ -67,15 +80,21 @@ def replay(
 
     timer, budget = _Timer(profile, configs, clock), Budget(seconds)
     result = Replay(profile.card_of(clock.device), [], Counter())
-    for call in tqdm(calls, "replaying", unit="call"):
+    for call, its_parts in tqdm(wholes, "replaying", unit="call"):
         try:
             if budget.left <= 0:
                 raise Decline(OUT_OF_TIME)
             with settings_of(call):
-                result.timed.append(timer.time(call, id(call) in planned_for_kernels))
+                timed = timer.time(call, id(call) in planned_for_kernels)
+            result.timed.extend(map(timed.share_of, its_parts))
         except UNUSABLE as error:
             result.left_out[cause(error)] += call.count
     return result
+
+
+def _whole(parts: Sequence[RecordedCall]) -> RecordedCall:
+    count, similar = sum(each.count for each in parts), sum(each.similar for each in parts)
+    return replace(parts[0], count=count, similar=similar)
 
 
 def _could_take_a_kernel(call: RecordedCall) -> bool:

@@ -84,8 +84,7 @@ def counted(workload: Workload) -> Summary:
 
 def measured(workload: Workload, replay: Replay) -> Summary:
     timed = replay.timed
-    native, ours = _totals(timed)
-    by_op = _grouped(timed, lambda each: printable(each.call.op), lambda e: _totals(e)[0].device)
+    by_op = _grouped(timed, _marked, lambda each: _totals(each)[0].device)
     native_ms = {id(each.call): each.native.device / 1e3 for each in timed}
     left_out = [[printable(why), f"{count:,}"] for why, count in replay.left_out.most_common()]
     tables = [
@@ -97,9 +96,9 @@ def measured(workload: Workload, replay: Replay) -> Summary:
     return Summary(
         f"{_origin(workload)} Replayed on {replay.card}.",
         [
-            _change("Device time", native.device, ours.device),
-            _change("Host time", native.host, ours.host),
+            *_changes([each for each in timed if each.call.overload], "patched ops", NATIVE),
             _calls_headline([each.call for each in timed], sum(e.on_kernels for e in timed)),
+            *_changes([e for e in timed if not e.call.overload], "own functions*", "plain forms"),
         ],
         [_chart(by_op, "device"), _chart(by_op, "host")] if timed else [],
         [each for each in tables if each.rows],
@@ -122,13 +121,13 @@ def _notes(workload: Workload, replay: Replay) -> Iterator[str]:
         "multiplied by its count. Host time includes planning the calls that take a kernel, and "
         "leaves out compiling."
     )
-    if direct := [each for each in replay.timed if not each.call.overload]:
-        native, ours = _totals(direct)
+    if not all(each.call.overload for each in replay.timed):
         yield (
-            f"opreg's own functions make {figure_of((native.device - ours.device) / 1e3)} ms "
-            "of the device's gain. They are compared with their plain PyTorch forms, which compute "
-            "in fp32 and may be slower than the layers that they replaced."
+            "A * marks opreg's own functions. They are compared with their plain PyTorch forms, "
+            "which compute in fp32, and may be much slower than the layers that they replaced."
         )
+    if taken := sum(each.on_kernels for each in replay.timed if each.call.path == "native"):
+        yield f"{taken:,.0f} calls that fell back when recorded take a kernel with today's configs."
     if late := sum(e.call.count - e.on_kernels for e in replay.timed if e.call.path == "triton"):
         yield (
             f"{late:,.0f} calls that were recorded on a kernel run natively here: a small call is "
@@ -152,14 +151,14 @@ def _by_op(by_op: dict[str, list[Timed]]) -> Table:
             [op, *device, f"{native.device / ours.device:.2f}×", *host, f"{count:,}", share]
         )
     sides = [f"{side} {kind}" for kind in ("device", "host") for side in (NATIVE, OURS)]
-    header = ("op", *sides[:2], "speed-up", *sides[2:], "calls", "on kernels")
+    header = ("op", *sides[:2], "speedup", *sides[2:], "calls", "on kernels")
     return Table("Time by op, in ms", header, rows)
 
 
 def _costliest(timed: Sequence[Timed]) -> Table:
     rows = [
         [
-            printable(each.call.op),
+            _marked(each),
             layouts_of(each.call),
             f"{each.call.count:,}",
             *(figure_of(side.device / each.call.count) for side in (each.native, each.ours)),
@@ -193,10 +192,15 @@ def _chart(by_op: dict[str, list[Timed]], kind: str) -> Chart:
     return Chart(f"{kind.capitalize()} time by op", "ms; shorter is better", SERIES, shown)
 
 
-def _change(name: str, native: float, ours: float) -> Headline:
-    change = f"{figure_of(abs(native - ours) / 1e3)} ms {'less' if ours <= native else 'more'}"
-    detail = f"{figure_of(native / 1e3)} ms with PyTorch, {figure_of(ours / 1e3)} with opreg"
-    return Headline(name, change, detail)
+def _changes(timed: Sequence[Timed], ops: str, other: str) -> Iterator[Headline]:
+    for kind, native, ours in zip(Cost._fields, *_totals(timed)) if timed else ():
+        change = f"{figure_of(abs(native - ours) / 1e3)} ms {'less' if ours <= native else 'more'}"
+        detail = f"{figure_of(native / 1e3)} ms with {other}, {figure_of(ours / 1e3)} with opreg"
+        yield Headline(f"{kind.capitalize()} time of {ops}", change, detail)
+
+
+def _marked(timed: Timed) -> str:
+    return printable(timed.call.op) + "*" * (not timed.call.overload)
 
 
 def _calls_headline(calls: Sequence[RecordedCall], on_kernels: float) -> Headline:

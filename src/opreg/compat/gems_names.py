@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -96,6 +97,7 @@ def _listed(names: Names, key: str) -> list[str] | None:
     return [item.data for item in items]
 
 
+@lru_cache(maxsize=4096)
 def _stem(name: str) -> str:
     function = spelling_of(name).removeprefix("aten::").partition(".")[0]
     return _FORMS.sub("", function.strip("_"))

@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 from rig import CARD
+from sampled import distinct, profile_of, target_of
 from torch.nn import functional
 
+from opreg.bench.case import all_workloads
 from opreg.fused import moe_experts, moe_route
 
 NAN, INF = float("nan"), float("inf")
@@ -226,6 +228,16 @@ def test_training_keeps_only_the_first_projection():
         moe_experts(*inputs)
     own = [t for t in kept if t.is_floating_point() and not any(t is each for each in inputs)]
     assert [t.shape for t in own] == [(200, 16)]
+
+
+@pytest.mark.parametrize(
+    "name", ["moe_route", "moe_route_backward", "moe_sort", "moe_decode", "moe_glu_backward"]
+)
+def test_a_new_number_of_tokens_compiles_nothing(name):
+    op = profile_of("nvidia").ops[name]
+    cases = [all_workloads()[name].growing(tokens) for tokens in (1, 7, 1500, 70_001)]
+    plans = [case.plan(op, target_of("nvidia", op), case.arguments("meta")) for case in cases]
+    assert len(distinct(plans)) == len(plans[0].launches)
 
 
 @pytest.mark.gpu

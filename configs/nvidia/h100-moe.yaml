@@ -9,10 +9,10 @@ ops:
       config: {BLOCK: 1024, num_warps: 2}
   moe_route_backward:
     any:
-      config: {BLOCK: 512, num_warps: 1}
+      config: {BLOCK: 1024, num_warps: 1}
   moe_decode:
     any:
-      config: {ROWS: 2, COLUMNS: 1024, num_warps: 4}
+      config: {ROWS: 2, COLUMNS: 256, num_warps: 1}
   moe_glu_backward:
     short_rows:
       config: {BLOCK: 1024, ROWS: 128, num_warps: 4}

@@ -31,6 +31,10 @@ ops:
       native_below: 0
       native_above: null
   moe_sort:
+    few_experts: # from a sweep by hand
+      config: {BLOCK: 128, num_warps: 4}
+      native_below: 0
+      native_above: null
     any:
       config: {BLOCK: 128, num_warps: 4}
       native_below: 0

@@ -110,7 +110,7 @@ class Stage:
 
     def warm_up(self, job: Job, longer: int) -> None:
         """Without opreg, so that no side pays what a new length costs PyTorch itself."""
-        self._call(job, longer)()
+        self._call(job, longer)(**({"count": 2} if job.run is generation else {}))
 
     def sample(self, job: Job, side: str, longer: int) -> Sample:
         call = self._call(job, longer)

@@ -13,6 +13,7 @@ import torch
 import transformers
 from tiny_models import FAMILIES, assert_close, assert_same, build, logits, ops_in, pair, tokens
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 
@@ -38,8 +39,9 @@ def test_every_layer_of_a_family_is_swapped_and_restored(family):
     summary = opreg.accelerate(model)
     roles = ("RMSNorm", "MLP", "Attention", "DecoderLayer", "ForCausalLM", "Experts", "TopKRouter")
     expected = {name for name, m in stock.named_modules() if type(m).__name__.endswith(roles)}
-    assert set(summary.swapped) == expected
-    assert list(summary.left) == ["model.layers.1.mlp.gate"] * (family == "deepseek_v3")
+    left = {"deepseek_v3": {"model.layers.1.mlp.gate"}, "gemma3_text": {"model.rotary_emb"}}
+    assert set(summary.left) == left.get(family, set())
+    assert set(summary.swapped) == (expected | {"model.rotary_emb"}) - set(summary.left)
     assert repr(model) == repr(stock)
     assert list(model.state_dict()) == list(stock.state_dict())
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
@@ -96,6 +98,34 @@ def test_generate(family, cache):
     found, called = ops_in(lambda: model.eval().generate(tokens(), **options))
     assert_close(found.logits, expected.logits)
     assert called >= {"add_rms_norm", "rotary"}
+
+
+def test_decoding_avoids_cudnn_unless_the_caller_has_chosen(monkeypatch):
+    attend, allowed = nn.functional.scaled_dot_product_attention, []
+
+    def watched(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", watched)
+    model = pair(num_hidden_layers=1)[1].eval()
+    model.generate(tokens(), max_new_tokens=3)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        model.generate(tokens(), max_new_tokens=2)
+    assert allowed == [True, False, False, True, True]
+
+
+@pytest.mark.parametrize("rope_type", ["default", "linear", "yarn", "dynamic"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_the_rotary_table_has_the_same_bits(rope_type, dtype):
+    scaling = {} if rope_type == "default" else {"factor": 4.0}
+    stock, model = pair(rope_parameters={"rope_type": rope_type, "rope_theta": 1e4, **scaling})
+    assert ("model.rotary_emb" in opreg.accelerate(model).left) == (rope_type == "dynamic")
+    x, positions = torch.ones(1, dtype=dtype), torch.randint(100_000, (3, 16))
+    for each in (positions, positions.T, positions.double() / 2):
+        found, expected = (m.to(dtype).model.rotary_emb(x, each) for m in (model, stock))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
@@ -190,6 +220,11 @@ def test_patched_code_counts_before_and_after(monkeypatch, owner, name, left):
     assert left in opreg.accelerate(before).left
     assert_same(stock, before)
     assert_same(stock, after)
+
+
+def test_a_decorator_of_pytorchs_is_a_patch_too(monkeypatch):
+    monkeypatch.setattr(llama.LlamaMLP, "forward", torch.no_grad()(llama.LlamaMLP.forward))
+    assert "replaced" in opreg.accelerate(build()).left[f"{LAYER}.mlp"]
 
 
 def test_a_rotary_kernel_from_the_hub_is_left():
@@ -317,7 +352,7 @@ def test_other_heads(head):
 
 def test_the_summary_has_a_row_for_each_kind_of_layer():
     text = str(opreg.accelerate(build("deepseek_v3")))
-    assert text.startswith("opreg swapped 17 modules and left 1 alone\nswapped:\n  the model  ")
+    assert text.startswith("opreg swapped 18 modules and left 1 alone\nswapped:\n  the model  ")
     assert text.count("self_attn ") == text.count("2 × model.layers.*.self_attn ") == 1
     assert "left alone:\n  model.layers.1.mlp.gate " in text
 

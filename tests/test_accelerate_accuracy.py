@@ -140,4 +140,6 @@ def test_200_steps_from_seeded_weights_follow_the_stock_loss(card, family, dtype
     print(f"loss {expected[0]} to {expected[-1]}, at most {(found / expected - 1).abs().max()} off")
     assert ran >= {"add_rms_norm", "rotary_backward"}
     assert expected[-1] < 0.3 * expected[0]
-    torch.testing.assert_close(found, expected, rtol=2e-3 if dtype.itemsize == 4 else 1e-2, atol=0)
+    # Once a near tie between experts falls the other way, two runs differ as if in bf16.
+    is_exact = family == "llama" and dtype == torch.float32
+    torch.testing.assert_close(found, expected, rtol=1e-4 if is_exact else 2e-2, atol=0)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 
 from opreg import fused
 from opreg.core.torch_private import children_of
@@ -53,9 +56,10 @@ class Attention(Swap):
             given = x, position_embeddings, attention_mask, cache
             return self.stock.forward(module, *given, **kwargs)
         q, k, v = self.states(module, x, position_embeddings, cache, kwargs)
-        attend = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(
-            module.config._attn_implementation, self.file.eager_attention_forward
-        )
+        chosen, eager = module.config._attn_implementation, self.file.eager_attention_forward
+        attend = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
+        if chosen == "sdpa" and cache is not None and x.shape[1] == 1:
+            attend = partial(_without_cudnn, attend)
         out, weights = attend(
             module,
             q,
@@ -98,6 +102,21 @@ class Attention(Swap):
         if self.renamed:
             return cache.update(k, v, module.layer_idx, kwargs=kwargs)
         return cache.update(k, v, module.layer_idx)
+
+
+def _without_cudnn(attend: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN plans each new length, for 60 ms or more on an H100, and each token brings one.
+
+    A caller who has ruled out any back end keeps that choice.
+    """
+    others = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
+    if not (others and cuda.math_sdp_enabled() and cuda.cudnn_sdp_enabled()):
+        return attend(*args, **kwargs)
+    cuda.enable_cudnn_sdp(False)  # `sdpa_kernel` would take longer than the attention's launch
+    try:
+        return attend(*args, **kwargs)
+    finally:
+        cuda.enable_cudnn_sdp(True)
 
 
 class MistralAttention(Attention):

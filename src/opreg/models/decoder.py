@@ -32,18 +32,24 @@ class Decoder(Swap):
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or self.retired in kwargs:
             return self.stock.forward(module, *args, **kwargs)
-        (x,), children = args, children_of(module)
+        children = children_of(module)
+        # In steps, so that what the attention made is freed before the MLP's peak.
+        joined = self.join(children, *self.attend(children, args[0], kwargs))
+        return self.feed_forward(children, *joined)
+
+    def attend(self, children: Any, x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The attention's output, and the residual."""
         attention = children["self_attn"]
         dtype = _read_as(attention, Attention, x)
-        normed, x = normalize_and_pass(children["input_layernorm"], x, dtype)
-        attended, _ = attention(hidden_states=normed, **self.defaults | kwargs)
-        del normed
-        return self.feed_forward(children, attended, x)
+        normed, residual = normalize_and_pass(children["input_layernorm"], x, dtype)
+        return attention(hidden_states=normed, **self.defaults | kwargs)[0], residual
 
-    def feed_forward(self, children: Any, attended: Tensor, residual: Tensor) -> Tensor:
-        norm, mlp = children["post_attention_layernorm"], children["mlp"]
-        dtype = _read_as(mlp, Mlp, residual)
-        normed, total, unseen = add_and_normalize(norm, attended, residual, dtype)
+    def join(self, children: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, bool]:
+        dtype = _read_as(children["mlp"], Mlp, residual)
+        return add_and_normalize(children["post_attention_layernorm"], x, residual, dtype)
+
+    def feed_forward(self, children: Any, normed: Tensor, total: Tensor, unseen: bool) -> Tensor:
+        mlp = children["mlp"]
         swap = inlined(mlp, Mlp) if unseen else None
         return total + mlp(normed) if swap is None else swap.apply(mlp, normed, total)
 
@@ -51,11 +57,13 @@ class Decoder(Swap):
 class SandwichDecoder(Decoder):
     """Gemma 2's and 3's, which have a norm after the attention and the MLP as well."""
 
-    def feed_forward(self, children: Any, attended: Tensor, residual: Tensor) -> Tensor:
-        norm, mlp = children["pre_feedforward_layernorm"], children["mlp"]
-        attended = normalize(children["post_attention_layernorm"], attended)
-        normed, total, _ = add_and_normalize(norm, attended, residual, _read_as(mlp, Mlp, residual))
-        return total + normalize(children["post_feedforward_layernorm"], mlp(normed))
+    def join(self, children: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, bool]:
+        x = normalize(children["post_attention_layernorm"], x)
+        dtype = _read_as(children["mlp"], Mlp, residual)
+        return add_and_normalize(children["pre_feedforward_layernorm"], x, residual, dtype)
+
+    def feed_forward(self, children: Any, normed: Tensor, total: Tensor, unseen: bool) -> Tensor:
+        return total + normalize(children["post_feedforward_layernorm"], children["mlp"](normed))
 
 
 def _read_as(module: Any, kind: type[Swap], x: Tensor) -> torch.dtype | None:

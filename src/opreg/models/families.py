@@ -9,6 +9,7 @@ from opreg.models.mlp import Mlp
 from opreg.models.moe import Experts, MixtralRouter, Qwen3Router
 from opreg.models.norm import GemmaNorm, Norm
 from opreg.models.swap import Swap
+from opreg.models.table import Table
 
 # By the end of a class's name. Text says why the class is never swapped.
 Roles = dict[str, type[Swap] | str]
@@ -16,6 +17,7 @@ Roles = dict[str, type[Swap] | str]
 _LLAMA: Roles = {
     "RMSNorm": Norm,
     "MLP": Mlp,
+    "RotaryEmbedding": Table,
     "Attention": attention.Attention,
     "DecoderLayer": Decoder,
     "ForCausalLM": LogitlessHead,
@@ -24,6 +26,10 @@ _MISTRAL: Roles = _LLAMA | {"Attention": attention.MistralAttention}
 _QWEN3: Roles = _LLAMA | {"Attention": attention.Qwen3Attention}
 _GEMMA: Roles = _LLAMA | {"RMSNorm": GemmaNorm}
 _GEMMA2: Roles = _GEMMA | {"DecoderLayer": SandwichDecoder, "ForCausalLM": CappedHead}
+_GEMMA3: Roles = {
+    "Attention": attention.Gemma3Attention,
+    "RotaryEmbedding": "it has a table for each type of layer",
+}
 _DEEPSEEK: Roles = {
     "Attention": attention.LatentAttention,
     "Experts": Experts,
@@ -40,7 +46,7 @@ FAMILIES: dict[str, tuple[str, Roles]] = {
     "Qwen3Moe": ("qwen3_moe", _QWEN3 | {"Experts": Experts, "TopKRouter": Qwen3Router}),
     "Gemma": ("gemma", _GEMMA),
     "Gemma2": ("gemma2", _GEMMA2 | {"Attention": attention.Gemma2Attention}),
-    "Gemma3": ("gemma3", _GEMMA2 | {"Attention": attention.Gemma3Attention}),
+    "Gemma3": ("gemma3", _GEMMA2 | _GEMMA3),
     "DeepseekV3": ("deepseek_v3", _LLAMA | _DEEPSEEK),
 }
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-# Whose decorators may wrap stock code. They are part of its fingerprint.
-_PACKAGES = ("transformers", "kernels")
+# Whose decorators may wrap stock code. So may `torch.no_grad`, where the source has it.
+_PACKAGES = {"transformers", "kernels"}
 # Fields of a syntax tree that do not change what it computes.
 _IDLE = ("annotation", "returns", "type_comment", "ctx", "kind")
 
@@ -49,11 +49,14 @@ def _code(owner: Any, name: str) -> CodeType:
     if isinstance(function, nn.Module) and "forward" not in vars(function):
         # The `kernels` package makes a module of each function that the hub can replace.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    while inspect.isfunction(function) and function.__globals__.get("__package__"):
-        if function.__globals__["__package__"].partition(".")[0] not in _PACKAGES:
-            break
+    packages = set()
+    while inspect.isfunction(function):
+        packages.add(function.__globals__.get("__name__", "").partition(".")[0])
         if not hasattr(function, "__wrapped__"):
-            return function.__code__
+            strangers, code = packages - _PACKAGES, function.__code__
+            if not strangers or (strangers == {"torch"} and "'no_grad'" in _outline(code)):
+                return code
+            break
         function = function.__wrapped__
     raise Unknown(f"{owner.__name__.rpartition('.')[2]}.{name} has been replaced")
 

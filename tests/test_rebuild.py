@@ -146,6 +146,8 @@ def test_a_file_reaches_only_what_opreg_patches():
     assert op_of(call, portable_ops()).name == "gather"
     with pytest.raises(Decline, match="does not patch aten::from_file"):
         op_of(replace(call, overload="from_file"), portable_ops())
+    with pytest.raises(Decline, match="needs an overload, one of neg, "):
+        op_of(RecordedCall("neg", "", []), portable_ops())
     with pytest.raises(Decline, match="did you mean 'gather'"):
         op_of(replace(call, op="gahter"), portable_ops())
 

@@ -12,7 +12,7 @@ from rig import CARD
 from opreg.bench import run, worker
 from opreg.bench.budget import Budget
 from opreg.bench.jobs import Job, measure
-from opreg.bench.saved import Saved
+from opreg.bench.saved import Saved, case_names
 from opreg.cli import main
 from opreg.report.page import page
 from opreg.report.replay import replay
@@ -148,6 +148,10 @@ def test_a_benchmark_keeps_what_it_has_resumes_and_is_drawn_from_its_folder(tmp_
     texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert {"Operators on A card", "cat (3)", "opreg", "eager PyTorch", "1.37"} <= texts
     assert "Liger" not in texts
+
+
+def test_no_two_cases_are_saved_under_one_name():
+    assert len(set(case_names().values())) == len(case_names())
 
 
 def test_a_folder_of_something_else_is_refused(tmp_path, capsys):

@@ -45,14 +45,16 @@ class Saved:
         try:
             data = json.loads(path.read_bytes())
             cases = data.pop("cases")
-            results = {job: cases[name] for job, name in _names().items() if name in cases}
+            results = {job: cases[name] for job, name in case_names().items() if name in cases}
             return cls(folder, results=results, **data)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not what `opreg bench` wrote: {error!r}") from None
 
     def write(self) -> None:
         """The results, in one step, and their tables."""
-        cases = {name: self.results[job] for job, name in _names().items() if job in self.results}
+        cases = {
+            name: self.results[job] for job, name in case_names().items() if job in self.results
+        }
         kept = {name: getattr(self, name) for name in ("machine", "rate", "startup", "models")}
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f".{RESULTS}"
@@ -74,7 +76,7 @@ class Saved:
         yield f"{self.machine}."
         if self.results:
             yield f"Copy rate {self.rate / 1e6:.2f} TB/s."
-            results = {job: self.results[job] for job in _names() if job in self.results}
+            results = {job: self.results[job] for job in case_names() if job in self.results}
             yield from report(results, self._peers(), self.rate)
         if self.startup:
             rows = [
@@ -124,6 +126,6 @@ class Saved:
         return self.machine.partition(";")[0]
 
 
-def _names() -> dict[Job, str]:
+def case_names() -> dict[Job, str]:
     jobs = (job for name in all_workloads() for job in jobs_of(name))
     return {job: f"{job.kind}: {case_of(job).op} {case_of(job).name}" for job in jobs}

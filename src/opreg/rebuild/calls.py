@@ -59,6 +59,8 @@ def op_of(call: RecordedCall, ops: Mapping[str, Op]) -> Op:
         raise Decline(str(error).partition(" Valid names")[0]) from None
     if call.overload and not (call.overload in op.overloads and exists(call.overload)):
         raise Decline(f"{op.name} does not patch aten::{call.overload} here")
+    if not call.overload and op.overloads and op.name not in _PUBLIC:
+        raise Decline(f"the call needs an overload, one of {', '.join(op.overloads)}")
     return op
 
 
@@ -154,11 +156,8 @@ def _aten(overload: str, args: Sequence[Any]) -> Callable[..., Any]:
 def _direct(op: str, has_keywords: bool) -> Callable[..., Any]:
     for package in ("opreg.direct.moe", "opreg.fused"):
         import_module(package)  # which defines its ops
-    public: dict[str, Callable[..., Any]] = {"cat": opreg.cat, "gather": opreg.gather}
-    if found := (public | {"moe_sum": _moe_sum}).get(op):
-        return found
-    if op not in FUNCTIONS:
-        raise Decline(f"a call of {op} needs its overload")
+    if op in _PUBLIC:
+        return _PUBLIC[op]
     function, reference = FUNCTIONS[op]
     if has_keywords:  # which the op's schema lacks
         return lambda *args, **kwargs: run(op, reference, args[0], *args, **kwargs)
@@ -167,3 +166,11 @@ def _direct(op: str, has_keywords: bool) -> Callable[..., Any]:
 
 def _moe_sum(input: Tensor, *, out: Tensor | None = None, **routing: Tensor) -> Tensor:
     return opreg.moe_sum(input, out, **routing)
+
+
+# The direct functions that are not made by `custom_op`.
+_PUBLIC: dict[str, Callable[..., Any]] = {
+    "cat": opreg.cat,
+    "gather": opreg.gather,
+    "moe_sum": _moe_sum,
+}

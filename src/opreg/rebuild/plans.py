@@ -11,7 +11,7 @@ import torch
 
 from opreg.core.op import Entry, Op, Target
 from opreg.core.plan import Config, Decline, Plan, Resize
-from opreg.rebuild.calls import UNUSABLE, cause, op_of, settings_of
+from opreg.rebuild.calls import cause, op_of, settings_of
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import is_inplace
 from opreg.workload.calls import RecordedCall
@@ -70,9 +70,11 @@ def plan_all(calls: Iterable[RecordedCall], profile: Profile, device: torch.devi
         try:
             op = op_of(call, profile.ops)
             plans.calls.append((call, _plan(call, op, target_of(op, device), device)))
-        except UNUSABLE as error:
-            if op is None or not isinstance(error, Decline):
-                plans.unusable[f"{call.op}: {cause(error)}"] += call.count
+        except Decline as decline:
+            if op is None:
+                plans.unusable[f"{call.op}: {decline}"] += call.count
+        except Exception as error:  # planners trust the types that the dispatcher has checked
+            plans.unusable[f"{call.op}: the arguments do not fit: {cause(error)}"] += call.count
     return plans
 
 

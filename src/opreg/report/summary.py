@@ -148,10 +148,10 @@ def _by_op(by_op: dict[str, list[Timed]]) -> Table:
         host = [figure_of(side.host / 1e3) for side in (native, ours)]
         share = _share(sum(each.on_kernels for each in timed), count)
         rows.append(
-            [op, *device, f"{native.device / ours.device:.2f}×", *host, f"{count:,}", share]
+            [op, *device, f"{figure_of(native.device / ours.device)}×", *host, f"{count:,}", share]
         )
     sides = [f"{side} {kind}" for kind in ("device", "host") for side in (NATIVE, OURS)]
-    header = ("op", *sides[:2], "speedup", *sides[2:], "calls", "on kernels")
+    header = ("op", *sides[:2], "gain", *sides[2:], "calls", "on kernels")
     return Table("Time by op, in ms", header, rows)
 
 

@@ -95,7 +95,7 @@ class Head(Swap):
 
 
 class LogitlessHead(Head):
-    does = "lm_head with cross-entropy: no logits in training with labels"
+    does = "cross-entropy, with lm_head in training"
     capped = False
 
     def leaves(self, module: Any) -> dict[str, str]:

@@ -256,7 +256,20 @@ def test_patient_arithmetic_gives_natives_bits(card, dtype):
             expected = call(x, other)
             with card.use(include=["pointwise"]), opreg.record() as log:
                 assert_identical(call(x, other), expected)
-            assert [row.path for row in log.rows] == ["triton"]
+            assert {row.path for row in log.rows} == {"triton"}
+
+
+def test_a_decline_by_size_answers_for_calls_that_are_roughly_alike(one_rig, config_file):
+    classes = {name: {"native_below": 1} for name in registry.portable_ops()["softmax"].classes}
+    pool = one_rig.random(130, 8)
+    configs = config_file({"softmax": classes | {"short": {"native_below": pool[:100].nbytes}}})
+
+    def plans(rows, dim=1):
+        return entries(lambda: rows.softmax(dim))
+
+    with one_rig.use(include=["softmax"], force=False, configs=configs):
+        assert [plans(pool[:rows]) for rows in (70, 65, 99, 101, 64, 33)] == [1, 0, 0, 1, 1, 0]
+        assert [plans(pool[:71], 0), plans(pool[:71, :7]), plans(pool[:71].half())] == [1, 1, 1]
 
 
 def test_calls_in_which_native_is_at_its_best_are_never_planned(one_rig, config_file):

@@ -119,7 +119,8 @@ class Planner:
             plan = self.op.plan(target, *args, **kwargs)
         entry = target.entries[shape_class]
         if not self.force and (reason := entry.why_native(plan.size)):
-            return Step(None, f"{reason} (class {shape_class})", is_by_size=True)
+            headroom = entry.native_below / max(plan.size, 1)
+            return Step(None, f"{reason} (class {shape_class})", headroom=headroom)
         runner = Runner(plan, device, written_with, resizes)
         if self._verify and not self._check_first_use(plan, device, call):
             return Step(runner, "supported", shape_class, entry.config, holds=False)

@@ -27,7 +27,9 @@ class Step(NamedTuple):
     shape_class: str = ""
     config: Config | None = None
     holds: bool = True  # for later calls with the same metadata
-    is_by_size: bool = False  # a decline that the values of scalars have no part in
+    # Of a decline by size, which the values of scalars have no part in: how many times larger the
+    # call could be, and still be too small.
+    headroom: float | None = None
 
 
 class Runner:

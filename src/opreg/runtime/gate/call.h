@@ -4,6 +4,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/llvmMathExtras.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -76,7 +77,9 @@ class Metadata {
   c10::SmallVector<int64_t, 4> numbers;  // and their values
   const char* refusal = nullptr;
 
-  Metadata() {
+  // A rough key has each size but a row's length to the next power of two, and only the kind of
+  // each stride.
+  explicit Metadata(bool is_rough = false) : is_rough_(is_rough) {
     const auto& context = at::globalContext();
     key.push_back(context.deterministicAlgorithms() |
                   context.deterministicAlgorithmsWarnOnly() << 1 |
@@ -118,6 +121,7 @@ class Metadata {
       int64_t misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & 15;
       key.push_back(TENSOR | misalignment << 8 | int64_t(tensor.scalar_type()) << 16 |
                     int64_t(uint16_t(tensor.device().index())) << 24 | tensor.dim() << 40);
+      if (is_rough_) return add_roughly(tensor);
       key.append(tensor.sizes().begin(), tensor.sizes().end());
       key.append(tensor.strides().begin(), tensor.strides().end());
     }
@@ -149,6 +153,14 @@ class Metadata {
   }
 
  private:
+  bool is_rough_;
+
+  void add_roughly(const at::Tensor& tensor) {
+    key.append({tensor.is_contiguous(), tensor.dim() > 1 ? tensor.size(-1) : 0});
+    for (int64_t size : tensor.sizes()) key.push_back(c10::llvm::Log2_64_Ceil(size));
+    for (int64_t stride : tensor.strides()) key.push_back(std::min<int64_t>(stride, 2));
+  }
+
   enum Tag : int64_t {
     NONE,
     TENSOR,
@@ -202,6 +214,12 @@ class Call {
       else metadata.add(values_[i]);
     }
     refusal = metadata.refusal;
+  }
+
+  Key rough_key() {
+    Metadata rough(true);
+    describe(rough);
+    return rough.key;
   }
 
   std::pair<py::list, py::dict> to_python() const {

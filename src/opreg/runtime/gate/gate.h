@@ -164,7 +164,8 @@ class Gate {
     auto verdict = call.refusal ? std::nullopt : patch.verdicts->find(metadata);
     if (!call.refusal && !verdict && !is_recorded) {
       if (patch.verdicts->should_wait(metadata, bytes)) return false;
-      if (bytes < patch.verdicts->dense_below && call.is_dense()) {
+      if ((bytes < patch.verdicts->dense_below && call.is_dense()) ||
+          patch.verdicts->is_too_small(call.rough_key(), bytes)) {
         patch.verdicts->add(metadata.key, nullptr);
         return false;
       }
@@ -177,11 +178,12 @@ class Gate {
       py::object answer = ask(call);
       update_lane();  // the first answer brings the threshold
       if (answer.is_none()) return false;
-      if (PyBool_Check(answer.ptr())) verdict.emplace(nullptr);
+      bool is_by_size = PyFloat_Check(answer.ptr());
+      if (is_by_size) patch.verdicts->add_too_small(call.rough_key(), bytes * answer.cast<double>());
+      if (is_by_size || answer.ptr() == Py_False) verdict.emplace(nullptr);
       else if (py::isinstance<Replay>(answer)) verdict = answer.cast<std::shared_ptr<Replay>>();
       else return give(answer, stack);
-      bool is_for_any_numbers = answer.ptr() == Py_True;
-      patch.verdicts->add(is_for_any_numbers ? metadata.key : metadata.with_numbers(), *verdict);
+      patch.verdicts->add(is_by_size ? metadata.key : metadata.with_numbers(), *verdict);
     }
     return *verdict && (*verdict)->run(call.tensors, signature_.parameters.size(), stack);
   }

@@ -13,8 +13,9 @@ from opreg.runtime.planner import Planner
 from opreg.runtime.router import Router, is_inplace
 from opreg.runtime.step import Step
 
-# The gate's other answers are a result, and a `Replay` to run for this call and all that are alike.
-NATIVE_NOW, NATIVE_ALWAYS, NATIVE_FOR_ANY_NUMBERS = None, False, True
+# The gate's other answers are a result, a `Replay` to run for this call and all that are alike, and
+# the `Step.headroom` of a decline by size.
+NATIVE_NOW, NATIVE_ALWAYS = None, False
 
 
 class GateRouter(Router):
@@ -28,7 +29,8 @@ class GateRouter(Router):
     @hide_from_dynamo
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: str | None) -> Any:
         """A call that the gate refuses comes here only to be logged."""
-        planner, answer = self.planner, NATIVE_NOW
+        planner = self.planner
+        answer: Any = NATIVE_NOW
         try:
             if refusal is not None:
                 raise Decline(refusal)
@@ -36,7 +38,7 @@ class GateRouter(Router):
             is_patient = planner.op.patient and not planner.force
             self.verdicts.hand_back_below(planner.native_below, planner.dense_below, is_patient)
             if (runner := step.runner) is None:
-                answer = NATIVE_FOR_ANY_NUMBERS if step.is_by_size else NATIVE_ALWAYS
+                answer = NATIVE_ALWAYS if step.headroom is None else step.headroom
             elif runner.returned + 1 != self._results:
                 raise TypeError(f"a plan for {planner.op.name} must give {self._results} results")
             elif report.verifier and self.verified(runner, addresses, args, kwargs):

@@ -29,7 +29,7 @@ class Verdicts {
   bool should_wait(const Metadata& metadata, double bytes) {
     if (!is_patient || bytes >= ALWAYS_PLANNED_BYTES) return false;
     std::lock_guard guard(lock);
-    if (waited_.size() > MAX_WAITING) waited_.clear();
+    if (waited_.size() > MAX_NOTES) waited_.clear();
     return (waited_[KeyHash()(metadata.with_numbers())] += std::max(bytes, PLAN_BYTES / MAX_WAITS)) <
            PLAN_BYTES;
   }
@@ -51,6 +51,20 @@ class Verdicts {
     if (known_.emplace(key, std::move(verdict)).second) words_ += key.capacity();
   }
 
+  // A call that was too small for its class answers for those that are roughly like it, up to the
+  // class's threshold. Else each new length of a prompt would be planned, only to be declined.
+  void add_too_small(const Key& rough_key, double below_bytes) {
+    std::lock_guard guard(lock);
+    if (too_small_.size() > MAX_NOTES) too_small_.clear();
+    too_small_[rough_key] = below_bytes;
+  }
+
+  bool is_too_small(const Key& rough_key, double bytes) const {
+    std::lock_guard guard(lock);
+    auto found = too_small_.find(rough_key);
+    return found != too_small_.end() && bytes < found->second;
+  }
+
   size_t size() const {
     std::lock_guard guard(lock);
     return known_.size();
@@ -58,13 +72,14 @@ class Verdicts {
 
  private:
   static constexpr size_t MAX_WORDS = 4096 * 48;
-  static constexpr size_t MAX_WAITING = 1024;
+  static constexpr size_t MAX_NOTES = 1024;
   static constexpr double PLAN_BYTES = 1 << 30, MAX_WAITS = 128;
   static constexpr double ALWAYS_PLANNED_BYTES = 56 << 20;  // 20 µs on an H100
 
   std::unordered_map<Key, Verdict, KeyHash> known_;
   size_t words_ = 0;
   std::unordered_map<size_t, double> waited_;  // bytes, by the hash of a key
+  std::unordered_map<Key, double, KeyHash> too_small_;
 };
 
 }  // namespace opreg

@@ -222,6 +222,15 @@ def test_patched_code_counts_before_and_after(monkeypatch, owner, name, left):
     assert_same(stock, after)
 
 
+def test_a_helper_method_that_is_replaced_counts_before_and_after():
+    stock, model = pair("gemma")
+    for module in (*stock.modules(), *model.modules()):
+        if hasattr(module, "_norm"):
+            module._norm = torch.tanh
+    assert_same(stock, model, "rotary")
+    assert "_norm has been replaced" in opreg.accelerate(model).left["model.norm"]
+
+
 def test_a_decorator_of_pytorchs_is_a_patch_too(monkeypatch):
     monkeypatch.setattr(llama.LlamaMLP, "forward", torch.no_grad()(llama.LlamaMLP.forward))
     assert "replaced" in opreg.accelerate(build()).left[f"{LAYER}.mlp"]

@@ -17,6 +17,10 @@ class Norm(Swap):
     does = "RMSNorm"
     offset = 0.0
 
+    def weight(self, module: Any) -> Any:
+        """`None` if this call must take the stock code."""
+        return weight_of(module)
+
     def eps(self, module: Any) -> float:
         return module.variance_epsilon
 
@@ -29,7 +33,7 @@ class Norm(Swap):
         return self.stock.forward(module, *args, **kwargs)
 
     def apply(self, module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        weight = weight_of(module)
+        weight = self.weight(module)
         if weight is None or type(x) is not Tensor:
             return self.stock.forward(module, x)
         dtype = dtype or self.dtype(x.dtype, weight.dtype)
@@ -41,6 +45,9 @@ class GemmaNorm(Norm):
 
     methods = ("forward", "_norm")
     offset = 1.0
+
+    def weight(self, module: Any) -> Any:
+        return None if "_norm" in vars(module) else weight_of(module)
 
     def eps(self, module: Any) -> float:
         return module.eps
@@ -59,8 +66,9 @@ def normalize_and_pass(module: Any, x: Tensor, dtype: torch.dtype | None) -> tup
     """`normalize`, and `x` for the residual. The norm's backward then adds their gradients."""
     if not (x.requires_grad and torch.is_grad_enabled()) or is_transforming():
         return normalize(module, x, dtype), x
-    norm, weight = inlined(module, Norm), weight_of(module)
-    if norm is None or weight is None or type(x) is not Tensor:
+    norm = inlined(module, Norm)
+    weight = norm and norm.weight(module)
+    if weight is None or type(x) is not Tensor:
         return module(x), x
     dtype = dtype or norm.dtype(x.dtype, weight.dtype)
     return _NormAndPass.apply(x, weight, norm.eps(module), norm.offset, dtype)
@@ -87,9 +95,10 @@ def add_and_normalize(
     module: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor, bool]:
     """`module(residual + x)`, that sum, and whether no other code has seen the sum."""
-    norm, weight = inlined(module, Norm), weight_of(module)
+    norm = inlined(module, Norm)
+    weight = norm and norm.weight(module)
     plain = type(x) is type(residual) is Tensor and x.shape == residual.shape
-    if norm is None or weight is None or not plain:
+    if weight is None or not plain:
         total = residual + x
         return module(total), total, False
     if dtype is None:

@@ -114,7 +114,9 @@ def test_bf16_is_as_accurate_as_the_stock_layers(size, reduction):
     ours, theirs = (step(f, args, reduction=reduction) for f in (linear_cross_entropy, unfused))
     assert [each.dtype for each in ours] == [FP32, BF16, BF16, BF16]
     assert (errors(ours, right) <= 2 * errors(theirs, right)).all()
-    assert (ours[0] - right[0]).norm() <= 2 * (theirs[0] - right[0]).norm() + 1e-5 * right[0].norm()
+    # In a single number, the stock layers' errors may happen to cancel.
+    allowed = 2 * (theirs[0] - right[0]).norm() if reduction == "none" else 3e-4 * right[0]
+    assert (ours[0] - right[0]).norm() <= allowed
 
 
 @pytest.mark.parametrize(("dtype", "loss_scale"), [(BF16, 1), (FP16, 2**20)])

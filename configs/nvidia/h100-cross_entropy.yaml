@@ -8,7 +8,7 @@ ops:
     short:
       config: {BLOCK: 1024, num_warps: 1}
     aligned: &long
-      config: {BLOCK: 8192, num_warps: 4, TASKS_PER_CORE: 8, evict_first: true}
+      config: {BLOCK: 8192, num_warps: 8, TASKS_PER_CORE: 32, evict_first: true}
     skewed: *long
     shifted:
       config: {BLOCK: 4096, num_warps: 4}

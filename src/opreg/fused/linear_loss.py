@@ -19,7 +19,7 @@ from opreg.direct.custom_op import custom_op, register
 from opreg.direct.dispatch import run
 from opreg.fused.loss import need_options, need_target, plain
 from opreg.fused.loss_chunks import Head, gradients_like, has_wide_matmul, walk
-from opreg.fused.plain import need_floats, need_shape, rounded, widened
+from opreg.fused.plain import matmul_dtype, need_floats, need_shape, rounded, widened
 
 OP = "linear_cross_entropy"
 # Ahead of the loss scale, fp16 gradients of logits take the greatest scale that cannot overflow.
@@ -38,7 +38,11 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(F.linear(hidden, weight, bias), target)`, a chunk of tokens at a time."""
     _check(hidden, weight, target, bias, ignore_index, reduction, softcap)
-    dtype = _matmul_dtype(hidden, weight, bias)
+    dtype, *others = (matmul_dtype(each) for each in (hidden, weight, bias) if each is not None)
+    if any(other != dtype for other in others):
+        raise TypeError(
+            f"{OP}: outside autocast, the dtypes must be the same, not {[dtype, *others]}"
+        )
     head = Head(hidden, weight, target, bias, ignore_index, softcap, dtype)
     if not torch.compiler.is_compiling() and is_transforming():
         return _plain(head, reduction)
@@ -62,17 +66,6 @@ def _check(
         need_shape(OP, "bias", bias, weight.shape[:1])
     need_target(OP, target, hidden)
     need_options(OP, *options)
-
-
-def _matmul_dtype(*tensors: Tensor | None) -> torch.dtype:
-    """What `F.linear` would compute in."""
-    given = [each for each in tensors if each is not None]
-    device, dtypes = given[0].device.type, [each.dtype for each in given]
-    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
-    if any(dtype != dtypes[0] for dtype in dtypes):
-        raise TypeError(f"{OP}: outside autocast, the dtypes must be the same, not {dtypes}")
-    return dtypes[0]
 
 
 def _plain(head: Head, reduction: str) -> Tensor:

@@ -21,6 +21,13 @@ def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).contiguous()
 
 
+def matmul_dtype(operand: Tensor) -> torch.dtype:
+    """What a linear layer would cast it to. Autocast does not reach inside a registered op."""
+    device, dtype = operand.device.type, operand.dtype
+    casts = device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else dtype
+
+
 def need_floats(op: str, **tensors: Any) -> None:
     for name, value in tensors.items():
         if not isinstance(value, Tensor):

@@ -285,7 +285,7 @@ def test_a_model_that_shares_the_config_is_untouched():
     other, config = type(model)(model.config), copy.deepcopy(vars(model.config))
     opreg.accelerate(model)
     assert vars(model.config) == config
-    for each in (other, build("qwen3_moe")):
+    for each in (other, type(model)(model.config), build("qwen3_moe")):
         output, called = ops_in(lambda: each(tokens(), labels=tokens()))  # noqa: B023
         assert not called
         assert output.logits.shape[:2] == (2, 8)

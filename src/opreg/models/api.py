@@ -116,7 +116,12 @@ def _subclass(kind: type, stock: type, swap: type[Swap], functions: tuple[Any, .
         plain = _unswapped(module.__class__)
         return revive, (plain, issubclass(swap, LogitlessHead)), module.__getstate__()
 
-    return swap(stock).subclass(kind, reduce)
+    def start(module: Any, *args: Any, **kwargs: Any) -> None:
+        # `type(model)(config)` makes a model that nobody has accelerated.
+        module.__class__ = kind
+        kind.__init__(module, *args, **kwargs)  # type: ignore[misc]
+
+    return swap(stock).subclass(kind, __reduce_ex__=reduce, __init__=start)
 
 
 def revive(kind: type, fused_loss: bool) -> Any:

@@ -59,7 +59,7 @@ class Swap:
         """The children that are called as they are though stock ones would not be, and why."""
         return {}
 
-    def subclass(self, base: type, reduce: Callable[..., Any]) -> type:
+    def subclass(self, base: type, **methods: Callable[..., Any]) -> type:
         """A subclass of `base` that goes by the same name, and has the fused `forward`."""
         stock = self.stock
 
@@ -78,7 +78,7 @@ class Swap:
         vars(forward).update(__signature__=self.signature, leads_to_swap=True)
         self.entry = forward
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-        own = {"forward": forward, "__reduce_ex__": reduce, "_opreg_swap": self}
+        own = {"forward": forward, "_opreg_swap": self, **methods}
         return type(base.__name__, (base,), names | own)
 
 

@@ -260,6 +260,15 @@ def test_second_derivatives_after_a_kernel_equal_the_plain_ones(one_rig):
             assert (mine.cpu() - truth).abs().max() < 1e-4 * truth.abs().max()
 
 
+def test_batched_gradients_equal_single_ones(one_rig):
+    for function, inputs in samples(lambda *shape: one_rig.random(*shape).requires_grad_()):
+        with one_rig.use():
+            found = torch.autograd.functional.jacobian(function, tuple(inputs), vectorize=True)
+        on_host = tuple(x.cpu() for x in inputs)
+        expected = torch.autograd.functional.jacobian(function, on_host)
+        torch.testing.assert_close(found, expected, check_device=False)
+
+
 def test_empty_inputs(one_rig):
     def random(*shape):
         return one_rig.random(*[0 if size == 3 else size for size in shape]).requires_grad_()

@@ -107,6 +107,12 @@ def is_transforming() -> bool:
     return bool(_C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
 
 
+def has_batched_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    """As `is_grads_batched` makes them, with an older vmap that has no rule for most custom ops."""
+    is_batched = _C._functorch.is_legacy_batchedtensor
+    return not torch.compiler.is_compiling() and any(map(is_batched, tensors))
+
+
 def is_bare(module: torch.nn.Module) -> bool:
     """Whether calling the module runs its class's `forward`, and no hook."""
     return not (

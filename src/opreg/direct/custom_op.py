@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from opreg.core.torch_private import is_transforming
+from opreg.core.torch_private import has_batched_gradient, is_transforming
 from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
 
 # `torch.library.custom_op` would add 20 µs to each call.
@@ -78,7 +78,9 @@ def custom_op(
                 return run(name, reference, args[0], *args)
             if backward is not None:
                 return tracked.apply(*args)
-        return reference(*args) if is_transforming() else registered(*args)
+        if is_transforming() or has_batched_gradient(tensors):
+            return reference(*args)
+        return registered(*args)
 
     FUNCTIONS[name] = call, reference
     return call

@@ -47,7 +47,7 @@ def normalized_backward(
     scale = _scale(x, eps)
     unit, weighted = x * scale, grad * (offset + widened(weight))
     grad_x = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * scale
-    return grad_x, (grad * unit)[None].flatten(0, -2).sum(0)
+    return grad_x, (grad * unit).sum_to_size(weight.shape)
 
 
 def _scale(x: Tensor, eps: float) -> Tensor:

@@ -131,7 +131,7 @@ def plain_backward(
     for grad, x, weight in ((grad_q, q, q_weight), (grad_k, k, k_weight)):
         a, b = _pairs(widened(grad), rot)
         pairs = a * cos_a + b * sin_b, b * cos_b - a * sin_a
-        turned = torch.stack(pairs, -1 if interleaved else -2).flatten(-2)
+        turned = torch.stack(pairs, -1 if interleaved else -2).reshape(*grad.shape[:3], rot)
         grad_x = torch.cat((turned, grad[..., rot:]), -1)
         if x is not None and weight is not None:
             grad_x, grad_weight = normalized_backward(grad_x, x, weight, eps)

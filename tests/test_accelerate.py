@@ -100,6 +100,16 @@ def test_generate(family, cache):
     assert called >= {"add_rms_norm", "rotary"}
 
 
+def test_a_static_cache_of_latents_under_autocast():
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, found = (
+            model.eval().generate(tokens(), cache_implementation="static", **options).logits
+            for model in pair("deepseek_v3", num_hidden_layers=1)
+        )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.05)
+
+
 def test_decoding_avoids_cudnn_unless_the_caller_has_chosen(monkeypatch):
     attend, allowed = nn.functional.scaled_dot_product_attention, []
 
@@ -357,6 +367,21 @@ def test_other_heads(head):
     found, called = ops_in(lambda: model(tokens())[0])
     assert_close(found, stock(tokens())[0])
     assert called == set(DENSE)
+
+
+def test_gemma_3_with_images_has_its_language_model_swapped():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=build("gemma3_text").config,
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        image_token_index=0,
+    )
+    stock = transformers.Gemma3ForConditionalGeneration(config)
+    model = copy.deepcopy(stock)
+    assert "loss" in opreg.accelerate(model).left[""]
+    assert_same(stock, model, "add_rms_norm", "geglu", token_type_ids=torch.zeros_like(tokens()))
 
 
 def test_the_summary_has_a_row_for_each_kind_of_layer():

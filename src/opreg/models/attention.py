@@ -184,5 +184,7 @@ class LatentAttention(Attention):
             q_turning, k = fused.rotary(q_turning, k, *tables, interleaved=True)
         else:
             q_turning, k = self.file.apply_rotary_pos_emb_interleave(q_turning, k, *tables)
+        if cache is not None:  # under autocast the latent is wider, but a cache may have one dtype
+            k = k.to(torch.promote_types(k.dtype, tables[0].dtype))
         k, v = module.expand_kv(*self.remember(module, cache, latent, k, kwargs))
         return torch.cat((q_still, q_turning), -1), k, v

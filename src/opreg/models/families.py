@@ -29,6 +29,7 @@ _GEMMA2: Roles = _GEMMA | {"DecoderLayer": SandwichDecoder, "ForCausalLM": Cappe
 _GEMMA3: Roles = {
     "Attention": attention.Gemma3Attention,
     "RotaryEmbedding": "it has a table for each type of layer",
+    "ForConditionalGeneration": "the loss of a model with images is not fused, and it keeps logits",
 }
 _DEEPSEEK: Roles = {
     "Attention": attention.LatentAttention,

@@ -368,3 +368,8 @@ X, TABLE = torch.ones(1, 2, 3, 4), torch.ones(1, 3, 4)
 def test_bad_arguments_are_named(one_rig, call, error, message):
     with one_rig.use(), pytest.raises(error, match=message):
         call(X.to(one_rig.device), TABLE.to(one_rig.device))
+
+
+def test_a_first_argument_that_is_no_tensor_is_named_outside_a_scope_too():
+    with pytest.raises(TypeError, match="gate must be a tensor, not list"):
+        fused.swiglu([1.0, 2.0])

@@ -72,6 +72,8 @@ def custom_op(
     def call(*args: Any) -> Any:
         if not is_compiling() and (result := replayed(name, args)) is not None:
             return result
+        if not isinstance(args[0], Tensor):
+            return reference(*args)  # which says what is wrong
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if is_plain(tensors, None):
             if not needs_grad(tensors):

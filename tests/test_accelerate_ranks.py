@@ -61,7 +61,8 @@ def test_parallel_training():
             opreg.accelerate(model)
         model = spread(model, mesh)
         if not first:
-            assert opreg.accelerate(model).swapped
+            left = opreg.accelerate(model).left
+            assert ("lm_head" in left) == bool(left) == (spread not in (replicated, sharded))
         for _ in range(2):
             found, called = ops_in(lambda: step(model, ids))  # noqa: B023
             assert_close(whole(found), whole(step(stock, ids)))

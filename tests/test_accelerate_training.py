@@ -99,6 +99,17 @@ def test_gradient_checkpointing(family, reentrant):
     assert "rotary_backward" in called
 
 
+def test_a_hook_must_outlast_the_backward_of_a_checkpointed_layer():
+    stock, model = pair()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    watch = model.model.layers[0].mlp.act_fn.register_forward_hook
+    with watch(lambda *args: None):
+        assert_close(step(model), step(stock))
+        loss = model(tokens(), labels=tokens()).loss
+    with pytest.raises(torch.utils.checkpoint.CheckpointError):
+        loss.backward()
+
+
 def test_the_mlp_does_not_keep_its_product():
     def kept(model):
         shapes, x = [], torch.randn(2, 8, 64, requires_grad=True)

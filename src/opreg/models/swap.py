@@ -127,7 +127,9 @@ def why_not_linear(module: Any) -> str | None:
         return f"it is {type(module).__module__}.{type(module).__name__}, not a plain nn.Linear"
     if not is_bare(module) or nn.Linear.forward is not _LINEAR:
         return "it has hooks, or its forward has been replaced"
-    return f"its weight is a {type(module.weight).__name__}"
+    kind = type(module.weight).__name__
+    # With no hooks on the module, that is a shard of FSDP2's, which is whole when a call comes.
+    return None if kind == "DTensor" else f"its weight is a {kind}"
 
 
 def odd_projections(module: Any) -> dict[str, str]:

@@ -391,6 +391,13 @@ def test_the_summary_has_a_row_for_each_kind_of_layer():
     assert "left alone:\n  model.layers.1.mlp.gate " in text
 
 
+def test_the_summary_says_when_no_kernel_will_run(one_rig):
+    model = build()
+    assert "no kernels for the model's device, cpu." in str(opreg.accelerate(model))
+    with one_rig.use(include=["swiglu"]):
+        assert opreg.accelerate(model.to(one_rig.device)).note == ""
+
+
 def test_the_off_switch_leaves_a_model_as_it_is(monkeypatch):
     monkeypatch.setenv("OPREG_DISABLE", "1")
     model = build()

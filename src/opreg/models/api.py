@@ -15,7 +15,10 @@ from opreg.models.head import Head, LogitlessHead
 from opreg.models.stock import Unknown, fingerprint, known_fingerprints
 from opreg.models.summary import Summary
 from opreg.models.swap import Swap, swap_of
+from opreg.runtime import scopes
+from opreg.runtime.detect import detect
 from opreg.runtime.environment import is_off
+from opreg.runtime.registry import has_triton
 
 
 def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
@@ -44,7 +47,7 @@ def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
             f"{type(model).__name__} has no layer of the families of transformers that opreg"
             f" knows: {', '.join(FAMILIES)}"
         )
-    return Summary(swapped, left)
+    return Summary(swapped, left, _lack_of_kernels(model) if swapped else "")
 
 
 def restore(model: nn.Module) -> None:
@@ -54,6 +57,18 @@ def restore(model: nn.Module) -> None:
         kind: type = type(module)
         if swap_of(kind):
             module.__class__ = _unswapped(kind)
+
+
+def _lack_of_kernels(model: nn.Module) -> str:
+    devices = {parameter.device.type for parameter in model.parameters()}
+    scope = scopes.active()
+    target: Any = scope.profile if scope else detect() if has_triton() else None
+    if target is not None and target.device_type in devices:
+        return ""
+    return (
+        f"note: opreg has no kernels for the model's device, {' or '.join(sorted(devices))}."
+        " While it is there, the swapped layers run as plain PyTorch, and may be slower."
+    )
 
 
 def _need_module(function: str, model: Any) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Both are keyed by the names of `named_modules()`, where the model itself is `""`."""
+    """The dicts are keyed by the names of `named_modules()`, where the model itself is `""`."""
 
     swapped: dict[str, str]  # and what is fused there
     left: dict[str, str]  # and why
+    note: str = ""  # about the whole model
 
     def __repr__(self) -> str:
         title = f"opreg swapped {len(self.swapped)} modules and left {len(self.left)} alone"
@@ -22,7 +23,7 @@ class Summary:
         for heading, rows in (("swapped:", swapped), ("left alone:", left)):
             if rows:
                 lines += [heading, *(f"  {name:{width}}  {text}" for name, text in rows)]
-        return "\n".join(lines)
+        return "\n".join([*lines, self.note] if self.note else lines)
 
 
 def _grouped(texts: dict[str, str]) -> list[tuple[str, str]]:

@@ -8,8 +8,10 @@ import torch
 import opreg
 from opreg.bench.case import Case
 from opreg.bench.workloads.moe_sum import experts
+from opreg.cli import main
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
+from opreg.runtime.registry import portable_ops
 from opreg.settings.document import read_document
 from opreg.tune.race import ALWAYS, Race, crossovers
 from opreg.tune.tune import tune
@@ -120,7 +122,18 @@ def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path)
         ((11, 15, 11), (ALWAYS, None)),
         ((15, 9, 9), (200, None)),
         ((9, 9, 15), (0, 800)),
+        ((5, 5, 10.3), (0, None)),
     ],
 )
 def test_crossovers(ours, expected):
     assert crossovers([Race(size, t, 10) for size, t in zip((100, 400, 1600), ours)]) == expected
+
+
+@pytest.mark.gpu
+def test_a_familys_samples_are_checked_and_raced_on_the_card(config_file, tmp_path, capsys):
+    classes = portable_ops()["index_select"].classes
+    configs = config_file({"indexing": {name: {"candidates": []} for name in classes}})
+    output = tmp_path / "out.yaml"
+    assert main(["tune", "--ops", "indexing", "--configs", str(configs), "-o", str(output)]) == 0
+    assert "skipping" not in capsys.readouterr().out
+    assert {"indexing", "index_add", "scatter"} <= read_document(output)["ops"].keys()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from recorded import ScriptedClock, moe_sum, saved, tensor
-from rig import python
+from rig import CARD, python
 
 import opreg
 from opreg.bench import budget
@@ -259,6 +259,21 @@ def test_after_a_warmup_the_calls_load_nothing(monkeypatch, force):
     with scope, opreg.record() as again:
         program()
     assert again.calls == log.calls
+
+
+@pytest.mark.gpu
+def test_on_a_card_every_candidate_passes_and_the_result_is_read(cache, config_file, capsys):
+    """From a poor start, so that there is something to change."""
+    poor = {"config": {"BLOCK": 128, "num_warps": 16}, "native_below": 2**62}
+    options = ["--configs", str(config_file({"moe_sum": {"top2": poor}}))]
+    call = RecordedCall("moe_sum", "", [tensor(4096, 2, 4096)], count=1000)
+    assert main(["tune", "--workload", str(saved(Path("work.yaml"), call)), *options]) == 0
+    assert "skipping" not in capsys.readouterr().out
+    (file,) = cache.rglob("[!.]*.yaml")
+    profiles._profile.cache_clear()
+    with opreg.use(force=True), opreg.record() as log:
+        opreg.moe_sum(torch.ones(8, 2, 64, device=CARD.device))
+    assert log.rows[0].config == read_document(file)["ops"]["moe_sum"]["top2"]["config"]
 
 
 PROGRAM = """

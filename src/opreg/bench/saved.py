@@ -17,6 +17,7 @@ from opreg.bench.model_report import MAX_DIFFERENCE, models_table
 from opreg.bench.models import ACCELERATE, COMPILE, ENABLE, LIGER
 from opreg.bench.peers import PEERS
 from opreg.bench.tables import large_cases, multiples, report
+from opreg.core.saving import replace_text
 from opreg.core.text import table
 
 RESULTS, TABLES, CHART = "results.json", "results.md", "chart.svg"
@@ -57,9 +58,7 @@ class Saved:
         }
         kept = {name: getattr(self, name) for name in ("machine", "rate", "startup", "models")}
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".{RESULTS}"
-        draft.write_text(json.dumps(kept | {"cases": cases}, indent=1), encoding="utf-8")
-        draft.replace(self.folder / RESULTS)
+        replace_text(self.folder / RESULTS, json.dumps(kept | {"cases": cases}, indent=1))
         (self.folder / TABLES).write_text(f"{self}\n", encoding="utf-8")
 
     def draw(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import date
@@ -14,6 +13,7 @@ import torch
 import yaml
 
 from opreg.core.op import Entry
+from opreg.core.saving import replace_text
 from opreg.settings.document import read_document
 from opreg.settings.files import VERSION
 
@@ -47,12 +47,7 @@ def save(
         text = yaml.safe_dump(
             document | {"ops": ops}, sort_keys=False, default_flow_style=None, width=100
         )
-        draft = path.with_name(f".{path.name}.draft")
-        with draft.open("w", encoding="utf-8") as file:
-            file.write("# Written by `opreg tune`.\n" + text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        replace_text(path, "# Written by `opreg tune`.\n" + text)
 
 
 def lock_of(path: Path) -> AbstractContextManager[object]:

@@ -85,6 +85,8 @@ def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:
 
     # On a tie the first wins. A kernel that never won is not expected to at a size beyond these.
     belows = [0, *[2 * size for size in sizes[:-1]]]
-    aboves = [None, *[size // 2 for size in reversed(sizes[1:])]]
+    # An upper bound also hands back every larger call, so a near tie among the largest sets none.
+    lost = max((race.size for race in races if race.ours > race.native * NOISE**2), default=0)
+    aboves = [None, *[size // 2 for size in reversed(sizes[1:]) if size <= lost]]
     ranges = [(low, high) for low, high in product(belows, aboves) if high is None or low <= high]
     return min([(0, None), (ALWAYS, None), *ranges], key=loss)

@@ -206,7 +206,7 @@ ROTATIONS = {  # batch, heads of q and of k, seq, dim, rot, and the batch of cos
 }
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("interleaved", [None, True])
 @pytest.mark.parametrize("shape", ROTATIONS)
 def test_rotary(rig, shape, interleaved):
     batch, q_heads, k_heads, seq, dim, rot, angles = ROTATIONS[shape]

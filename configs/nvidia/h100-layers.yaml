@@ -13,14 +13,14 @@ ops:
     short:
       config: {BLOCK: 2048, num_warps: 2, TASKS_PER_CORE: 4, stages: 3}
     long:
-      config: {BLOCK: 8192, num_warps: 8, TASKS_PER_CORE: 1, stages: 3}
+      config: {BLOCK: 8192, num_warps: 8, TASKS_PER_CORE: 1, stages: 4}
   glu:
     any:
       config: {BLOCK: 1024, WIDTH: 256, num_warps: 4}
   rotation:
     plain:
-      config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 256}
+      config: {BLOCK: 1024, num_warps: 4, TASKS_PER_CORE: 256}
     normed:
-      config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 32}
+      config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 256}
     summing:
       config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 3, stages: 3}

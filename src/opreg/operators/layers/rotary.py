@@ -141,7 +141,7 @@ def _plan(
             "WEIGHT_RUN": _run(unit, *weights) if weights else None,
             "OUT_RUN": _run(unit, q_out, k_out),
             "BACKWARD": backward,
-            "INTERLEAVED": interleaved,
+            "INTERLEAVED": bool(interleaved),
             "SUMS": sums,
             "ROWS": rows,
             "WIDTH": width,

@@ -88,7 +88,21 @@ def driver(monkeypatch):
         state.launches.append((*arguments[:-2], values))
         return state.status
 
+    class Config(ctypes.Structure):
+        _fields_ = (
+            *[("sizes", count * 7), ("stream", pointer)],
+            *[("attributes", ctypes.POINTER(ctypes.c_int)), ("count", count)],
+        )
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(Config), *[pointer] * 3)
+    def launch_ex(config, function, parameters, extra):
+        config = config[0]
+        state.attributes = config.count, config.attributes[0], config.attributes[2]
+        parameters = ctypes.cast(parameters, ctypes.POINTER(pointer))
+        return launch(function, *config.sizes, config.stream, parameters, extra)
+
     calls = {
+        "cuLaunchKernelEx": launch_ex,
         "cuCtxGetCurrent": get_context,
         "cuCtxSetCurrent": set_context,
         "cuLaunchKernel": launch,
@@ -111,6 +125,15 @@ def test_launch_packs_arguments_and_gives_a_new_thread_the_context(driver):
     values = [16, 2**47, 32, 4, -7, 2**31 - 1, 0, 0]
     assert driver.launches == [(5, 9, 1, 1, 128, 1, 1, 64, 1003, values)]
     assert driver.context == 77
+
+
+def test_a_chained_launch_may_start_early(driver):
+    for launch in (LAUNCH, LAUNCH._replace(constants={"launch_pdl": True})):
+        assert not hasattr(driver, "attributes")
+        launcher = fastcall.cuda_launcher(launch, None, int, 3)
+        launcher(9, LAUNCH.pointers, LAUNCH.scalars, [8, 16, 32])
+    assert driver.launches[0] == driver.launches[1]
+    assert driver.attributes == (1, 6, 1)  # programmatic stream serialization, allowed
 
 
 def test_launch_reports_what_goes_wrong(driver):

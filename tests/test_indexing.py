@@ -9,6 +9,7 @@ from layouts import far_apart, shapes, strided, twin, whole_storage
 from rig import CARD, STANDARD_DTYPES, assert_identical, python
 
 import opreg
+from opreg.operators.indexing import moves
 
 pytestmark = pytest.mark.only("indexing")
 
@@ -291,3 +292,21 @@ def test_a_bad_index_fails_an_assertion_on_the_card(card, name):
     """)
     assert done.returncode != 0
     assert "Assertion `index out of bounds`" in done.stdout + done.stderr
+
+
+def test_slices_that_are_replaced_are_not_copied_first(one_rig, monkeypatch):
+    rig, actions, move = one_rig, [], moves.move
+    monkeypatch.setattr(moves, "MARKED_BYTES", 0)
+    monkeypatch.setattr(moves, "move", lambda *a, **k: actions.append(a[1]) or move(*a, **k))
+    table, values = rig.random(3, 13, 67), rig.random(3, 5, 67)
+    ids = torch.randperm(13, device=rig.device)[:5]
+    rig.check(lambda: table.index_copy(1, ids, values))
+    rig.check(lambda: table.scatter(1, ids[:, None].expand(3, 5, 67), 2.5))
+    rig.check(lambda: table.scatter(1, ids[:, None].expand(3, 5, 66), values))  # not whole slices
+    assert sum(action is moves.KEEP for action in actions) == 2
+
+
+def test_rows_that_are_taken_often_are_read_in_strips(one_rig, monkeypatch):
+    monkeypatch.setattr(moves, "CACHED_BYTES", 1)
+    table, ids = one_rig.random(9, 601), one_rig.indices(9, 77)
+    one_rig.check(lambda: table[ids])

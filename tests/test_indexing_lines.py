@@ -27,7 +27,7 @@ BF16, FP32 = torch.bfloat16, torch.float32
 class SharedMemory:
     """`onchip`, for the interpreter. An access out of bounds raises."""
 
-    FEW_CELLS, MOST_CELLS = onchip.FEW_CELLS, onchip.MOST_CELLS
+    bytes_for = staticmethod(onchip.bytes_for)
     programs = 0
 
     def allocate(self, count):
@@ -91,9 +91,28 @@ def test_lines_of_any_length_and_alignment(on_chip, size, count, gaps, dtype):
     check_sum(rig, lambda x, v: x.index_add(1, shared, v, alpha=-2), part, values, "add_lines")
     wrapped = (slice(None), index[0] - size)
     check_update(rig, part, lambda x: x.__setitem__(wrapped, values), "put_lines")
-    if size <= onchip.MOST_CELLS:
+    if size <= 8192:
         negative = (shared - size).int()
         rig.check(lambda: table[:, negative], "take_lines")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((33, 70), BF16), ((1000, 16), BF16), ((2, 130, 36), FP32)], ids=str
+)
+def test_lines_that_lie_side_by_side(on_chip, shape, dtype):
+    rig, (*batch, size, count) = on_chip, shape
+    table = terms(rig, *shape, dtype=dtype)
+    values = terms(rig, *batch, size // 3, count, dtype=dtype)
+    index = rig.random(*shape).argsort(-2)[..., : size // 3, :]
+    rig.check(lambda: table.scatter(-2, index, values), "put_lines")
+    for method in (torch.scatter_add, torch.Tensor.scatter_add_):
+        check_sum(rig, lambda x, v: method(x, -2, index // 5, v), table, values, "add_lines")  # noqa: B023
+
+
+def test_batches_of_lines_that_do_not_merge(on_chip):
+    table, values = terms(on_chip, 2, 5, 1024)[:, :4], terms(on_chip, 2, 4, 300)
+    index = on_chip.indices(1024, 2, 4, 300)
+    check_sum(on_chip, lambda x, v: x.scatter_add_(2, index, v), table, values, "add_lines")
 
 
 @pytest.mark.skipif(CARD is not None, reason="a failed assertion ends a card's context")
@@ -110,7 +129,7 @@ def test_the_ptx_assembles(monkeypatch):
     monkeypatch.setattr(Device, "runs_ptx", True)
     profile = profile_for(known_backends()["nvidia"], True, True, None)
     for case, access in (
-        (by_element("scatter_add_", (512, 16384), 1, 16384), "red.shared.add.f32"),
+        (by_element("scatter_add_", (4096, 4096), 0, 4096), "red.shared.add.f32"),
         (by_element("scatter", (2**22, 1001), 1, 999, FP32), "st.shared.b32"),
         (lookup("index_select", (64, 128), 64, dim=1), "ld.shared.b32"),
     ):
@@ -119,5 +138,5 @@ def test_the_ptx_assembles(monkeypatch):
         (launch,) = plan.launches
         compiled = compile_launch(launch, GPUTarget("cuda", 90, 32))
         assert access in compiled.asm["ptx"]
-        assert compiled.asm["ptx"].count(".b32 cells[") == 1
-        assert compiled.metadata.shared + 4 * onchip.MOST_CELLS <= 48 * 1024
+        cells = launch.constants["LINES"] * launch.constants["DEPTH"]
+        assert 4 * cells < compiled.metadata.shared <= 227 * 1024

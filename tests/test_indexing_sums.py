@@ -11,6 +11,7 @@ from test_indexing import examples, shapes_for
 
 import opreg
 from opreg.bench.workloads.indexing import even, padded, uniform, zipf
+from opreg.operators.indexing import sums
 
 pytestmark = pytest.mark.only("indexing")
 
@@ -174,6 +175,24 @@ def test_embedding_backward(rig, padding_idx, width):
     ):
         call = lambda grad: backward(grad, ids_, size, padding_idx, False)  # noqa: B023, E731
         assert_identical(rig.run(lambda: call(grad_)) + 0, precisely(call, grad_) + 0)  # noqa: B023
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_one_value_a_line_needs_no_sort(one_rig, dim):
+    table, shape = terms(one_rig, 19, 21), (19, 1) if dim else (1, 21)
+    index, src = one_rig.indices(19, *shape), terms(one_rig, *shape)
+    check_sum(one_rig, lambda x, v: x.scatter_add(dim, index, v), table, src, "put_elements")
+
+
+def test_a_task_that_takes_several_turns(one_rig, config_file, monkeypatch):
+    monkeypatch.setattr(sums, "MANY_TASKS", 1)
+    small = {"config": {"TILE_BYTES": 1024, "ROW_BYTES": 1024, "TURNS": 3}}
+    configs = config_file({"indexing": {"sum_table": small, "sum_rows": small}})
+    count = 5000 if CARD else 50
+    values = terms(one_rig, count, 64)
+    for size in (count - 1, count + 1):
+        ids, table = zipf(count, size).to(one_rig.device), terms(one_rig, size, 64)
+        check_sum(one_rig, lambda x, v: x.index_add_(0, ids, v), table, values, configs=configs)  # noqa: B023
 
 
 def test_scale_grad_by_freq_goes_native(one_rig):

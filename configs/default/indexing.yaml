@@ -32,7 +32,7 @@ ops:
     take_lines: &lines
       config:
         {TILE_BYTES: 2048, ROW_BYTES: 2048, BLOCK: 128, num_warps: 8, evict_first: false,
-         STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2}
+         STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2, TURNS: 1, CELLS: 8192}
       native_below: 1099511627776
       candidates: [{num_warps: [4, 8, 16]}]
     put_lines: *lines
@@ -41,14 +41,14 @@ ops:
     sum_table: &sums
       config:
         {TILE_BYTES: 4096, ROW_BYTES: 4096, BLOCK: 128, num_warps: 4, evict_first: true,
-         STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2}
+         STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2, TURNS: 1}
       native_below: 16777216
       candidates: [{UNROLL: [1, 2, 4], STRIP_BYTES: [256, 512]}]
     sum_rows: *sums
     sum_elements: &narrow
       config:
         {TILE_BYTES: 512, ROW_BYTES: 512, BLOCK: 128, num_warps: 4, evict_first: true,
-         STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2}
+         STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2, TURNS: 1}
       native_below: 1099511627776
       candidates: [{TILE_BYTES: [256, 512], UNROLL: [2, 4]}]
     sum_sparse: *narrow

@@ -13,7 +13,7 @@ ops:
     put_rows: *rows
     atomic_rows: {<<: *rows, native_below: 4194304}
 
-    take_lines: &lines {config: {num_warps: 8}, native_below: 4194304}
+    take_lines: &lines {config: {num_warps: 8, CELLS: 32768}, native_below: 4194304}
     put_lines: *lines
     add_lines: *lines
 

@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from opreg.core.chain import link_kernel
 from opreg.core.device import TRITON_LOCK, Launcher
 from opreg.core.kernel_names import kernel_name
 from opreg.core.plan import Launch, Pointers, Scalars
@@ -88,19 +89,33 @@ def signature_of(launch: Launch) -> tuple[dict[str, Any], dict[str, Any], dict[s
 
 
 def compile_launch(launch: Launch, target: GPUTarget) -> Any:
-    """Compile the launch's variant. No device is needed."""
-    signature, constexprs, options = signature_of(launch)
+    """Compile the launch's variant. No device is needed.
+
+    Two options are not Triton's: `signals`, from `chained`, and `shared_bytes`, for `onchip`.
+    """
+    kernel, (signature, constexprs, options) = launch.kernel, signature_of(launch)
     signature |= dict.fromkeys(constexprs, "constexpr")
+    if "signals" in options:
+        own = {"KERNEL": kernel, "SIGNALS": options.pop("signals")}
+        paths = {(0, kernel.arg_names.index(name)): value for name, value in constexprs.items()}
+        signature = {"arguments": tuple(signature.values())} | dict.fromkeys(own, "constexpr")
+        kernel, constexprs = link_kernel, paths | own
+    own_bytes = options.pop("shared_bytes", 0)
     with TRITON_LOCK:
-        return triton.compile(ASTSource(_named(launch), signature, constexprs), target, options)
+        for each in (*constexprs.values(), kernel):
+            if isinstance(each, triton.JITFunction):
+                source_key(each)  # worked out once, and not for each copy
+        source = ASTSource(_named(kernel, kernel_name(launch)), signature, constexprs)
+        compiled = triton.compile(source, target, options)
+    if own_bytes:
+        compiled.metadata = compiled.metadata._replace(shared=compiled.metadata.shared + own_bytes)
+        compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
+    return compiled
 
 
-def _named(launch: Launch) -> Any:
+def _named(kernel: Any, name: str) -> Any:
     """Triton names the binary's entry by `repr`, and its files in the cache by `__name__`."""
-    for each in (*launch.constants.values(), launch.kernel):
-        if isinstance(each, triton.JITFunction):
-            source_key(each)  # worked out once, and not for each copy
-    kernel, name = copy(launch.kernel), kernel_name(launch)
+    kernel = copy(kernel)
     kernel.__name__, kernel.repr = name, lambda _: name
     return kernel
 
@@ -139,6 +154,8 @@ def standard_launcher(
 
     def run(programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]) -> None:
         arguments = (*map_leaves(addresses.__getitem__, pointers), *scalars, *constexprs)
+        if "signals" in launch.constants:
+            arguments = (arguments, launch.kernel, launch.constants["signals"])
         compiled[programs, 1, 1](*arguments, stream=stream_of(index))
 
     return run
@@ -152,14 +169,9 @@ class LoadedKernel(NamedTuple):
 
 
 def load_plain_cuda(compiled: Any) -> LoadedKernel | None:
-    """Load the binary, unless its launch needs clusters, scratch memory or special attributes."""
+    """Load the binary, unless its launch needs clusters, scratch memory or a cooperative grid."""
     metadata = compiled.metadata
-    special = (
-        "global_scratch_size",
-        "profile_scratch_size",
-        "launch_cooperative_grid",
-        "launch_pdl",
-    )
+    special = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
     if metadata.num_ctas != 1 or any(getattr(metadata, name) for name in special):
         return None
     compiled[1, 1, 1]

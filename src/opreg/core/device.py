@@ -40,6 +40,7 @@ class Limits(NamedTuple):
 
 class Device(ABC):
     runs_ptx = False  # so that kernels may use `onchip`
+    looks_ahead = False  # so that plans may use `chain` and `prefetch`
 
     def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
         self.device = device

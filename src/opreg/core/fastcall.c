@@ -188,7 +188,39 @@ static PyObject *launch(PyObject *self, PyObject *const *args, Py_ssize_t count)
   Py_RETURN_NONE;
 }
 
+// CUDA's CUlaunchAttribute and CUlaunchConfig.
+typedef struct {
+  int id;
+  union { int flag; uint64_t room[8]; } value;
+} Attribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream;
+  Attribute *attributes;
+  unsigned count;
+} Config;
+
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+static int (*launch_with_config)(const Config *, void *, void **, void **);
+
+// Stands in for cuLaunchKernel, for a kernel that may start before the last one ends.
+static int launch_early(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                        unsigned by, unsigned bz, unsigned shared_bytes, void *stream,
+                        void **parameters, void **extra) {
+  Attribute early = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  Config config = {{gx, gy, gz}, {bx, by, bz}, shared_bytes, stream, &early, 1};
+  return launch_with_config(&config, function, parameters, extra);
+}
+
+// early_launch(address of cuLaunchKernelEx): the address of `launch_early`
+static PyObject *early_launch(PyObject *self, PyObject *address) {
+  launch_with_config = PyLong_AsVoidPtr(address);
+  return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(launch_early);
+}
+
 static PyMethodDef methods[] = {
+    {"early_launch", early_launch, METH_O, NULL},
     {"set_up", set_up, METH_VARARGS, NULL},
     {"describe", (PyCFunction)(void (*)(void))describe, METH_FASTCALL, NULL},
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},

@@ -44,9 +44,12 @@ def cuda_launcher(
         return compiler.standard_launcher(launch, compiled, stream_of, index)
     driver, context = _driver(), ctypes.c_void_p()
     driver.cuCtxGetCurrent(ctypes.byref(context))
+    calls = [_address(getattr(driver, name)) for name in _DRIVER_CALLS]
+    if launch.constants.get("launch_pdl"):
+        calls[-1] = module().early_launch(_address(driver.cuLaunchKernelEx))
     kernel = struct.pack(
         "5P4Q",
-        *[_address(getattr(driver, name)) for name in _DRIVER_CALLS],
+        *calls,
         *(context.value or 0, loaded.function, loaded.threads, loaded.shared_bytes),
         *(len(arguments), len(arguments) + scratch),
     )
@@ -69,6 +72,12 @@ def scratch_pointers(ptx: str, arguments: list[int]) -> int | None:
     bits = [int(width) for width in re.findall(r"\.param \.[a-z](\d+)", parameters)]
     extra = len(bits) - len(arguments)
     return extra if bits == arguments + [64] * extra else None
+
+
+def driver_version() -> int:
+    version = ctypes.c_int()
+    _driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 @cache

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import Target, op
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec
@@ -253,7 +254,7 @@ def plan(target: Target, rows: TensorSpec, ids: TensorSpec, bound: int, size: in
             **constants,
         )
     )
-    needed = tuple(launch for launch in launches if launch.programs)
+    needed = chained(target, [launch for launch in launches if launch.programs])
     return Plan(
         result, needed, tiles.shape_class, rows.numel * rows.dtype.itemsize, None, (*scratch,), 2
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec
@@ -65,7 +66,9 @@ def plan(
         done = sort(target, keys, scratch, OUT, slots)
         launches = (*done.launches, _tallying(target, config, keys, done.keys, tally))
     result = dense_like(like, (keys.length,))
-    return Plan(result, launches, shape_class, 4 * keys.length, None, (*scratch,), 2)
+    return Plan(
+        result, chained(target, launches), shape_class, 4 * keys.length, None, (*scratch,), 2
+    )
 
 
 def _tallying(target: Target, config: Config, of: Keys, keys: int, tally: int) -> Launch:

@@ -15,11 +15,14 @@ def _probe() -> Evidence:
 
 
 def _open(device: torch.device) -> Device:
-    from opreg.core.fastcall import cuda_launcher
+    from opreg.core.fastcall import cuda_launcher, driver_version
     from opreg.core.gpu import GpuDevice
 
     opened = GpuDevice(device, cuda_launcher)
     opened.runs_ptx = True
+    # Graphs can hold chained launches from CUDA 12.3 on.
+    is_recent = driver_version() >= 12030
+    opened.looks_ahead = is_recent and torch.cuda.get_device_capability(device) >= (9, 0)
     return opened
 
 

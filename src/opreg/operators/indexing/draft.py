@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opreg.core.chain import chained
 from opreg.core.geometry import VECTOR_BYTES, WORDS, next_power_of_two
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Decline, Launch, Plan, TensorSpec
@@ -72,7 +73,8 @@ class Draft:
         return lanes // columns, columns
 
     def plan(self, result: TensorSpec, size: int) -> Plan:
-        return Plan(result, tuple(self.launches), self.shape_class, size, extras=tuple(self.extras))
+        launches = chained(self.target, self.launches)
+        return Plan(result, launches, self.shape_class, size, extras=tuple(self.extras))
 
 
 def layout_of(tensor: Operand, stride: int, width: int, vec: int, *row_strides: int) -> int:

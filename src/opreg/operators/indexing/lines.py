@@ -1,7 +1,8 @@
 """Many picks from each *line*, a run of the table along the indexed dim.
 
 The L2 cache serves scattered elements at a third of the memory's speed. So a program holds its
-lines in shared memory, and the table is read and written once, in order.
+lines in shared memory, and the table is read and written once, in order. Lines lie along memory, or
+side by side `ACROSS` it.
 """
 
 from __future__ import annotations
@@ -14,18 +15,23 @@ import triton.language as tl
 from opreg.core import onchip
 from opreg.core.compiler import asserting
 from opreg.core.division import widen
-from opreg.core.geometry import cdiv, merge_dims, next_power_of_two
+from opreg.core.geometry import Dim, cdiv, merge_dims, next_power_of_two
+from opreg.core.op import Target
 from opreg.core.tasks import as_float
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.draft import Draft, as_words, layout_of, vector_length
 from opreg.operators.indexing.moves import ADD, PUT, TAKE, copy
-from opreg.operators.indexing.tiles import ALIGNED, cells, columns_from, down, rows_from
+from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, cells, columns_from, down, rows_from
 
 MIN_LINE = 32
 MAX_PARTS = 4  # of a line that is written. Each part's program reads all of the line's indices.
 SPARSEST = 8  # elements of a line for each pick
 FEW_PICKS = 2**17  # past which a GPU needs `MIN_PROGRAMS` to keep up with scattered accesses
 MIN_PROGRAMS = 256
+FEW_CELLS = 4096  # in a program of `num_warps`
+ABREAST = 8, 32  # lines that a program holds side by side: at least, and if they fit
+LANES = 4  # picks that a thread has in flight
+ONCE: Dim = 1, (0, 0, 0)
 
 
 # fmt: off
@@ -33,19 +39,29 @@ MIN_PROGRAMS = 256
 @triton.jit
 def move_lines(
     table: tl.tensor, input: tl.tensor, values: tl.tensor, index: tl.tensor,
-    parts: tl.tensor, lines: tl.tensor, size: tl.tensor, count: tl.tensor,
-    alpha: tl.tensor, table_line: tl.tensor, values_line: tl.tensor, index_line: tl.tensor,
-    ACTION: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr, PICKS: tl.constexpr,
+    parts: tl.tensor, bands: tl.tensor, lines: tl.tensor, size: tl.tensor, count: tl.tensor,
+    alpha: tl.tensor, table_step: tl.tensor, values_step: tl.tensor, index_step: tl.tensor,
+    table_line: tl.tensor, values_line: tl.tensor, index_line: tl.tensor,
+    table_batch: tl.tensor, values_batch: tl.tensor, index_batch: tl.tensor,
+    ACTION: tl.constexpr, ACROSS: tl.constexpr,
+    LINES: tl.constexpr, DEPTH: tl.constexpr, PICKS: tl.constexpr,
     VEC: tl.constexpr, TABLE: tl.constexpr, WRAPS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     # fmt: on
     band = widen(tl.program_id(0), WIDE) // parts
     first = (tl.program_id(0) - band * parts).to(tl.int32) * DEPTH
+    batch, band = band // bands, band % bands
+    values, index = values + batch * values_batch, index + batch * index_batch
     held = onchip.allocate(LINES * DEPTH)
     slot = down(rows_from(tl.program_id(0) * 0, LINES), LINES)
     line, depth = band * LINES + slot, columns_from(0, LINES, DEPTH)
-    inside = (line < lines) & (first + depth < size // VEC * VEC)
-    old = tl.load(cells(input, line * table_line + first, depth, 1, TABLE, LINES), inside)
+    if ACROSS:
+        inside = (line < lines // VEC * VEC) & (depth < size)
+        start, offset = batch * table_batch + depth * table_step, line
+    else:
+        inside = (line < lines) & (first + depth < size // VEC * VEC)
+        start, offset = batch * table_batch + line * table_line + first, depth
+    old = tl.load(cells(input, start, offset, 1, TABLE, LINES), inside)
     bits = old.to(tl.float32).to(tl.int32, bitcast=True) if ACTION == ADD else old.to(tl.int32)
     onchip.write(held, slot * DEPTH + depth, bits, depth >= 0)
     tl.debug_barrier()
@@ -55,8 +71,13 @@ def move_lines(
     is_sound = (line >= 0) & (lane >= 0)
     for done in range(0, count, PICKS):
         live = (line < lines) & (lane < count - done)
-        here = values + (line * values_line + done) + lane
-        picks = tl.load(index + (line * index_line + done) + lane, live, 0).to(tl.int64)
+        if ACROSS:
+            here = values + (done + lane) * values_step + line
+            source = index + (done + lane) * index_step + line
+        else:
+            here = values + (line * values_line + done) + lane
+            source = index + (line * index_line + done) + lane
+        picks = tl.load(source, live, 0).to(tl.int64)
         if ACTION != TAKE:
             value = tl.load(here, live)
         if ACTION == PUT:
@@ -79,69 +100,81 @@ def move_lines(
         tl.debug_barrier()
         bits = onchip.read(held, slot * DEPTH + depth)
         new = bits.to(tl.float32, bitcast=True) if ACTION == ADD else bits
-        to = cells(table, line * table_line + first, depth, 1, TABLE, LINES)
-        tl.store(to, new.to(old.dtype), inside)
+        tl.store(cells(table, start, offset, 1, TABLE, LINES), new.to(old.dtype), inside)
     tl.device_assert(is_sound, "index out of bounds")
 
 
 class Lines(NamedTuple):
     access: Access
-    picks: int  # from each line
-    number: int
-    strides: tuple[int, ...]  # from line to line, in the table, the values and the index
+    # Each with its strides in the table, the values and the index.
+    picks: Dim  # from each line
+    lines: Dim
+    batches: Dim
     height: int  # lines that a program holds
     depth: int  # elements that it holds of each
 
 
-def as_lines(access: Access, writes: bool) -> Lines | None:
+def as_lines(target: Target, access: Access, writes: bool) -> Lines | None:
     pick, *others = access.picks
-    longest = onchip.MOST_CELLS * (MAX_PARTS if writes else 1)
-    if others or pick.step != 1 or not MIN_LINE <= pick.size <= longest:
+    if others or pick.size < MIN_LINE or access.table.spec.dtype.itemsize > 4:
         return None
     dims = merge_dims(access.dims)
-    if not 1 <= len(dims) <= 2 or dims[0][1] != (0, 1, 1) or access.table.spec.dtype.itemsize > 4:
+    picked, kept = [dim for dim in dims if not dim[1][0]], [dim for dim in dims if dim[1][0]]
+    if len(picked) != 1 or len(kept) > 2 or pick.size > SPARSEST * picked[0][0]:
         return None
-    picks, (count, strides) = dims[0][0], dims[1] if len(dims) > 1 else (1, (0, 0, 0))
-    if pick.size > SPARSEST * picks or (count > 1 and not strides[0]):
+    picks, lines, batches = [*picked, *kept, ONCE, ONCE][:3]
+    cells, length = target.config("add_lines")["CELLS"], next_power_of_two(pick.size)
+    if pick.step == 1 and picks[1] == (0, 1, 1):
+        depth, most_parts = min(length, cells), MAX_PARTS if writes else 1
+        height = max(1, FEW_CELLS // depth)
+    elif writes and target.device.runs_ptx and lines[1] == (1, 1, 1):
+        depth, most_parts = min(length, cells // ABREAST[0]), 1
+        height = max(min(cells // depth, ABREAST[1]), FEW_CELLS // depth)
+    else:
         return None
-    depth = min(next_power_of_two(pick.size), onchip.MOST_CELLS)
-    height = max(1, onchip.FEW_CELLS.value // depth)
-    if count * picks > FEW_PICKS and count < MIN_PROGRAMS * height:
+    programs = cdiv(lines[0], height) * batches[0]
+    is_crowded = access.numel > FEW_PICKS and programs < MIN_PROGRAMS
+    if pick.size > most_parts * depth or is_crowded or (batches[0] > 1 and lines[0] < height):
         return None
-    return Lines(access, picks, count, strides, height, depth)
+    return Lines(access, picks, lines, batches, height, depth)
 
 
 def move_by_lines(
-    draft: Draft, action: tl.constexpr, lines: Lines, input: Operand, alpha_bits: int = 0
+    draft: Draft, action: tl.constexpr, of: Lines, input: Operand, alpha_bits: int = 0
 ) -> None:
     """Unless it is only read, the table becomes `input` with the values written or added."""
-    table, values, (pick,), _, wraps = lines.access
-    is_whole = lines.number * pick.size == table.spec.numel
+    (table, values, (pick,), _, wraps), picks, lines, batches, height, depth = of
+    is_whole = lines[0] * batches[0] * pick.size == table.spec.numel
     if input is not table and not (is_whole and input.spec.strides == table.spec.strides):
         copy(draft, input, table)
         input = table
     if action is not ADD:
         table, input, values = map(as_words, (table, input, values))
 
-    vec, height, depth = vector_length(table), lines.height, lines.depth
-    warps = min(32, draft.config["num_warps"] * height * depth // onchip.FEW_CELLS.value)
-    layout = min(layout_of(each, 1, pick.size, vec, lines.strides[0]) for each in (table, input))
-    parts = cdiv(pick.size, depth)
-    sizes = (parts, lines.number, pick.size, lines.picks)
+    across, vec = pick.step != 1, vector_length(table)
+    width, pitch = (lines[0], pick.step) if across else (pick.size, lines[1][0])
+    layout = min(layout_of(each, 1, width, vec, pitch, batches[1][0]) for each in (table, input))
+    if across and vec > height:
+        layout = ADJACENT.value
+    warps = min(32, draft.config["num_warps"] * height * depth // FEW_CELLS)
+    parts, bands = cdiv(pick.size, depth), cdiv(lines[0], height)
+    sizes = (parts, bands, lines[0], pick.size, picks[0])
     draft.launch(
         move_lines,
-        cdiv(lines.number, height) * parts,
+        batches[0] * bands * parts,
         (table, input, values, pick.ids),
-        (*sizes, alpha_bits, *lines.strides),
+        (*sizes, alpha_bits, pick.step, *picks[1][1:], *lines[1], *batches[1]),
         {
             "ACTION": action.value,
+            "ACROSS": across,
             "LINES": height,
             "DEPTH": depth,
-            "PICKS": 128 * warps // height,  # four lanes a thread
+            "PICKS": 32 * LANES * warps // height,
             "VEC": vec if layout == ALIGNED.value else 1,
             "TABLE": layout,
             "WRAPS": wraps,
             "num_warps": warps,
+            "shared_bytes": onchip.bytes_for(height * depth),
         },
         0,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import chain
 from math import gcd, prod
 
+import torch
 import triton
 import triton.language as tl
 
@@ -33,6 +34,11 @@ from opreg.operators.indexing.tiles import (
 
 MAX_DIMS = 4
 MIN_ROW = 8
+MARKED_BYTES = 2**24  # of slices, past which marking them costs less than copying them
+MARKED_ROW = 256  # bytes
+# A table past `CACHED_BYTES`, whose rows are each taken `REREAD` times, is read in strips that stay
+# in the cache.
+CACHED_BYTES, REREAD, STRIP = 2**23, 2, 1024
 
 # What is done for each pair.
 TAKE = tl.constexpr(0)  # the value becomes the table's element
@@ -41,6 +47,8 @@ FILL = tl.constexpr(2)  # the table's element becomes the scalar
 ADD = tl.constexpr(3)  # it gains the value times the scalar, atomically
 LOCATE = tl.constexpr(4)  # the value becomes the offset of the table's element
 RELOCATE = tl.constexpr(5)  # it gains that offset
+KEEP = tl.constexpr(6)  # as `TAKE`, but an index out of range leaves the value alone
+GAIN = tl.constexpr(7)  # as `ADD`, in fp32, where no two values meet and so no atomics are needed
 
 # How many indices a row has.
 NONE = tl.constexpr(0)
@@ -66,13 +74,19 @@ def move_tiles(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
     TABLE: tl.constexpr, VALUES: tl.constexpr, EVICT: tl.constexpr,
     REPEAT: tl.constexpr,  # spare lanes repeat the last element, and need no mask to be harmless
+    BY_STRIPS: tl.constexpr,  # all rows' first pieces come before any second one
     WIDE: tl.constexpr,
 ) -> None:
     # fmt: on
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
-        band = widen(task, WIDE) // pieces
+        if BY_STRIPS:
+            piece = widen(task, WIDE) // (tasks // pieces)
+            band = task - piece * (tasks // pieces)
+        else:
+            band = widen(task, WIDE) // pieces
+            piece = task - band * pieces
         row = rows_from(band * ROWS, ROWS)
-        column = columns_from((task - band * pieces) * COLUMNS, ROWS, COLUMNS)
+        column = columns_from(piece * COLUMNS, ROWS, COLUMNS)
         live = column < width // VEC * VEC
         if ROWS > 1:
             live &= down(row < rows, ROWS)
@@ -109,7 +123,7 @@ def move_tiles(
 
         there = cells(table, table_row, column, table0, TABLE, ROWS)
         here = cells(values, values_row, column, values0, VALUES, ROWS)
-        if ACTION == TAKE:
+        if (ACTION == TAKE) | (ACTION == KEEP):
             taken = tl.load(there, mask).to(values.dtype.element_ty)
             tl.store(here, taken, mask, eviction_policy=EVICT)
         elif ACTION == PUT:
@@ -120,11 +134,15 @@ def move_tiles(
             term = tl.load(here, live, eviction_policy=EVICT).to(table.dtype.element_ty)
             term *= number(low, high, table.dtype.element_ty)
             tl.atomic_add(there, term, live & mask, sem="relaxed")
+        elif ACTION == GAIN:
+            term = tl.load(here, live).to(tl.float32) * number(low, high, tl.float32)
+            total = tl.load(there, mask).to(tl.float32) + term
+            tl.store(there, total.to(table.dtype.element_ty), mask)
         elif ACTION == LOCATE:
             tl.store(here, table_row + column * table0, live | REPEAT)
         else:
             tl.store(here, tl.load(here, live) + table_row + column * table0, live)
-        if INDICES != NONE:
+        if (INDICES != NONE) & (ACTION != KEEP):
             tl.device_assert(valid, "index out of bounds")
 
 
@@ -172,14 +190,17 @@ def move(
     itemsize = max(table.spec.dtype.itemsize, values.spec.dtype.itemsize)
     config, by_rows = draft.config, moves_rows(dims, fills)
     lanes = (tile_bytes or config["TILE_BYTES"]) // itemsize
+    count, row_bytes = prod(sizes), width * itemsize
+    is_reread = action is TAKE and len(outer) == 1 and count >= REREAD * size
+    by_strips = by_rows and is_reread and row_bytes > STRIP and size * row_bytes >= CACHED_BYTES
     if draft.has_few_cores and by_rows:
         rows, columns, buffer_bytes = 1, lanes, 4 * lanes * itemsize
     else:
         lanes = min(lanes, SCATTERED_LANES) if draft.has_few_cores else lanes
-        longest = lanes if tile_bytes else config["ROW_BYTES"] // itemsize
+        longest = lanes if tile_bytes else (STRIP if by_strips else config["ROW_BYTES"]) // itemsize
         rows, columns = draft.tile(width, lanes, longest)
         buffer_bytes = lanes * SCATTERED_LANE_BYTES
-    count, pieces = prod(sizes), cdiv(width, columns)
+    pieces = cdiv(width, columns)
     tasks = cdiv(count, rows) * pieces
     scalars = (
         *(tasks, pieces, count, width, size, step, size * wraps, *scalar),
@@ -197,6 +218,7 @@ def move(
         "VALUES": values_layout,
         "EVICT": "evict_first" if config["evict_first"] and not tile_bytes else "",
         "REPEAT": draft.has_few_cores and not by_rows and action is not RELOCATE,
+        "BY_STRIPS": by_strips and not draft.has_few_cores,
         "num_warps": 4 if tile_bytes else config["num_warps"],
     }
     draft.launch(move_tiles, tasks, (table, values, index), scalars, constants, buffer_bytes)
@@ -208,6 +230,27 @@ def copy(draft: Draft, source: Operand, to: Operand, dims: list[Dim] | None = No
         source, to = as_words(source), as_words(to)
     dims = dims or dims_of(to.spec.shape, source.spec.strides, to.spec.strides)
     move(draft, TAKE, Access(source, to, (), dims), tile_bytes=32 * draft.config["BLOCK"])
+
+
+def copy_unpicked(draft: Draft, input: Operand, access: Access) -> None:
+    """Copy `input` to the table. If it pays, slices that the values replace are left out."""
+    table, _, (pick, *others), dims, wraps = access
+    picked = [(size, (0, 0, strides[2])) for size, strides in dims if not strides[0]]
+    across = [(size, strides[2]) for size, strides in dims if strides[0] and size > 1]
+    slice_size = prod([size for size, _ in across])
+    is_whole = slice_size * pick.size == table.spec.numel and not any(s for _, s in across)
+    saved = min(access.numel, table.spec.numel) * table.spec.dtype.itemsize
+    pays = saved >= MARKED_BYTES and pick.step * table.spec.dtype.itemsize >= MARKED_ROW
+    if others or not is_whole or not pays or draft.has_few_cores:
+        copy(draft, input, table)
+        return
+    marks = draft.scratch(pick.size, torch.int32)
+    clear(draft, marks)
+    marking = Access(marks, marks, [pick._replace(step=1)], picked, wraps)
+    move(draft, FILL, marking, (1, 0), tile_bytes=4 * draft.config["BLOCK"])
+    is_indexed = [int(dim == pick[1:]) for dim in zip(table.spec.shape, table.spec.strides)]
+    dims = dims_of(table.spec.shape, input.spec.strides, table.spec.strides, is_indexed)
+    move(draft, KEEP, Access(as_words(input), as_words(table), [Pick(marks, 1, 0)], dims))
 
 
 def clear(draft: Draft, table: Operand) -> None:

@@ -29,6 +29,8 @@ SETTINGS = {
     "evict_first": FLAG,
     "UNROLL": (1, 2, 4, 8),
     "BLOCK": powers_of_two(64, 1024),
+    "TURNS": range(1, 17),
+    "CELLS": powers_of_two(2**12, 2**15),
     "SLAB_BYTES": powers_of_two(2**10, 2**26),
 }
 
@@ -36,9 +38,11 @@ LONG_ROW = 1024  # bytes
 CROWDED = 8  # values for each element of the table, beside which widening it costs nothing
 SORTED_ROW = 64  # elements: the atomics of a shorter row cost less than sorting it
 SORTED_BYTES = 2**26  # of values, under which fp32 atomics cost less than a sort's launches
+COPY_SHARE = 16  # a copy of the input counts for little, as PyTorch's is only 3% slower
 
 FP32 = torch.float32
 HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, FP32)
 ATOMIC = (FP32, torch.float64, torch.int32, torch.int64)
 SUMMED = (*HALVES, *ATOMIC, torch.uint8, torch.int8, torch.int16)
 
@@ -46,7 +50,7 @@ SUMMED = (*HALVES, *ATOMIC, torch.uint8, torch.int8, torch.int16)
 def take(target: Target, access: Access) -> Plan:
     """The values become what the indices pick."""
     table, result = access.table.spec, access.values.spec
-    dims, by_lines = arranged(access.dims), as_lines(access, writes=False)
+    dims, by_lines = arranged(access.dims), as_lines(target, access, writes=False)
     shape_class = _moving_class("take", target, access, moves_rows(dims), by_lines)
     if shape_class == "take_rows":
         # PyTorch has a kernel of its own for the long, aligned rows of a dense matrix.
@@ -67,19 +71,19 @@ def put(target: Target, access: Access, input: Operand, value: complex | None = 
     table, fills = access.table, value is not None
     _check_values(access)
     by_rows = moves_rows(arranged(access.dims), fills)
-    by_lines = as_lines(access, writes=True)
+    by_lines = as_lines(target, access, writes=True)
     shape_class = _moving_class("put", target, access, by_rows, by_lines)
     draft, words = Draft(target, shape_class, access, input), _in_words(access)
     if by_lines and target.device.runs_ptx:
         move_by_lines(draft, moves.PUT, by_lines, input)
     else:
         if input is not table:
-            moves.copy(draft, input, table)
+            moves.copy_unpicked(draft, input, access)
         if value is None:
             moves.move(draft, moves.PUT, words)
         else:
             moves.move(draft, moves.FILL, words, halves(value, table.spec.dtype))
-    return draft.plan(table.spec, access.numel * table.spec.dtype.itemsize)
+    return draft.plan(table.spec, _written_bytes(access, input))
 
 
 def add(
@@ -99,9 +103,15 @@ def add(
     _check_values(access)
     if dtype not in SUMMED:
         raise Decline(f"{dtype} is not summed here")
+    is_single = dtype in FLOATS and _is_single(access) and not target.device.limits.has_few_cores
+    if is_single and input is not None and input is not table:
+        draft = Draft(target, "put_elements", access, input)
+        moves.copy(draft, input, table)
+        moves.move(draft, moves.GAIN, access, halves(alpha, FP32))
+        return draft.plan(table.spec, _written_bytes(access, input))
     rows = sums.as_rows(access)
     by_key = sums.visits_table(rows, input)
-    by_lines = None if in_order or dtype not in (*HALVES, FP32) else as_lines(access, writes=True)
+    by_lines = None if in_order or dtype not in FLOATS else as_lines(target, access, writes=True)
     if input is not None and not (in_order and dtype.is_floating_point):
         shape_class = _in_any_order(target, rows)
     else:
@@ -148,6 +158,16 @@ def _in_any_order(target: Target, rows: sums.Rows) -> str | None:
     # Widening repays itself through the cache, which picks along the innermost dim hit anyway.
     is_inner = access.picks[0].step == 1 and rows.number < CROWDED * rows.size
     return "slabs_inner" if is_inner else "slabs"
+
+
+def _is_single(access: Access) -> bool:
+    """Whether each line of the table has one value, as in the backward of a loss's gather."""
+    return all(strides[0] and any(strides[2:]) for size, strides in access.dims if size > 1)
+
+
+def _written_bytes(access: Access, input: Operand) -> int:
+    copied = 0 if input is access.table else input.spec.numel // COPY_SHARE
+    return max(access.numel, copied) * input.spec.dtype.itemsize
 
 
 def _check_values(access: Access) -> None:

@@ -74,7 +74,7 @@ def prepare_runs(
     width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
     BLOCK: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
     VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
-    EVICT: tl.constexpr, WIDE: tl.constexpr,
+    EVICT: tl.constexpr, BITS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     """The first `searches` tasks find `bounds`, and the rest sum a strip of a window.
 
@@ -85,12 +85,13 @@ def prepare_runs(
         if task < searches:
             owner = tl.cast(task, tl.int32) * BLOCK + tl.arange(0, BLOCK)
             if BY_KEY:
-                tl.store(bounds + owner, count_below(keys, 0, count, owner, levels), owner <= size)
+                bound = count_below(keys, 0, count, owner, levels, BITS)
+                tl.store(bounds + owner, bound, owner <= size)
             else:
                 key = tl.load(keys + owner, owner < count, 0)
                 previous = tl.load(keys + tl.maximum(tl.minimum(owner, count) - 1, 0))
                 is_first = (owner == 0) | (key != previous)
-                bound = count_below(keys, 0, count, key + is_first.to(tl.int32), levels)
+                bound = count_below(keys, 0, count, key + is_first.to(tl.int32), levels, BITS)
                 tl.store(bounds + owner, tl.where(key < size, bound, owner), owner < count)
             tl.device_assert(tl.load(keys + count - 1) < allowed, "index out of bounds")
         else:
@@ -139,7 +140,7 @@ def _run_at(
 def sum_runs(
     table: tl.tensor, input: tl.tensor, values: tl.tensor,
     keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
-    tasks: tl.tensor, groups: tl.tensor, strips: tl.tensor, pieces: tl.tensor,
+    tasks: tl.tensor, groups: tl.tensor, strips: tl.tensor, pieces: tl.tensor, turns: tl.tensor,
     count: tl.tensor, size: tl.tensor, skip: tl.tensor, short: tl.tensor, shift: tl.tensor,
     width: tl.tensor, table_row: tl.tensor, table_column: tl.tensor,
     values_row: tl.tensor, values_column: tl.tensor, low: tl.tensor, high: tl.tensor,
@@ -150,7 +151,8 @@ def sum_runs(
 ) -> None:
     """A run of more than `short` rows holds a multiple of `short`, and is found at the first.
 
-    The first `groups * strips` tasks each try `PROBES` of those multiples.
+    The first `groups * strips` tasks each try `PROBES` of those multiples. The others take
+    `turns` tiles of owners, whose bounds share a line of the cache.
     """
     SUM: tl.constexpr = sums.dtype.element_ty
     alpha, edge = number(low, high, SUM), width // VEC * VEC
@@ -190,13 +192,16 @@ def sum_runs(
                 tl.store(cells(table, row, across, table_column, TABLE, 1), new, across < edge)
         else:
             band = (task - groups * strips) // pieces
-            _sum_short_runs(
-                table, input, values, keys, order, bounds, rows_from(band * ROWS, ROWS),
-                columns_from((task - groups * strips - band * pieces) * COLUMNS, ROWS, COLUMNS),
-                size if BY_KEY else count, skip, short, edge, alpha,
-                table_row, table_column, values_row, values_column,
-                ONTO, ROWS, COLUMNS, TABLE, BY_KEY, UNROLL, VALUES, EVICT,
-            )
+            piece = task - groups * strips - band * pieces
+            columns = columns_from(piece * COLUMNS, ROWS, COLUMNS)
+            for turn in range(turns):
+                owner = rows_from((band * turns + turn) * ROWS, ROWS)
+                _sum_short_runs(
+                    table, input, values, keys, order, bounds, owner, columns,
+                    size if BY_KEY else count, skip, short, edge, alpha,
+                    table_row, table_column, values_row, values_column,
+                    ONTO, ROWS, COLUMNS, TABLE, BY_KEY, UNROLL, VALUES, EVICT,
+                )
 
 
 @triton.jit

@@ -22,8 +22,11 @@ from opreg.operators.indexing.sum_kernels import INPUT, ITSELF, ZERO, prepare_ru
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
 from opreg.operators.sorting import Keys, sort
 
-SHORT_RUN, LONG_RUN = 8, 64  # between these, a run is long if it is well above the average
+SHORT_RUN, LONG_RUN = 16, 64  # between these, a run is long if it is well above the average
 PER_CORE = 8  # tasks that look for long runs
+RESIDENT = 8  # programs that a core holds at once
+MANY_TASKS = 24  # for each core, past which a task takes several turns
+SEARCH_BITS = 3
 PROBES = 16  # places where one of them looks
 MANY_STRIPS = 8  # in a row, past which they are twice as wide
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
@@ -97,7 +100,7 @@ def add_in_order(
     # A long run's task adds up to two windows of rows, and a sum for each window: keep both short.
     window = max(config["WINDOW"], next_power_of_two(isqrt(count)) // 4)
     # A walk over the whole table lasts longer, and so hides the wait for a longer run.
-    short = min(max(SHORT_RUN * (1 + by_key), 3 * count // size), LONG_RUN)
+    short = min(max(SHORT_RUN, 3 * count // size), LONG_RUN)
     owners = size if by_key else count
     bounds = draft.scratch(owners + by_key, torch.int32)
     sums = draft.scratch(max(1, count // window) * width, sum_type(table.spec.dtype))
@@ -133,31 +136,36 @@ def add_in_order(
         "num_warps": config["num_warps"],
     }
 
+    limits = draft.target.device.limits
+    bits = 1 if limits.has_few_cores or limits.cores == 1 else SEARCH_BITS
     strips, searches = cdiv(width, strip), cdiv(owners + by_key, config["BLOCK"])
     tasks = searches + count // window * strips
     draft.launch(
         prepare_runs,
-        tasks,
+        min(tasks, max(searches, RESIDENT * limits.cores)),  # most windows turn out to need no sum
         (values, keys, order, bounds, sums),
         (
             *(tasks, searches, strips, count, count.bit_length() - 1, window, size, allowed, skip),
             *(width, values_row, rows.values_column),
         ),
-        {"BLOCK": config["BLOCK"], **shared},
+        {"BITS": bits, "BLOCK": config["BLOCK"], **shared},
         buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
     )
 
     multiples, pieces = cdiv(count, short), cdiv(width, columns)
-    enough = PER_CORE * draft.target.device.limits.cores // strips
+    enough = PER_CORE * limits.cores // strips
     groups = max(cdiv(multiples, probes), min(multiples, enough)) if count > short else 0
-    tasks = groups * strips + cdiv(owners, height) * pieces
+    spare = owners * pieces // (height * MANY_TASKS * limits.cores)
+    turns = max(1, min(config["TURNS"], spare))
+    tasks = groups * strips + cdiv(owners, height * turns) * pieces
+    shift = window.bit_length() - 1
     onto = ZERO if input is None else ITSELF if input is table else INPUT
     draft.launch(
         sum_runs,
         tasks,
         (table, input or table, values, keys, order, bounds, sums),
         (
-            *(tasks, groups, strips, pieces, count, size, skip, short, window.bit_length() - 1),
+            *(tasks, groups, strips, pieces, turns, count, size, skip, short, shift),
             *(width, rows.pitch, rows.table_column, values_row, rows.values_column),
             *halves(alpha, sums.spec.dtype),
         ),

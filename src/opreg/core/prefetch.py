@@ -1,0 +1,27 @@
+"""Ask for memory that a later program will read, so that it finds it in the L2 cache.
+
+A kernel whose programs compute or wait between their loads then keeps the memory busy all the same.
+This is PTX, and needs `Device.looks_ahead`.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+# fmt: off
+@triton.jit
+def prefetch(tensor: tl.tensor, piece: tl.tensor, share: tl.tensor, span: tl.tensor) -> None:
+    """The `piece`-th run of `share` elements, as far as it lies within the first `span`."""
+    SIZE: tl.constexpr = tensor.dtype.element_ty.primitive_bitwidth // 8
+    first = tl.cast(piece, tl.int64) * share
+    count = tl.minimum(span - first, share)
+    if count > 0:
+        start, size = (tensor + first).to(tl.int64) & -16, (count.to(tl.int32) * SIZE + 15) & -16
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r", [start, size], tl.int32, False, 1,
+        )
+# fmt: on

@@ -4,6 +4,8 @@ import pytest
 import torch
 from test_offline_compile import meta, plan_for, ptx_of
 
+from opreg.core.device import Device
+
 FP64, INT64 = torch.float64, torch.int64
 HUGE = 2**16 + 8
 
@@ -19,6 +21,7 @@ RARE_VARIANTS = {
         *(meta(2**25, 99), meta(2**25, 99), [99], meta(2**25, 1, dtype=torch.float32)),
         *(meta(99), [True, True]),
     ),
+    "greatest of doubles": ("amax", meta(3, 999, dtype=FP64), [1]),
     "least of bytes": ("amin", meta(3, HUGE + 1, dtype=torch.uint8), [1]),
 }
 
@@ -29,3 +32,14 @@ def test_rare_variants_compile(variant):
     assert plan.launches[0].wide or not variant.startswith("wide")
     for launch in plan.launches:
         assert ptx_of(launch, may_divide=True)
+
+
+def test_chained_launches_wait_before_they_touch_memory(monkeypatch):
+    monkeypatch.setattr(Device, "looks_ahead", True)
+    launches = plan_for("sum", meta(9999, 999), [0]).launches
+    assert [each.constants["launch_pdl"] for each in launches] == [False, True]
+    for launch, signals in zip(launches, (True, False)):
+        before, wait, _ = ptx_of(launch, may_divide=True).partition("griddepcontrol.wait")
+        assert wait
+        assert "ld.global" not in before
+        assert ("launch_dependents" in before) == signals

@@ -12,6 +12,7 @@ ops:
         evict_first: false
         patience: 0
         registers: 0
+        ahead: 0
       native_below: 33554432
       candidates:
         - {BLOCK: [1024, 2048], num_warps: [2, 4]}

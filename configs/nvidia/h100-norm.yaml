@@ -10,7 +10,7 @@ ops:
       config: {BLOCK: 1024, WIDTH: 1024, num_warps: 4}
       native_below: 8388608
     medium:
-      config: {BLOCK: 4096, WIDTH: 16384, num_warps: 4, registers: 64}
+      config: {BLOCK: 4096, WIDTH: 16384, num_warps: 4, registers: 64, ahead: 4194304}
       native_below: 33554432
     long:
       config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 64}
@@ -19,7 +19,7 @@ ops:
       config: {BLOCK: 2048, WIDTH: 32, num_warps: 4}
       native_below: 4194304
     outer:
-      config: {BLOCK: 4096, WIDTH: 16, num_warps: 4}
+      config: {BLOCK: 4096, WIDTH: 16, num_warps: 2, registers: 128, ahead: 6291456}
       native_below: 4194304
     narrow:
       native_below: 4611686018427387904

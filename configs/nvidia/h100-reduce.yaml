@@ -26,7 +26,7 @@ ops:
   # Comparing costs more at the end of a row than adding does, so these take more steps along it.
   amax: &extreme
     medium:
-      config: {BLOCK: 1024, WIDTH: 512, num_warps: 2}
+      config: {num_warps: 8}
   amin: *extreme
   argmax: &place
     medium:

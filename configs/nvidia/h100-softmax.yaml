@@ -10,7 +10,7 @@ ops:
       config: {BLOCK: 1024, WIDTH: 1024, num_warps: 4}
       native_below: 33554432
     medium:
-      config: {BLOCK: 4096, WIDTH: 16384, num_warps: 4}
+      config: {BLOCK: 4096, WIDTH: 16384, num_warps: 4, ahead: 4194304}
       native_below: 16777216
     long:
       config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 64}

@@ -92,14 +92,19 @@ def fold_kernel(
             valid = within(c, start, length, SKEW)
             values = load(x + source, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT)
             values = as_term(values, TERM, ACC)
-            if ORDERS:
+            if KIND == "extreme":
+                values = tl.where(valid, values, folded)
+                if LEAST:
+                    folded = tl.minimum(folded, values, tl.PropagateNan.ALL)
+                else:
+                    folded = tl.maximum(folded, values, tl.PropagateNan.ALL)
+            elif KIND == "place":
                 better = valid & beats(values, folded, LEAST)
                 found = start  # the lane's own column is added once, below
-                if KIND == "place":
-                    if not FIRST:
-                        given = x_places + source
-                        found = load(given, r, c, start, rows, length, x_step, x_pitch, X_RUN)
-                        better |= valid & ~beats(folded, values, LEAST) & (found < places)
+                if not FIRST:
+                    given = x_places + source
+                    found = load(given, r, c, start, rows, length, x_step, x_pitch, X_RUN)
+                    better |= valid & ~beats(folded, values, LEAST) & (found < places)
                 folded, places = tl.where(better, values, folded), tl.where(better, found, places)
             else:
                 folded += tl.where(valid, values, 0)

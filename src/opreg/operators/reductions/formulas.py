@@ -29,9 +29,10 @@ def _moments(
     x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
 ) -> tl.tuple:
     """Of values that each stand for `counts`."""
-    mean = tl.sum(tl.where(valid, x * counts, 0.0), AXIS, keep_dims=True) / total
+    share = 1.0 / total
+    mean = tl.sum(tl.where(valid, x * counts, 0.0), AXIS, keep_dims=True) * share
     # That mean is rounded, which in a flat row would pass for spread. So it is corrected once.
-    drift = tl.sum(tl.where(valid, (x - mean) * counts, 0.0), AXIS, keep_dims=True) / total
+    drift = tl.sum(tl.where(valid, (x - mean) * counts, 0.0), AXIS, keep_dims=True) * share
     mean += tl.where(drift == drift, drift, 0.0)
     gaps = x - mean
     return mean, tl.sum(tl.where(valid, gaps * counts * gaps, 0.0), AXIS, keep_dims=True)

@@ -45,6 +45,20 @@ def key_of(x: tl.tensor, LEAST: tl.constexpr, NAN_WINS: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def greatest_key(x: tl.tensor, valid: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    """Of each row's valid values, with NaN as the greatest value. Floats are compared as they are,
+    which takes half the instructions of making a key of each.
+    """
+    if LEAST or x.dtype.is_int():
+        keys = key_of(x, LEAST, False)
+        return tl.max(tl.where(valid, keys, lowest(keys)), 1)
+    else:
+        x = tl.where(valid, x, -float("inf"))
+        size = tl.sum(tl.abs(x), 1)  # NaN if any is, which `tl.max` would skip
+        return key_of(tl.where(size == size, tl.max(x, 1), size), LEAST, False)
+
+
+@triton.jit
 def value_of(key: tl.tensor, LEAST: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     if LEAST:
         key = key ^ -1

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, merge_dims, next_power_of_two
+from opreg.core.geometry import (
+    VECTOR_BYTES,
+    Dim,
+    cdiv,
+    dense_strides,
+    merge_dims,
+    next_power_of_two,
+)
 from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import INT32_LIMIT, Config, Decline, TensorSpec
 
@@ -46,7 +53,10 @@ class Rows(NamedTuple):
 
     @property
     def shape_class(self) -> str:
-        if self.length * self.rows < NARROW < self.batches[0] * self.batches[1]:
+        return self.class_with(NARROW)
+
+    def class_with(self, narrow: int) -> str:
+        if self.length * self.rows < narrow < self.batches[0] * self.batches[1]:
             return "narrow"
         if self.outer:
             return "outer_short" if self.length <= OUTER_SHORT else "outer"
@@ -243,6 +253,25 @@ def _shared_skew(layout: Rows, tensors: Sequence[TensorSpec]) -> int:
             return 0
         phases.add((tensor.misalignment, *[stride % vector for stride in others]))
     return vector if len(phases) == 1 and (any(phases.pop()) or layout.length % vector) else 0
+
+
+def tiles_ahead(
+    target: Target, tiling: Tiling, config: Config, inputs: Sequence[TensorSpec]
+) -> tuple[int, int]:
+    """How many tiles ahead of its own a task prefetches, or 0, and the elements of a mean tile.
+
+    It takes the inputs as flat, so tiles must walk each from one end to the other.
+    """
+    layout, tiles = tiling.layout, tiling.all_bands * tiling.tiles
+    sizes, share = (layout.length, layout.rows, *layout.batches), cdiv(inputs[0].numel, tiles)
+    reach = config["ahead"] // sum([tensor.dtype.itemsize for tensor in inputs])
+    if not target.device.looks_ahead or (layout.outer and 2 * layout.length * layout.rows > reach):
+        return 0, share
+    dense = dense_strides(sizes, (1, 0, 2, 3) if layout.outer else range(4))
+    for strides in layout.strides[: len(inputs)]:
+        if any(size > 1 and found != due for size, found, due in zip(sizes, strides, dense)):
+            return 0, share
+    return reach // share, share
 
 
 def split(target: Target, tiling: Tiling, config: Config, most: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from math import prod
 
 import torch
 
+from opreg.core.chain import chained
 from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
@@ -17,6 +18,7 @@ from opreg.operators.reductions.layout import (
     FLOATS,
     HALVES,
     INTEGERS,
+    NARROW,
     SETTINGS,
     is_wide,
     require,
@@ -24,6 +26,8 @@ from opreg.operators.reductions.layout import (
 )
 
 Dims = Sequence[int] | None
+
+NARROW_BYTES = 1024  # in a batch: a GPU reads so few sooner than it can start their program
 
 
 def _plan(
@@ -67,14 +71,15 @@ def _plan(
         folded.sort(key=lambda dim: -dim[0])  # the longest first leaves the fewest partial results
     folded = folded or [(1, (1, 0))]
 
-    shape_class = rows_of(folded, kept).shape_class
+    itemsize = input.dtype.itemsize
+    shape_class = rows_of(folded, kept).class_with(max(NARROW, NARROW_BYTES // itemsize + 1))
     fold = Fold(kind, term, prod(size for size, _ in folded), is_wide(input, result), least)
     extras: list[TensorSpec | None] = []
     operands = Operand(input, 0), Operand(result, OUT)
     config = target.config(shape_class)
     launches = fold_launches(target, config, fold, *operands, folded, kept, extras)
-    size = input.numel * input.dtype.itemsize
-    return Plan(result, launches, shape_class, size, extras=tuple(extras))
+    size = input.numel * itemsize
+    return Plan(result, chained(target, launches), shape_class, size, extras=tuple(extras))
 
 
 _reduction = partial(

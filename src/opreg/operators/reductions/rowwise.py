@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like, next_power_of_two, wrap_dim
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, destination, extra
@@ -25,10 +26,16 @@ from opreg.operators.reductions.layout import (
     split,
     term_for,
     tile,
+    tiles_ahead,
 )
 from opreg.operators.reductions.rowwise_kernel import rowwise_kernel
 
-SETTINGS = {**layouts.SETTINGS, "patience": range(1025), "registers": range(0, 249, 8)}
+SETTINGS = {
+    **layouts.SETTINGS,
+    "patience": range(1025),
+    "registers": range(0, 249, 8),
+    "ahead": range(2**25 + 1),
+}
 
 SUMMARIES = {"softmax": "exponentials", "log_softmax": "exponentials", "layer_norm": "moments"}
 MAX_SLOTS = 2048  # summaries that a program condenses at once
@@ -121,7 +128,7 @@ def plan_rowwise(
     statistic = saved[0].dtype if saved else acc
     dtypes = (x.dtype, y.dtype, x.dtype, x.dtype, result.dtype, statistic, statistic)
     x_strides, y_strides, out_strides = (layout.strides[n] for n in (0, -2, -1))
-    scalars = (_bits_of(eps, acc), config["patience"], *tiling.scalars)
+    ahead, share = tiles_ahead(target, tiling, config, inputs)
     constants = {
         "KIND": kind,
         "SUMMARY": SUMMARIES.get(kind, "sum"),
@@ -140,6 +147,8 @@ def plan_rowwise(
     for phase, bands, parts, steps, slots in passes:
         tasks, holds = len(bands) * parts, phase in ("whole", "shared")
         own: dict[str, Any] = {"PHASE": phase, "HOLDS": holds, "SLOTS": slots}
+        own["FETCHES"], lead = holds and ahead > 0, bands.start * parts + ahead
+        scalars = (_bits_of(eps, acc), config["patience"], lead, share, x.numel, *tiling.scalars)
         if config["registers"] and holds and acc.itemsize == 4:
             own["maxnreg"] = config["registers"]
         if phase == "shared":
@@ -160,7 +169,7 @@ def plan_rowwise(
         launches.append(launch)
     extras = (*saved, summaries) if summaries else saved
     size = x.numel * x.dtype.itemsize
-    return Plan(result, tuple(launches), shape_class, size, None, extras, len(saved))
+    return Plan(result, chained(target, launches), shape_class, size, None, extras, len(saved))
 
 
 def plan_along(

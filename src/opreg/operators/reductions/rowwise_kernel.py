@@ -15,6 +15,7 @@ import triton.language as tl
 
 from opreg.core.division import widen
 from opreg.core.kernel_names import shown_as
+from opreg.core.prefetch import prefetch
 from opreg.operators.reductions.exchange import look, publish, unpack
 from opreg.operators.reductions.formulas import (
     INF,
@@ -29,6 +30,7 @@ from opreg.operators.reductions.tiles import (
     as_term,
     lanes,
     load,
+    load_row,
     locate,
     my_tasks,
     skew_of,
@@ -89,14 +91,14 @@ def rowwise_kernel(
     x: tl.tensor, y: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     out: tl.tensor, means: tl.tensor, scales: tl.tensor, summaries: tl.tensor,
     tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, first_band: tl.tensor,
-    eps: tl.tensor, patience: tl.tensor,
+    eps: tl.tensor, patience: tl.tensor, lead: tl.tensor, share: tl.tensor, numel: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     y_step: tl.tensor, y_pitch: tl.tensor, y_inner: tl.tensor, y_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     KIND: tl.constexpr, SUMMARY: tl.constexpr, NORM: tl.constexpr,
     PHASE: tl.constexpr, HOLDS: tl.constexpr,  # whether the tile stays in registers throughout
-    SLOTS: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
+    FETCHES: tl.constexpr, SLOTS: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     WEIGHT_RUN: tl.constexpr, BIAS_RUN: tl.constexpr,  # these and Y_RUN: `None` for no tensor
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
@@ -104,7 +106,6 @@ def rowwise_kernel(
     EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
-    one, _ = lanes(1, COLS, AXIS, WIDE)  # the only row of a parameter
     slot = tl.expand_dims(widen(tl.arange(0, SLOTS), WIDE), 1 - AXIS)
     length = length // UNIT * UNIT
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
@@ -125,6 +126,10 @@ def rowwise_kernel(
         if KIND == "cumsum":
             needed = part
 
+        if FETCHES:
+            prefetch(x, task + lead, share, numel)
+            if Y_RUN is not None:
+                prefetch(y, task + lead, share, numel)
         if HOLDS:
             xs, ys, valid = _read(
                 x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
@@ -177,7 +182,9 @@ def rowwise_kernel(
             end = COLS
             if not HOLDS:
                 end = tl.minimum(span, length + SKEW - begin)
-            for done in tl.range(0, end, COLS, num_stages=STAGES):
+            for walked in tl.range(0, end, COLS, num_stages=STAGES):
+                # Backwards if it can be, as the first reading has left the end in the cache.
+                done = walked if KIND == "cumsum" else (end - 1) // COLS * COLS - walked
                 start = begin + done - skew
                 if not HOLDS:
                     xs, ys, valid = _read(
@@ -186,9 +193,9 @@ def rowwise_kernel(
                     )
                 result = rewrite(xs, ys, a, b, KIND, AXIS)
                 if WEIGHT_RUN is not None:
-                    result *= load(weight, one, c, start, 1, length, 1, 0, WEIGHT_RUN).to(ACC)
+                    result *= load_row(weight, start, length, COLS, AXIS, WEIGHT_RUN).to(ACC)
                 if BIAS_RUN is not None:
-                    result += load(bias, one, c, start, 1, length, 1, 0, BIAS_RUN).to(ACC)
+                    result += load_row(bias, start, length, COLS, AXIS, BIAS_RUN).to(ACC)
                 origin = out + offset
                 store(origin, result, r, c, start, rows, length, out_step, out_pitch, OUT_RUN, SKEW)
                 if SKEW > 0:

@@ -126,6 +126,20 @@ def load_firsts(
 
 
 @triton.jit
+def load_row(
+    origin: tl.tensor, start: tl.tensor, length: tl.tensor,
+    COLS: tl.constexpr, AXIS: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:
+    """One value a column. Across memory, a tile's shape would make the whole tile change layout."""
+    if AXIS == 0:
+        c = start + tl.arange(0, COLS)
+        return load_unpadded(origin + c, c < length)[:, None]
+    else:
+        r, c = lanes(1, COLS, AXIS, False)
+        return load(origin, r, c, start, 1, length, 1, 0, RUN)
+
+
+@triton.jit
 def store(
     origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     rows: tl.tensor, length: tl.tensor, step: tl.tensor, pitch: tl.tensor,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from opreg.core.chain import chained
 from opreg.core.geometry import WORDS, cdiv, dense_like, next_power_of_two, wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, extra
@@ -33,6 +34,7 @@ MAX_CANDIDATES = 16384
 COMPARED = 4096  # pairs at once, in sorting
 MIN_GROUP = 8
 KEYS_PER_WARP = 512
+THREAD_KEYS = 16  # the most that `_pick` has bits for
 UNUSED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of their keys
 
 
@@ -83,7 +85,7 @@ def plan_topk(
     else:
         launches = _select(target, config, call, extras)
     size = input.numel * input.dtype.itemsize
-    return Plan(values, tuple(launches), shape_class, size, None, tuple(extras), 1)
+    return Plan(values, chained(target, launches), shape_class, size, None, tuple(extras), 1)
 
 
 def _extract(target: Target, config: Config, call: TopK) -> Launch:
@@ -142,6 +144,9 @@ def _select(
     if held > MAX_CANDIDATES:
         raise Decline("a row has too many candidates to stay on the chip")
 
+    warps = min(max(1, max(held, slots * rivals // 2) // KEYS_PER_WARP), MAX_WARPS)
+    threads = min(candidates, max(32 * warps, held // THREAD_KEYS, slots))
+
     geometry = (layout.rows, layout.batches[0], layout.rows, layout.length, *x_strides)
     shared = {"SKEW": tiling.skew, "BATCHED": layout.batches[0] > 1, "WIDE": wide}
     order = {"GROUP": group, "LEAST": call.least, "ACC": acc}
@@ -153,6 +158,7 @@ def _select(
             "X_RUN": tiling.run(input, x_strides),
             "COLS": block,
             "EVICT": tiling.eviction,
+            "UNIT": tiling.constants(wide)["UNIT"],
             **order,
             **shared,
         }
@@ -167,13 +173,14 @@ def _select(
         (call.k, groups, *geometry, *out_strides),
         {
             "K": slots,
-            "GROUPS": next_power_of_two(groups) if group > 1 else 1,
-            "CANDIDATES": candidates,
+            "THREADS": threads,
+            "PEAKS": cdiv(next_power_of_two(groups), threads) if group > 1 else 1,
+            "CANDIDATES": candidates // threads,
             "RIVALS": rivals,
             "UNUSED_BITS": UNUSED_BITS.get(input.dtype, 0),
             **order,
             **shared,
-            "num_warps": min(max(1, max(held, slots * rivals // 2) // KEYS_PER_WARP), MAX_WARPS),
+            "num_warps": warps,
         },
         wide,
     )

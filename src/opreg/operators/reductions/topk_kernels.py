@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
-from opreg.operators.reductions.keys import highest, key_of, lowest, value_of
+from opreg.operators.reductions.keys import greatest_key, highest, key_of, lowest, value_of
 from opreg.operators.reductions.tiles import lanes, load, locate, my_tasks, skew_of, store, within
 
 # The key of a 16-bit float leaves at least these low bits unused.
@@ -87,47 +87,58 @@ def peaks_kernel(
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     GROUP: tl.constexpr, LEAST: tl.constexpr, ACC: tl.constexpr, X_RUN: tl.constexpr,
     COLS: tl.constexpr, SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
-    EVICT: tl.constexpr,
+    EVICT: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:
     """The greatest key in each `GROUP` adjacent elements of a row."""
     r, c = lanes(1, COLS, 1, WIDE)
+    length = length // UNIT * UNIT
     task = widen(tl.program_id(0), WIDE)
     band, at = task // tiles, task % tiles
     row, inner, outer = locate(band, bands, batches, 1, BATCHED)
     origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
     start = at * COLS - skew_of(origin, 0, 0, SKEW)
     loaded = load(origin, r, c, start, 1, length, x_step, 0, X_RUN, EVICT)
-    keys = key_of(loaded.to(ACC), LEAST, False)
-    keys = tl.where(within(c, start, length, SKEW), keys, lowest(keys))
+    SHAPE: tl.constexpr = (COLS // GROUP, GROUP)
+    valid = tl.reshape(within(c, start, length, SKEW), SHAPE)
+    peak = greatest_key(tl.reshape(loaded.to(ACC), SHAPE), valid, LEAST)
     group = at * (COLS // GROUP) + tl.arange(0, COLS // GROUP)
-    peak = tl.max(tl.reshape(keys, [COLS // GROUP, GROUP]), 1)
     tl.store(peaks + band * groups + group, peak, group < groups)
 
 
 @triton.jit
 def _pick(
-    picks: tl.tensor, step: tl.tensor, keys: tl.tensor, places: tl.tensor, valid: tl.tensor,
-    k: tl.tensor, floor: tl.tensor, UNUSED_BITS: tl.constexpr,
+    picks: tl.tensor, step: tl.tensor, keys: tl.tensor, valid: tl.tensor,
+    first: tl.tensor, stride: tl.tensor, k: tl.tensor, floor: tl.tensor, UNUSED_BITS: tl.constexpr,
 ) -> tl.tensor:
     """Write the places of the `k` greatest valid keys to `picks`, in no order.
 
+    Each row of `keys` is one thread's: up to 16, whose places lie `stride` apart from its `first`.
     At least `k` keys reach `floor`. They also reach the key that is returned.
     """
     keys = tl.where(valid, keys, lowest(keys)) >> UNUSED_BITS
     # Bisect for the k-th key. It is enough to find any value that exactly `k` keys reach.
-    bar, top = floor >> UNUSED_BITS, tl.max(keys)
+    bar, top = floor >> UNUSED_BITS, tl.max(tl.max(keys, 1), 0)
     trial = bar
     while bar < top:
-        reached = tl.sum((keys >= trial).to(tl.int32))
+        reached = tl.sum(tl.sum((keys >= trial).to(tl.int32), 1), 0)
         top = tl.where(reached == k, trial, tl.where(reached < k, trial - 1, top))
         bar = tl.where(reached >= k, trial, bar)
         trial = (bar | top) - ((bar ^ top) >> 1)  # their mean, rounded up, without overflow
-    above, tied = keys > bar, valid & (keys == bar)
-    counts = tl.where(above, 1, tl.where(tied, 1 << 16, 0))
+
+    # Sums of these have a bit for each key in their low half, and a count in their high one.
+    marks = (1 << tl.arange(0, keys.shape[1])[None, :]) + (1 << 16)
+    above = tl.sum(tl.where(keys > bar, marks, 0), 1, keep_dims=True)
+    tied = tl.sum(tl.where(valid & (keys == bar), marks, 0), 1, keep_dims=True)
+    counts = (above >> 16) + (tied >> 16 << 16)
     before = tl.cumsum(counts, 0) - counts
-    position = tl.where(above, before & 0xFFFF, (tl.sum(counts) & 0xFFFF) + (before >> 16))
+    next_above = before & 0xFFFF
+    next_tied = (tl.sum(counts, 0, keep_dims=True) & 0xFFFF) + (before >> 16)
     tl.debug_barrier()  # for whoever still reads the last picks
-    tl.store(picks + position * step, places, (above | tied) & (position < k))
+    for n in range(keys.shape[1]):
+        is_above, is_tied = above >> n & 1, tied >> n & 1
+        position = tl.where(is_above > 0, next_above, tl.where(is_tied > 0, next_tied, k))
+        tl.store(picks + position * step, first + n * stride, position < k)
+        next_above, next_tied = next_above + is_above, next_tied + is_tied
     tl.debug_barrier()
     return bar << UNUSED_BITS
 
@@ -139,7 +150,8 @@ def select_kernel(
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
-    K: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, CANDIDATES: tl.constexpr,
+    K: tl.constexpr, GROUP: tl.constexpr, THREADS: tl.constexpr,
+    PEAKS: tl.constexpr, CANDIDATES: tl.constexpr,  # of each thread
     RIVALS: tl.constexpr, LEAST: tl.constexpr, ACC: tl.constexpr, UNUSED_BITS: tl.constexpr,
     SKEW: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
@@ -151,36 +163,40 @@ def select_kernel(
     row, inner, outer = locate(band, bands, batches, 1, BATCHED)
     origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
     offset = row * out_pitch + inner * out_inner + outer * out_outer
-    picks = indices + offset
+    picks, thread = indices + offset, widen(tl.arange(0, THREADS), WIDE)[:, None]
 
-    places = widen(tl.arange(0, CANDIDATES), WIDE)
-    valid = places < length
     if GROUP > 1:
-        group = tl.arange(0, GROUPS)
-        peak = tl.load(peaks + band * groups + group, group < groups)
-        floor = tl.min(tl.where(group < groups, peak, highest(peak)))
-        floor = _pick(picks, out_step, peak, group, group < groups, k, floor, UNUSED_BITS)
-        valid = places < k * GROUP
-        first = widen(tl.load(picks + places // GROUP * out_step, valid, 0), WIDE) * GROUP
-        places = first + places % GROUP - skew_of(origin, 0, 0, SKEW)
-        valid &= (places >= 0) & (places < length)
+        skew = skew_of(origin, 0, 0, SKEW)
+        group = tl.arange(0, PEAKS)[None, :] * THREADS + thread
+        exists = group < tl.cdiv(length + skew, GROUP)
+        peak = tl.load(peaks + band * groups + group, exists)
+        floor = tl.min(tl.min(tl.where(exists, peak, highest(peak)), 1), 0)
+        floor = _pick(picks, out_step, peak, exists, thread, THREADS, k, floor, UNUSED_BITS)
+        STRIDE: tl.constexpr = GROUP // CANDIDATES  # the threads that share a group
+        picked = tl.load(picks + thread // STRIDE * out_step, thread < k * STRIDE, groups)
+        first = widen(picked, WIDE) * GROUP + thread % STRIDE - skew
+    else:
+        STRIDE: tl.constexpr = THREADS
+        first = thread
+    places = tl.arange(0, CANDIDATES)[None, :] * STRIDE + first
+    valid = (places >= 0) & (places < length)
     keys = key_of(tl.load(origin + places * x_step, valid).to(ACC), LEAST, False)
     if GROUP == 1:
         floor = lowest(keys)
-    _pick(picks, out_step, keys, places, valid, k, floor, UNUSED_BITS)
+    _pick(picks, out_step, keys, valid, first, STRIDE, k, floor, UNUSED_BITS)
 
     # Each goes behind as many as beat it.
     slot = tl.arange(0, K)
     place = tl.load(picks + slot * out_step, slot < k, 0)
     value = tl.load(origin + place * x_step)
-    key = key_of(value.to(ACC), LEAST, False)[None, :]
+    key = key_of(value.to(ACC), LEAST, False)
+    key = tl.where(slot < k, key, lowest(key))
     ahead = tl.zeros([RIVALS, K], tl.int32)
     for first_rival in range(0, k, RIVALS):
-        rival = first_rival + tl.arange(0, RIVALS)[:, None]
-        its_place = tl.load(picks + rival * out_step, rival < k, 0)
-        its_key = key_of(tl.load(origin + its_place * x_step).to(ACC), LEAST, False)
-        wins = (its_key > key) | ((its_key == key) & (rival < slot[None, :]))
-        ahead += (wins & (rival < k)).to(tl.int32)
+        rival = first_rival + tl.arange(0, RIVALS)
+        its_key, own = tl.gather(key, rival, 0)[:, None], key[None, :]
+        wins = (its_key > own) | ((its_key == own) & (rival[:, None] < slot[None, :]))
+        ahead += wins.to(tl.int32)
     rank = tl.sum(ahead, 0)
     tl.debug_barrier()
     tl.store(values + offset + rank * out_step, value, slot < k)

@@ -16,6 +16,7 @@ from opreg.settings.document import read_document
 from opreg.tune.race import ALWAYS, Race, crossovers
 from opreg.tune.tune import tune
 
+SIMULATED = "Triton interpreter (simulated)"
 CANDIDATES = {"moe_sum": {"top2": {"candidates": [{"BLOCK": [1024, 2048, 8192]}]}}}
 
 
@@ -56,8 +57,11 @@ def tuned_rows(configs):
 
 
 def test_writes_the_best_config_and_the_crossover_and_keeps_other_ops(run_tune, config_file):
-    output = config_file({"cat": {"aligned": {"config": {"BLOCK": 256}, "native_below": 0}}})
+    by_hand = {"cat": {"aligned": {"config": {"BLOCK": 256}, "native_below": 0}}}
+    output = config_file(by_hand, device=SIMULATED)
+    original = output.read_text()
     run_tune(output, print)
+    assert output.with_name("tuned.yaml.1.orig").read_text() == original
     small, large, cat = tuned_rows(output)
     assert (small.path, large.config["BLOCK"], cat.config["BLOCK"]) == ("native", 2048, 256)
     assert "triton:" in output.read_text()
@@ -107,7 +111,9 @@ def test_a_family_is_saved_under_its_name_and_goes_native_where_it_never_wins(tm
 
 def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path):
     (tmp_path / "thesis.txt").write_text("years of work")
-    for output in (tmp_path / "thesis.txt", config_file({}, device="A100")):
+    for_others = config_file({}, device="A100"), config_file({}, "any-card.yaml")
+    aliased = config_file({"VStack": {}}, "aliased.yaml", device=SIMULATED)
+    for output in (tmp_path / "thesis.txt", *for_others, aliased):
         before = output.read_text()
         with pytest.raises(opreg.ConfigError, match=output.name):
             run_tune(output, print)

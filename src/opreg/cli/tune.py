@@ -80,7 +80,7 @@ def tune(
 
 def _with_output(profile: Profile, output: Path, card: str) -> Profile:
     """A new one, which reads what other processes have just tuned, and then the output."""
-    files = (*profile.user_files, *check_output(profile, output, card))
+    files = (*profile.user_files, *check_output(profile, output, card, tqdm.write))
     return Profile(profile.backend, profile.simulate, False, False, files, ())
 
 

@@ -17,6 +17,7 @@ from opreg.core.saving import replace_text
 from opreg.settings.document import read_document
 from opreg.settings.files import VERSION
 
+HEADER = "# Written by `opreg tune`."
 NOTES = "workload"  # under `measured`: by op and class, a fingerprint of the calls it was tuned on
 
 
@@ -47,7 +48,7 @@ def save(
         text = yaml.safe_dump(
             document | {"ops": ops}, sort_keys=False, default_flow_style=None, width=100
         )
-        replace_text(path, "# Written by `opreg tune`.\n" + text)
+        replace_text(path, f"{HEADER}\n{text}")
 
 
 def lock_of(path: Path) -> AbstractContextManager[object]:
@@ -62,6 +63,10 @@ def versions() -> dict[str, str]:
 
 def notes_in(path: Path) -> dict[str, object]:
     return _notes(_read(path))
+
+
+def op_names_in(path: Path) -> set[str]:
+    return {name.strip() for name in _under(_read(path), "ops")}
 
 
 def _read(path: Path) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,7 +14,7 @@ from opreg.runtime import autotune
 from opreg.runtime.profile import Profile, user_files
 from opreg.settings.document import ConfigError
 from opreg.settings.files import ConfigFile
-from opreg.settings.writer import lock_of
+from opreg.settings.writer import HEADER, lock_of, op_names_in
 
 
 def default_output(profile: Profile, card: str) -> Path:
@@ -23,28 +24,31 @@ def default_output(profile: Profile, card: str) -> Path:
     )
 
 
-def check_output(profile: Profile, output: Path, card: str) -> tuple[ConfigFile, ...]:
+def check_output(
+    profile: Profile, output: Path, card: str, say: Callable[[str], None]
+) -> tuple[ConfigFile, ...]:
     """What `output` holds. Raises now, and not after the first result, if it is not to be had."""
     files: tuple[ConfigFile, ...] = ()
     if output.exists():
         files = () if output.is_dir() else user_files(profile.backend, output)
-        # A simulated card reads the real one's files, but must not write to them.
-        if (
-            not files
-            or not files[0].serves(card)
-            or (profile.simulate and _is_real(files[0], card))
+        # A simulated card reads the files of real ones, but must not write to them.
+        if not (
+            files and (card in files[0].devices if profile.simulate else files[0].serves(card))
         ):
             raise ConfigError(f"{output} exists, and is not a config file for {card}")
+        if renamed := sorted(files[0].entries.keys() - op_names_in(output)):
+            raise ConfigError(f"{output} has an alias for {renamed[0]}; write that name instead")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with lock_of(output):
-            return files
+            if files and not (original := output.read_bytes()).startswith(HEADER.encode()):
+                copies = (output.with_name(f"{output.name}.{number}.orig") for number in count(1))
+                copy = next(path for path in copies if not path.exists())
+                copy.write_bytes(original)
+                say(f"{output} will lose its comments, and serve only {card}. {copy} is a copy.")
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}; -o names another") from None
-
-
-def _is_real(file: ConfigFile, simulated_card: str) -> bool:
-    return bool(file.devices) and simulated_card not in file.devices
+    return files
 
 
 @contextmanager

@@ -101,7 +101,7 @@ def tune(
 ) -> None:
     """The file is rewritten after each op or family, and keeps what it held for others."""
     search, card = Search(profile, clock, say), profile.card_of(clock.device)
-    check_output(profile, output, card)
+    check_output(profile, output, card, say)
     by_name: dict[str, Family] = {}
     for sample in samples:
         name = profile.ops[sample(size).op].config_name

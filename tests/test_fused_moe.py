@@ -9,7 +9,7 @@ from sampled import distinct, profile_of, target_of
 from torch.nn import functional
 
 from opreg.bench.case import all_workloads
-from opreg.fused import moe_experts, moe_route
+from opreg.fused import grouped, moe_experts, moe_route
 
 NAN, INF = float("nan"), float("inf")
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -185,6 +185,38 @@ def test_second_derivatives_and_torch_func():
     torch.testing.assert_close(graphed, expected)
     summed = torch.func.grad(lambda *args: block(*args).sum(), (0, 1, 2, 3))
     torch.testing.assert_close(summed(*inputs), expected)
+
+
+def test_gradients_of_each_sample_with_its_own_routing():
+    x, *weights = block_inputs("cpu", 6, FP64)
+    gradients = torch.func.grad(lambda *args: block(*args).square().sum(), (0, 1, 2, 3))
+    samples = x.view(2, 3, -1)
+    found = torch.vmap(gradients, (0, None, None, None))(samples, *weights)
+    expected = zip(*(gradients(sample, *weights) for sample in samples))
+    torch.testing.assert_close(found, tuple(map(torch.stack, expected)))
+
+
+def test_experts_where_the_host_cannot_read_the_routing(monkeypatch):
+    monkeypatch.setattr(grouped, "_compute", grouped._masked)
+    inputs = layer("cpu", 9, 2, 4, 16, 8, FP32)
+    assert_near(
+        with_gradients(moe_experts, *inputs), with_gradients(by_hand, *in_fp64(inputs)), FP32
+    )
+    for op in (torch.ops.opreg.grouped_mm, torch.ops.opreg.moe_experts):
+        assert torch.Tag.cudagraph_unsafe in op.default.tags
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "dtype"), [(2, FP16), (40, FP16), (40, BF16)])
+def test_a_captured_graph_follows_new_routings(card, tokens, dtype):
+    inputs, others = (layer(card.device, tokens, 2, 8, 64, 32, dtype) for _ in range(2))
+    moe_experts(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = moe_experts(*inputs)
+    for each, other in zip(inputs, others):
+        each.copy_(other)
+    graph.replay()
+    assert_near([result], [by_hand(*in_fp64(others))], dtype)
 
 
 def test_autocast_multiplies_in_its_dtype(one_rig):

@@ -31,7 +31,7 @@ from opreg.bench.models import (
 
 COMPARED_ROWS = 2048  # of an embedding's gradient, which is too large to pass around
 # Enough for the kernels of the whole model, and small enough for all to share the card.
-OUR_REHEARSAL = {"num_hidden_layers": 2}
+OUR_REHEARSAL = {"num_hidden_layers": 2, "vocab_size": 64000}
 RIVALS_REHEARSAL = {"num_hidden_layers": 1, "vocab_size": 4096}
 
 

@@ -19,12 +19,9 @@ from opreg.core.torch_private import (
     keep_in_order,
     keep_in_order_for_inductor,
 )
-from opreg.direct.custom_op import register
+from opreg.direct.custom_op import OUTSIDE_GRAPHS, register
 from opreg.direct.dispatch import is_plain
 from opreg.distributed.checks import is_dense
-
-# Keeps an op out of Inductor's CUDA graphs. torch 2.7 has no such tag.
-_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 
 def define(
@@ -40,7 +37,7 @@ def define(
         return fake(*args)
 
     once = None if backward is None else partial(_first_derivative_only, backward)
-    tags = () if capturable else _OUTSIDE_GRAPHS
+    tags = () if capturable else OUTSIDE_GRAPHS
     op = register(schema, hide_from_dynamo(kernel), trace, setup_context, once, tags)
     keep_in_order(op)
     return op

@@ -11,6 +11,7 @@ from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import (
     FLOATS,
     INDICES,
+    OUTSIDE_GRAPHS,
     custom_op,
     need_one_device,
     need_tensor,
@@ -18,6 +19,7 @@ from opreg.direct.custom_op import (
 )
 from opreg.direct.dispatch import needs_grad
 from opreg.fused import expert_steps as steps
+from opreg.fused.plain import matmul_dtype
 
 FEW_TOKENS = 16
 FEW_ELEMENTS = 2**26  # of `down`; a card reads their experts while the host would launch the steps
@@ -67,13 +69,6 @@ def _is_few(ids: Tensor, down: Tensor) -> bool:
     (tokens, top_k), (experts, hidden, inner) = ids.shape, down.shape
     slots = tokens * top_k
     return slots <= experts or (tokens <= FEW_TOKENS and slots * hidden * inner <= FEW_ELEMENTS)
-
-
-def matmul_dtype(weight: Tensor) -> torch.dtype:
-    """As for a linear layer. Autocast does not know the grouped matmul."""
-    device = weight.device.type
-    casts = device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if casts else weight.dtype
 
 
 def _check(
@@ -150,4 +145,4 @@ _decode = custom_op(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _deco
 
 # It has no kernel of its own, as its steps are registry ops.
 _SCHEMA = f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-_experts = register(_SCHEMA, steps.forward, _fake, _save, _gradient)
+_experts = register(_SCHEMA, steps.forward, _fake, _save, _gradient, OUTSIDE_GRAPHS)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.custom_op import register
+from opreg.direct.custom_op import OUTSIDE_GRAPHS, register
 from opreg.direct.dispatch import is_plain, needs_grad
 
 MAX_GROUPS = 1023  # of PyTorch's kernel
@@ -55,26 +55,50 @@ def _is_aligned(matrix: Tensor) -> bool:
 def _compute(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     # A group may begin at any row, and has to begin on a boundary.
     has_dense_rows = a.stride(1) == 1 if b.dim() == 3 else a.stride(0) == b.stride(1) == 1
-    if (
+    is_native = (
         _has_kernel(a.device, a.dtype)
         and has_dense_rows
         and ends.shape[0] <= MAX_GROUPS
         and b.shape[-1] * b.itemsize % ALIGNMENT == 0  # or the result would be padded
         and _is_aligned(a)
         and _is_aligned(b)
-    ):
-        return torch.nn.functional.grouped_mm(a, b, offs=ends)
-    return _looped(a, b, ends)
+    )
+    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+        if not (is_native and _never_waits(a)):
+            return _masked(a, b, ends)
+    return torch.nn.functional.grouped_mm(a, b, offs=ends) if is_native else _looped(a, b, ends)
+
+
+def _never_waits(a: Tensor) -> bool:
+    """Elsewhere PyTorch reads the ends on the host, and loops."""
+    has_generation = torch.cuda.get_device_capability(a.device)[0] in (9, 10)
+    return a.dtype == torch.bfloat16 and has_generation and not torch.version.hip
 
 
 def _looped(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """This waits for the device, as PyTorch's own does wherever it lacks a grouped kernel."""
-    spans = list(pairwise([0, *ends.tolist()]))
+    try:
+        spans = list(pairwise([0, *ends.tolist()]))
+    except RuntimeError:  # under `vmap`, each sample has its own
+        return _masked(a, b, ends)
     with torch.autocast(a.device.type, enabled=False):
         if b.dim() == 2:
             return torch.stack([a[:, start:end] @ b[start:end] for start, end in spans])
         groups = [a[start:end] @ each for (start, end), each in zip(spans, b) if start < end]
     return torch.cat([*groups, a.new_zeros(a.shape[0] - spans[-1][1], b.shape[2])])
+
+
+def _masked(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """For where the host cannot read the ends. Every group multiplies all the rows."""
+    rows = torch.arange(len(a if b.dim() == 3 else b), device=a.device)
+    group = (rows.unsqueeze(1) >= ends).sum(1, keepdim=True)
+    masks = [group == number for number in range(len(ends))]
+    with torch.autocast(a.device.type, enabled=False):
+        if b.dim() == 2:
+            return torch.stack([a.where(mask.t(), 0) @ b.where(mask, 0) for mask in masks])
+        result = a.new_zeros(len(a), b.shape[2])
+        for mask, each in zip(masks, b):
+            result = torch.where(mask, a.where(mask, 0) @ each, result)
+    return result
 
 
 def _fake(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -97,4 +121,4 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 # PyTorch's own op has a fake kernel for bf16 only.
 _SCHEMA = "grouped_mm(Tensor a, Tensor b, Tensor ends) -> Tensor"
-_registered = register(_SCHEMA, _compute, _fake, _save, _gradient)
+_registered = register(_SCHEMA, _compute, _fake, _save, _gradient, OUTSIDE_GRAPHS)

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from opreg.fused.expert_steps import any_experts
-from opreg.fused.experts import matmul_dtype, moe_experts
+from opreg.fused.experts import moe_experts
+from opreg.fused.plain import matmul_dtype
 from opreg.models.activation import activation_name
 
 _KNOWN_OPTIONS = {"experts_class", "experts_interface", "is_concatenated", "is_transposed"}

@@ -144,6 +144,7 @@ def test_indices_without_a_rule_are_not_guessed(monkeypatch):
 def test_a_file_reaches_only_what_opreg_patches():
     call = RecordedCall("Gather", "gather", [])
     assert op_of(call, portable_ops()).name == "gather"
+    assert op_of(RecordedCall("vstack", "cat", []), portable_ops()).name == "cat"
     with pytest.raises(Decline, match="does not patch aten::from_file"):
         op_of(replace(call, overload="from_file"), portable_ops())
     with pytest.raises(Decline, match="needs an overload, one of neg, "):

@@ -105,6 +105,7 @@ def test_without_a_card_it_counts_and_says_so(tmp_path, capsys):
     for text in (capsys.readouterr().out, (tmp_path / "new" / "page.html").read_text("utf-8")):
         assert all(part in text for part in ("nothing was timed", "75%", "too odd"))
     assert main(["report", workload, "-o", workload]) == 1
+    assert main(["report", workload, "--configs", str(tmp_path / "missing.yaml")]) == 1
 
 
 @pytest.mark.gpu

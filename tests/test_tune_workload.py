@@ -90,6 +90,14 @@ def test_a_plain_scope_uses_the_result_and_a_users_file_goes_over_it(tune, cache
         assert row_of().config["BLOCK"] != 2048
 
 
+def test_the_output_may_be_a_folder_but_not_the_workload(tune, capsys):
+    tune(wide_blocks_win, moe_sum(16), options=("-o", "tuned/"))
+    assert Path("tuned").is_dir()
+    assert row_of(configs="tuned").config["BLOCK"] == 2048
+    tune(None, moe_sum(16), options=("-o", "work.yaml"), status=1)
+    assert "this is a workload" in capsys.readouterr().err
+
+
 def test_simulated_times_never_reach_a_card(tune, config_file, capsys):
     tune(wide_blocks_win, moe_sum(16))
     (file,) = profiles.user_files(known_backends()["portable"], Path("out.yaml"))

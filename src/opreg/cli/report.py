@@ -13,6 +13,8 @@ from opreg.core.text import printable
 from opreg.report.page import page
 from opreg.report.replay import replay
 from opreg.report.summary import counted, measured
+from opreg.runtime.detect import known_backends
+from opreg.runtime.profile import user_files
 from opreg.workload.file import load
 
 
@@ -38,6 +40,7 @@ def report(
     try:
         profile, device = open_card(backend, configs)
     except NoAccelerator:
+        user_files(known_backends()["portable"], configs)  # a mistake shows here too
         summary = counted(workload)
     else:
         summary = measured(

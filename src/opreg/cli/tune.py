@@ -37,8 +37,8 @@ def add_tune_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--budget", type=seconds, metavar="SECONDS", help=f"with --workload (default: {BUDGET})"
     )
-    text = f"default: {PLAIN_OUTPUT}, or with --workload the file that every enable() reads"
-    parser.add_argument("-o", "--output", type=path, help=text)
+    text = f"a file or folder (default: {PLAIN_OUTPUT}, or with --workload what enable() reads)"
+    parser.add_argument("-o", "--output", help=text)
     text = "try the command on the CPU; what it writes never applies to a real card"
     parser.add_argument("--simulate", action="store_true", help=text)
 
@@ -53,7 +53,7 @@ def tune(
     workload: list[Path] | None,
     ops: list[str] | None,
     budget: float | None,
-    output: Path | None,
+    output: str | None,
     backend: str | None,
     configs: Path | None,
     simulate: bool,
@@ -64,17 +64,20 @@ def tune(
     recorded = load(*workload) if workload else None
     profile, device = open_card(backend, configs, simulate)
     selected, card = registry.select(profile.ops, ops, None), profile.card_of(device)
+    cached = default_output(profile, card)
+    file = path(output) if output else cached if workload else PLAIN_OUTPUT
+    if output and (output.endswith("/") or file.is_dir()):
+        file /= cached.name
     ladder = SIMULATED_LADDER if simulate else LADDER
     with turn_at(profile, card, tqdm.write):
         clock = InterpreterClock() if simulate else Clock(device)
         if recorded is not None:
-            output = output or default_output(profile, card)
-            profile = _with_output(profile, output, card)
+            profile = _with_output(profile, file, card)
             search = Search(profile, clock, tqdm.write)
-            return _for_workload(search, recorded, selected, output, budget or BUDGET, ladder)
-        output, size = output or PLAIN_OUTPUT, ladder[-1] if simulate else plain.TUNING_SIZE
-        plain.tune(profile, samples_of(profile, selected), clock, output, tqdm.write, size, ladder)
-    print(_how_to_use(profile, output, card))
+            return _for_workload(search, recorded, selected, file, budget or BUDGET, ladder)
+        size = ladder[-1] if simulate else plain.TUNING_SIZE
+        plain.tune(profile, samples_of(profile, selected), clock, file, tqdm.write, size, ladder)
+    print(_how_to_use(profile, file, card))
     return 0
 
 

@@ -54,7 +54,7 @@ class Runnable(NamedTuple):
 def op_of(call: RecordedCall, ops: Mapping[str, Op]) -> Op:
     """Raises `Decline` unless the call is one of that op's, so a file can reach nothing else."""
     try:
-        op = ops[match_name(call.op, ops, "op")]
+        op = ops.get(call.op) or _by_any_name(call.op, ops)
     except ValueError as error:
         raise Decline(str(error).partition(" Valid names")[0]) from None
     if call.overload and not (call.overload in op.overloads and exists(call.overload)):
@@ -62,6 +62,11 @@ def op_of(call: RecordedCall, ops: Mapping[str, Op]) -> Op:
     if not call.overload and op.overloads and op.name not in _PUBLIC:
         raise Decline(f"the call needs an overload, one of {', '.join(op.overloads)}")
     return op
+
+
+def _by_any_name(typed: str, ops: Mapping[str, Op]) -> Op:
+    named = {alias: op for op in ops.values() for alias in op.aliases} | dict(ops)
+    return named[match_name(typed, named, "op")]
 
 
 def rebuild(call: RecordedCall, op: Op, device: torch.device) -> Runnable:

@@ -61,7 +61,10 @@ def load_file(
 def _load(
     path: Path, _stamp: object, backend: str, backends: tuple[str, ...], ops: tuple[Op, ...]
 ) -> ConfigFile | None:
-    fields = Value(read_document(path), path).versioned_fields(VERSION, _FILE_KEYS, ["ops"])
+    root = Value(read_document(path), path)
+    if "calls" in root.mapping() and "ops" not in root.mapping():
+        root.fail("this is a workload, and not a config file")
+    fields = root.versioned_fields(VERSION, _FILE_KEYS, ["ops"])
     stated = {key: field for key, field in fields.items() if not field.is_null()}
     if (named := stated.get("backend")) and named.name(named.data, backends, "back end") != backend:
         return None

@@ -19,7 +19,7 @@ ops:
       config: {BLOCK: 1024, WIDTH: 256, num_warps: 4}
   rotation:
     plain:
-      config: {BLOCK: 1024, num_warps: 4, TASKS_PER_CORE: 256}
+      config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 256}
     normed:
       config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 256}
     summing:

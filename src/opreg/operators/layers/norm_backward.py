@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from opreg.core.chain import chained
 from opreg.core.division import widen
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target, op
@@ -220,4 +221,4 @@ def plan_fused_rms_norm_backward(
     if for_weight:
         launches += sum_shares(target, config, extras, SHARES, WEIGHT_GRADIENT)
     size = x.numel * x.dtype.itemsize
-    return Plan(result, tuple(launches), shape_class, size, extras=tuple(extras), returned=2)
+    return Plan(result, chained(target, launches), shape_class, size, None, tuple(extras), 2)

@@ -8,6 +8,7 @@ from math import gcd
 
 import torch
 
+from opreg.core.chain import chained
 from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dense_strides, next_power_of_two
 from opreg.core.op import Target, op
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Plan, TensorSpec, extra
@@ -124,6 +125,9 @@ def _plan(
     # Where the kernel has no use for a pair, it gets the sources again.
     pairs = (sources, tables, weights or sources, inputs or sources, (q_out, k_out))
     tile_bytes = rows * width * sum(each[0].dtype.itemsize for each in pairs[:4])
+    stages = stages_for(config, tile_bytes, 1)
+    # Whole vectors that are loaded ahead skip the nearest cache, where heads share their angles.
+    table_unit = unit if stages == 1 else gcd(unit, VECTOR_BYTES // 2 // cos.dtype.itemsize)
     launch = task_launch(
         target,
         rotary_kernel,
@@ -137,7 +141,7 @@ def _plan(
             "Q_RUN": _run(unit, q),
             "K_RUN": _run(unit, k),
             "X_RUN": _run(unit, *inputs),
-            "COS_RUN": _run(unit, *tables),
+            "COS_RUN": _run(table_unit, *tables),
             "WEIGHT_RUN": _run(unit, *weights) if weights else None,
             "OUT_RUN": _run(unit, q_out, k_out),
             "BACKWARD": backward,
@@ -151,7 +155,7 @@ def _plan(
             "WIDE": wide,
             "UNIT": unit,
             "EVICT": "evict_first" if config["evict_first"] else "",
-            "STAGES": stages_for(config, tile_bytes, 1),
+            "STAGES": stages,
             "num_warps": config["num_warps"],
         },
         wide,
@@ -159,7 +163,8 @@ def _plan(
     )
     summing = sum_shares(target, config, extras, SHARES, WEIGHT_GRADIENTS) if sums else ()
     size = (q.numel + k.numel) * q.dtype.itemsize
-    return Plan(q_out, (launch, *summing), shape_class, size, None, tuple(extras), 1 + backward)
+    launches = chained(target, (launch, *summing))
+    return Plan(q_out, launches, shape_class, size, None, tuple(extras), 1 + backward)
 
 
 _rotary = partial(

@@ -80,8 +80,10 @@ def row_of(tokens=16, **options):
 
 def test_a_plain_scope_uses_the_result_and_a_users_file_goes_over_it(tune, cache, config_file):
     assert row_of().config["BLOCK"] != 2048
-    tune(wide_blocks_win, moe_sum(16), options=())
+    never = ENTRY | {"native_below": 2**50}
+    tune(lambda _, b: {None: 90, 2048: 40}.get(b, 50), moe_sum(16), entry=never, options=())
     assert row_of().config["BLOCK"] == 2048
+    assert str(2**50) not in next(cache.rglob("[!.]*.yaml")).read_text()
     own = config_file({"moe_sum": {"top2": {"config": {"BLOCK": 512}}}})
     assert row_of(configs=own).config["BLOCK"] == 512
     (file,) = cache.rglob("[!.]*.yaml")
@@ -270,18 +272,18 @@ def test_after_a_warmup_the_calls_load_nothing(monkeypatch, force):
 
 
 @pytest.mark.gpu
-def test_on_a_card_every_candidate_passes_and_the_result_is_read(cache, config_file, capsys):
+def test_on_a_card_every_candidate_passes_and_the_result_is_read(config_file, capsys):
     """From a poor start, so that there is something to change."""
     poor = {"config": {"BLOCK": 128, "num_warps": 16}, "native_below": 2**62}
-    options = ["--configs", str(config_file({"moe_sum": {"top2": poor}}))]
+    options = ["--configs", str(config_file({"moe_sum": {"top2": poor}})), "-o", "out.yaml"]
     call = RecordedCall("moe_sum", "", [tensor(4096, 2, 4096)], count=1000)
     assert main(["tune", "--workload", str(saved(Path("work.yaml"), call)), *options]) == 0
     assert "skipping" not in capsys.readouterr().out
-    (file,) = cache.rglob("[!.]*.yaml")
-    profiles._profile.cache_clear()
-    with opreg.use(force=True), opreg.record() as log:
-        opreg.moe_sum(torch.ones(8, 2, 64, device=CARD.device))
-    assert log.rows[0].config == read_document(file)["ops"]["moe_sum"]["top2"]["config"]
+    x = torch.ones(8, 2, 64, device=CARD.device)
+    with opreg.use(force=True, configs="out.yaml"), opreg.record() as log:
+        opreg.moe_sum(x)
+    (row,) = log.rows
+    assert row.config == read_document(Path("out.yaml"))["ops"]["moe_sum"]["top2"]["config"]
 
 
 PROGRAM = """

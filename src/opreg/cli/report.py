@@ -33,7 +33,9 @@ def report(
     """Show a recorded workload's time by op, what fell back and why, and the gain."""
     workload = load(*files)
     if not workload.calls:
-        raise ValueError(f"{files[0]} holds no calls: the program ran no op that opreg patches")
+        raise ValueError(
+            f"{files[0]} holds no calls: the program had no card, or ran none of opreg's ops"
+        )
     if output.suffix.lower() not in (".html", ".htm"):  # such as the workload itself
         raise ValueError(f"the page's name must end in .html, not be {output}")
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from opreg.rebuild.plans import Planned, plan_all
 from opreg.runtime import environment, registry
 from opreg.runtime.profile import Profile
 from opreg.tune import tune as plain
-from opreg.tune.output import check_output, default_output, turn_at
+from opreg.tune.output import check_output, default_output, only_candidates, turn_at
 from opreg.tune.race import LADDER
 from opreg.tune.search import Search, samples_of
 from opreg.tune.warmup import warm_up
@@ -83,7 +83,10 @@ def tune(
 
 def _with_output(profile: Profile, output: Path, card: str) -> Profile:
     """A new one, which reads what other processes have just tuned, and then the output."""
-    files = (*profile.user_files, *check_output(profile, output, card, tqdm.write))
+    given = profile.user_files
+    if output.resolve() == default_output(profile, card).resolve():
+        given = tuple(map(only_candidates, given))
+    files = (*given, *check_output(profile, output, card, tqdm.write))
     return Profile(profile.backend, profile.simulate, False, False, files, ())
 
 

@@ -55,14 +55,24 @@ def counted(workload: Workload) -> Summary:
     """What the file alone tells."""
     calls = workload.calls
     by_op = _grouped(calls, lambda call: printable(call.op), _bytes)
+    unit, scale = ("MiB", 2**20) if _bytes(calls) >= 2**27 else ("KiB", 2**10)
+
+    def size(some: Sequence[RecordedCall]) -> float:
+        return _bytes(some) / scale
+
     rows = [
-        [op, f"{_count(each):,}", _share(_count(_on_kernels(each)), _count(each)), _mib(each)]
+        [
+            op,
+            f"{_count(each):,}",
+            _share(_count(_on_kernels(each)), _count(each)),
+            figure_of(size(each)),
+        ]
         for op, each in by_op.items()
     ]
     moved = {
         op[:LABEL_LENGTH]: {
-            OURS: _bytes(_on_kernels(each)) / 2**20,
-            NATIVE: _bytes(_native(each)) / 2**20,
+            OURS: size(_on_kernels(each)),
+            NATIVE: size(_native(each)),
         }
         for op, each in list(by_op.items())[:CHART_ROWS]
     }
@@ -71,14 +81,14 @@ def counted(workload: Workload) -> Summary:
         f"{_origin(workload)} There is no accelerator here, so nothing was timed.",
         [
             _calls_headline(calls, _count(_on_kernels(calls))),
-            Headline("Bytes on kernels", share, f"of {_mib(calls)} MiB of arguments"),
+            Headline("Bytes on kernels", share, f"of {figure_of(size(calls))} {unit} of arguments"),
         ],
-        [Chart("Bytes by op, and who ran them", "MiB of arguments", SERIES, moved)],
+        [Chart("Bytes by op, and who ran them", f"{unit} of arguments", SERIES, moved)],
         [
-            Table("Calls by op", ("op", "calls", "on kernels", "MiB"), rows),
-            *_fallbacks(calls, "MiB", lambda each: _bytes(each) / 2**20),
+            Table("Calls by op", ("op", "calls", "on kernels", unit), rows),
+            *_fallbacks(calls, unit, size),
         ],
-        ["Run `opreg report` on a machine with a card for the times and the gain."],
+        ["Run the report on a machine with a card for the times and the gain."],
     )
 
 
@@ -246,10 +256,6 @@ def _count(calls: Iterable[RecordedCall]) -> int:
 
 def _bytes(calls: Iterable[RecordedCall]) -> int:
     return sum(call.count * call.bytes for call in calls)
-
-
-def _mib(calls: Iterable[RecordedCall]) -> str:
-    return figure_of(_bytes(calls) / 2**20)
 
 
 def _share(part: float, whole: float) -> str:

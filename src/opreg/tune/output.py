@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -49,6 +50,15 @@ def check_output(
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}; -o names another") from None
     return files
+
+
+def only_candidates(file: ConfigFile) -> ConfigFile:
+    """Its other settings would pass, unmeasured, into the file that every program reads."""
+    entries = {
+        op: {name: {"candidates": e["candidates"]} for name, e in its.items() if "candidates" in e}
+        for op, its in file.entries.items()
+    }
+    return replace(file, measured={}, entries=entries)
 
 
 @contextmanager

@@ -136,9 +136,9 @@ def test_a_terminated_job_saves_and_dies_of_the_signal(prepare):
         """
         import os, signal, time, torch
         torch.ones(5, device=DEVICE).neg()
-        ours = signal.signal(signal.SIGTERM, lambda *args: ours(*args))
-        os.kill(os.getpid(), signal.SIGTERM)  # which a handler of the program's takes
-        signal.signal(signal.SIGTERM, ours)
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        assert signal.signal(signal.SIGHUP, lambda *_: None) is signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGHUP)  # which a handler of the program's takes
         from opreg.runtime.ending import uninterrupted
         with uninterrupted():  # as in the middle of a save
             os.kill(os.getpid(), signal.SIGTERM)

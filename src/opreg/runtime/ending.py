@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import signal
 import threading
@@ -26,7 +27,7 @@ def catch_termination() -> None:
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, _on_signal)
+                _signal.signal(number, _Unseen(signal.SIG_DFL))  # `signal` would unwrap it
 
 
 @contextmanager
@@ -46,9 +47,16 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(number)
 
 
-def _on_signal(number: int, _: FrameType | None) -> None:
-    if signal.getsignal(number) is not _on_signal:
-        return  # the program's own handler calls the one that it replaced
+class _Unseen(int):
+    """A handler that `signal` reports as the default one. Programs look at what they replace, to
+    decide whether to handle a signal, and whether to die of it.
+    """
+
+    def __call__(self, number: int, _: FrameType | None) -> None:
+        _on_signal(number)
+
+
+def _on_signal(number: int) -> None:
     if _waiting_signals is not None:
         return _waiting_signals.append(number)
     with uninterrupted():

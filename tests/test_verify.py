@@ -186,6 +186,23 @@ def test_no_sample_raises_an_alarm(card, family):
     assert not tally.skipped
 
 
+@pytest.mark.parametrize(("dtype", "outlier"), [(torch.bfloat16, 3001), (torch.float32, 1e7)])
+@pytest.mark.parametrize("op", ["add", "mul", "cumsum"])
+def test_an_outlier_hides_no_error_elsewhere(one_rig, spoil, op, dtype, outlier):
+    x, y = one_rig.random(2, 8, 64, dtype=dtype)
+    x[0, -1], y[0, -1] = outlier, 7.3
+    call = {"add": lambda: x + y, "mul": lambda: x * 0.7, "cumsum": lambda: x.cumsum(1)}[op]
+    one_rig.run(call, include=[op], verify=True)
+    spoil(lambda result: result[1 if op == "cumsum" else 0, 0].add_(1))
+    caught(one_rig.use(include=[op], verify=True), call)
+
+
+def test_operands_that_cancel_raise_no_alarm(one_rig):
+    b, c = one_rig.random(2, 512) * 100
+    a = -0.3 * b * c
+    one_rig.run(lambda: a.addcmul(b, c, value=0.3), include=["addcmul"], verify=True)
+
+
 def test_sums_that_cancel_raise_no_alarm(one_rig):
     for _ in range(8):
         x = one_rig.random(2048) * 100

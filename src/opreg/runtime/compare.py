@@ -14,6 +14,8 @@ SUMMING_ERROR = 32
 # Values from here down are taken for an attention mask's, and excuse no error in the others.
 MASKED = -9e3
 
+Largest = Callable[[Tensor], Tensor]
+
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
@@ -45,13 +47,19 @@ def in_fp64(value: Any) -> Any:
 
 
 def mismatch(
-    ours: Any, native: Any, exact: bool, source: Any, precisely: Callable[[], Any]
+    ours: Any,
+    native: Any,
+    exact: bool,
+    source: Any,
+    precisely: Callable[[], Any],
+    largest: Largest = Tensor.max,
 ) -> str | None:
     """What is wrong with `ours`, if anything.
 
     Unless `exact`, a result may differ from native's by rounding. Native may be the less accurate
     one, as where it adds in bf16, so a larger difference is settled by `precisely`: the same call
     in fp64. `source` is the call's first argument, which returned positions point into.
+    `largest` gives, for each element, the largest of the magnitudes that can excuse its error.
     """
     found, expected = tensors_in(ours), tensors_in(native)
     if (kinds := _kinds(found)) != _kinds(expected):
@@ -62,10 +70,10 @@ def mismatch(
         if not wrong.any():
             continue
         if mine.is_floating_point() and not exact:
-            wrong = ~_close(mine, theirs, mine.dtype)
+            wrong = ~_close(mine, theirs, largest)
             if wrong.any():
                 truth = precise()[number].to(mine.device)
-                wrong &= ~_close(mine, truth, mine.dtype, theirs.double() - truth)
+                wrong &= ~_close(mine, truth, largest, theirs.double() - truth)
         elif number == 1 and mine.dtype == torch.int64 and _picks(source, mine, expected[0]):
             continue
         if wrong.any():
@@ -88,23 +96,24 @@ def _same(ours: Tensor, native: Tensor) -> Tensor:
     return (ours == native) & (ours.signbit() == native.signbit()) | (ours.isnan() & native.isnan())
 
 
-def _close(ours: Tensor, other: Tensor, dtype: torch.dtype, error: Tensor | None = None) -> Tensor:
+def _close(ours: Tensor, other: Tensor, largest: Largest, error: Tensor | None = None) -> Tensor:
     """`error` is native's own against `other`. Ours may be twice the largest of it."""
     wide = torch.promote_types(other.dtype, torch.float32)
-    summing = SUMMING_ERROR * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-    eps, subnormal = torch.finfo(dtype).eps, torch.finfo(dtype).smallest_normal
+    summing = SUMMING_ERROR * torch.finfo(torch.promote_types(ours.dtype, torch.float32)).eps
+    eps, subnormal = torch.finfo(ours.dtype).eps, torch.finfo(ours.dtype).smallest_normal
+    ours, other = ours.to(wide), other.to(wide)
+
+    def size(tensor: Tensor, counted: Tensor) -> Tensor:
+        return largest(tensor.nan_to_num(0, 0, 0).abs_().where(counted, 0))
 
     def close(counted: Tensor) -> Tensor:
-        slack = 0.0 if error is None else 2 * _largest(error, counted)
-        atol = summing * _largest(other, counted) + slack + eps * subnormal
-        return torch.isclose(ours.to(wide), other.to(wide), 2 * eps, atol, equal_nan=True)
+        slack = 0.0 if error is None else 2 * size(error, counted)
+        atol = summing * size(other, counted) + slack + eps * subnormal
+        return (ours - other).abs_() <= atol + 2 * eps * other.abs()
 
     masked = other <= MASKED
-    return torch.where(masked, close(masked), close(~masked)) if masked.any() else close(~masked)
-
-
-def _largest(tensor: Tensor, counted: Tensor) -> float:
-    return tensor.nan_to_num(0, 0, 0).abs().where(counted, 0).max().item()
+    near = torch.where(masked, close(masked), close(~masked)) if masked.any() else close(~masked)
+    return torch.where(other.isfinite(), near, _same(ours, other))
 
 
 def _picks(source: Tensor, positions: Tensor, values: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -47,8 +48,12 @@ def difference(
         except (RuntimeError, TypeError):  # an argument asks for half precision
             return theirs
 
+    # Real data has outliers, which must excuse no error in results that do not depend on them.
+    is_pointwise = op.family == "pointwise" and op.default is None
+    largest = (lambda sizes: sizes) if is_pointwise else _largest_in_line
+
     def judged() -> str | None:
-        return mismatch(ours, theirs, op.exact, args[0], lambda: in_doubles(*args))
+        return mismatch(ours, theirs, op.exact, args[0], lambda: in_doubles(*args), largest)
 
     if [(each.shape, each.dtype) for each in ours] != [(e.shape, e.dtype) for e in theirs]:
         return judged()
@@ -56,16 +61,26 @@ def difference(
         ours = list(map(_unless_close, ours, theirs))
     if (error := judged()) is None:
         return None
-    if op.default is None and op.name in _SUMS and ours[0].is_floating_point():
+    is_sum = op.default is None and op.name in _SUMS
+    if (is_sum or (is_pointwise and not op.exact)) and ours[0].is_floating_point():
         # Where terms cancel, which of two orders of adding comes nearer is a matter of luck.
         rounding = torch.finfo(torch.promote_types(ours[0].dtype, torch.float32)).eps
-        reach = rounding * tensors_in(in_doubles(args[0].abs(), *args[1:]))[0]
+        if is_sum:
+            reach = rounding * tensors_in(in_doubles(args[0].abs(), *args[1:]))[0]
+        else:
+            reach = 4 * rounding * torch.as_tensor(args[0]).double().abs().nan_to_num(0, 0)
         ours[0] = torch.where((ours[0] - theirs[0]).abs() <= reach, theirs[0], ours[0])
         error = judged()
     elif op.ambiguous:
         _set_choices_aside(op, ours, theirs, args)
         error = judged()
     return error and error + _largest_error(ours, theirs)
+
+
+def _largest_in_line(sizes: Tensor) -> Tensor:
+    """Along every dim through each element, since any of them may be the one that was summed."""
+    lines = [sizes.amax(dim, keepdim=True) for dim in range(sizes.dim())]
+    return reduce(torch.maximum, lines) if lines else sizes
 
 
 def _comparable(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 import opreg
 from opreg.bench.case import Case, all_workloads
 from opreg.bench.clock import Clock
-from opreg.bench.peers import PEERS, RIVALS, own_arguments, takes_part
+from opreg.bench.peers import PEERS, RIVALS, own_arguments
 from opreg.runtime.registry import portable_ops
 
 WARM_SIZES = 20  # enough for a peer to have compiled whatever it will reuse
@@ -47,8 +47,6 @@ def jobs_of(name: str) -> list[Job]:
 def warm_up(device: torch.device, peer: str, job: Job) -> Result:
     """Have the peer compile what the job needs."""
     case = case_of(job)
-    if not takes_part(peer, case):
-        return {"absent": True}
     calls = _growing(device, job, WARM_SIZES) if job.kind == "new" else [case.arguments(device)]
     with PEERS[peer](case) as function:
         for args in calls:
@@ -58,8 +56,6 @@ def warm_up(device: torch.device, peer: str, job: Job) -> Result:
 
 def measure(device: torch.device, peer: str, job: Job) -> Result:
     clock, case = _clock(device), case_of(job)
-    if not takes_part(peer, case):
-        return {"absent": True}
     if job.kind == "new":
         return _new_size_time(clock, peer, case, _growing(device, job, WARM_SIZES + NEW_SIZES))
     args = case.arguments(device)

@@ -50,7 +50,7 @@ def bench(
     patience: int,
     processes: int,
 ) -> int:
-    """Time ops beside eager, torch.compile, FlagGems, Liger and the memory floor, and whole models."""
+    """Time ops beside eager, torch.compile, FlagGems, Liger and the floor, and whole models."""
     if draw:
         return _finish(Saved.read(output), [])
     if patience < 1 or processes < 1:

@@ -28,7 +28,7 @@ def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
     thread = ThreadPoolExecutor(1)
     monkeypatch.setattr(thread, "shutdown", lambda wait: None)
     monkeypatch.setattr(model_run, "new_process", lambda: thread)
-    monkeypatch.setattr(model_run, "PATIENCE", 0)
+    monkeypatch.setattr(model_run, "OUR_PATIENCE", 0)
     monkeypatch.setattr(model_rivals, "compile_layers", wrong)
     monkeypatch.setattr(model_rivals, "apply_liger", broken)
     monkeypatch.setenv("TRITON_CACHE_DIR", "")
@@ -36,7 +36,7 @@ def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
         stats = partial(dict, {"requested_bytes.all.peak": 2**20})
         monkeypatch.setattr(torch.cpu, name, stats, raising=False)
     jobs = [job._replace(length=4, rounds=1) for job in models.JOBS[:3]]
-    rows = model_run.measure_models(torch.device("cpu"), {"small": SMALL}, jobs)
+    rows = list(model_run.measure_models(torch.device("cpu"), {"small": SMALL}, 0, jobs))
     assert json.loads(json.dumps(rows)) == rows
     assert [*rows[0]["seconds"]] == ["eager", "enable", "accelerate", "compile"]
     assert [*rows[2]["seconds"]] == ["eager", "enable"]
@@ -44,7 +44,13 @@ def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
     text = models_table(rows)
     assert "wrong by 2.0e+00" in text
     assert "not judged against liger or compile" in text
-    assert text.endswith("liger failed on small, 2 layers: ImportError: no Liger here")
+    assert text.endswith("liger failed on small: ImportError: no Liger here")
+
+
+def test_a_model_with_a_job_missing_is_still_to_be_measured():
+    first, second = model_run.models_lacking([])
+    rows = [{"model": first}] * len(models.JOBS) + [{"model": second}]
+    assert [*model_run.models_lacking(rows)] == [second]
 
 
 @torch.no_grad()

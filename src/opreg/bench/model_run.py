@@ -8,7 +8,8 @@ from __future__ import annotations
 import signal
 import sys
 import tempfile
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -37,7 +38,8 @@ from opreg.bench.models import (
 )
 from opreg.bench.worker import new_process, summary_of
 
-PATIENCE = 600  # seconds for any one step
+OUR_PATIENCE = 600  # seconds for any one step, which may have to build the gate
+RIVALS_ROUNDS = 3  # of a job that is bound by the host, where no goal depends on them
 
 _stages: dict[int, Stage] = {}  # of a worker's process
 
@@ -45,23 +47,25 @@ _stages: dict[int, Stage] = {}  # of a worker's process
 class Crew:
     """A process with a `Stage`. A side that fails there is given no more work."""
 
-    def __init__(
-        self, architecture: Architecture, device: torch.device, owner: str, jobs: Sequence[Job]
-    ) -> None:
-        self.owner, self.jobs = owner, list(jobs)
+    def __init__(self, stage: Stage, patience: int) -> None:
+        self.owner, self.jobs = stage.owner, stage.jobs
+        self.patience = patience if stage.owner in RIVALS else OUR_PATIENCE
         self.errors: dict[str, str] = {}
         self.compile_times: dict[str, dict[Job, float]] = {}
-        self._stage = (architecture, device, owner, self.jobs)
+        self._stage = stage
         self.process = new_process()
 
     def ask(self, side: str, step: Callable[..., Any], *args: Any) -> Any:
         """What the stage's method returns, or `None` if the side has failed."""
-        if side not in self.errors:
-            try:
-                return self.process.submit(_perform, id(self), self._stage, step, *args).result()
-            except Exception as error:
-                self.errors[side] = summary_of(error)
-        return None
+        if side in self.errors:
+            return None
+        started, limit = time.monotonic(), self.patience * (2 if step is Stage.rehearse else 1)
+        try:
+            return self.process.submit(_perform, id(self), self._stage, limit, step, *args).result()
+        except Exception as error:
+            is_late = time.monotonic() - started >= limit > 0
+            self.errors[side] = f"took more than {limit} s" if is_late else summary_of(error)
+            return None
 
     def rehearse(self) -> None:
         if self.owner != EAGER:
@@ -72,45 +76,57 @@ class Crew:
                 self.compile_times[side] = dict(zip(times, accumulate(times.values())))
 
 
-def _perform(key: int, stage: tuple[Any, ...], step: Callable[..., Any], *args: Any) -> Any:
-    signal.alarm(PATIENCE)  # ends the process, wherever a compiler is stuck
+def _perform(key: int, stage: Stage, limit: int, step: Callable[..., Any], *args: Any) -> Any:
+    signal.alarm(limit)  # ends the process, wherever a compiler is stuck
     try:
-        return step(_stages.setdefault(key, Stage(*stage)), *args)
+        return step(_stages.setdefault(key, stage), *args)
     finally:
         signal.alarm(0)
 
 
+def models_lacking(rows: Sequence[Row]) -> dict[str, Architecture]:
+    """By their names in a table."""
+    named = {
+        f"{name}, {each.config['num_hidden_layers']} layers": each
+        for name, each in ARCHITECTURES.items()
+    }
+    counts = Counter(row["model"] for row in rows)
+    return {name: each for name, each in named.items() if counts[name] < len(JOBS)}
+
+
 def measure_models(
     device: torch.device,
-    architectures: Mapping[str, Architecture] = ARCHITECTURES,
+    architectures: Mapping[str, Architecture],
+    patience: int,
     jobs: Sequence[Job] = JOBS,
-) -> list[Row]:
-    rows = []
+) -> Iterator[Row]:
+    """A rival gets `patience` seconds for a step, and twice that to compile."""
     with ExitStack() as stack:
-        crews = {name: list(_crews(each, device, jobs)) for name, each in architectures.items()}
+        crews = {
+            name: [Crew(stage, patience) for stage in _stages_of(each, device, jobs)]
+            for name, each in architectures.items()
+        }
         everyone = [crew for its in crews.values() for crew in its]
+        threads = stack.enter_context(ThreadPoolExecutor(len(everyone)))
         for crew in everyone:
             stack.callback(crew.process.shutdown, wait=False)
-        threads = stack.enter_context(ThreadPoolExecutor(len(everyone)))
-        print(f"compiling for {len(architectures)} models", file=sys.stderr)
+        print("compiling for the models", file=sys.stderr)
         list(threads.map(Crew.rehearse, everyone))
         for name, architecture in architectures.items():
             print(f"measuring {name}", file=sys.stderr)
             list(threads.map(lambda crew: crew.ask(crew.owner, Stage.load), crews[name]))
-            model = f"{name}, {architecture.config['num_hidden_layers']} layers"
             goals = {ENABLE: architecture.speedup, ACCELERATE: architecture.fused_speedup}
-            rows += [_compare(model, goals, job, crews[name]) for job in jobs]
-            for crew in crews[name]:
-                crew.ask(crew.owner, Stage.release, True)
-    return rows
+            for job in jobs:
+                yield _compare(name, goals, job, crews[name])
+            list(threads.map(lambda crew: crew.ask(crew.owner, Stage.release, True), crews[name]))
 
 
-def _crews(architecture: Architecture, device: torch.device, jobs: Sequence[Job]) -> Iterator[Crew]:
-    yield Crew(architecture, device, EAGER, jobs)
+def _stages_of(model: Architecture, device: torch.device, jobs: Sequence[Job]) -> Iterator[Stage]:
+    yield Stage(model, device, EAGER, list(jobs))
     if its := [job for job in jobs if LIGER in job.sides]:
-        yield Crew(architecture, device, LIGER, its)
+        yield Stage(model, device, LIGER, its)
     # One for each job, or a job would run on graphs that were made dynamic for another.
-    yield from (Crew(architecture, device, COMPILE, [job]) for job in jobs if COMPILE in job.sides)
+    yield from (Stage(model, device, COMPILE, [job]) for job in jobs if COMPILE in job.sides)
 
 
 def _compare(model: str, goals: dict[str, float], job: Job, crews: list[Crew]) -> Row:
@@ -125,6 +141,8 @@ def _compare(model: str, goals: dict[str, float], job: Job, crews: list[Crew]) -
         for crew in group:
             results |= {side: crew.ask(side, Stage.result, job, side) for side in sides_of[crew]}
         for number, crew in product(range(job.rounds), group):
+            if job.serving and crew is not ours and number >= RIVALS_ROUNDS:
+                continue
             longer = (number + 1) * (NEW_TOKENS + 1) * job.serving
             if longer:
                 crew.ask(crew.owner, Stage.warm_up, job, longer)

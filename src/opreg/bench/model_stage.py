@@ -20,6 +20,7 @@ from opreg.bench.models import (
     COMPILE,
     ENABLE,
     LIGER,
+    NEW_TOKENS,
     Architecture,
     Job,
     build,
@@ -47,8 +48,11 @@ class Stage:
         self, architecture: Architecture, device: torch.device, owner: str, jobs: list[Job]
     ) -> None:
         self.architecture, self.device, self.owner, self.jobs = architecture, device, owner, jobs
-        self.runtime = torch.get_device_module(device)
         self.model: Any = None
+
+    @property
+    def runtime(self) -> Any:
+        return torch.get_device_module(self.device)
 
     def load(self, **changes: Any) -> None:
         self.model = build(self.architecture.changed(**changes), self.device)
@@ -62,7 +66,8 @@ class Stage:
         self.load(**RIVALS_REHEARSAL)
         with rivals.without_autotuning() if self.owner == LIGER else nullcontext():
             for job in self.jobs:
-                self._call(job)()
+                # Dynamo would tie a first length to any size that equals it, such as a head's.
+                self._call(job, longer=(NEW_TOKENS + 1) * job.serving)()
         self.release(unload=True)
 
     def compile_times(self, side: str, triton_cache: str) -> dict[Job, float]:

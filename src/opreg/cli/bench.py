@@ -11,7 +11,7 @@ from pathlib import Path
 from opreg.bench.budget import Budget
 from opreg.bench.case import all_workloads
 from opreg.bench.jobs import case_of, jobs_of
-from opreg.bench.model_run import measure_models
+from opreg.bench.model_run import measure_models, models_lacking
 from opreg.bench.models import NO_TRANSFORMERS
 from opreg.bench.peers import PEERS
 from opreg.bench.run import run, startup
@@ -73,14 +73,16 @@ def bench(
         ):
             left.append(f"{missing} measurements of ops")
         saved.draw()
-    if (everything or models) and not saved.models:
+    if (everything or models) and (lacking := models_lacking(saved.models)):
         if not has_transformers:
             print(f"Skipped: {NO_TRANSFORMERS}")
         elif left or time.left <= 0:
             left.append("the models")
         else:
-            saved.models = measure_models(device)
-            saved.write()
+            saved.models = [row for row in saved.models if row["model"] not in lacking]
+            for row in measure_models(device, lacking, patience):
+                saved.models.append(row)
+                saved.write()
     if everything and not saved.startup:
         if left or time.left <= 0:
             left.append("start-up")

@@ -307,6 +307,6 @@ def test_slices_that_are_replaced_are_not_copied_first(one_rig, monkeypatch):
 
 
 def test_rows_that_are_taken_often_are_read_in_strips(one_rig, monkeypatch):
-    monkeypatch.setattr(moves, "CACHED_BYTES", 1)
-    table, ids = one_rig.random(9, 601), one_rig.indices(9, 77)
+    monkeypatch.setattr(moves, "CACHED_BYTES", 2**13)
+    table, ids = one_rig.random(9, 604), one_rig.indices(9, 77)
     one_rig.check(lambda: table[ids])

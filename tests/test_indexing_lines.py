@@ -102,8 +102,8 @@ def test_lines_of_any_length_and_alignment(on_chip, size, count, gaps, dtype):
 def test_lines_that_lie_side_by_side(on_chip, shape, dtype):
     rig, (*batch, size, count) = on_chip, shape
     table = terms(rig, *shape, dtype=dtype)
-    values = terms(rig, *batch, size // 3, count, dtype=dtype)
-    index = rig.random(*shape).argsort(-2)[..., : size // 3, :]
+    values = terms(rig, *batch, size - 9, count, dtype=dtype)
+    index = rig.random(*shape).argsort(-2)[..., : size - 9, :]
     rig.check(lambda: table.scatter(-2, index, values), "put_lines")
     for method in (torch.scatter_add, torch.Tensor.scatter_add_):
         check_sum(rig, lambda x, v: method(x, -2, index // 5, v), table, values, "add_lines")  # noqa: B023
@@ -139,4 +139,5 @@ def test_the_ptx_assembles(monkeypatch):
         compiled = compile_launch(launch, GPUTarget("cuda", 90, 32))
         assert access in compiled.asm["ptx"]
         cells = launch.constants["LINES"] * launch.constants["DEPTH"]
-        assert 4 * cells < compiled.metadata.shared <= 227 * 1024
+        is_declared = f".b32 cells[{cells}]" in compiled.asm["ptx"]
+        assert is_declared != (4 * cells < compiled.metadata.shared <= 227 * 1024)

@@ -43,3 +43,24 @@ def test_chained_launches_wait_before_they_touch_memory(monkeypatch):
         assert wait
         assert "ld.global" not in before
         assert ("launch_dependents" in before) == signals
+
+
+def test_only_inputs_that_are_walked_in_order_are_prefetched(monkeypatch):
+    monkeypatch.setattr(Device, "looks_ahead", True)
+
+    def launch_for(input):
+        return plan_for("layer_norm", input, input.shape[-1:], None, None, 1e-5).launches[-1]
+
+    assert "prefetch.L2" in ptx_of(launch_for(meta(999, 3001)), may_divide=True)
+    assert launch_for(meta(99, 192, 3136).mT).constants["FETCHES"]
+    for input in (
+        meta(999, 6000)[:, :3000],
+        meta(192, 99999).t(),
+        meta(99, 99, 3001).transpose(0, 1),
+    ):
+        assert not launch_for(input).constants["FETCHES"]
+
+
+def test_a_sum_over_repeated_heads_is_narrow():
+    assert plan_for("sum", meta(4, 2048, 8, 4, 64), [3]).shape_class == "narrow"
+    assert plan_for("sum", meta(4, 2048, 8, 6, 128), [3]).shape_class == "outer_short"

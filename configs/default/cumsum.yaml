@@ -28,10 +28,10 @@ ops:
         - {BLOCK: 4096, num_warps: 4, patience: 64, registers: [0, 64, 96]}
         - {BLOCK: 8192, num_warps: 8, patience: 64, registers: [64, 128]}
     outer_short:
-      config: {<<: *plain, BLOCK: 2048, WIDTH: 32, num_warps: 4, TASKS_PER_CORE: 8}
+      config: {<<: *plain, BLOCK: 1024, WIDTH: 32, num_warps: 1, TASKS_PER_CORE: 8}
       native_below: 16777216
       candidates:
-        - {BLOCK: [2048, 4096]}
+        - {BLOCK: [1024, 2048]}
     outer:
       config: {<<: *plain, BLOCK: 2048, WIDTH: 16, num_warps: 4, TASKS_PER_CORE: 1}
       native_below: 4194304

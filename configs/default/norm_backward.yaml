@@ -10,7 +10,6 @@ ops:
         TASKS_PER_CORE: 4
         stages: 1
         evict_first: false
-        ahead: 0
       native_below: 8388608
       candidates:
         - {TASKS_PER_CORE: [2, 3, 4], stages: [1, 3, 4]}

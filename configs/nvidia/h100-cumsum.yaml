@@ -1,5 +1,5 @@
 # From sweeps of each class's configs over the benchmark cases. The thresholds are estimates from
-# those timings, and `narrow` was not timed.
+# those timings. `narrow` was not timed, and `outer_short` has softmax's config, untimed.
 version: 1
 backend: nvidia
 device: NVIDIA H100 80GB HBM3
@@ -16,7 +16,7 @@ ops:
       config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 64}
       native_below: 65536
     outer_short:
-      config: {BLOCK: 2048, WIDTH: 32, num_warps: 4}
+      config: {BLOCK: 1024, WIDTH: 32, num_warps: 1}
       native_below: 16777216
     outer:
       config: {BLOCK: 2048, WIDTH: 16, num_warps: 4, TASKS_PER_CORE: 1, stages: 4}

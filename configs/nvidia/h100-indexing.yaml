@@ -1,4 +1,5 @@
 # From a sweep of each class's configs over the benchmark cases, and of sizes against PyTorch.
+# `CELLS` and `TURNS` were also swept on other shapes.
 # A size is taken where about 5 µs are saved. A native_below of 2**40 means always native.
 version: 1
 backend: nvidia
@@ -31,7 +32,7 @@ ops:
     points: *slower # not timed: it makes a pass for each index, and PyTorch makes one in all
 
     sum_table: &sums
-      config: {TILE_BYTES: 4096, num_warps: 4, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 4}
+      config: {TILE_BYTES: 4096, num_warps: 4, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 4, TURNS: 2}
       native_below: 5242880
     sum_rows: *sums
     sum_elements:

@@ -97,7 +97,7 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
     signature |= dict.fromkeys(constexprs, "constexpr")
     if "signals" in options:
         own = {"KERNEL": kernel, "SIGNALS": options.pop("signals")}
-        paths = {(0, kernel.arg_names.index(name)): value for name, value in constexprs.items()}
+        paths: dict[Any, Any] = {(0, kernel.arg_names.index(n)): v for n, v in constexprs.items()}
         signature = {"arguments": tuple(signature.values())} | dict.fromkeys(own, "constexpr")
         kernel, constexprs = link_kernel, paths | own
     own_bytes = options.pop("shared_bytes", 0)

@@ -9,26 +9,36 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+MOST_DECLARED = tl.constexpr(8192)  # cells: a kernel may declare only 48 KiB
+
 
 def bytes_for(cells: int) -> int:
     """The `shared_bytes` of a launch that allocates so many, with room for any padding."""
-    return 4 * cells + 1024
+    return 0 if cells <= MOST_DECLARED.value else 4 * cells + 1024
 
 
 # fmt: off
 @triton.jit
 def allocate(CELLS: tl.constexpr) -> tl.tensor:
-    """The address of the program's cells. Call it once.
-
-    A kernel may declare only 48 KiB. So they lie at the end of its dynamic shared memory, of which
-    Triton uses the start, and which follows the little that is declared.
-    """
-    end = tl.inline_asm_elementwise(
-        "{ .shared .align 16 .b8 start[16]; .reg .b32 size; mov.u32 size, %dynamic_smem_size;"
-        " mov.u32 $0, start; add.u32 $0, $0, size; }",
-        "=r,r", [tl.program_id(0)], tl.int32, False, 1,
-    )
-    return (end - 4 * CELLS) & -16
+    """The address of the program's cells. Call it once."""
+    if CELLS <= 4096:
+        return tl.inline_asm_elementwise(
+            "{ .shared .align 16 .b32 cells[4096]; mov.u32 $0, cells; }",
+            "=r,r", [tl.program_id(0)], tl.int32, False, 1,
+        )
+    elif CELLS <= MOST_DECLARED:
+        return tl.inline_asm_elementwise(
+            "{ .shared .align 16 .b32 cells[8192]; mov.u32 $0, cells; }",
+            "=r,r", [tl.program_id(0)], tl.int32, False, 1,
+        )
+    else:
+        # Dynamic shared memory follows what is declared. Triton uses its start, and this its end.
+        end = tl.inline_asm_elementwise(
+            "{ .shared .align 16 .b8 start[16]; .reg .b32 size; mov.u32 size, %dynamic_smem_size;"
+            " mov.u32 $0, start; add.u32 $0, $0, size; }",
+            "=r,r", [tl.program_id(0)], tl.int32, False, 1,
+        )
+        return (end - 4 * CELLS) & -16
 
 
 @triton.jit

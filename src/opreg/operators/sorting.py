@@ -20,7 +20,6 @@ from opreg.core.tasks import task_launch
 
 MAX_KEYS = 2**26
 ONE_RUN = 2048
-BITS = 1
 SHORTEST_RUN = 256
 INT32 = torch.int32
 PAST_ANY_KEY = tl.constexpr(2**31 - 1)
@@ -106,21 +105,14 @@ def rank_runs(
 
 @triton.jit
 def count_below(
-    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor,
-    BITS: tl.constexpr = 1,
+    keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor
 ) -> tl.tensor:
-    """How many of the `length < 2 << shift` sorted keys from `first` are under `bound`.
-
-    Each wait for memory settles `BITS` of the answer.
-    """
+    """How many of the `length < 2 << shift` sorted keys from `first` are under `bound`."""
     found = bound * 0
-    for level in range(shift // BITS * BITS, -1, -BITS):
-        below = bound * 0
-        for step in tl.static_range(1, 1 << BITS):
-            probe = found + (step << level)
-            key = tl.load(keys + (first + probe - 1), probe <= length, PAST_ANY_KEY)
-            below += (key < bound).to(tl.int32)
-        found += below << level
+    for done in range(shift + 1):
+        probe = found + (1 << shift - done)
+        key = tl.load(keys + (first + probe - 1), probe <= length, PAST_ANY_KEY)
+        found = tl.where(key < bound, probe, found)
     return found
 
 
@@ -129,23 +121,23 @@ def merge_runs(
     run_keys: tl.tensor, run_order: tl.tensor,
     keys: tl.tensor, order: tl.tensor, places: tl.tensor,
     tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, dead: tl.tensor,
-    PLACES: tl.constexpr, BLOCK_SHIFT: tl.constexpr, WAYS: tl.constexpr, BITS: tl.constexpr,
+    PLACES: tl.constexpr, BLOCK_SHIFT: tl.constexpr, WAYS: tl.constexpr,
 ) -> None:
     """Merge every `WAYS` runs of `1 << shift` keys into one."""
     BLOCK: tl.constexpr = 1 << BLOCK_SHIFT
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         run = tl.cast(task * BLOCK, tl.int32) >> shift
         mine = task * BLOCK + tl.arange(0, BLOCK)
-        inside = mine < count
-        key, source = tl.load(run_keys + mine, inside), tl.load(run_order + mine, inside)
         # Flat, so that neighbouring lanes search one run for neighbouring keys.
         lane = tl.arange(0, WAYS * BLOCK)
         searcher = task * BLOCK + (lane & BLOCK - 1)
         other = (run & -WAYS) + (lane >> BLOCK_SHIFT)
         bound = tl.load(run_keys + searcher, searcher < count, 0) + (other < run).to(tl.int32)
         length = tl.where(other == run, 0, tl.minimum(count - (other << shift), 1 << shift))
-        before = count_below(run_keys, other << shift, length, bound, shift, BITS)
+        before = count_below(run_keys, other << shift, length, bound, shift)
         place = mine - ((run & WAYS - 1) << shift) + tl.sum(tl.reshape(before, [WAYS, BLOCK]), 0)
+        inside = mine < count
+        key, source = tl.load(run_keys + mine, inside), tl.load(run_order + mine, inside)
         tl.store(keys + place, key, inside)
         _place(order, places, key, source, place, inside, dead, PLACES)
 # fmt: on
@@ -224,7 +216,6 @@ def sort(
                     "PLACES": places is not None and left == 1,
                     "BLOCK_SHIFT": block.bit_length() - 1,
                     "WAYS": ways,
-                    "BITS": BITS,
                     "num_warps": tiles.merge_warps,
                 },
                 False,

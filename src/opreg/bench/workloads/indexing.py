@@ -215,7 +215,7 @@ WORKLOADS = Workloads(
         partial(_elements, "scatter_add_", 6144, 0, FP32),
         partial(_elements, "scatter_add_", 3072, 1, BF16),
         partial(_elements, "scatter_add_", 6144, 0, BF16),
-        partial(_elements, "scatter_add_", 163840, 1, BF16),
+        partial(_elements, "scatter_add_", 49152, 1, BF16),
         partial(_rows, embedding_backward, 3072, 4, zipf),
         partial(_rows, partial(update, "index_add_"), 1536, 1 / 6, even),
         partial(_rows, partial(update, "index_add_"), 3072, 4, zipf),

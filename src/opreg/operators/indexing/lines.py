@@ -24,8 +24,9 @@ from opreg.operators.indexing.moves import ADD, PUT, TAKE, copy
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, cells, columns_from, down, rows_from
 
 MIN_LINE = 32
-MAX_PARTS = 4  # of a line that is written. Each part's program reads all of the line's indices.
+MAX_LINE = 2**15  # a written line may be held in parts, but each part's program reads all its picks
 SPARSEST = 8  # elements of a line for each pick
+DENSE = 2  # the same where holding costs more: across memory, and in reads of long lines
 FEW_PICKS = 2**17  # past which a GPU needs `MIN_PROGRAMS` to keep up with scattered accesses
 MIN_PROGRAMS = 256
 FEW_CELLS = 4096  # in a program of `num_warps`
@@ -43,14 +44,15 @@ def move_lines(
     alpha: tl.tensor, table_step: tl.tensor, values_step: tl.tensor, index_step: tl.tensor,
     table_line: tl.tensor, values_line: tl.tensor, index_line: tl.tensor,
     table_batch: tl.tensor, values_batch: tl.tensor, index_batch: tl.tensor,
-    ACTION: tl.constexpr, ACROSS: tl.constexpr,
+    ACTION: tl.constexpr, ACROSS: tl.constexpr, BATCHED: tl.constexpr,
     LINES: tl.constexpr, DEPTH: tl.constexpr, PICKS: tl.constexpr,
     VEC: tl.constexpr, TABLE: tl.constexpr, WRAPS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     # fmt: on
     band = widen(tl.program_id(0), WIDE) // parts
     first = (tl.program_id(0) - band * parts).to(tl.int32) * DEPTH
-    batch, band = band // bands, band % bands
+    batch = band // bands if BATCHED else 0
+    band -= batch * bands
     values, index = values + batch * values_batch, index + batch * index_batch
     held = onchip.allocate(LINES * DEPTH)
     slot = down(rows_from(tl.program_id(0) * 0, LINES), LINES)
@@ -116,7 +118,7 @@ class Lines(NamedTuple):
 
 def as_lines(target: Target, access: Access, writes: bool) -> Lines | None:
     pick, *others = access.picks
-    if others or pick.size < MIN_LINE or access.table.spec.dtype.itemsize > 4:
+    if others or not MIN_LINE <= pick.size <= MAX_LINE or access.table.spec.dtype.itemsize > 4:
         return None
     dims = merge_dims(access.dims)
     picked, kept = [dim for dim in dims if not dim[1][0]], [dim for dim in dims if dim[1][0]]
@@ -124,17 +126,19 @@ def as_lines(target: Target, access: Access, writes: bool) -> Lines | None:
         return None
     picks, lines, batches = [*picked, *kept, ONCE, ONCE][:3]
     cells, length = target.config("add_lines")["CELLS"], next_power_of_two(pick.size)
+    is_dense = pick.size <= DENSE * picks[0]
     if pick.step == 1 and picks[1] == (0, 1, 1):
-        depth, most_parts = min(length, cells), MAX_PARTS if writes else 1
-        height = max(1, FEW_CELLS // depth)
+        depth = min(length, cells)
+        height, is_cheap = max(1, FEW_CELLS // depth), writes or depth <= 2 * FEW_CELLS
+        fits = (writes or pick.size <= depth) and (is_cheap or is_dense)
     elif writes and target.device.runs_ptx and lines[1] == (1, 1, 1):
-        depth, most_parts = min(length, cells // ABREAST[0]), 1
-        height = max(min(cells // depth, ABREAST[1]), FEW_CELLS // depth)
+        depth, fits = length, is_dense and length * ABREAST[0] <= cells
+        height = max(1, min(cells // depth, ABREAST[1]), FEW_CELLS // depth)
     else:
         return None
     programs = cdiv(lines[0], height) * batches[0]
     is_crowded = access.numel > FEW_PICKS and programs < MIN_PROGRAMS
-    if pick.size > most_parts * depth or is_crowded or (batches[0] > 1 and lines[0] < height):
+    if not fits or is_crowded or (batches[0] > 1 and lines[0] < height):
         return None
     return Lines(access, picks, lines, batches, height, depth)
 
@@ -167,6 +171,7 @@ def move_by_lines(
         {
             "ACTION": action.value,
             "ACROSS": across,
+            "BATCHED": batches[0] > 1,
             "LINES": height,
             "DEPTH": depth,
             "PICKS": 32 * LANES * warps // height,

@@ -36,9 +36,9 @@ MAX_DIMS = 4
 MIN_ROW = 8
 MARKED_BYTES = 2**24  # of slices, past which marking them costs less than copying them
 MARKED_ROW = 256  # bytes
-# A table past `CACHED_BYTES`, whose rows are each taken `REREAD` times, is read in strips that stay
-# in the cache.
-CACHED_BYTES, REREAD, STRIP = 2**23, 2, 1024
+REREAD = 2  # times that the mean row is taken, from which it should stay in the cache
+STRIP = 512  # bytes
+CACHED_BYTES = 2**23  # of a table, that stay there beside the stream of results
 
 # What is done for each pair.
 TAKE = tl.constexpr(0)  # the value becomes the table's element
@@ -190,9 +190,10 @@ def move(
     itemsize = max(table.spec.dtype.itemsize, values.spec.dtype.itemsize)
     config, by_rows = draft.config, moves_rows(dims, fills)
     lanes = (tile_bytes or config["TILE_BYTES"]) // itemsize
-    count, row_bytes = prod(sizes), width * itemsize
+    count = prod(sizes)
     is_reread = action is TAKE and len(outer) == 1 and count >= REREAD * size
-    by_strips = by_rows and is_reread and row_bytes > STRIP and size * row_bytes >= CACHED_BYTES
+    is_aligned = table_layout == values_layout == ALIGNED.value
+    by_strips = is_reread and is_aligned and _suits_strips(size, width * itemsize)
     if draft.has_few_cores and by_rows:
         rows, columns, buffer_bytes = 1, lanes, 4 * lanes * itemsize
     else:
@@ -218,10 +219,15 @@ def move(
         "VALUES": values_layout,
         "EVICT": "evict_first" if config["evict_first"] and not tile_bytes else "",
         "REPEAT": draft.has_few_cores and not by_rows and action is not RELOCATE,
-        "BY_STRIPS": by_strips and not draft.has_few_cores,
+        "BY_STRIPS": by_strips,
         "num_warps": 4 if tile_bytes else config["num_warps"],
     }
     draft.launch(move_tiles, tasks, (table, values, index), scalars, constants, buffer_bytes)
+
+
+def _suits_strips(rows: int, row_bytes: int) -> bool:
+    """Whether the cache would hold a strip of the table, but not all of it."""
+    return rows * STRIP <= CACHED_BYTES <= rows * row_bytes and row_bytes >= 4 * STRIP
 
 
 def copy(draft: Draft, source: Operand, to: Operand, dims: list[Dim] | None = None) -> None:
@@ -235,7 +241,7 @@ def copy(draft: Draft, source: Operand, to: Operand, dims: list[Dim] | None = No
 def copy_unpicked(draft: Draft, input: Operand, access: Access) -> None:
     """Copy `input` to the table. If it pays, slices that the values replace are left out."""
     table, _, (pick, *others), dims, wraps = access
-    picked = [(size, (0, 0, strides[2])) for size, strides in dims if not strides[0]]
+    picked: list[Dim] = [(size, (0, 0, strides[2])) for size, strides in dims if not strides[0]]
     across = [(size, strides[2]) for size, strides in dims if strides[0] and size > 1]
     slice_size = prod([size for size, _ in across])
     is_whole = slice_size * pick.size == table.spec.numel and not any(s for _, s in across)

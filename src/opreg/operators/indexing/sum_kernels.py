@@ -74,7 +74,7 @@ def prepare_runs(
     width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
     BLOCK: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
     VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
-    EVICT: tl.constexpr, BITS: tl.constexpr, WIDE: tl.constexpr,
+    EVICT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     """The first `searches` tasks find `bounds`, and the rest sum a strip of a window.
 
@@ -85,13 +85,12 @@ def prepare_runs(
         if task < searches:
             owner = tl.cast(task, tl.int32) * BLOCK + tl.arange(0, BLOCK)
             if BY_KEY:
-                bound = count_below(keys, 0, count, owner, levels, BITS)
-                tl.store(bounds + owner, bound, owner <= size)
+                tl.store(bounds + owner, count_below(keys, 0, count, owner, levels), owner <= size)
             else:
                 key = tl.load(keys + owner, owner < count, 0)
                 previous = tl.load(keys + tl.maximum(tl.minimum(owner, count) - 1, 0))
                 is_first = (owner == 0) | (key != previous)
-                bound = count_below(keys, 0, count, key + is_first.to(tl.int32), levels, BITS)
+                bound = count_below(keys, 0, count, key + is_first.to(tl.int32), levels)
                 tl.store(bounds + owner, tl.where(key < size, bound, owner), owner < count)
             tl.device_assert(tl.load(keys + count - 1) < allowed, "index out of bounds")
         else:

@@ -24,9 +24,7 @@ from opreg.operators.sorting import Keys, sort
 
 SHORT_RUN, LONG_RUN = 16, 64  # between these, a run is long if it is well above the average
 PER_CORE = 8  # tasks that look for long runs
-RESIDENT = 8  # programs that a core holds at once
 MANY_TASKS = 24  # for each core, past which a task takes several turns
-SEARCH_BITS = 3
 PROBES = 16  # places where one of them looks
 MANY_STRIPS = 8  # in a row, past which they are twice as wide
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
@@ -136,26 +134,25 @@ def add_in_order(
         "num_warps": config["num_warps"],
     }
 
-    limits = draft.target.device.limits
-    bits = 1 if limits.has_few_cores or limits.cores == 1 else SEARCH_BITS
     strips, searches = cdiv(width, strip), cdiv(owners + by_key, config["BLOCK"])
     tasks = searches + count // window * strips
     draft.launch(
         prepare_runs,
-        min(tasks, max(searches, RESIDENT * limits.cores)),  # most windows turn out to need no sum
+        tasks,
         (values, keys, order, bounds, sums),
         (
             *(tasks, searches, strips, count, count.bit_length() - 1, window, size, allowed, skip),
             *(width, values_row, rows.values_column),
         ),
-        {"BITS": bits, "BLOCK": config["BLOCK"], **shared},
+        {"BLOCK": config["BLOCK"], **shared},
         buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
     )
 
     multiples, pieces = cdiv(count, short), cdiv(width, columns)
-    enough = PER_CORE * limits.cores // strips
+    cores = draft.target.device.limits.cores
+    enough = PER_CORE * cores // strips
     groups = max(cdiv(multiples, probes), min(multiples, enough)) if count > short else 0
-    spare = owners * pieces // (height * MANY_TASKS * limits.cores)
+    spare = owners * pieces // (height * MANY_TASKS * cores)
     turns = max(1, min(config["TURNS"], spare))
     tasks = groups * strips + cdiv(owners, height * turns) * pieces
     shift = window.bit_length() - 1

@@ -13,17 +13,9 @@ from opreg.core.division import widen
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec, extra
-from opreg.core.prefetch import prefetch
 from opreg.core.tasks import task_launch
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches
-from opreg.operators.reductions.layout import (
-    SETTINGS,
-    accumulator,
-    is_wide,
-    scratch,
-    tile,
-    tiles_ahead,
-)
+from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
 from opreg.operators.reductions.norm import rows_of
 from opreg.operators.reductions.tiles import lanes, load, load_firsts, locate, my_tasks, store
 
@@ -33,14 +25,14 @@ from opreg.operators.reductions.tiles import lanes, load, load_firsts, locate, m
 def norm_backward_kernel(
     grad: tl.tensor, x: tl.tensor, means: tl.tensor, scales: tl.tensor, weight: tl.tensor,
     out: tl.tensor, weight_parts: tl.tensor, bias_parts: tl.tensor,
-    tasks: tl.tensor, all_bands: tl.tensor, lead: tl.tensor, piece: tl.tensor, numel: tl.tensor,
+    tasks: tl.tensor, all_bands: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     grad_step: tl.tensor, grad_pitch: tl.tensor, grad_inner: tl.tensor, grad_outer: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     row_pitch: tl.tensor, row_inner: tl.tensor, row_outer: tl.tensor,  # in whole rows
     CENTRED: tl.constexpr, FOR_WEIGHT: tl.constexpr, FOR_BIAS: tl.constexpr, ACC: tl.constexpr,
     GRAD_RUN: tl.constexpr, X_RUN: tl.constexpr, OUT_RUN: tl.constexpr, PART_RUN: tl.constexpr,
-    FETCHES: tl.constexpr, WEIGHT_RUN: tl.constexpr,  # `None` for no weight
+    WEIGHT_RUN: tl.constexpr,  # `None` for no weight
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
@@ -59,9 +51,6 @@ def norm_backward_kernel(
         for band in tl.range(task, all_bands, tasks, num_stages=STAGES):
             row, inner, outer = locate(widen(band, WIDE), bands, batches, ROWS, BATCHED)
             rows = count - row
-            if FETCHES:
-                prefetch(grad, band + lead, piece, numel)
-                prefetch(x, band + lead, piece, numel)
             valid = (r < rows) & (c < length)
             number = row * row_pitch + inner * row_inner + outer * row_outer
             origin = grad + (row * grad_pitch + inner * grad_inner + outer * grad_outer)
@@ -154,7 +143,6 @@ def _plan(
             )
 
     grad_strides, x_strides, out_strides = layout.strides
-    lead, share = tiles_ahead(target, tiling, config, [grad, input])
     weight, after = parameters[0], 2 + len(statistics)
     launch = task_launch(
         target,
@@ -162,15 +150,13 @@ def _plan(
         tasks,
         (0, 1, 2, after - 1, after if weight else 0, OUT, *pointers),
         (input.dtype, input.dtype, dtype, dtype, input.dtype, input.dtype, acc, acc),
-        (tasks, tiling.all_bands, lead, share, input.numel, *tiling.scalars)
-        + (*grad_strides, *x_strides)
+        (tasks, tiling.all_bands, *tiling.scalars, *grad_strides, *x_strides)
         + tuple(stride // length for stride in out_strides[1:]),
         {
             "CENTRED": len(statistics) == 2,
             "FOR_WEIGHT": pointers[0] != 0,
             "FOR_BIAS": pointers[1] != 0,
             "ACC": acc,
-            "FETCHES": lead > 0,
             "GRAD_RUN": tiling.run(grad, grad_strides),
             "X_RUN": tiling.run(input, x_strides),
             "OUT_RUN": tiling.run(result, out_strides, written=True),
@@ -192,7 +178,7 @@ _backward = partial(
     gated=True,
     exact=False,
     classes=("short", "long"),
-    settings={**SETTINGS, "ahead": range(2**25 + 1)},
+    settings=SETTINGS,
     falls_back_on="as the forward op; rows too long for a tile; an input that needs no gradient",
 )
 

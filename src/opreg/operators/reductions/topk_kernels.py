@@ -165,6 +165,7 @@ def select_kernel(
     offset = row * out_pitch + inner * out_inner + outer * out_outer
     picks, thread = indices + offset, widen(tl.arange(0, THREADS), WIDE)[:, None]
 
+    STRIDE: tl.constexpr = GROUP // CANDIDATES if GROUP > 1 else THREADS  # threads take turns
     if GROUP > 1:
         skew = skew_of(origin, 0, 0, SKEW)
         group = tl.arange(0, PEAKS)[None, :] * THREADS + thread
@@ -172,11 +173,9 @@ def select_kernel(
         peak = tl.load(peaks + band * groups + group, exists)
         floor = tl.min(tl.min(tl.where(exists, peak, highest(peak)), 1), 0)
         floor = _pick(picks, out_step, peak, exists, thread, THREADS, k, floor, UNUSED_BITS)
-        STRIDE: tl.constexpr = GROUP // CANDIDATES  # the threads that share a group
         picked = tl.load(picks + thread // STRIDE * out_step, thread < k * STRIDE, groups)
         first = widen(picked, WIDE) * GROUP + thread % STRIDE - skew
     else:
-        STRIDE: tl.constexpr = THREADS
         first = thread
     places = tl.arange(0, CANDIDATES)[None, :] * STRIDE + first
     valid = (places >= 0) & (places < length)

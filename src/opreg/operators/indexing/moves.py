@@ -227,7 +227,8 @@ def move(
 
 def _suits_strips(rows: int, row_bytes: int) -> bool:
     """Whether the cache would hold a strip of the table, but not all of it."""
-    return rows * STRIP <= CACHED_BYTES <= rows * row_bytes and row_bytes >= 4 * STRIP
+    is_large = rows * row_bytes >= CACHED_BYTES and row_bytes >= 4 * STRIP
+    return is_large and rows * STRIP <= 2 * CACHED_BYTES
 
 
 def copy(draft: Draft, source: Operand, to: Operand, dims: list[Dim] | None = None) -> None:

@@ -270,6 +270,11 @@ def test_a_decline_by_size_answers_for_calls_that_are_roughly_alike(one_rig, con
     with one_rig.use(include=["softmax"], force=False, configs=configs):
         assert [plans(pool[:rows]) for rows in (70, 65, 99, 101, 64, 33)] == [1, 0, 0, 1, 1, 0]
         assert [plans(pool[:71], 0), plans(pool[:71, :7]), plans(pool[:71].half())] == [1, 1, 1]
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert [plans(pool[:rows]) for rows in (70, 65)] == [1, 1]
+        finally:
+            torch.use_deterministic_algorithms(False)
 
 
 def test_calls_in_which_native_is_at_its_best_are_never_planned(one_rig, config_file):

@@ -77,8 +77,7 @@ class Metadata {
   c10::SmallVector<int64_t, 4> numbers;  // and their values
   const char* refusal = nullptr;
 
-  // A rough key has each size but a row's length to the next power of two, and only the kind of
-  // each stride.
+  // A rough key has each tensor's first size only to the next power of two.
   explicit Metadata(bool is_rough = false) : is_rough_(is_rough) {
     const auto& context = at::globalContext();
     key.push_back(context.deterministicAlgorithms() |
@@ -121,8 +120,9 @@ class Metadata {
       int64_t misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & 15;
       key.push_back(TENSOR | misalignment << 8 | int64_t(tensor.scalar_type()) << 16 |
                     int64_t(uint16_t(tensor.device().index())) << 24 | tensor.dim() << 40);
-      if (is_rough_) return add_roughly(tensor);
+      size_t first = key.size();
       key.append(tensor.sizes().begin(), tensor.sizes().end());
+      if (is_rough_ && tensor.dim()) key[first] = c10::llvm::Log2_64_Ceil(key[first]);
       key.append(tensor.strides().begin(), tensor.strides().end());
     }
   }
@@ -154,12 +154,6 @@ class Metadata {
 
  private:
   bool is_rough_;
-
-  void add_roughly(const at::Tensor& tensor) {
-    key.append({tensor.is_contiguous(), tensor.dim() > 1 ? tensor.size(-1) : 0});
-    for (int64_t size : tensor.sizes()) key.push_back(c10::llvm::Log2_64_Ceil(size));
-    for (int64_t stride : tensor.strides()) key.push_back(std::min<int64_t>(stride, 2));
-  }
 
   enum Tag : int64_t {
     NONE,

@@ -59,7 +59,9 @@ class Verdicts {
     too_small_[rough_key] = below_bytes;
   }
 
+  // A call across a boundary between classes is then rounded as earlier calls decide.
   bool is_too_small(const Key& rough_key, double bytes) const {
+    if (at::globalContext().deterministicAlgorithms()) return false;
     std::lock_guard guard(lock);
     auto found = too_small_.find(rough_key);
     return found != too_small_.end() && bytes < found->second;

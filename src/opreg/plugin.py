@@ -1,4 +1,4 @@
-"""What it takes to add a kernel or a vendor. `docs/extending.md` has an example of each."""
+"""For adding a kernel or a vendor: see `docs/adding-an-op.md` and `adding-a-vendor.md`."""
 
 from typing import TYPE_CHECKING, Any
 

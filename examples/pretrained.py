@@ -20,8 +20,8 @@ def generate() -> str:
 
 
 stock = generate()
-print(opreg.accelerate(model))
 opreg.enable(simulate=simulate)
+print(opreg.accelerate(model))
 with opreg.record() as log:
     ours = generate()
 

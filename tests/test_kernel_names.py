@@ -15,6 +15,7 @@ from opreg.core.kernel_names import kernel_name
 X = torch.empty(64, 256, device="meta")
 CALLS = {
     "silu": ((X,), "opreg_silu_pointwise_flat"),
+    "swiglu": ((X, X), "opreg_silu_glu"),
     "sigmoid": ((X,), "opreg_sigmoid_pointwise_flat"),
     "softmax": ((X, 1, False), "opreg_softmax_rowwise"),
     "argmin": ((X, 1), "opreg_argmin_fold"),

@@ -127,7 +127,7 @@ def _plan(
         + (*strides[grad or x], *strides[x], *strides[y], *strides[out][1:], *strides[product][1:]),
         {
             "ACTIVATE": functions[0],
-            "BACKWARD": functions[1],
+            "BACKWARD": grad and functions[1],
             "GRAD_RUN": tiled.run(grad),
             "PRODUCT_RUN": tiled.run(product) if with_product else None,
             "GATE_RUN": tiled.run(x),

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from opreg.core.division import widen
+from opreg.core.kernel_names import shown_as
 from opreg.operators.layers.tiles import inverse_rms, padded
 from opreg.operators.reductions.tiles import lanes, store
 
@@ -168,6 +169,7 @@ def _turn(
         )
 
 
+@shown_as(lambda constants: "rotary_backward" if constants["BACKWARD"] else "rotary")
 @triton.jit
 def rotary_kernel(
     q: tl.tensor, k: tl.tensor, cos: tl.tensor, sin: tl.tensor,

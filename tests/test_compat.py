@@ -63,8 +63,9 @@ MEANINGS = {
 
 def test_flaggems_names_select_our_ops():
     for name, op in MEANINGS.items():
-        flag_gems.only_enable(include=[name])
-        assert patched() == {op}, name
+        for include in ([name], name):
+            flag_gems.only_enable(include=include)
+            assert patched() == {op}, name
     assert "mul_.Tensor" in flag_gems.all_registered_keys()
     flag_gems.enable(unused=["log_softmax"])
     assert patched() == everything() - {"log_softmax"}
@@ -133,6 +134,8 @@ def test_a_blacklist_that_cannot_be_read_patches_nothing(tmp_path, text, message
 
 
 def test_mistaken_calls_say_what_to_do():
+    with pytest.raises(opreg.ConfigError, match="No such file"):
+        flag_gems.enable(unused="absent.yaml")
     with pytest.raises(TypeError, match="pass ops as unused="):
         flag_gems.enable(["add"])
     with pytest.raises(TypeError, match="by name"):

@@ -185,6 +185,7 @@ def test_flags_become_variables_and_pythons_own_are_kept(prepare, config_file):
         (["--record", "w.yaml", "--exclude", "sliu", "job.py"], "did you mean 'silu'"),
         (["--record", "job.py", "job.py"], "job.py is no workload"),
         (["--record", "absent/w.yaml", "job.py"], "there is no folder"),
+        (["--include", "", "job.py"], "--include names no op"),
         (["python", "job.py"], "Write `opreg run script.py`"),
     ],
 )

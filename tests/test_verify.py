@@ -1,7 +1,9 @@
 """`verify=True` catches wrong kernels, raises no false alarm, and changes no result."""
 
+import os
 import re
 import runpy
+import sys
 import threading
 from pathlib import Path
 
@@ -84,6 +86,7 @@ def test_a_broken_kernel_is_caught_and_its_script_reproduces_it(one_rig, careles
     assert script in message
     assert ".as_strided([100], [2], 1)" in script
     assert "import broken_ops" in script
+    assert f"sys.path.append({os.path.abspath(sys.path[0])!r})" in script
     with pytest.raises(opreg.MismatchWarning, match="99 of 100"):
         exec(script, {})
 

@@ -45,6 +45,8 @@ def run(
 ) -> NoReturn:
     """Run a Python program patched, and record or verify its calls."""
     command = _command(words[1:] if words[:1] == ["--"] else words, is_module)
+    if options.get("include") and not "".join(options["include"]).strip(", "):
+        raise ValueError("--include names no op; leave it out to patch them all")
     if environment.is_off():
         print(f"opreg: {environment.DISABLE} is set, so the program runs as it is", file=sys.stderr)
     else:

@@ -22,6 +22,7 @@ Names = Iterable[str] | str | os.PathLike[str] | None
 
 # FlagGems has a function for each form of an op: `add_`, `sum_dim_out`, `pow_tensor_scalar`.
 _FORMS = re.compile(r"(_(out|scalar|tensor|dim|self|mode))+$")
+_ONE_NAME = re.compile(r"(aten::)?\w+(\.(?!ya?ml$|txt$|json$)\w+)?", re.IGNORECASE)  # and no file's
 
 # Functions that PyTorch runs as the op on the right.
 _SYNONYMS = {
@@ -79,7 +80,7 @@ def _listed(names: Names, key: str) -> list[str] | None:
     """`None` for the default."""
     if names is None or names == "default":
         return None
-    if isinstance(names, str) and names.isidentifier() and not os.path.isfile(names):
+    if isinstance(names, str) and _ONE_NAME.fullmatch(names) and not os.path.isfile(names):
         return [names]
     if not isinstance(names, str | os.PathLike):
         return list(names)

@@ -117,6 +117,7 @@ class Tally:
         """Each op's script is saved to a temporary file, which this names."""
         rank = f", rank {os.environ['RANK']}" if "RANK" in os.environ else ""
         outcome = "no call was verified, as no kernel ran; with force, small calls run one too"
+        outcome += ", and with simulate, those on the CPU"
         if self.checked or self.skipped:
             calls = f"{self.checked.total():,} calls of {len(self.checked)} ops"
             outcome = f"verified {calls}: {self.differed.total() or 'none'} differed"

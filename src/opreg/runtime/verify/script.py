@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,8 @@ def _declaration_of(op: Op) -> list[str]:
         return []
     if op.plan.__module__ == "__main__":
         return [f"# Declare your op {op.name!r} here, as your script does."]
-    return [f"import {op.plan.__module__}  # declares the op"]
+    beside_program = f"import sys; sys.path.append({str(Path(sys.path[0]).absolute())!r})"
+    return [beside_program, f"import {op.plan.__module__}  # declares the op"]
 
 
 def _global_state() -> list[str]:

@@ -177,6 +177,11 @@ def test_either_of_two_writes_may_win(one_rig, spoil, op):
         one_rig.run(call, include=[op], verify=True)
 
 
+def test_an_index_put_that_only_writes_must_be_exact(one_rig, spoil):
+    spoil(lambda result: result[-1].mul_(1 + 2**-22))
+    caught(one_rig.use(include=["index_put"], verify=True), calls_on(one_rig)["index_put"])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", all_workloads())
 def test_no_sample_raises_an_alarm(card, family):
@@ -184,7 +189,7 @@ def test_no_sample_raises_an_alarm(card, family):
         case = sample(2**18)
         args = case.arguments(card.device)
         with card.use(include=[case.op], verify=True):
-            (opreg.moe_sum if case.op == "moe_sum" else case.ours or case.function)(*args)
+            (case.ours or (opreg.moe_sum if case.op == "moe_sum" else case.function))(*args)
     assert tally.checked
     assert not tally.skipped
 

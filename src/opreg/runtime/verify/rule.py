@@ -48,21 +48,23 @@ def difference(
         except (RuntimeError, TypeError):  # an argument asks for half precision
             return theirs
 
+    # Repeated writes fall otherwise in fp64, which would pass for native's own error.
+    exact = op.exact or (op.name == "index_put" and op.default is None and not args[3])
     # Real data has outliers, which must excuse no error in results that do not depend on them.
     is_pointwise = op.family == "pointwise" and op.default is None
     largest = (lambda sizes: sizes) if is_pointwise else _largest_in_line
 
     def judged() -> str | None:
-        return mismatch(ours, theirs, op.exact, args[0], lambda: in_doubles(*args), largest)
+        return mismatch(ours, theirs, exact, args[0], lambda: in_doubles(*args), largest)
 
     if [(each.shape, each.dtype) for each in ours] != [(e.shape, e.dtype) for e in theirs]:
         return judged()
-    if not op.exact:
+    if not exact:
         ours = list(map(_unless_close, ours, theirs))
     if (error := judged()) is None:
         return None
     is_sum = op.default is None and op.name in _SUMS
-    if (is_sum or (is_pointwise and not op.exact)) and ours[0].is_floating_point():
+    if (is_sum or (is_pointwise and not exact)) and ours[0].is_floating_point():
         # Where terms cancel, which of two orders of adding comes nearer is a matter of luck.
         rounding = torch.finfo(torch.promote_types(ours[0].dtype, torch.float32)).eps
         if is_sum:

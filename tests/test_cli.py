@@ -33,6 +33,23 @@ def test_demo(capsys):
     assert printed.count("| triton |") == printed.count("equals native") == 4
 
 
+@pytest.mark.parametrize("command", ["demo", "check"])
+def test_a_proof_is_refused_while_opreg_is_off(capsys, monkeypatch, tmp_path, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPREG_DISABLE", "1")
+    assert main([command]) == 1
+    assert "OPREG_DISABLE switches opreg off" in capsys.readouterr().err
+
+
+def test_demo_and_check_take_the_environments_back_end(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPREG_BACKEND", "ascend")
+    assert main(["demo"]) == 0
+    assert "Back end ascend" in capsys.readouterr().out
+    report = tmp_path / "report.md"
+    assert main(["check", "--match", "negative int32", "-o", str(report)]) == 0
+    assert "Ops of back end ascend" in report.read_text()
+
+
 def test_info(capsys, config_file):
     assert main(["info", "--backend", "nvidia", "--configs", str(config_file({}))]) == 0
     printed = capsys.readouterr().out

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 import opreg
+from opreg.cli.card import card_or_simulation
 from opreg.cli.conformance import Check, checks
 from opreg.cli.info import info
 from opreg.runtime.compare import in_fp64, map_tensors, mismatch, twin
-from opreg.runtime.detect import real_or_simulated
 from opreg.runtime.planner import RETIRED
 from opreg.runtime.registry import portable_ops
 
@@ -38,7 +38,7 @@ torch.gather(x, 1, (index + 64).to(device)).cpu()
 
 def check(backend: str | None, configs: Path | None, output: Path, match: str) -> int:
     """Run the conformance cases on this card, and write a report fit for a bug tracker."""
-    chosen, simulate = real_or_simulated(backend)
+    chosen, simulate = card_or_simulation(backend)
     device = "cpu" if simulate else chosen.device_type
     scope = partial(opreg.use, backend=chosen.name, simulate=simulate, force=True, configs=configs)
     cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks(device)}

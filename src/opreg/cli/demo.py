@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 import opreg
-from opreg.runtime.detect import real_or_simulated
+from opreg.cli.card import card_or_simulation
 
 
 def demo(backend: str | None, configs: Path | None) -> int:
     """Patch, run the ops, check them against native, and show which kernel ran."""
-    chosen, simulate = real_or_simulated(backend)
+    chosen, simulate = card_or_simulation(backend)
     where = "the CPU, under Triton's interpreter" if simulate else "the accelerator"
     print(f"Back end {chosen.name}, on {where}.\n")
 

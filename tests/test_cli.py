@@ -79,7 +79,9 @@ def test_an_error_is_one_line(capsys, config_file):
 @pytest.mark.parametrize("command", ["tune", "bench"])
 def test_measuring_needs_a_card(capsys, command):
     assert main([command]) == 1
-    assert "no accelerator" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "no accelerator" in error
+    assert ("--simulate" in error) == (command == "tune")
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from opreg.bench.budget import Budget
 from opreg.bench.clock import Clock, InterpreterClock
 from opreg.cli.arguments import add_workloads, path, seconds
-from opreg.cli.card import open_card
+from opreg.cli.card import NoAccelerator, open_card
 from opreg.core.text import printable, table
 from opreg.rebuild.plans import Planned, plan_all
 from opreg.runtime import environment, registry
@@ -62,7 +62,10 @@ def tune(
     if budget is not None and not workload:
         raise ValueError("--budget needs --workload; --ops shortens a plain `opreg tune`")
     recorded = load(*workload) if workload else None
-    profile, device = open_card(backend, configs, simulate)
+    try:
+        profile, device = open_card(backend, configs, simulate)
+    except NoAccelerator as error:
+        raise NoAccelerator(f"{error}, and --simulate tries this command on the CPU") from None
     selected, card = registry.select(profile.ops, ops, None), profile.card_of(device)
     cached = default_output(profile, card)
     file = path(output) if output else cached if workload else PLAIN_OUTPUT

@@ -66,7 +66,7 @@ def choose_backend(name: str | None, simulate: bool) -> Backend | None:
     if not simulate and not (evidence := _probe(found[name])).available:
         raise RuntimeError(
             f"back end {name!r} has no device here: {evidence.detail}. "
-            "Pass simulate=True to run its kernels on CPU tensors."
+            "simulate=True, or --simulate for `run` and `tune`, runs its kernels on CPU tensors."
         )
     return found[name]
 

@@ -291,7 +291,7 @@ def _say_no_gate(reason: str) -> None:
 def _say_no_accelerator() -> None:
     warnings.warn(
         "opreg found no accelerator, so it patches nothing. `opreg info` shows why; "
-        "simulate=True runs its kernels on the CPU, slowly.",
+        "simulate=True, or `opreg run --simulate`, runs its kernels on the CPU, slowly.",
         stacklevel=5,
     )
 

@@ -62,6 +62,9 @@ def test_info(capsys, config_file):
         "tuned.yaml",
     ):
         assert expected in printed
+    rows = printed.partition("Ops of back end")[2].split("\n\n")[1].splitlines()[2:]
+    assert max(map(len, rows)) <= 120
+    assert [name for row in rows if (name := row.split("|")[1].strip())] == sorted(portable_ops())
 
 
 def test_the_table_of_ops_is_current(capsys):

@@ -6,7 +6,9 @@ import os
 import platform
 import shlex
 from importlib import import_module
+from itertools import zip_longest
 from pathlib import Path
+from textwrap import wrap
 
 import torch
 
@@ -61,8 +63,15 @@ def info(backend: str | None, configs: Path | None) -> int:
     card = profile.card_of(torch.device(profile.device_type, 0))
     print(f"\nOps of back end {chosen.name}, on {card}:\n")
     ops = [
-        (op.name, op.backend, ", ".join(op.overloads) or "nothing", ", ".join(op.aliases))
-        for op in describe_ops(chosen).values()
+        row
+        for name, op in sorted(describe_ops(chosen).items())
+        for row in zip_longest(
+            [name],
+            [op.backend],
+            wrap(", ".join(op.overloads) or "nothing", 48),
+            wrap(", ".join(op.aliases), 24),
+            fillvalue="",
+        )
     ]
     print(table(("op", "kernels from", "patches", "also named"), ops))
 

@@ -67,3 +67,7 @@ def test_private_apis_have_one_home(pattern, home):
 
 def test_no_subpackage_hides_a_public_name():
     assert not set(opreg.__all__) & {path.parts[0].removesuffix(".py") for path in SOURCES}
+
+
+def test_completion_and_help_find_every_public_name():
+    assert set(opreg.__all__) <= set(dir(opreg))

@@ -36,6 +36,10 @@ __all__ = [
 _register_experts()
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> Any:
     if name in ("distributed", "fused"):  # on first use, as most programs have no need of them
         return import_module(f"opreg.{name}")

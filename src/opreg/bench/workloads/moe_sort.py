@@ -1,5 +1,6 @@
 """The routings of current MoE models. The other MoE steps' workloads are built on these."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -21,6 +22,20 @@ def maps(tokens: int, topk: int, experts: int) -> tuple[Tensor, Tensor]:
     """Each slot's row, and each row's slot."""
     order = choices(tokens, topk, experts).flatten().argsort(stable=True)
     return order.argsort().view(tokens, topk).int(), order.int()
+
+
+def step_workloads(layer: Callable[..., Case], *more_layers: tuple[int, ...]) -> Workloads:
+    """Of a step that moves rows, whose `layer` takes the four numbers of one of `LAYERS`."""
+
+    def sample(topk: int, hidden: int, size: int) -> Case:
+        return layer(max(1, size // (topk * hidden)), topk, 64, hidden)
+
+    return Workloads(
+        benchmarks=[layer(*each) for each in [*LAYERS, *more_layers]],
+        samples=[partial(sample, *each) for each in SAMPLE_ROWS],
+        small=[layer(4, 8, 128, 512)],
+        growing=lambda n: layer(n, 2, 8, 64),
+    )
 
 
 def _plain(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opreg.bench.case import Case, Goal, Workloads, random
-from opreg.bench.workloads.moe_sort import LAYERS, SAMPLE_ROWS, maps
+from opreg.bench.case import Case, Goal, random
+from opreg.bench.workloads.moe_sort import maps, step_workloads
 from opreg.direct.moe import unpermute_rows
 
 
@@ -30,13 +30,4 @@ def layer(tokens: int, topk: int, experts: int, hidden: int) -> Case:
     )
 
 
-def _sample(topk: int, hidden: int, size: int) -> Case:
-    return layer(max(1, size // (topk * hidden)), topk, 64, hidden)
-
-
-WORKLOADS = Workloads(
-    benchmarks=[layer(*each) for each in [*LAYERS, (256, 8, 160, 5120)]],
-    samples=[partial(_sample, *each) for each in SAMPLE_ROWS],
-    small=[layer(4, 8, 128, 512)],
-    growing=lambda n: layer(n, 2, 8, 64),
-)
+WORKLOADS = step_workloads(layer, (256, 8, 160, 5120))

@@ -1,11 +1,9 @@
 """The weighted combine's gradients, for the rows and for the weights."""
 
-from functools import partial
-
 from torch import Tensor
 
-from opreg.bench.case import Case, Goal, Workloads, random
-from opreg.bench.workloads.moe_sort import LAYERS, SAMPLE_ROWS
+from opreg.bench.case import Case, Goal, random
+from opreg.bench.workloads.moe_sort import step_workloads
 from opreg.bench.workloads.moe_unpermute import inputs
 from opreg.direct.moe import unpermute_backward
 
@@ -31,13 +29,4 @@ def layer(tokens: int, topk: int, experts: int, hidden: int) -> Case:
     )
 
 
-def _sample(topk: int, hidden: int, size: int) -> Case:
-    return layer(max(1, size // (topk * hidden)), topk, 64, hidden)
-
-
-WORKLOADS = Workloads(
-    benchmarks=[layer(*each) for each in LAYERS],
-    samples=[partial(_sample, *each) for each in SAMPLE_ROWS],
-    small=[layer(4, 8, 128, 512)],
-    growing=lambda n: layer(n, 2, 8, 64),
-)
+WORKLOADS = step_workloads(layer)

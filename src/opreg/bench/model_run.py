@@ -39,6 +39,7 @@ from opreg.bench.models import (
 from opreg.bench.worker import new_process, summary_of
 
 OUR_PATIENCE = 600  # seconds for any one step, which may have to build the gate
+COMPILING = 8  # times a rival's patience: Liger autotunes 240 kernels for an MoE model
 RIVALS_ROUNDS = 3  # of a job that is bound by the host, where no goal depends on them
 
 _stages: dict[int, Stage] = {}  # of a worker's process
@@ -59,7 +60,8 @@ class Crew:
         """What the stage's method returns, or `None` if the side has failed."""
         if side in self.errors:
             return None
-        started, limit = time.monotonic(), self.patience * (2 if step is Stage.rehearse else 1)
+        started = time.monotonic()
+        limit = self.patience * (COMPILING if step is Stage.rehearse else 1)
         try:
             return self.process.submit(_perform, id(self), self._stage, limit, step, *args).result()
         except Exception as error:
@@ -100,7 +102,7 @@ def measure_models(
     patience: int,
     jobs: Sequence[Job] = JOBS,
 ) -> Iterator[Row]:
-    """A rival gets `patience` seconds for a step, and twice that to compile."""
+    """A rival gets `patience` seconds for a step, and `COMPILING` times that to compile."""
     with ExitStack() as stack:
         crews = {
             name: [Crew(stage, patience) for stage in _stages_of(each, device, jobs)]
@@ -111,7 +113,9 @@ def measure_models(
         for crew in everyone:
             stack.callback(crew.process.shutdown, wait=False)
         print("compiling for the models", file=sys.stderr)
-        list(threads.map(Crew.rehearse, everyone))
+        # Ours go first, as their compile time is measured and the rivals would take the cores.
+        list(threads.map(Crew.rehearse, [crew for crew in everyone if crew.owner not in RIVALS]))
+        list(threads.map(Crew.rehearse, [crew for crew in everyone if crew.owner in RIVALS]))
         for name, architecture in architectures.items():
             print(f"measuring {name}", file=sys.stderr)
             list(threads.map(lambda crew: crew.ask(crew.owner, Stage.load), crews[name]))

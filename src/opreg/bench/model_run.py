@@ -1,6 +1,6 @@
 """Time whole models: eager, with `enable`, with `accelerate` as well, and with the rivals.
 
-Each rival has processes of its own. All compile side by side, and are then timed one at a time.
+Each rival has processes of its own. They compile side by side, and are timed one at a time.
 """
 
 from __future__ import annotations

@@ -207,6 +207,19 @@ def test_a_few_slices_of_a_large_table_are_small(one_rig, use):
         assert [entries(partial(call, 1)) for call in calls] == [1, 1, 1]
 
 
+def test_a_few_values_written_into_a_large_table_are_small(one_rig, use):
+    register(spy, ["index_copy_", "index_copy"], native_below=2**14)
+    table, ids = one_rig.random(2**12, 8), torch.arange(2**9, device=one_rig.device)
+
+    def plans(write, rows):
+        return entries(lambda: write(0, ids[:rows], table.new_ones(rows, 8)))
+
+    with use(force=False):
+        plans(table.index_copy_, 1), plans(table.index_copy, 1)
+        assert [plans(table.index_copy_, rows) for rows in (2, 2**9)] == [0, 1]
+        assert plans(table.index_copy, 2) == 1
+
+
 def test_a_decline_is_remembered_for_exactly_its_metadata(one_rig, use):
     register(spy, "add.Tensor")
     pool = one_rig.random(40)

@@ -51,3 +51,10 @@ ops:
   scatter_add:
     sum_table: &packed_natively {native_below: 20971520}
     sum_rows: *packed_natively
+
+  # These never sum, and the gate hands back only what is under all of an op's thresholds.
+  index: &never_sums
+    sum_elements: {native_below: 1099511627776}
+  index_select: *never_sums
+  index_copy: *never_sums
+  scatter: *never_sums

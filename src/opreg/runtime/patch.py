@@ -33,6 +33,7 @@ _UNTAGGED_POINTWISE = ("floor_divide", "rsub")
 _REACH = {
     **dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "topk"), "REDUCES"),
     **dict.fromkeys(("index", "index_select"), "SELECTS"),
+    **dict.fromkeys(("index_add_", "index_copy_", "scatter_", "scatter_add_"), "UPDATES"),
     "cat": "JOINS",
 }
 

@@ -65,7 +65,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .value("REDUCES", Reach::REDUCES)
       .value("JOINS", Reach::JOINS)
       .value("LOOKS_UP", Reach::LOOKS_UP)
-      .value("SELECTS", Reach::SELECTS);
+      .value("SELECTS", Reach::SELECTS)
+      .value("UPDATES", Reach::UPDATES);
   py::class_<Gate, std::unique_ptr<Gate, py::nodelete>>(module, "Gate", py::module_local())
       .def(py::init(&make_gate))
       .def("open",

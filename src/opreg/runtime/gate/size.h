@@ -22,6 +22,7 @@ enum class Reach : uint8_t {
   JOINS,       // as its inputs together
   LOOKS_UP,    // its first tensor once for each index
   SELECTS,     // one slice of its first tensor for each index, and the rest is not read
+  UPDATES,     // as its values, written into its first tensor in place
 };
 
 class Size {
@@ -33,7 +34,7 @@ class Size {
     if (++count_ > MAX_TENSORS) inputs_ = INFINITY;
     bool is_table = count_ == 1 && reach_ >= Reach::LOOKS_UP;
     if (is_table || reach_ != Reach::SELECTS) widest_ = std::max(widest_, tensor.itemsize());
-    if (!is_table || reach_ != Reach::SELECTS) inputs_ += double(tensor.numel()) * tensor.itemsize();
+    if (!is_table || reach_ == Reach::LOOKS_UP) inputs_ += double(tensor.numel()) * tensor.itemsize();
     auto sizes = tensor.sizes();
     if (is_table) {
       table_ = sizes;
@@ -57,7 +58,7 @@ class Size {
 
   C10_ALWAYS_INLINE double bytes() const {
     if (reach_ == Reach::REDUCES) return inputs_;
-    if (reach_ == Reach::JOINS) return 2 * inputs_;
+    if (reach_ == Reach::JOINS || reach_ == Reach::UPDATES) return 2 * inputs_;
     double result = factor_ * widest_;
     for (size_t dim = 0; dim < dims_; dim++) result *= broadcast_[dim];
     return inputs_ + (reach_ == Reach::SELECTS ? 2 * result : result);

@@ -67,7 +67,7 @@ def custom_op(
             setup_context(ctx, args, output)
         return output
 
-    # The same gradient without the dispatcher, which costs a call in training some 30 µs.
+    # The same gradient without the dispatcher, which would enter Python twice more.
     methods = {"forward": staticmethod(forward), "backward": backward and staticmethod(backward)}
     tracked: Any = type(f"opreg_{name}", (torch.autograd.Function,), methods)
 

@@ -292,3 +292,14 @@ def test_bad_arguments(change, error, message):
     arguments = {"hidden": torch.ones(2, 3), "weight": torch.ones(5, 3), "target": target}
     with pytest.raises(error, match=message):
         linear_cross_entropy(**arguments | change)
+
+
+def test_what_fresh_memory_holds_reaches_no_gradient():
+    args = head(600, 32, 301, BF16)
+    expected = step(linear_cross_entropy, args)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new tensors with NaN
+    try:
+        found = step(linear_cross_entropy, args)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(found, expected)

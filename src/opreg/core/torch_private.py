@@ -218,3 +218,15 @@ def keep_in_order_for_inductor(op: Any) -> None:
         return result
 
     lowering.lowerings[op] = lower
+
+
+def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[..., Any]:
+    """What `torch.library.register_autograd` would register. It takes the call's key set first."""
+    from torch._library import autograd
+
+    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
+
+
+def ends_at_device(keys: Any) -> bool:
+    """Whether nothing lies between autograd and the device's kernel, for a call of this key set."""
+    return not keys.raw_repr() & _UNUSUAL_TENSOR & _INTERCEPTED

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
-from opreg.core.torch_private import has_batched_gradient, is_transforming
+from opreg.core.torch_private import (
+    autograd_kernel,
+    ends_at_device,
+    has_batched_gradient,
+    hide_from_dynamo,
+    is_transforming,
+)
 from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
 
 # `torch.library.custom_op` would add 20 µs to each call.
@@ -17,6 +24,8 @@ LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
 
 # Each op's function and its reference, for calls that are rebuilt from a file.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+# Each registered op in plain PyTorch, if it can be written so.
+PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -31,15 +40,52 @@ def register(
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     tags: tuple[torch.Tag, ...] = (),
+    plain: Callable[..., Any] | None = None,
 ) -> Any:
-    """Define an op in `torch.ops.opreg`, with one kernel for every device, and return it."""
+    """Define an op in `torch.ops.opreg`, with one kernel for every device, and return it.
+
+    `plain` is the op in steps that PyTorch can differentiate. It gives tangents, `torch.func`, and
+    the gradient if there is no `backward`. An op that lacks it refuses a tangent.
+    """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.opreg, name).default
     torch.library.register_fake(op, fake, lib=LIBRARY)
-    if backward is not None:
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=LIBRARY)
+    reverse = autograd_kernel(op, backward, setup_context)
+
+    def differentiate(keys: Any, *args: Any) -> Any:
+        tensors, plain = _tensors_in(args), PLAIN_FORMS.get(op)
+        if is_transforming() and any(unpack_dual(each).tangent is not None for each in tensors):
+            if plain is None:
+                raise NotImplementedError(f"opreg::{name} has no forward-mode derivative")
+            return plain(*args)
+        if plain is not None:
+            if not needs_grad(tensors):
+                if ends_at_device(keys):  # which spares entering Python again
+                    return kernel(*args)
+            elif backward is None:
+                return plain(*args)
+        return reverse(keys, *args)
+
+    LIBRARY.impl(name, hide_from_dynamo(differentiate), "Autograd", with_keyset=True)
+    if plain is not None:
+        set_plain_form(op, plain)
     return op
+
+
+def set_plain_form(op: Any, plain: Callable[..., Any]) -> None:
+    PLAIN_FORMS[op] = plain
+    LIBRARY.impl(op, plain, "FuncTorchDynamicLayerFrontMode")  # ahead of every transform
+
+
+def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
+    tensors = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            tensors.append(arg)
+        elif isinstance(arg, list):
+            tensors += _tensors_in(arg)
+    return tensors
 
 
 def custom_op(
@@ -59,7 +105,7 @@ def custom_op(
         result = replayed(name, args)
         return run(name, reference, args[0], *args) if result is None else result
 
-    registered = register(schema, compute, fake, setup_context, backward)
+    registered = register(schema, compute, fake, setup_context, backward, plain=reference)
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)

@@ -129,9 +129,19 @@ def _forward(
 def _forward_into(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
-    if needs_grad((input, output)):
-        raise RuntimeError("opreg::moe_sum_into has no gradient; call opreg.moe_sum instead")
     _forward(input, topk_ids, expert_map, output)
+
+
+def _plain(
+    input: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> Tensor:
+    return _reference(input, topk_ids=topk_ids, expert_map=expert_map)
+
+
+def _plain_into(
+    input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> None:
+    _reference(input, topk_ids=topk_ids, expert_map=expert_map, out=output)
 
 
 def _fake(
@@ -152,5 +162,17 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 _ROUTING = "Tensor? topk_ids=None, Tensor? expert_map=None"
-register(f"moe_sum(Tensor input, {_ROUTING}) -> Tensor", _forward, _fake, _setup_context, _backward)
-register(f"moe_sum_into(Tensor input, Tensor(a!) output, {_ROUTING}) -> ()", _forward_into, _check)
+register(
+    f"moe_sum(Tensor input, {_ROUTING}) -> Tensor",
+    _forward,
+    _fake,
+    _setup_context,
+    _backward,
+    plain=_plain,
+)
+register(
+    f"moe_sum_into(Tensor input, Tensor(a!) output, {_ROUTING}) -> ()",
+    _forward_into,
+    _check,
+    plain=_plain_into,
+)

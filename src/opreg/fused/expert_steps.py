@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opreg.direct.custom_op import custom_op, need_one_device
+from opreg.direct.custom_op import custom_op, need_one_device, set_plain_form
 from opreg.direct.moe import permute_rows, sort_slots, unpermute_rows
 from opreg.direct.rows import rows_or_zeros
 from opreg.fused.glu import geglu, plain_backward, swiglu
@@ -124,6 +124,7 @@ def plain_glu_backward(
     return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
 
 
+set_plain_form(torch.ops.opreg.grouped_mm.default, grouped_mm)
 glu_backward = custom_op(
     "moe_glu_backward(Tensor grad, Tensor gate_up, Tensor slots, Tensor sources, Tensor weights,"
     " str activation) -> (Tensor, Tensor, Tensor)",

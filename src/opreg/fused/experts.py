@@ -145,4 +145,6 @@ _decode = custom_op(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _deco
 
 # It has no kernel of its own, as its steps are registry ops.
 _SCHEMA = f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-_experts = register(_SCHEMA, steps.forward, _fake, _save, _gradient, OUTSIDE_GRAPHS)
+_experts = register(
+    _SCHEMA, steps.forward, _fake, _save, _gradient, OUTSIDE_GRAPHS, plain=steps.forward
+)

@@ -7,6 +7,7 @@ scales them. Where that cannot be done, the backward computes the logits again.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -18,7 +19,7 @@ from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
 from opreg.direct.custom_op import custom_op, register
 from opreg.direct.dispatch import run
 from opreg.fused.loss import need_options, need_target, plain
-from opreg.fused.loss_chunks import Head, gradients_like, has_wide_matmul, walk
+from opreg.fused.loss_chunks import Head, at_once, gradients_like, has_wide_matmul, walk
 from opreg.fused.plain import matmul_dtype, need_floats, need_shape, rounded, widened
 
 OP = "linear_cross_entropy"
@@ -89,7 +90,7 @@ def _fake_gradients(head: Head, wanted: Sequence[bool], ahead: bool) -> list[Ten
     return _or_empty(head, gradients_like(head, _gradient_dtypes(head, wanted, ahead)))
 
 
-def _forward(*args: Any) -> tuple[Tensor, ...]:
+def _forward(*args: Any, walk: Any = walk) -> tuple[Tensor, ...]:
     """The loss, the factor that the gradients still lack, and those that are wanted ahead."""
     head, (reduction, ahead) = Head(*args[:-2]), args[-2:]
     _check(*head[:5], reduction, head.softcap)
@@ -113,7 +114,7 @@ def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
     return loss, factor, *_fake_gradients(head, ahead, True)
 
 
-def _recompute(*args: Any) -> tuple[Tensor, ...]:
+def _recompute(*args: Any, walk: Any = walk) -> tuple[Tensor, ...]:
     head, (scale, wanted) = Head(*args[:-2]), args[-2:]
     return tuple(_or_empty(head, walk(head, scale, _gradient_dtypes(head, wanted, False))[1]))
 
@@ -196,9 +197,11 @@ _forward_op = register(
     _forward_fake,
     _save,
     _backward,
+    plain=partial(_forward, walk=at_once),
 )
 _recompute_op = register(
     f"{OP}_backward({_HEAD}, Tensor scale, bool[3] wanted) -> ({_GRADIENTS})",
     _recompute,
     _recompute_fake,
+    plain=partial(_recompute, walk=at_once),
 )

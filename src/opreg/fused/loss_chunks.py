@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from opreg.core.geometry import cdiv
-from opreg.fused.loss import overwrite_with_gradient, summarise
+from opreg.fused.loss import overwrite_with_gradient, plain, plain_gradient, summarise
+from opreg.fused.plain import widened
 
 ALIGNMENT = 128  # of a chunk's tokens, and of its rows' stride
 # On an H100, a matmul over classes that are no multiple of this is up to seven times slower.
@@ -80,6 +82,22 @@ def walk(
     return losses, [None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, dtypes)]
 
 
+def at_once(
+    head: Head, scale: Tensor | None, dtypes: Sequence[torch.dtype | None]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """`walk` in plain PyTorch, which holds all the logits."""
+    hidden, weight, bias = head.operands()
+    logits, target = linear(hidden, weight, bias), head.target
+    losses, statistics, _ = plain(logits, target, head.ignore_index, "none", head.softcap)
+    if scale is None:
+        return losses, [None] * 3
+    grad = plain_gradient(logits, target, statistics, scale, head.ignore_index, head.softcap)
+    rows = widened(grad).reshape(target.numel(), weight.shape[0])
+    of_weight = rows.t() @ widened(hidden).reshape(target.numel(), weight.shape[1])
+    grads = (rows @ widened(weight)).view(hidden.shape), of_weight, rows.sum(0)
+    return losses, [None if dtype is None else each.to(dtype) for each, dtype in zip(grads, dtypes)]
+
+
 def gradients_like(head: Head, dtypes: Sequence[torch.dtype | None]) -> list[Tensor | None]:
     pairs = zip(head.leaves, dtypes)
     return [None if dtype is None else x.new_empty(x.shape, dtype=dtype) for x, dtype in pairs]
@@ -98,6 +116,7 @@ def _visit_chunks(
     hidden, target = hidden.reshape(tokens, width), head.target.flatten()
     losses = hidden.new_empty(head.target.shape, dtype=head.loss_dtype)
     buffer = hidden.new_empty(min(size, tokens), cdiv(classes, ALIGNMENT) * ALIGNMENT)
+    buffer[:, classes:].zero_()  # bf16 matmuls on some CPUs read past a row, and spread its NaNs
     # The odd classes go first, so that a sum over the many is rounded only once.
     even = classes - classes % WHOLE_CLASSES
     parts = [slice(*ends) for ends in ((even, classes), (0, even)) if ends[0] < ends[1]]

@@ -230,3 +230,19 @@ def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[...,
 def ends_at_device(keys: Any) -> bool:
     """Whether nothing lies between autograd and the device's kernel, for a call of this key set."""
     return not keys.raw_repr() & _UNUSUAL_TENSOR & _INTERCEPTED
+
+
+def intercepts_ops(kind: Any) -> bool:
+    """Whether a subclass has a `__torch_dispatch__` or a `__torch_function__` of its own."""
+    inherited = (
+        _C._disabled_torch_function_impl,
+        _C._disabled_torch_dispatch_impl,
+        vars(torch.Tensor)["__torch_function__"].__func__,
+    )
+    hooks = kind.__torch_function__, kind.__torch_dispatch__
+    return any(getattr(hook, "__func__", hook) not in inherited for hook in hooks)
+
+
+def replicates_implicitly(dtensor: Any) -> bool:
+    """Whether the class `DTensor` is under `implicit_replication()`."""
+    return bool(dtensor._op_dispatcher._allow_implicit_replication)

@@ -18,6 +18,8 @@ from opreg.core.torch_private import (
     is_transforming,
 )
 from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
+from opreg.direct.shards import on_shards
+from opreg.direct.subclasses import has_dtensor, has_subclass
 
 # `torch.library.custom_op` would add 20 µs to each call.
 LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
@@ -94,10 +96,12 @@ def custom_op(
     fake: Callable[..., Any],
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    signature: str | Callable[..., str] = "",
 ) -> Callable[..., Any]:
     """The op's function, for positional arguments that begin with a tensor.
 
     `reference` is plain PyTorch, for calls that no kernel takes. It and `fake` check the arguments.
+    `signature` is for `on_shards`, and may be a function of the arguments.
     """
     name = schema.partition("(")[0]
 
@@ -128,6 +132,11 @@ def custom_op(
                 return run(name, reference, args[0], *args)
             if backward is not None:
                 return tracked.apply(*args)
+        if has_subclass(tensors):
+            if not has_dtensor(tensors):
+                return reference(*args)
+            words = signature if isinstance(signature, str) else signature(*args)
+            return on_shards(name, call, fake, words, args)
         if is_transforming() or has_batched_gradient(tensors):
             return reference(*args)
         return registered(*args)

@@ -132,6 +132,7 @@ _permute = custom_op(
     reference.permute_fake,
     _save_maps,
     _permute_gradient,
+    "_h -> _h",
 )
 _unpermute = custom_op(
     f"moe_unpermute(Tensor rows, {_MAPS}, Tensor? weights) -> Tensor",

@@ -12,6 +12,8 @@ from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import FLOATS, INDICES, need_one_device, need_tensor, register
 from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, replayed, run
 from opreg.direct.rows import rows_or_zeros
+from opreg.direct.shards import on_shards
+from opreg.direct.subclasses import has_dtensor, has_subclass
 
 
 def moe_sum(
@@ -34,7 +36,14 @@ def moe_sum(
     if is_plain((input, *routing), output) and not needs_grad((input,)):
         return _forward(input, topk_ids, expert_map, output)
     _check(input, output, topk_ids, expert_map)
-    if is_transforming() or (output is not None and is_read_only(output)):
+    is_subclass = has_subclass((input, output, *routing))
+    if is_subclass and has_dtensor((input, output, *routing)):
+        args = (input, topk_ids, expert_map)
+        if not has_dtensor(args):
+            raise TypeError("moe_sum: the tensors must be all DTensors, or none")
+        total = on_shards("moe_sum", _returned, _fake, "t_h t_ _ -> th", args)
+        return total if output is None else output.copy_(total)
+    if is_subclass or is_transforming() or (output is not None and is_read_only(output)):
         return _reference(input, topk_ids=topk_ids, expert_map=expert_map, out=output)
     if output is None:
         return torch.ops.opreg.moe_sum(input, topk_ids, expert_map)
@@ -43,6 +52,10 @@ def moe_sum(
         return output
     # Copying lets autograd track the write, whatever `output` is a view of.
     return output.copy_(torch.ops.opreg.moe_sum(input, topk_ids, expert_map))
+
+
+def _returned(input: Tensor, *routing: Tensor | None) -> Tensor:
+    return moe_sum(input, None, *routing)
 
 
 def _check(

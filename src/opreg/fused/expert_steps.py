@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from opreg.direct.custom_op import custom_op, need_one_device, set_plain_form
 from opreg.direct.moe import permute_rows, sort_slots, unpermute_rows
@@ -97,6 +98,20 @@ def any_experts(
     if finish is not None:
         rows = finish(torch.where(live, rows, 0), expert)
     return unpermute_rows(rows, slots, sources, weights)
+
+
+def every_expert(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+) -> Tensor:
+    """`forward`'s result for tensor subclasses: each expert is a linear layer on all the tokens."""
+    total = torch.zeros_like(widened(x))
+    for number in range(down.shape[0]):
+        chosen = ids == number
+        share, is_live = torch.where(chosen, weights, 0), chosen.any(1, keepdim=True)
+        rows = linear(torch.where(is_live, x, 0).to(gate_up.dtype), gate_up[number])
+        rows = linear(gated(activation)(rows), down[number])
+        total = total + torch.where(is_live, widened(rows), 0) * widened(share).sum(1, keepdim=True)
+    return total.to(x.dtype)
 
 
 def _glu_backward_fake(

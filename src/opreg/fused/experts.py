@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import (
@@ -18,6 +20,8 @@ from opreg.direct.custom_op import (
     register,
 )
 from opreg.direct.dispatch import needs_grad
+from opreg.direct.shards import numbered, on_shards
+from opreg.direct.subclasses import has_dtensor, has_subclass
 from opreg.fused import expert_steps as steps
 from opreg.fused.plain import matmul_dtype
 
@@ -45,6 +49,8 @@ def moe_experts(
         activation: `"silu"`, `"gelu"` or `"gelu_tanh"`.
     """
     tensors = (x, topk_ids, topk_weights, gate_up, down)
+    if has_subclass(tensors):
+        return _on_subclasses(*tensors, activation)
     try:
         trains = needs_grad(tensors)
         is_few = not trains and _is_few(topk_ids, down)
@@ -62,6 +68,37 @@ def moe_experts(
     else:
         result = _experts(*cast, activation)[0]
     return result.to(x.dtype)
+
+
+def _on_subclasses(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+) -> Tensor:
+    args = (x, ids, weights, gate_up, down, activation)
+    _check(*args)
+    if not has_dtensor(args):
+        return steps.every_expert(*args)
+    numbers = numbered(args, down.shape[0])
+    signature = "t_ t_ t_ e__ e__ e -> t_"
+    own = partial(_own_experts, activation)
+    return on_shards("moe_experts", own, lambda x, *_: x, signature, (*args[:5], numbers))
+
+
+def _own_experts(
+    activation: str,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    numbers: Tensor,
+) -> Tensor:
+    """What the experts that have these `numbers` add. Slots for the others are unrouted here."""
+    if numbers.shape[0] == 0:  # this rank's backward must still reach each of its shards
+        gate_up, down = (pad(each, (0, 0, 0, 0, 0, 1)) for each in (gate_up, down))
+        ids = torch.full_like(ids, -1)
+    else:
+        ids = ids - numbers[0]
+    return moe_experts(x, ids, weights, gate_up, down, activation=activation)
 
 
 def _is_few(ids: Tensor, down: Tensor) -> bool:

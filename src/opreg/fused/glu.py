@@ -98,12 +98,17 @@ def _gradient(fused: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *grads[:2], *[None] * len(ctx.approximate)
 
 
+def _signature(gate: Tensor, up: Tensor | None, *_: str) -> str:
+    return "*_ -> *_" if up is None else "* * -> *"
+
+
 def _define(name: str, arguments: str) -> tuple[Any, Any]:
     schema = f"{name}_backward(Tensor grad, {arguments}, bool with_product)"
     schema += " -> (Tensor, Tensor?, Tensor?)"
     backward = custom_op(schema, plain_backward, _fake_backward)
     gradient = partial(_gradient, backward)
-    return custom_op(f"{name}({arguments}) -> Tensor", _plain, _fake, _save, gradient), backward
+    schema = f"{name}({arguments}) -> Tensor"
+    return custom_op(schema, _plain, _fake, _save, gradient, _signature), backward
 
 
 _swiglu, swiglu_backward = _define("swiglu", "Tensor gate, Tensor? up")

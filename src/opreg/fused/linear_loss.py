@@ -18,7 +18,8 @@ from torch.nn.functional import linear
 from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
 from opreg.direct.custom_op import custom_op, register
 from opreg.direct.dispatch import run
-from opreg.fused.loss import need_options, need_target, plain
+from opreg.direct.subclasses import has_dtensor, has_subclass
+from opreg.fused.loss import loss_on_shards, need_options, need_target, plain
 from opreg.fused.loss_chunks import Head, at_once, gradients_like, has_wide_matmul, walk
 from opreg.fused.plain import matmul_dtype, need_floats, need_shape, rounded, widened
 
@@ -45,7 +46,11 @@ def linear_cross_entropy(
             f"{OP}: outside autocast, the dtypes must be the same, not {[dtype, *others]}"
         )
     head = Head(hidden, weight, target, bias, ignore_index, softcap, dtype)
-    if not torch.compiler.is_compiling() and is_transforming():
+    is_subclass = has_subclass(head[:4])
+    if is_subclass and has_dtensor(head[:4]):
+        loss = partial(linear_cross_entropy, softcap=softcap)
+        return loss_on_shards(loss, "*_ __ *", head[:4], 2, ignore_index, reduction)
+    if is_subclass or (not torch.compiler.is_compiling() and is_transforming()):
         return _plain(head, reduction)
     can_scale = reduction != "none" and (dtype != torch.float16 or has_wide_matmul(hidden.device))
     ahead = [

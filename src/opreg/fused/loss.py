@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch.nn.functional import nll_loss
 
 from opreg.direct.custom_op import INDICES, adjacent, custom_op, need_one_device
 from opreg.direct.dispatch import run
+from opreg.direct.shards import on_shards
+from opreg.direct.subclasses import has_dtensor, has_subclass
 from opreg.fused.plain import need_floats, need_shape, rounded, widened
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -29,7 +33,33 @@ def cross_entropy(
     With `softcap`, the logits first become `softcap * tanh(logits / softcap)`.
     """
     _check(logits, target, ignore_index, reduction, softcap)
+    if has_subclass((logits, target)) and has_dtensor((logits, target)):
+        loss = partial(cross_entropy, softcap=softcap)
+        return loss_on_shards(loss, "*_ *", (logits, target), 1, ignore_index, reduction)
     return summarise(adjacent(logits), target, ignore_index, reduction, softcap)[0]
+
+
+def loss_on_shards(
+    loss: Callable[..., Tensor],
+    words: str,
+    args: Sequence[Any],
+    target_at: int,
+    ignore_index: int,
+    reduction: str,
+) -> Tensor:
+    """Each rank takes its own tokens. A mean is over the targets of all ranks."""
+    is_each = reduction == "none"
+
+    def local(*parts: Any) -> tuple[Tensor, ...]:
+        total = loss(*parts, ignore_index=ignore_index, reduction="none" if is_each else "sum")
+        return (total, (parts[target_at] != ignore_index).sum())[: 1 + (reduction == "mean")]
+
+    def fake(*wholes: Any) -> tuple[Tensor, ...]:
+        target = wholes[target_at]
+        return target if is_each else target.new_empty(()), target.new_empty(())
+
+    found = on_shards("cross_entropy", local, fake, f"{words} -> {'*' if is_each else '.'}", args)
+    return found[0] / found[1] if reduction == "mean" else found[0]
 
 
 def overwrite_with_gradient(logits: Tensor, *args: Any) -> None:

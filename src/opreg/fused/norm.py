@@ -168,6 +168,7 @@ _rms_norm = custom_op(
     _fake,
     _save,
     _gradient,
+    "*_ _ -> *_",
 )
 _add_rms_norm = custom_op(
     f"add_rms_norm(Tensor x, Tensor residual, Tensor weight, {_SETTINGS}) -> (Tensor, Tensor)",
@@ -175,6 +176,7 @@ _add_rms_norm = custom_op(
     _fake_add,
     _save_sum,
     _add_gradient,
+    "*_ *_ _ -> *_ *_",
 )
 rms_norm_backward = custom_op(
     "fused_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor? passing, float eps,"

@@ -192,6 +192,11 @@ def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, 
     return *grads[:2], grad_cos, grad_sin, *of_weights, None, None
 
 
+def _signature(q: Tensor, k: Tensor, cos: Any, *_: Any) -> str:
+    table = "_s_" if isinstance(cos, Tensor) and cos.shape[:1] == (1,) else "bs_"
+    return f"bhs_ bhs_ {table} {table} -> bhs_ bhs_"
+
+
 _SHARED = "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
 _rotary = custom_op(
     f"rotary(Tensor q, Tensor k, {_SHARED}, float eps, bool interleaved) -> (Tensor, Tensor)",
@@ -199,6 +204,7 @@ _rotary = custom_op(
     _fake,
     _save,
     _gradient,
+    _signature,
 )
 rotary_backward = custom_op(
     f"rotary_backward(Tensor grad_q, Tensor grad_k, {_SHARED}, Tensor? q, Tensor? k, float eps,"

@@ -86,6 +86,7 @@ _route = custom_op(
     _fake,
     _save,
     _gradient,
+    "*_ -> *_ *_",
 )
 route_backward = custom_op(
     "moe_route_backward(Tensor grad, Tensor logits, Tensor ids, bool normalize) -> Tensor",

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from layouts import whole_storage
 
-from opreg.runtime.compare import in_fp64, map_tensors, mismatch, tensors_in, twin
+from opreg.core.tensors import map_tensors, tensors_in, twin
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import rerunning
 from opreg.runtime.registry import portable_ops
 
 OPS = {name: op for name, op in portable_ops().items() if op.overloads}
@@ -122,7 +124,7 @@ def error_difference(ours: Any, native: Any):
     return None if said(ours) == said(native) else f"{said(ours)}, but natively {said(native)}"
 
 
-def difference(call, scope, exact, elementwise):
+def difference(call, scope, exact):
     """How the call ends differently inside `scope`, if it does."""
     mine, theirs = call.copied(), call.copied()
     native = theirs.outcome()
@@ -131,25 +133,24 @@ def difference(call, scope, exact, elementwise):
     if isinstance(ours, Exception) or isinstance(native, Exception):
         return error_difference(ours, native)
 
-    def precisely():
-        wide = call.mapped(lambda t: in_fp64(t.detach()).requires_grad_(t.requires_grad))
-        args = [torch.float64 if isinstance(arg, torch.dtype) else arg for arg in wide.args]
-        outcome = wide._replace(args=args).outcome()
-        return native if isinstance(outcome, Exception) else outcome
+    def rerun(change):
+        def leaf(value):
+            grad = isinstance(value, torch.Tensor) and value.requires_grad
+            return change(value).requires_grad_() if grad else change(value)
 
-    wrong = mismatch(ours, native, exact, call.args[0], precisely)
-    if wrong and (exact or not _agree_in_fp64(tensors_in(ours), tensors_in(native))):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return rerunning(call.function, call.args, call.kwargs)(leaf)
+
+    found, expected = ([each.detach() for each in tensors_in(r)] for r in (ours, native))
+    wrong = mismatch(found, expected, call.args, rerun, exact)
+    if wrong and (exact or not _agree_in_fp64(found, expected)):
         return wrong
     for found, expected in zip(tensors_in(ours), tensors_in(native)):
         if _layout(found) != _layout(expected):
             return f"strides are {found.stride()}, not {expected.stride()}"
         if [found is t for t in mine.tensors] != [expected is t for t in theirs.tensors]:
             return "the result is another argument than natively"
-        # A large value must not excuse an error in a small one, as it does in a sum.
-        if elementwise and found.is_floating_point() and not exact:
-            close = _is_close(found, expected)
-            if not (close.all() or (close | _is_close(found, precisely())).all()):
-                return f"an element is off by {(found - expected).nan_to_num().abs().max()}"
     for after, expected in zip(mine.tensors, theirs.tensors):
         if after is ours:
             after.detach().zero_(), expected.detach().zero_()
@@ -167,11 +168,6 @@ def _agree_in_fp64(ours, native):
         and torch.allclose(a, b, 1e-12, 1e-13, equal_nan=True)
         for a, b in zip(ours, native)
     )
-
-
-def _is_close(ours, other):
-    rtol = max(2e-6, 2 * torch.finfo(ours.dtype).eps)
-    return torch.isclose(ours.double(), other.double(), rtol, 1e-5, equal_nan=True)
 
 
 def _layout(tensor):

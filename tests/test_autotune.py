@@ -8,7 +8,7 @@ import torch
 import opreg
 from opreg.core.op import Entry
 from opreg.runtime import autotune, profile, scopes
-from opreg.runtime.trial import Trial
+from opreg.runtime.checks.trial import Trial
 from opreg.settings.document import read_document
 
 
@@ -70,7 +70,7 @@ def test_a_measured_class_is_left_alone(timed):
 def test_only_a_large_call_rules_out_a_slow_class(timed, monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "TELLING_BYTES", 10_000)
     monkeypatch.setattr(
-        autotune, "_time", lambda _, c: timed.append(c) or (9, 1)[hasattr(c, "func")]
+        autotune, "_time", lambda _, c: timed.append(c) or (9, 1)[c.__name__ == "natively"]
     )
     assert all("waits" in gather_row(rows, autotune=True).reason for rows in (4, 5))
     assert (len(timed), list(tmp_path.rglob("*.yaml"))) == (4, [])

@@ -97,21 +97,15 @@ def _overlaps_itself(tensor):
 
 def compare(rig, name, groups, whole, exact, include):
     """Each group holds one sample's variants. Returns the rows that the op logged."""
-    elementwise = torch.Tag.pointwise in _overload(name).tags and include == [name]
     wrong = []
     with opreg.record() as log:
         for call in (
             (c for group in groups for c in group) if whole else _subset(rig, name, groups, log)
         ):
-            if found := difference(call, rig.use(include=include), exact, elementwise):
+            if found := difference(call, rig.use(include=include), exact):
                 wrong.append(f"{call}: {found}")
     assert not wrong, "\n".join([f"{len(wrong)} calls differ:", *wrong[:6]])
     return [row for row in log.rows if row.op == name]
-
-
-def _overload(name):
-    packet, _, overload = OPS[name].overloads[0].partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def _subset(rig, name, groups, log):

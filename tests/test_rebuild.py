@@ -13,12 +13,12 @@ from opreg.bench.case import all_workloads
 from opreg.bench.peers import entry_point
 from opreg.core.describe import specs_of
 from opreg.core.plan import Decline
+from opreg.core.tensors import tensors_in
 from opreg.direct.custom_op import FUNCTIONS
 from opreg.direct.moe_reference import permute, unpermute
 from opreg.rebuild.calls import op_of, rebuild, scope_of, settings_of
 from opreg.rebuild.plans import plan_all, plan_specs
 from opreg.rebuild.values import RULES
-from opreg.runtime.compare import tensors_in
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops

@@ -1,32 +1,28 @@
 """The first-use check, on a back end that has not been proven."""
 
-import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from planted import first_use, spoil_with
 from toy_ops import ADD, add, aminmax, register
 
 import opreg
 from opreg.core.plan import Plan, TensorSpec
-from opreg.runtime import registry, scopes
-from opreg.runtime.trial import Call, Trial
+from opreg.runtime import registry
+from opreg.runtime.checks.aside import Call
+from opreg.runtime.checks.trial import Trial
 
 
 @pytest.fixture
-def paths(one_rig, monkeypatch):
+def paths(one_rig):
     """Make calls with the registered ops checked, and tell which way each went."""
 
     def run(*calls):
         found = []
-        with one_rig.use(include=[name for name, _ in registry.registered_ops]):
-            profile = scopes.active().profile
-            device = profile.device(torch.empty(0, device=one_rig.device).device)
-            monkeypatch.setattr(device, "verdicts", {})
-            for planner in profile.planners.values():
-                planner._verify = True
+        with first_use(one_rig, include=[name for name, _ in registry.registered_ops]):
             for call in calls:
-                with opreg.record() as log, warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", ".*failed its check")
+                with opreg.record() as log:
                     call()
                 found.append("triton" if log.rows[0].path == "triton" else log.rows[0].reason)
         return found
@@ -79,23 +75,66 @@ def test_every_result_of_a_tuple_is_checked(one_rig, paths):
     assert "retired" in paths(x.aminmax)[0]
 
 
-def test_an_ambiguous_op_goes_native_but_is_not_retired(one_rig, paths):
-    def right_for_numbers(target, x, y, **keywords):
-        return (off_by_one if isinstance(y, TensorSpec) else add)(target, x, y, **keywords)
+def test_other_strides_than_natives_fail_also_in_a_variant_that_has_passed(one_rig):
+    x = one_rig.random(4, 8)
+    with first_use(one_rig, include=["neg"]) as failures, opreg.record() as log:
+        x.neg()
+        with pytest.MonkeyPatch.context() as patch:  # as on a vendor whose results are row-major
+            patch.setattr(Call, "natively", lambda call: call.native(*call.args).contiguous())
+            x.t().neg(), x[:2].neg()
+    assert [row.path for row in log.rows] == ["triton", "native", "triton"]
+    assert "has strides (1, 8), not (4, 1)" in failures[0]
 
-    register(right_for_numbers, ADD, ambiguous=True)
+
+def failing(error):
+    def fail(_):
+        raise error
+
+    return fail
+
+
+def test_the_warning_says_what_a_launch_raised(one_rig, monkeypatch):
     x = one_rig.random(8)
-    differs, agrees = paths(lambda: x + x, lambda: x + 1)
-    assert ("differed" in differs, agrees) == (True, "triton")
+    spoil_with(monkeypatch, failing(OSError("acl.h is missing")))
+    with first_use(one_rig, include=["neg"]) as failures:
+        result = -x
+    assert torch.equal(result, -x)
+    assert "OSError: acl.h is missing" in failures[0]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("NPU out of memory.")])
+def test_running_out_of_memory_puts_the_check_off(one_rig, error):
+    x = one_rig.random(8)
+    with first_use(one_rig, include=["neg"]) as failures, opreg.record() as log:
+        with pytest.MonkeyPatch.context() as patch:
+            spoil_with(patch, failing(error))
+            x.neg()
+        x.neg()
+    assert [(row.path, "no memory" in row.reason) for row in log.rows] == [
+        ("native", True),
+        ("triton", False),
+    ]
+    assert not failures
+
+
+def test_a_kernel_that_leaves_out_unwritten_fails(one_rig, paths):
+    def writes_nothing(target, x, y, **keywords):
+        plan = add(target, x, y, **keywords)
+        return plan._replace(launches=(plan.launches[0]._replace(programs=0),))
+
+    register(writes_nothing, ADD)
+    x = one_rig.random(8)
+    assert "retired" in paths(lambda: torch.add(x, x, out=torch.empty_like(x)))[0]
 
 
 def passes(ours, native, *args, exact=False):
     """The verdict on a kernel that returns `ours`."""
     first = ours[0] if isinstance(ours, tuple) else ours
     spec = TensorSpec(first.shape, first.stride(), first.dtype, first.device)
-    trial = Trial(Call(args, {}, native), None, spec, exact)
+    op = SimpleNamespace(exact=exact, ambiguous=None, overloads=())
+    trial = Trial(Call(args, {}, native), None, spec, op)
     trial._bind = lambda *_: lambda: ours
-    return trial.passes(Plan(spec))
+    return trial.fault(Plan(spec)) is None
 
 
 def test_rounding_is_allowed_and_native_may_be_the_less_accurate():

@@ -8,7 +8,7 @@ from opinfos import OPS, Call, error_difference, infos_of, is_backward, sample_i
 from torch.testing._internal.two_tensor import TwoTensor
 
 import opreg
-from opreg.runtime.compare import tensors_in
+from opreg.core.tensors import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

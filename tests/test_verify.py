@@ -5,19 +5,20 @@ import re
 import runpy
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from planted import spoil_with
 from rig import assert_identical, error_of
 
 import opreg
 import opreg.fused
 from opreg.bench.case import all_workloads
 from opreg.runtime import scopes
-from opreg.runtime.step import Runner
-from opreg.runtime.verify import tally
+from opreg.runtime.checks.findings import tally
 
 pytestmark = pytest.mark.filterwarnings("error::opreg.MismatchWarning")
 
@@ -39,15 +40,7 @@ def careless(one_rig):
 def spoil(monkeypatch):
     """Have every kernel's first result changed by a function."""
 
-    def install(change):
-        def run(self, addresses, out, run=Runner.run):
-            result = run(self, addresses, out)
-            change(result[0] if isinstance(result, tuple) else result)
-            return result
-
-        monkeypatch.setattr(Runner, "run", run)
-
-    return install
+    return partial(spoil_with, monkeypatch)
 
 
 def add_one_to_the_last(result):
@@ -175,6 +168,8 @@ def test_either_of_two_writes_may_win(one_rig, spoil, op):
     for winner in values:
         spoil(lambda result, winner=winner: result[0].copy_(winner))
         one_rig.run(call, include=[op], verify=True)
+    spoil(lambda result: result[0].copy_(values.mean(0)))
+    caught(one_rig.use(include=[op], verify=True), call)
 
 
 def test_an_index_put_that_only_writes_must_be_exact(one_rig, spoil):
@@ -227,6 +222,19 @@ def test_errors_are_pytorchs(one_rig):
         with one_rig.use(verify=True):
             found = error_of(call)
         assert repr(found) == repr(error_of(call))
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("NPU out of memory.")])
+def test_a_call_goes_unchecked_when_memory_runs_out(one_rig, spoil, error):
+    def fail(_):
+        raise error
+
+    x = one_rig.random(8)
+    spoil(fail)
+    with one_rig.use(include=["neg"], verify="strict"):
+        result = -x
+    assert torch.equal(result, -x)
+    assert tally.skipped == {"there was no memory to spare": 1}
 
 
 def test_a_backward_pass_is_checked_and_traced_to_its_call(one_rig, spoil):

@@ -7,9 +7,9 @@ from opreg.direct.cat import cat, vstack
 from opreg.direct.gather import gather
 from opreg.direct.moe_sum import moe_sum
 from opreg.models.experts_hook import register_experts as _register_experts
+from opreg.runtime.checks.findings import MismatchWarning
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
-from opreg.runtime.verify import MismatchWarning
 from opreg.settings.document import ConfigError
 
 if TYPE_CHECKING:

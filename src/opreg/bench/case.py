@@ -16,8 +16,11 @@ from opreg.bench import workloads
 from opreg.core.describe import specs_of
 from opreg.core.op import Op, Target
 from opreg.core.plan import Plan
+from opreg.core.tensors import tensors_in, twin
 from opreg.rebuild.plans import Planned, plan_specs
-from opreg.runtime.compare import in_fp64, mismatch, tensors_in, twin
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import rerunning
+from opreg.runtime.registry import portable_ops
 
 SECTOR_BYTES = 32
 SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -71,8 +74,8 @@ class Case(NamedTuple):
     def judge(self, args: Sequence[Any], exact: bool) -> Callable[[Any], str | None]:
         """A function that says what is wrong with a result for these arguments, if anything."""
         native = self.function(*self.fresh(args))
-        precisely = cache(lambda: self.function(*in_fp64(args)))
-        return lambda result: mismatch(self.compared(result), native, exact, args[0], precisely)
+        rerun, ambiguous = rerunning(self.function, args), portable_ops()[self.op].ambiguous
+        return lambda ours: mismatch(self.compared(ours), native, args, rerun, exact, ambiguous)
 
 
 class Workloads(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import opreg
 from opreg.bench.case import Case
-from opreg.runtime.compare import map_tensors, twin
+from opreg.core.tensors import map_tensors, twin
 from opreg.runtime.registry import portable_ops
 
 Function = Callable[..., Any]

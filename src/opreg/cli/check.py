@@ -20,7 +20,9 @@ import opreg
 from opreg.cli.card import card_or_simulation
 from opreg.cli.conformance import Check, checks
 from opreg.cli.info import info
-from opreg.runtime.compare import in_fp64, map_tensors, mismatch, twin
+from opreg.core.tensors import map_tensors, twin
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import Change
 from opreg.runtime.planner import RETIRED
 from opreg.runtime.registry import portable_ops
 
@@ -82,10 +84,10 @@ def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
 def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
     inputs: list[Tensor] = []
 
-    def call(where: str, widen: bool = False) -> Any:
+    def call(where: str, change: Change | None = None) -> Any:
         def move(tensor: Tensor) -> Tensor:
-            inputs.append(tensor)
-            return in_fp64(tensor.to(where)) if widen else twin(tensor, where)
+            inputs.extend([] if inputs else [tensor])
+            return change(tensor.to(where)) if change else twin(tensor, where)
 
         torch.manual_seed(0)
         return case.call(move)
@@ -95,7 +97,7 @@ def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str
     # follow PyTorch on the card.
     for where in dict.fromkeys(["cpu", device] if op.gated else ["cpu"]):
         try:
-            references.append((_on_host(call(where)), partial(call, where, widen=True)))
+            references.append((_on_host(call(where)), partial(call, where)))
         except RuntimeError:
             if where == device or not op.gated:
                 raise
@@ -110,8 +112,8 @@ def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str
     if row.reason == RETIRED:
         return "FAILED", row.reason
     result, source = _on_host(result), inputs[0].cpu()
-    for native, precisely in references:
-        if not (wrong := mismatch(result, native, op.exact, source, precisely)):
+    for native, rerun in references:
+        if not (wrong := mismatch(result, native, [source], rerun, op.exact)):
             break
     else:
         return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"

@@ -13,7 +13,7 @@ from torch import Tensor
 import opreg
 from opreg.bench.case import Case, all_workloads
 from opreg.bench.peers import entry_point
-from opreg.runtime.compare import map_tensors
+from opreg.core.tensors import map_tensors
 
 SAMPLE_BYTES = 2**18  # several blocks for every kernel
 DTYPES = (

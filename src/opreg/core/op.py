@@ -81,7 +81,7 @@ class Op:
     ambient: Callable[[], dict[str, Hashable]] | None = None
     falls_back_on: str = ""
     optional: Sequence[str] = ()
-    ambiguous: bool = False
+    ambiguous: Callable[..., list[torch.Tensor] | None] | None = None
     dense_class: str = ""
     default: Entry | None = None  # of a user's op, in place of the shipped configs
     patient: bool = False
@@ -117,8 +117,10 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         optional: keywords that a vendor's planner may lack. Calls that use them then go native.
         dense_class: the class of calls on contiguous tensors of one shape and dtype. Where that
             goes native, the gate hands such calls back unplanned.
-        ambiguous: whether some calls have several right results, as where indices repeat in a
-            write. Differing from native then sends such calls there, and retires no kernel.
+        ambiguous: for an op whose calls may have several right results, as where indices repeat
+            in a write. It takes our results, native's and the arguments, and gives ours with
+            native's choices in place of our valid ones. Those must then equal native's exactly.
+            `None` says that this call leaves no choice.
         patient: whether small calls go native until they have come often enough to pay for a
             plan. Only for kernels that give native's bits, or results would change on the way.
     """

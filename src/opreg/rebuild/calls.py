@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 import opreg
+from opreg.core.memory import is_out_of_memory
 from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.core.plan import Decline
+from opreg.core.tensors import map_tensors, twin
 from opreg.core.torch_private import aten_overload, exists, schema_of
 from opreg.direct.custom_op import FLOATS, FUNCTIONS
 from opreg.direct.dispatch import run
 from opreg.rebuild.values import make_valid
 from opreg.runtime import gate
-from opreg.runtime.compare import map_tensors, twin
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import is_inplace
 from opreg.workload.calls import RecordedCall, RecordedTensor
@@ -117,7 +118,7 @@ def scope_of(
 
 
 def cause(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return "there is not enough memory"
     return (str(error) or type(error).__name__).splitlines()[0][:200]
 

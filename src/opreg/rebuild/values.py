@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opreg.core.op import Op
 from opreg.core.plan import Decline
-from opreg.runtime.compare import tensors_in
+from opreg.core.tensors import tensors_in
 
 # Sets the values of one argument, given all of them by the planner's names.
 Rule = Callable[[Any, SimpleNamespace], object]

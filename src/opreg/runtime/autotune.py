@@ -12,7 +12,7 @@ from time import perf_counter
 from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry, Target
 from opreg.core.plan import Config, Decline, Plan
-from opreg.runtime.trial import Trial
+from opreg.runtime.checks.trial import Trial
 from opreg.settings.document import ConfigError
 from opreg.settings.writer import save
 
@@ -49,7 +49,7 @@ def tune_class(target: Target, plan: Plan, trial: Trial, replan: Callable[[Targe
     for config in entry.configs_to_try():
         with suppress(Decline, CompileError):
             candidate = replan(target.with_entry(plan.shape_class, Entry(config)))
-            if trial.passes(candidate):
+            if trial.fault(candidate) is None:
                 times.append((_time(target.device, trial.runner(candidate)), config))
     if not times:
         return entry

@@ -15,11 +15,13 @@ import torch
 
 from opreg.core.describe import Describer, describe, specs_of
 from opreg.core.device import CompileError, Device
+from opreg.core.memory import is_out_of_memory
 from opreg.core.op import Entry, Op, Target
 from opreg.core.plan import Decline, Plan, Resize, TensorSpec
 from opreg.runtime.autotune import tune_class
+from opreg.runtime.checks.aside import Call
+from opreg.runtime.checks.trial import Trial, subject_of
 from opreg.runtime.step import Runner, Step
-from opreg.runtime.trial import Call, Trial
 
 # The cache is bounded by the tensors that its keys describe, as one key may describe thousands.
 MAX_CACHED_TENSORS = 8192
@@ -162,24 +164,22 @@ class Planner:
 
     def _check_first_use(self, plan: Plan, device: Device, call: Call) -> bool:
         """Decline a wrong kernel. False if it is right on this call, but that proves too little."""
-        variants = tuple(launch.variant for launch in plan.launches)
+        variants = subject_of(plan)
         if variants not in device.verdicts:
             # A check is slow, so those that keep settling nothing become ever rarer.
             if (count := self._unsettled[variants]) > PATIENCE and count & (count - 1):
                 self._unsettled[variants] += 1
                 raise NotNow("the kernel waits for a call that it can be checked on")
             with _trial(call, device, plan, self.op, "checked") as trial:
-                passed = trial.passes(plan)
+                fault = trial.fault(plan)
             self._unsettled[variants] += 1
-            if passed and not trial.is_telling:
+            if fault is None and not trial.is_conclusive:
                 return False
-            if not passed and self.op.ambiguous:
-                raise Decline("the kernel differed from native, as it may rightly do for this op")
-            device.verdicts[variants] = passed
-            if not passed:
+            device.verdicts[variants] = fault is None
+            if fault is not None:
                 warnings.warn(
                     f"opreg: a {self.op.name} kernel (class {plan.shape_class}) failed its check "
-                    f"against PyTorch on {device.name}, and will not be used. "
+                    f"against PyTorch on {device.name}, and will not be used: {fault}. "
                     "Please report this with the output of `opreg check`.",
                     RuntimeWarning,
                     stacklevel=2,
@@ -208,6 +208,8 @@ def _trial(call: Call, device: Device, plan: Plan, op: Op, purpose: str) -> Iter
         if device.is_capturing():
             raise NotNow(f"the kernel cannot be {purpose} during graph capture")
         try:
-            yield Trial(call, device, plan.result, op.exact)
-        except torch.OutOfMemoryError:
+            yield Trial(call, device, plan.result, op)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise NotNow(f"there is no memory to spare for the kernel to be {purpose}") from None

@@ -8,9 +8,9 @@ import warnings
 from pathlib import Path
 
 from opreg.runtime import environment, scopes
+from opreg.runtime.checks.findings import tally
 from opreg.runtime.ending import catch_termination
 from opreg.runtime.recorder import Recorder
-from opreg.runtime.verify import tally
 
 # What `opreg run` tells the program and its children.
 RECORD, PROCESS = "OPREG_RUN_RECORD", "OPREG_RUN_PROCESS"

@@ -19,7 +19,7 @@ from opreg.runtime.step import Step
 from opreg.workload.calls import RecordedCall, RecordedTensor, add_up, leaves, map_leaves, row_major
 
 if TYPE_CHECKING:
-    from opreg.runtime.verify import Verifier
+    from opreg.runtime.checks.verifier import Verifier
 
 AnyLog = TypeVar("AnyLog", bound="Log")
 

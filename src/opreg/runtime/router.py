@@ -11,9 +11,9 @@ from opreg.core.describe import describe
 from opreg.core.plan import Decline, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
 from opreg.runtime import gate, report
+from opreg.runtime.checks.aside import Call, Routed
 from opreg.runtime.planner import Planner
 from opreg.runtime.step import Runner, Step
-from opreg.runtime.trial import Call
 
 LONG_LIST = 8
 
@@ -65,7 +65,7 @@ class Router:
         """Whether the scope has checked the kernel on the side, so that the call goes native."""
         if (verifier := report.verifier) is not None:
             call = Call(args, kwargs, self.native, self.inplace)
-            verifier.check(self.planner.op, self.overload, call, runner, addresses)
+            verifier.check(self.planner.op, self.overload, Routed(call, runner, addresses))
         return verifier is not None
 
     def look_up(

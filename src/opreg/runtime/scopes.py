@@ -19,10 +19,10 @@ from opreg.core.backend import Backend
 from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.runtime import environment, gate, patch, registry, report
+from opreg.runtime.checks.verifier import Verifier
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
 from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile, profile_for, user_files
-from opreg.runtime.verify import Verifier
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from math import inf
 from typing import Any, NamedTuple
@@ -21,7 +21,8 @@ from opreg.core.op import Entry
 from opreg.core.plan import Config, Decline, Launch
 from opreg.rebuild.calls import Runnable, cause, scope_of
 from opreg.rebuild.plans import Planned
-from opreg.runtime.compare import in_fp64, mismatch
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import rerunning
 from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import Router
@@ -101,22 +102,18 @@ class Search:
     def _judge(self, problem: Problem) -> Judge:
         call, profile = problem.call, self.profile
 
-        def natively(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def natively(*args: Any, **kwargs: Any) -> Any:
             if call.native is not None:
                 return call.native(*args, **kwargs)
             with scope_of(profile, None):
                 return call.function(*args, **kwargs)
 
-        @cache
-        def precisely() -> Any:
-            try:
-                return natively(*in_fp64((call.args, call.kwargs)))
-            except (RuntimeError, TypeError):  # no memory, or an argument asks for half precision
-                return native
-
-        fresh, exact = call.fresh(), problem.planned.op.exact
-        native = natively(fresh.args, fresh.kwargs)
-        return lambda ours: mismatch(call.compared(ours), native, exact, call.args[0], precisely)
+        fresh, op = call.fresh(), problem.planned.op
+        native = natively(*fresh.args, **fresh.kwargs)
+        rerun = rerunning(natively, call.args, call.kwargs)
+        return lambda ours: mismatch(
+            call.compared(ours), native, call.args, rerun, op.exact, op.ambiguous
+        )
 
 
 def samples_of(profile: Profile, names: Iterable[str]) -> list[Sample]:

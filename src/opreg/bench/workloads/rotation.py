@@ -9,8 +9,8 @@ from torch import Tensor
 from opreg import fused
 from opreg.bench.case import Case, Goal, Workloads, random
 from opreg.bench.workloads.fused_norm import EPS, stock_norm
+from opreg.core.tensors import tensors_in
 from opreg.fused.rotation import plain_backward, rotary_backward
-from opreg.runtime.compare import tensors_in
 
 UNROTATED = 128  # features that lie before the rotated ones, in each head of DeepSeek-V3
 

@@ -11,6 +11,7 @@ import torch
 from opreg.core.geometry import dense_like, wrap_dim
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec
+from opreg.operators.indexing import races
 from opreg.operators.indexing.access import (
     Access,
     Operand,
@@ -31,7 +32,7 @@ def _determinism() -> dict[str, Hashable]:
 
 
 reading = partial(op, family="indexing", classes=CLASSES, settings=SETTINGS, gated=True)
-writing = partial(reading, ambient=_determinism, ambiguous=True)
+writing = partial(reading, ambient=_determinism)
 adding = partial(reading, ambient=_determinism, exact=False)
 
 
@@ -71,7 +72,7 @@ def index(
 @adding(
     "index_put",
     overloads=("_index_put_impl_",),
-    ambiguous=True,
+    ambiguous=races.of_index_put,
     falls_back_on="masks, indices or values on the CPU, deterministic writes",
 )
 def index_put(
@@ -96,6 +97,7 @@ def index_put(
 @writing(
     "index_copy",
     overloads=("index_copy", "index_copy_", "index_copy.out"),
+    ambiguous=races.of_index_copy,
     falls_back_on="deterministic mode",
 )
 def index_copy(
@@ -147,6 +149,7 @@ def index_add(
         *("scatter.src", "scatter_.src", "scatter.src_out"),
         *("scatter.value", "scatter_.value", "scatter.value_out"),
     ),
+    ambiguous=races.of_scatter,
     falls_back_on="`reduce=`, a tensor `src` in deterministic mode",
 )
 def scatter(

@@ -47,11 +47,27 @@ class TopK(NamedTuple):
     wide: bool
 
 
+def _in_natives_order(
+    ours: list[torch.Tensor],
+    native: list[torch.Tensor],
+    input: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+) -> list[torch.Tensor]:
+    """Unsorted results may come in any order, and tied zeros may differ in sign."""
+    if not sorted:
+        order = ours[0].argsort(dim).gather(dim, native[0].argsort(dim).argsort(dim))
+        ours = [each.gather(dim, order) for each in ours]
+    return [torch.where(ours[0] == native[0], native[0], ours[0]), *ours[1:]]
+
+
 @op(
     "topk",
     overloads=("topk",),
     gated=True,
-    ambiguous=True,  # unsorted results may come in any order
+    ambiguous=_in_natives_order,
     classes=("router", "long", "outer"),
     settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps", "evict_first")},
     falls_back_on=f"k over {MAX_K}; rows of millions; on NPUs and MLUs, rows over 1,024",

@@ -13,7 +13,7 @@ from torch import Tensor
 from opreg.core.describe import specs_of
 from opreg.core.op import Op
 from opreg.core.torch_private import schema_of
-from opreg.runtime.trial import Call
+from opreg.runtime.checks.aside import Call
 
 LARGEST = 6e4  # fits fp16. Values beyond it are masks, most often.
 LONGEST_LITERAL = 512

@@ -1,0 +1,1 @@
+"""Checks of kernels against native: at first use (`trial`), and under `verify` (`verifier`)."""

@@ -13,7 +13,6 @@ import torch
 import transformers
 from tiny_models import FAMILIES, assert_close, assert_same, build, logits, ops_in, pair, tokens
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 
@@ -108,22 +107,6 @@ def test_a_static_cache_of_latents_under_autocast():
             for model in pair("deepseek_v3", num_hidden_layers=1)
         )
     torch.testing.assert_close(found, expected, rtol=0, atol=0.05)
-
-
-def test_decoding_avoids_cudnn_unless_the_caller_has_chosen(monkeypatch):
-    attend, allowed = nn.functional.scaled_dot_product_attention, []
-
-    def watched(*args, **kwargs):
-        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return attend(*args, **kwargs)
-
-    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", watched)
-    model = pair(num_hidden_layers=1)[1].eval()
-    model.generate(tokens(), max_new_tokens=3)
-    assert torch.backends.cuda.cudnn_sdp_enabled()
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
-        model.generate(tokens(), max_new_tokens=2)
-    assert allowed == [True, False, False, True, True]
 
 
 @pytest.mark.parametrize("rope_type", ["default", "linear", "yarn", "dynamic"])

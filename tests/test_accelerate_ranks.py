@@ -2,12 +2,13 @@
 
 import itertools
 
+import pytest
+import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from tiny_models import assert_close, build, logits, ops_in, step, tokens
-from torch import Tensor
+from tiny_models import assert_close, build, gradients, is_unread, logits, ops_in, step, tokens
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -68,7 +69,7 @@ def test_parallel_training():
             assert_close(whole(found), whole(step(stock, ids)))
         assert "rotary_backward" in called, spread
         assert_close(logits(model), logits(stock))
-        keeps_logits = isinstance(model(ids, labels=ids).logits, Tensor)
+        keeps_logits = not is_unread(model(ids, labels=ids).logits)
         assert keeps_logits == (spread not in (replicated, sharded)), spread
 
         opreg.restore(model)
@@ -76,3 +77,46 @@ def test_parallel_training():
         found, called = ops_in(lambda: logits(model))  # noqa: B023
         assert_close(found, logits(stock))
         assert not called
+
+
+def sharded_with(**options):
+    def spread(model, mesh):
+        fully_shard(model.model.layers[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh, **options)
+
+    return spread
+
+
+@on_ranks(2)
+def test_logits_that_pass_through_a_wrapper():
+    mesh, ids = init_device_mesh("cpu", (2,)), tokens(seed=dist.get_rank())
+    ways = [replicated, lambda model, mesh: DistributedDataParallel(model, static_graph=True)]
+    ways += [sharded, sharded_with(reshard_after_forward=True)]
+    ways += [sharded_with(mp_policy=MixedPrecisionPolicy(output_dtype=torch.float64))]
+    for spread, with_loss in itertools.product(ways, (True, False)):
+        stock, model = (spread(build(num_hidden_layers=1), mesh) for _ in range(2))
+        opreg.accelerate(model)
+        for _ in range(2):
+            found = []
+            for each in (stock, model):
+                output = each(ids, labels=ids, use_cache=False, return_dict=False)
+                assert is_unread(output[1]) == (each is model)
+                z_loss = output[1].logsumexp(-1).square().mean()
+                (z_loss + output[0] if with_loss else z_loss).backward()
+                found.append(whole({"logits": output[1], **gradients(each)}))
+            assert_close(*found)
+        output = model(ids, labels=ids, use_cache=False)
+        output.loss.backward()
+        assert is_unread(output.logits)
+        if isinstance(model, FSDPModule):
+            with pytest.raises(RuntimeError, match=r"freed.*fused_loss=False"):
+                output.logits.sum()
+
+    def z_loss(model):
+        return model(ids, labels=ids, use_cache=False).logits.logsumexp(-1).square().mean()
+
+    stock, model = (ways[3](build(num_hidden_layers=1), mesh) for _ in range(2))
+    opreg.accelerate(model)
+    z_loss(stock).backward()
+    torch.compile(z_loss, backend="eager")(model).backward()
+    assert_close(whole(gradients(model)), whole(gradients(stock)))

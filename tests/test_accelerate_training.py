@@ -3,24 +3,31 @@
 import copy
 
 import accelerate
-import numpy
 import peft
 import pytest
 import torch
 import transformers
-from tiny_models import assert_close, assert_same, build, logits, ops_in, pair, step, tokens
+from tiny_models import (
+    assert_close,
+    assert_same,
+    build,
+    is_unread,
+    logits,
+    ops_in,
+    pair,
+    step,
+    tokens,
+)
 from torch import nn
 
 import opreg
 
-TOLD = r"leaves the logits out.*fused_loss=False"
-
 
 def has_logits(model, **options):
-    return isinstance(model(tokens(), **{"labels": tokens()} | options).logits, torch.Tensor)
+    return not is_unread(model(tokens(), **{"labels": tokens()} | options).logits)
 
 
-def test_logits_are_left_out_only_in_training_with_labels():
+def test_logits_wait_only_in_training_with_labels():
     stock, model = pair()
     assert not has_logits(model)
     assert has_logits(model, labels=None)
@@ -31,29 +38,6 @@ def test_logits_are_left_out_only_in_training_with_labels():
     opreg.accelerate(model.train(), fused_loss=False)
     assert has_logits(model)
     assert_same(stock, model, "cross_entropy")
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda logits: logits.shape,
-        lambda logits: logits[:, :-1],
-        lambda logits: logits / 2,
-        lambda logits: torch.ones(1) * logits,
-        lambda logits: torch.argmax(logits, -1),
-        lambda logits: nn.functional.cross_entropy(logits, tokens()),
-        lambda logits: torch.cat([logits]),
-        numpy.asarray,
-        list,
-        bool,
-    ],
-)
-def test_whoever_reads_the_missing_logits_is_told(read):
-    output = pair()[1](tokens(), labels=tokens())
-    assert output.logits is output["logits"] is output[1]
-    assert "fused_loss=False" in str(output.logits)
-    with pytest.raises(RuntimeError, match=TOLD):
-        read(output.logits)
 
 
 @pytest.mark.parametrize("fused_loss", [False, True])
@@ -75,8 +59,8 @@ def test_labels_by_position_and_a_tuple_of_outputs():
     given = tokens(), None, None, None, None, tokens()
     expected, found = (model(*given, return_dict=False) for model in pair())
     assert len(found) == len(expected)
-    assert_close(found[0], expected[0])
-    assert not isinstance(found[1], torch.Tensor)
+    assert is_unread(found[1])
+    assert_close(found[:2], expected[:2])
 
 
 def test_a_loss_function_of_the_users_stays():
@@ -97,17 +81,6 @@ def test_gradient_checkpointing(family, reentrant):
     assert_close(found, step(stock))
     assert len(runs) == 2
     assert "rotary_backward" in called
-
-
-def test_a_hook_must_outlast_the_backward_of_a_checkpointed_layer():
-    stock, model = pair()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    watch = model.model.layers[0].mlp.act_fn.register_forward_hook
-    with watch(lambda *args: None):
-        assert_close(step(model), step(stock))
-        loss = model(tokens(), labels=tokens()).loss
-    with pytest.raises(torch.utils.checkpoint.CheckpointError):
-        loss.backward()
 
 
 def test_the_mlp_does_not_keep_its_product():
@@ -221,7 +194,10 @@ def test_trainer_with_gradient_accumulation(tmp_path, options):
 
 def test_trainers_mixed_precision_wrapper_follows_later_calls(tmp_path):
     stock, model = pair()
+    unread = []
+    model.register_forward_hook(lambda module, args, output: unread.append(output.logits))
     found, expected = (trained(each, tmp_path, bf16=True) for each in (model, stock))
+    assert sum(map(is_unread, unread)) == 6
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
     assert "forward" in vars(model)
     assert not has_logits(model.train())

@@ -86,6 +86,11 @@ def logits(model, **options):
     return model(tokens().to(next(model.parameters()).device), **options).logits
 
 
+def is_unread(logits):
+    """Whether they have yet to be computed."""
+    return logits.requires_grad and getattr(logits, "source", None) is not None
+
+
 def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -246,3 +247,111 @@ def intercepts_ops(kind: Any) -> bool:
 def replicates_implicitly(dtensor: Any) -> bool:
     """Whether the class `DTensor` is under `implicit_replication()`."""
     return bool(dtensor._op_dispatcher._allow_implicit_replication)
+
+
+# torch 2.7 cannot tell which hooks are saving tensors.
+_top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def pack_hook() -> Any:
+    """The function that autograd hands each tensor that it saves now, or `None`."""
+    hooks = _top_hooks and _top_hooks(False)
+    return hooks and hooks[0]
+
+
+def has_unknown_pack_hook() -> bool:
+    """Whether there is a hook that `pack_hook` cannot name."""
+    if _top_hooks is not None:
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def checkpoint_of(hook: Any) -> tuple[Any, bool]:
+    """The non-reentrant checkpoint whose `pack_hook` this is, if any, and whether it recomputes."""
+    hook = inspect.unwrap(hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents, False
+
+
+def is_any_attention_ruled_out() -> bool:
+    """By PyTorch's flags, which `sdpa_kernel` also sets."""
+    return not (
+        _C._get_cudnn_sdp_enabled()
+        and _C._get_flash_sdp_enabled()
+        and _C._get_mem_efficient_sdp_enabled()
+        and _C._get_math_sdp_enabled()
+        and _C._get_overrideable_sdp_enabled()
+    )
+
+
+def is_attention_patched() -> bool:
+    return torch.nn.functional.scaled_dot_product_attention is not _attention
+
+
+_attention = _C._nn.scaled_dot_product_attention
+_CUDNN = int(_C._SDPBackend.CUDNN_ATTENTION)
+
+
+def prefers_cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would give cuDNN this call."""
+    return torch._fused_sdp_choice(q, k, v, mask, enable_gqa=True) == _CUDNN
+
+
+def flash_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
+) -> torch.Tensor:
+    return torch._scaled_dot_product_flash_attention(q, k, v, scale=scale)[0]
+
+
+def efficient_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any, scale: float
+) -> torch.Tensor:
+    """`bias` has all four dims, and its rows start at multiples of 8 elements."""
+    trains = torch.is_grad_enabled()
+    return torch._scaled_dot_product_efficient_attention(q, k, v, bias, trains, scale=scale)[0]
+
+
+def hollow_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of that subclass with no memory, whose every op goes to `__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def is_inside_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts writes in place, but not those through `.data` or by a fused optimizer."""
+    return tensor._version
+
+
+def assert_in_graph(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def reshards_after_forward(module: Any) -> bool:
+    """Whether FSDP2 frees the module's own group of parameters as soon as its call ends."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group is not None and group._reshard_after_forward for group in groups)
+
+
+def is_compiler_looking() -> bool:
+    """Whether the caller is Dynamo's own code, and not code that it has compiled."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def as_plain_tensors() -> Any:
+    """A context in which no subclass's `__torch_function__` is called."""
+    return _C.DisableTorchFunctionSubclass()

@@ -25,7 +25,8 @@ def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
     """Swap the layers of a transformers model for fused ones, in place, and say what was done.
 
     A layer is swapped only if it is known to compute the same thing. With `fused_loss`, a training
-    step that has labels returns no logits. `docs/accelerate.md` has the details.
+    step that has labels computes its logits only if they are read.
+    `docs/accelerate.md` has the details.
     """
     _need_module("accelerate", model)
     if is_off():

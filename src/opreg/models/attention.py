@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 
 from opreg import fused
-from opreg.core.torch_private import children_of
+from opreg.models.decoding import without_cudnn
 from opreg.models.norm import Norm, normalize
-from opreg.models.swap import Swap, inlined, odd_projections, project, weight_of
+from opreg.models.swap import Swap, inlined, odd_projections, parts_of, project, weight_of
 
 Tables = tuple[Tensor, Tensor]
 
@@ -55,30 +52,24 @@ class Attention(Swap):
         if not (x.dim() == cos.dim() == 3 and x.shape[1] == cos.shape[1]):
             given = x, position_embeddings, attention_mask, cache
             return self.stock.forward(module, *given, **kwargs)
-        q, k, v = self.states(module, x, position_embeddings, cache, kwargs)
+        children = parts_of(module)
+        q, k, v = self.states(module, children, x, position_embeddings, cache, kwargs)
         chosen, eager = module.config._attn_implementation, self.file.eager_attention_forward
         attend = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
-        if chosen == "sdpa" and cache is not None and x.shape[1] == 1:
-            attend = partial(_without_cudnn, attend)
-        out, weights = attend(
-            module,
-            q,
-            k,
-            v,
-            attention_mask,
-            dropout=module.attention_dropout if module.training else 0.0,
-            scaling=module.scaling,
-            **self.options(module),
-            **kwargs,
-        )
+        dropout = module.attention_dropout if module.training else 0.0
+        options = dict(dropout=dropout, scaling=module.scaling, **self.options(module), **kwargs)
+        out = weights = None
+        if cache is not None and x.shape[1] == 1 and q.is_cuda:
+            out = without_cudnn(attend, q, k, v, attention_mask, options)
+        if out is None:
+            out, weights = attend(module, q, k, v, attention_mask, **options)
         out = out.reshape(x.shape[0], x.shape[1], -1).contiguous()
-        return project(children_of(module)["o_proj"], out), weights
+        return project(children["o_proj"], out), weights
 
     def states(
-        self, module: Any, x: Tensor, tables: Tables, cache: Any, kwargs: dict[str, Any]
+        self, module: Any, children: Any, x: Tensor, tables: Tables, cache: Any, kwargs: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, and all the keys and values, each `[batch, heads, seq, dim]`."""
-        children = children_of(module)
         heads = x.shape[0], x.shape[1], -1, module.head_dim
         q = project(children["q_proj"], x).view(heads)
         k = project(children["k_proj"], x).view(heads)
@@ -102,21 +93,6 @@ class Attention(Swap):
         if self.renamed:
             return cache.update(k, v, module.layer_idx, kwargs=kwargs)
         return cache.update(k, v, module.layer_idx)
-
-
-def _without_cudnn(attend: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """cuDNN plans each new length, for 60 ms or more on an H100, and each token brings one.
-
-    A caller who has ruled out any back end keeps that choice.
-    """
-    others = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
-    if not (others and cuda.math_sdp_enabled() and cuda.cudnn_sdp_enabled()):
-        return attend(*args, **kwargs)
-    cuda.enable_cudnn_sdp(False)  # `sdpa_kernel` would take longer than the attention's launch
-    try:
-        return attend(*args, **kwargs)
-    finally:
-        cuda.enable_cudnn_sdp(True)
 
 
 class MistralAttention(Attention):
@@ -166,18 +142,19 @@ class LatentAttention(Attention):
     inputs = ()
 
     def states(
-        self, module: Any, x: Tensor, tables: Tables, cache: Any, kwargs: dict[str, Any]
+        self, module: Any, children: Any, x: Tensor, tables: Tables, cache: Any, kwargs: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         (batch, seq, _), rot = x.shape, module.qk_rope_head_dim
         if module.q_lora_rank is None:
             q = project(module.q_proj, x)
         else:
-            q = normalize(module.q_a_layernorm, project(module.q_a_proj, x))
+            q = normalize(children["q_a_layernorm"], project(module.q_a_proj, x))
             q = project(module.q_b_proj, q)
         q = q.view(batch, seq, -1, module.qk_head_dim).transpose(1, 2)
         q_still, q_turning = q.split([module.qk_nope_head_dim, rot], -1)
-        latent, k = project(module.kv_a_proj_with_mqa, x).split([module.kv_lora_rank, rot], -1)
-        latent, k = normalize(module.kv_a_layernorm, latent)[:, None], k[:, None]
+        both = project(module.kv_a_proj_with_mqa, x)
+        latent, k = both.split([module.kv_lora_rank, rot], -1)
+        latent, k = normalize(children["kv_a_layernorm"], latent)[:, None], k[:, None]
         if not module.config.rope_interleave:
             q_turning, k = self.rotate(q_turning, k, *tables)
         elif type(q) is type(k) is type(tables[0]) is Tensor:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core.torch_private import children_of
 from opreg.models.attention import Attention
 from opreg.models.mlp import Mlp
 from opreg.models.norm import add_and_normalize, normalize, normalize_and_pass
-from opreg.models.swap import Swap, autocast_dtype, inlined, linear_terms
+from opreg.models.swap import Swap, autocast_dtype, inlined, linear_terms, parts_of
 
 
 class Decoder(Swap):
@@ -32,7 +31,7 @@ class Decoder(Swap):
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or self.retired in kwargs:
             return self.stock.forward(module, *args, **kwargs)
-        children = children_of(module)
+        children = parts_of(module)
         # In steps, so that what the attention made is freed before the MLP's peak.
         joined = self.join(children, *self.attend(children, args[0], kwargs))
         return self.feed_forward(children, *joined)
@@ -70,7 +69,7 @@ def _read_as(module: Any, kind: type[Swap], x: Tensor) -> torch.dtype | None:
     """Autocast's dtype, if only matmuls read the module's input: each would cast it for itself."""
     if x.dtype is not torch.float32 or (dtype := autocast_dtype(x)) is None:
         return None
-    swap, children = inlined(module, kind), children_of(module)
+    swap, children = inlined(module, kind), parts_of(module)
     if swap and swap.inputs and all(linear_terms(children[name]) for name in swap.inputs):
         return dtype
     return None

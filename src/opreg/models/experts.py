@@ -12,6 +12,7 @@ from opreg.fused.expert_steps import any_experts
 from opreg.fused.experts import moe_experts
 from opreg.fused.plain import matmul_dtype
 from opreg.models.activation import activation_name
+from opreg.models.recompute import as_in_forward
 
 _KNOWN_OPTIONS = {"experts_class", "experts_interface", "is_concatenated", "is_transposed"}
 _KNOWN_OPTIONS |= {"has_bias", "has_gate", "has_post_expert_norm"}
@@ -54,6 +55,7 @@ def _post_norm(module: Any) -> Any:
     return module._apply_post_expert_norm if vars(module).get("has_post_expert_norm") else None
 
 
+@as_in_forward
 def fused_activation(module: Any) -> str | None:
     """Its name, if the module's experts are those of `moe_experts`."""
     gate = getattr(module._apply_gate, "__func__", None)

@@ -9,45 +9,22 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn import functional
 
 from opreg import fused
+from opreg.core.torch_private import is_transforming, reshards_after_forward
+from opreg.models.logits import deferred
+from opreg.models.projection import Projection
+from opreg.models.recompute import as_in_forward
 from opreg.models.swap import Swap, linear_terms, why_not_linear
+from opreg.models.traced_logits import traced
 
 _LOSSES = "transformers.loss.loss_utils"
-_LEFT_OUT = (
-    "opreg.accelerate leaves the logits out of a training step that has labels, to save their"
-    " memory. To keep them, call opreg.accelerate(model, fused_loss=False)."
-)
-
-
-class LogitsLeftOut(RuntimeError, AttributeError):
-    """Also an `AttributeError`, so that code which walks an output with `hasattr` passes by."""
-
-
-class MissingLogits:
-    """Takes the place of the logits, and explains itself to whatever tries to use it."""
-
-    def __repr__(self) -> str:
-        return f"<no logits: {_LEFT_OUT}>"
-
-    def _refuse(self, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise LogitsLeftOut(_LEFT_OUT)
-
-    __getattr__ = __getitem__ = __setitem__ = __iter__ = __len__ = __array__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-
-    @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise LogitsLeftOut(_LEFT_OUT)
-
-
-_MISSING = MissingLogits()
 
 
 class _StandIn:
@@ -58,6 +35,11 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
+
+
+@as_in_forward
+def _loss_function(module: Any) -> Any:
+    return module.loss_function
 
 
 class Head(Swap):
@@ -79,7 +61,7 @@ class Head(Swap):
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        if labels is not None and module.loss_function is self.loss:
+        if labels is not None and _loss_function(module) is self.loss:
             module = self.stand_in(module)
         return self.stock.forward(module, *args, **kwargs)
 
@@ -104,7 +86,8 @@ class LogitlessHead(Head):
 
     def stand_in(self, module: Any) -> Any:
         terms = linear_terms(module.lm_head)
-        if terms is None or not (module.training and torch.is_grad_enabled()):
+        trains = module.training and torch.is_grad_enabled()
+        if terms is None or not trains or is_exporting() or is_transforming():
             return super().stand_in(module)
         model: Any = _StandIn(module)
         softcap, inputs = None, []
@@ -112,18 +95,20 @@ class LogitlessHead(Head):
             softcap, model.config = module.config.final_logit_softcapping, _StandIn(module.config)
             model.config.final_logit_softcapping = None
 
-        def lm_head(hidden: Tensor) -> MissingLogits:
-            inputs.append(hidden)
-            return _MISSING
+        def lm_head(hidden: Tensor) -> Tensor:
+            inputs.append(Projection(hidden, *terms, softcap))
+            return _logits(inputs[0], module)
 
         def criterion(target: Tensor, **options: Any) -> Tensor:
-            hidden, (weight, bias) = inputs.pop().flatten(0, -2), terms
-            return fused.linear_cross_entropy(
-                hidden, weight, target, bias, softcap=softcap, **options
+            source, (weight, bias) = inputs.pop(), terms
+            loss = fused.linear_cross_entropy(
+                source.hidden.flatten(0, -2), weight, target, bias, softcap=softcap, **options
             )
+            source.drop_copy_at_backward_of(loss)
+            return loss
 
-        def loss_function(logits: MissingLogits, *args: Any, **kwargs: Any) -> Tensor:
-            return _loss(criterion, inputs[0], *args, **kwargs)
+        def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return _loss(criterion, inputs[0].hidden, *args, **kwargs)
 
         model.lm_head, model.loss_function = lm_head, loss_function
         return model
@@ -133,6 +118,14 @@ class CappedHead(LogitlessHead):
     """Gemma 2's and 3's, whose logits may go through a `tanh`."""
 
     capped = True
+
+
+def _logits(source: Projection, module: Any) -> Tensor:
+    if type(source.hidden) is not Tensor or source.hidden.is_meta:
+        return source.logits()
+    if reshards_after_forward(module):
+        source.copy_head()
+    return traced(source, (source.dtype,)) if is_dynamo_compiling() else deferred(source)
 
 
 def _loss(

@@ -14,7 +14,8 @@ from opreg import fused
 from opreg.core.torch_private import children_of, is_transforming
 from opreg.fused import glu
 from opreg.models.activation import activation_name
-from opreg.models.swap import Swap, autocast_dtype, linear_terms, odd_projections, project
+from opreg.models.recompute import as_in_forward
+from opreg.models.swap import Swap, autocast_dtype, linear_terms, odd_projections, parts_of, project
 
 
 class Gate(NamedTuple):
@@ -34,6 +35,7 @@ _GATES: dict[str | None, Gate] = {
 }
 
 
+@as_in_forward
 def _gate_of(module: Any) -> Gate | None:
     return _GATES.get(activation_name(children_of(module).get("act_fn")))
 
@@ -55,7 +57,7 @@ class Mlp(Swap):
 
     def apply(self, module: Any, x: Tensor, total: Tensor | None) -> Tensor:
         """The MLP's output, plus `total` if there is one, which is dense and may be overwritten."""
-        gated, children = _gate_of(module), children_of(module)
+        gated, children = _gate_of(module), parts_of(module)
         if gated is None or type(x) is not Tensor:
             out = self.stock.forward(module, x)
             return out if total is None else total + out

@@ -10,6 +10,7 @@ from torch import Tensor
 from opreg import fused
 from opreg.core.torch_private import is_transforming
 from opreg.fused.norm import plain_backward, rms_norm_backward
+from opreg.models.recompute import as_in_forward
 from opreg.models.swap import Swap, inlined, weight_of
 
 
@@ -47,13 +48,18 @@ class GemmaNorm(Norm):
     offset = 1.0
 
     def weight(self, module: Any) -> Any:
-        return None if "_norm" in vars(module) else weight_of(module)
+        return None if _has_own_norm(module) else weight_of(module)
 
     def eps(self, module: Any) -> float:
         return module.eps
 
     def dtype(self, x: torch.dtype, weight: torch.dtype) -> torch.dtype:
         return x
+
+
+@as_in_forward
+def _has_own_norm(module: Any) -> bool:
+    return "_norm" in vars(module)
 
 
 def normalize(module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -17,7 +17,8 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from opreg.core.torch_private import is_bare, parameters_of
+from opreg.core.torch_private import children_of, has_unknown_pack_hook, is_bare, parameters_of
+from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own
 
 # FSDP and quantizers put subclasses of these in their place, which kernels cannot read.
@@ -65,9 +66,8 @@ class Swap:
 
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Not `self`: a wrapper, such as Trainer's for autocast, keeps this past a `restore`.
-            swap = swap_of(type(module))
-            wanted = swap and (swap.under_compile if is_compiling() else not is_tracing())
-            if wanted and swap.holds():
+            swap = _holding(module)
+            if swap and (swap.under_compile if is_compiling() else _can_fuse()):
                 return swap.forward(module, *args, **kwargs)
             return stock.forward(module, *args, **kwargs)
 
@@ -87,12 +87,35 @@ def swap_of(kind: type) -> Any:
     return getattr(kind, "_opreg_swap", None)
 
 
+def _can_fuse() -> bool:
+    """A hook that cannot be told may be a checkpoint's, whose two runs have to agree."""
+    return not (is_tracing() or (torch.is_grad_enabled() and has_unknown_pack_hook()))
+
+
+@as_in_forward
+def _holding(module: Any) -> Any:
+    swap = swap_of(type(module))
+    return swap if swap and swap.holds() else None
+
+
+@as_in_forward
+def _skippable(module: Any) -> Any:
+    swap = swap_of(type(module))
+    if swap and type(module).forward is swap.entry and is_bare(module) and swap.holds():
+        return swap
+    return None
+
+
 def inlined(module: Any, kind: type[Swap]) -> Any:
     """The module's `Swap`, if it is of that kind and nobody could tell if its call is skipped."""
-    swap = swap_of(type(module))
-    if isinstance(swap, kind) and type(module).forward is swap.entry:
-        return swap if is_bare(module) and swap.holds() else None
-    return None
+    swap = _skippable(module)
+    return swap if isinstance(swap, kind) else None
+
+
+@as_in_forward
+def parts_of(module: Any) -> dict[str, Any]:
+    """The module's children, by name."""
+    return children_of(module).copy()
 
 
 def weight_of(module: Any) -> Any:
@@ -104,9 +127,14 @@ def weight_of(module: Any) -> Any:
 _LINEAR = nn.Linear.forward if is_own(nn.Linear.forward, nn.Linear.__module__) else None
 
 
+@as_in_forward
+def _is_bare_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and nn.Linear.forward is _LINEAR and is_bare(module)
+
+
 def linear_terms(module: Any) -> Any:
     """The weight and bias, if calling the module is no more than `functional.linear` of them."""
-    if type(module) is nn.Linear and nn.Linear.forward is _LINEAR and is_bare(module):
+    if _is_bare_linear(module):
         own = parameters_of(module)
         weight, bias = own.get("weight"), own.get("bias", False)
         if type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):

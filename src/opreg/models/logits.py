@@ -1,0 +1,121 @@
+"""The logits of a step whose loss did not need them: a tensor that is computed when first read.
+
+It has its place in autograd's graph from the start. So DDP, FSDP and hooks treat it as any other
+output, and only its values wait.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.torch_private import hide_from_dynamo, hollow_tensor, is_inside_function
+from opreg.models.projection import Projection, gradients
+
+REMEDY = "To compute them in every step, call opreg.accelerate(model, fused_loss=False)."
+TOO_LATE = (
+    "opreg.accelerate computes the logits of a training step when they are first read, and lm_head"
+    f" has changed or been freed since this step. Read them before the optimizer's step. {REMEDY}"
+)
+
+aten = torch.ops.aten
+
+
+def deferred(projection: Projection) -> Tensor:
+    return _Project.apply(projection.hidden, projection.weight, projection.bias, projection)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, source: Projection) -> Tensor:
+        ctx.softcap = source.softcap
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.set_materialize_grads(False)
+        return Logits(source, (source.dtype,))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # DDP sends every output a gradient, used or not
+            return None, None, None, None
+        return *gradients(grad, ctx.saved_tensors, ctx.softcap, ctx.needs_input_grad), None
+
+
+class Logits(Tensor):
+    """Until it is read it has a `source`, and the dtypes to which it has been cast in turn."""
+
+    source: Projection | None
+    casts: tuple[torch.dtype, ...]
+    computed: Tensor
+
+    def __new__(cls, source: Projection, casts: tuple[torch.dtype, ...]) -> Logits:
+        made = hollow_tensor(cls, source.shape, casts[-1], source.hidden.device)
+        made.source, made.casts = source, casts
+        return made
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def read(self) -> Tensor:
+        if self.source is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                if not self.source.is_intact():
+                    raise RuntimeError(TOO_LATE)
+                values = self.source.logits()
+                for dtype in self.casts:
+                    values = values.to(dtype)
+            self.computed, self.source = values, None
+        return self.computed
+
+    @classmethod
+    @hide_from_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if isinstance(first, Logits):
+            if first.source is not None and _passes_on(op, first, kwargs):
+                return Logits(first.source, (*first.casts, kwargs.get("dtype") or first.dtype))
+            if torch.Tag.inplace_view in op.tags:
+                raise RuntimeError(f"{op} cannot reshape these logits in place. {REMEDY}")
+        return op(*_values(args), **{name: _values(each) for name, each in kwargs.items()})
+
+    # These reach for the memory, and not through an op.
+
+    def data_ptr(self) -> int:
+        return self.read().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.read().untyped_storage()
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._as_leaf().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_leaf().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if self.source is not None and not self.source.is_intact():
+            return f"<no logits: {TOO_LATE}>"
+        return repr(self._as_leaf())
+
+    def _as_leaf(self) -> Tensor:
+        return self.read().detach().requires_grad_(self.requires_grad)
+
+
+def _passes_on(op: Any, logits: Logits, options: dict[str, Any]) -> bool:
+    """What wrappers do to every output: mixed precision casts it, and DDP clones it."""
+    if op is aten.clone.default:
+        return is_inside_function() and not options
+    if op is not aten._to_copy.default or not options.get("dtype", logits.dtype).is_floating_point:
+        return False
+    return options.keys() == {"dtype"}
+
+
+def _values(argument: Any) -> Any:
+    if isinstance(argument, (list, tuple)):
+        return [_values(each) for each in argument]
+    return argument.read() if isinstance(argument, Logits) else argument

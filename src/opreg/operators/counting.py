@@ -13,7 +13,8 @@ from opreg.core.geometry import cdiv, next_power_of_two
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch
 from opreg.core.tasks import task_launch
-from opreg.operators.sorting import INT32, Keys, Scratch
+from opreg.operators.scratch import Scratch
+from opreg.operators.sorting import INT32, Keys
 
 MAX_BUCKETS = 512
 MAX_BLOCK = 512  # ids, of which all pairs are compared

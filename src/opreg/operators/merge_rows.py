@@ -27,7 +27,8 @@ from opreg.operators.row_tiles import (
     tile,
     tiling,
 )
-from opreg.operators.sorting import INT32, Keys, Scratch, sort
+from opreg.operators.scratch import Scratch
+from opreg.operators.sorting import INT32, Keys, sort
 
 FP32 = torch.float32
 NUMBERED = 1024  # keys in a task that counts or numbers runs

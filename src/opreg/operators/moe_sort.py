@@ -12,11 +12,11 @@ from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
 from opreg.operators.counting import MAX_BUCKETS, counting_sort
 from opreg.operators.row_tiles import INDICES, need_dense
+from opreg.operators.scratch import Scratch
 from opreg.operators.sorting import (
     INT32,
     MAX_KEYS,
     Keys,
-    Scratch,
     count_below,
     sort,
     sort_and_tally,

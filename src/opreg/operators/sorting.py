@@ -15,8 +15,9 @@ import triton.language as tl
 from opreg.core.division import divide, magic
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target
-from opreg.core.plan import INT32_LIMIT, Decline, Launch, TensorSpec, extra
+from opreg.core.plan import INT32_LIMIT, Decline, Launch
 from opreg.core.tasks import task_launch
+from opreg.operators.scratch import Scratch
 
 MAX_KEYS = 2**26
 ONE_RUN = 2048
@@ -141,20 +142,6 @@ def merge_runs(
         tl.store(keys + place, key, inside)
         _place(order, places, key, source, place, inside, dead, PLACES)
 # fmt: on
-
-
-class Scratch(list[TensorSpec]):
-    """A plan's extras, as they are asked for."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def vector(self, length: int, dtype: torch.dtype = INT32) -> int:
-        return self.add(TensorSpec((length,), (1,), dtype, self.device, 0, True))
-
-    def add(self, spec: TensorSpec) -> int:
-        self.append(spec)
-        return extra(len(self) - 1)
 
 
 class Keys(NamedTuple):

@@ -15,7 +15,7 @@ from opreg.core.plan import INT32_LIMIT, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.tiles import ADJACENT, ALIGNED, STRIDED
-from opreg.operators.sorting import Scratch
+from opreg.operators.scratch import Scratch
 
 # Where a core manages its own buffer, it holds offsets and masks for each lane of a tile that is
 # not one run of memory, and moves 32 bytes for each.
@@ -38,8 +38,11 @@ class Draft:
 
     def scratch(self, count: int, dtype: torch.dtype | None = None) -> Operand:
         """A new vector, of offsets unless `dtype` says otherwise."""
-        position = self.extras.vector(count, dtype or self.offset_type)
-        return Operand(position, self.extras[-1])
+        dtype = dtype or self.offset_type
+        return self.vector_at(self.extras.vector(count, dtype), count, dtype)
+
+    def vector_at(self, position: int, count: int, dtype: torch.dtype) -> Operand:
+        return Operand(position, TensorSpec((count,), (1,), dtype, self.extras.device, 0, True))
 
     def launch(
         self,

@@ -31,6 +31,7 @@ from opreg.operators.indexing.tiles import (
     resolve,
     rows_from,
 )
+from opreg.operators.scratch import MAX_SCRATCH, need_room
 
 MAX_DIMS = 4
 MIN_ROW = 8
@@ -248,7 +249,7 @@ def copy_unpicked(draft: Draft, input: Operand, access: Access) -> None:
     is_whole = slice_size * pick.size == table.spec.numel and not any(s for _, s in across)
     saved = min(access.numel, table.spec.numel) * table.spec.dtype.itemsize
     pays = saved >= MARKED_BYTES and pick.step * table.spec.dtype.itemsize >= MARKED_ROW
-    if others or not is_whole or not pays or draft.has_few_cores:
+    if others or not is_whole or not pays or 4 * pick.size > MAX_SCRATCH or draft.has_few_cores:
         copy(draft, input, table)
         return
     marks = draft.scratch(pick.size, torch.int32)
@@ -289,6 +290,7 @@ def _with_one_index(draft: Draft, access: Access) -> Access:
     pitch = gcd(*[pick.step for pick in picks]) or 1  # which tells how rows are aligned
     picks = [Pick(index, size, step // pitch) for index, size, step in picks]
     offsets = locate(draft, picks, varying, wraps)
+    need_room(draft.extras)
     dense = dense_strides([size for size, _ in varying], range(len(dims)))
     dims = [
         (size, (*strides[:2], stride if any(strides[2:]) else 0))

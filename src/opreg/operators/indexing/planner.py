@@ -8,7 +8,7 @@ from opreg.core.geometry import VECTOR_BYTES
 from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import Decline, Plan
 from opreg.core.tasks import float_bits
-from opreg.operators.indexing import moves, slabs, sums
+from opreg.operators.indexing import moves, passes, slabs, sums
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.draft import Draft, as_words, halves
 from opreg.operators.indexing.lines import Lines, as_lines, move_by_lines
@@ -112,7 +112,8 @@ def add(
     rows = sums.as_rows(access)
     by_key = sums.visits_table(rows, input)
     by_lines = None if in_order or dtype not in FLOATS else as_lines(target, access, writes=True)
-    if input is not None and not (in_order and dtype.is_floating_point):
+    in_order = in_order and dtype.is_floating_point
+    if input is not None and not in_order:
         shape_class = _in_any_order(target, rows)
     else:
         shape_class = None if rows.is_at_least(MIN_ROW) else "sum_elements"
@@ -122,7 +123,7 @@ def add(
     if input is not None and by_lines and target.device.runs_ptx:
         move_by_lines(draft, moves.ADD, by_lines, input, float_bits(alpha))
     elif input is None or shape_class.startswith("sum"):
-        sums.add_in_order(draft, rows, input, by_key, alpha, skip)
+        passes.add_in_passes(draft, rows, input, in_order, alpha, skip)
     elif shape_class.startswith("slabs"):
         slabs.add_through_slabs(draft, access, input, alpha)
     else:

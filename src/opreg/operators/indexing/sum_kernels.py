@@ -71,7 +71,7 @@ def prepare_runs(
     tasks: tl.tensor, searches: tl.tensor, strips: tl.tensor,
     count: tl.tensor, levels: tl.tensor, window: tl.tensor,
     size: tl.tensor, allowed: tl.tensor, skip: tl.tensor,
-    width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor,
+    width: tl.tensor, values_row: tl.tensor, values_column: tl.tensor, values_start: tl.tensor,
     BLOCK: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
     VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
     EVICT: tl.constexpr, WIDE: tl.constexpr,
@@ -81,6 +81,7 @@ def prepare_runs(
     An index that was out of range has the key `size`, which fails unless it is below `allowed`.
     """
     count, levels = count.to(tl.int32), levels.to(tl.int32)
+    values += values_start
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
         if task < searches:
             owner = tl.cast(task, tl.int32) * BLOCK + tl.arange(0, BLOCK)
@@ -142,7 +143,8 @@ def sum_runs(
     tasks: tl.tensor, groups: tl.tensor, strips: tl.tensor, pieces: tl.tensor, turns: tl.tensor,
     count: tl.tensor, size: tl.tensor, skip: tl.tensor, short: tl.tensor, shift: tl.tensor,
     width: tl.tensor, table_row: tl.tensor, table_column: tl.tensor,
-    values_row: tl.tensor, values_column: tl.tensor, low: tl.tensor, high: tl.tensor,
+    values_row: tl.tensor, values_column: tl.tensor,
+    table_start: tl.tensor, values_start: tl.tensor, low: tl.tensor, high: tl.tensor,
     ONTO: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TABLE: tl.constexpr,
     PROBES: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
     VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
@@ -154,6 +156,7 @@ def sum_runs(
     `turns` tiles of owners, whose bounds share a line of the cache.
     """
     SUM: tl.constexpr = sums.dtype.element_ty
+    table, input, values = table + table_start, input + table_start, values + values_start
     alpha, edge = number(low, high, SUM), width // VEC * VEC
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
         if task < groups * strips:

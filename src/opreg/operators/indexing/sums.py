@@ -28,6 +28,7 @@ MANY_TASKS = 24  # for each core, past which a task takes several turns
 PROBES = 16  # places where one of them looks
 MANY_STRIPS = 8  # in a row, past which they are twice as wide
 LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
+WALKED_ROWS = 2**19  # of a table that has more than the values, each with a bound in scratch
 
 
 class Rows(NamedTuple):
@@ -71,7 +72,7 @@ def visits_table(rows: Rows, input: Operand | None) -> bool:
     reached = [size for size, strides in rows.dims if strides[0]]
     is_whole = rows.size == prod(reached) * prod([pick.size for pick in rows.access.picks])
     is_worthwhile = rows.size <= rows.number or (
-        rows.width * table.spec.dtype.itemsize >= LONG_ROW_BYTES
+        rows.width * table.spec.dtype.itemsize >= LONG_ROW_BYTES and rows.size <= WALKED_ROWS
     )
     return is_whole and is_worthwhile and rows.size * rows.width == table.spec.numel
 
@@ -83,9 +84,18 @@ def sum_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def add_in_order(
-    draft: Draft, rows: Rows, input: Operand | None, by_key: bool, alpha: float, skip: int | None
+    draft: Draft,
+    rows: Rows,
+    input: Operand | None,
+    by_key: bool,
+    alpha: float,
+    skip: int | None,
+    window_bytes: int,
 ) -> None:
-    """The table becomes `input`, which may be itself or `None` for zeros, plus the values."""
+    """The table becomes `input`, which may be itself or `None` for zeros, plus the values.
+
+    The sums of the windows take at most `window_bytes`.
+    """
     table, values = rows.access.table, rows.access.values
     if not by_key and input is not table:
         clear(draft, table) if input is None else copy(draft, input, table)
@@ -97,13 +107,16 @@ def add_in_order(
     allowed, skip = (size, -1) if skip is None else (size + 1, skip)
     # A long run's task adds up to two windows of rows, and a sum for each window: keep both short.
     window = max(config["WINDOW"], next_power_of_two(isqrt(count)) // 4)
+    summed = sum_type(table.spec.dtype)
+    while count // window * width * summed.itemsize > window_bytes:
+        window *= 2
     # A walk over the whole table lasts longer, and so hides the wait for a longer run.
     short = min(max(SHORT_RUN, 3 * count // size), LONG_RUN)
     owners = size if by_key else count
     bounds = draft.scratch(owners + by_key, torch.int32)
-    sums = draft.scratch(max(1, count // window) * width, sum_type(table.spec.dtype))
+    sums = draft.scratch(max(1, count // window * width), summed)
 
-    vec = 1 if draft.has_few_cores else vector_length(table)
+    vec = 1 if draft.has_few_cores else vector_length(table, values)
     values_layout = layout_of(values, rows.values_column, width, vec, values_row)
     table_layout = min(
         layout_of(each, rows.table_column, width, vec, rows.pitch)
@@ -142,7 +155,7 @@ def add_in_order(
         (values, keys, order, bounds, sums),
         (
             *(tasks, searches, strips, count, count.bit_length() - 1, window, size, allowed, skip),
-            *(width, values_row, rows.values_column),
+            *(width, values_row, rows.values_column, values.start),
         ),
         {"BLOCK": config["BLOCK"], **shared},
         buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
@@ -164,7 +177,7 @@ def add_in_order(
         (
             *(tasks, groups, strips, pieces, turns, count, size, skip, short, shift),
             *(width, rows.pitch, rows.table_column, values_row, rows.values_column),
-            *halves(alpha, sums.spec.dtype),
+            *(table.start, values.start, *halves(alpha, summed)),
         ),
         {"ONTO": onto.value, "ROWS": height, "COLUMNS": columns, "TABLE": table_layout}
         | {"PROBES": probes, **shared},
@@ -180,14 +193,15 @@ def _sort(draft: Draft, rows: Rows) -> tuple[Operand, Operand]:
     if len(access.picks) > 1 or any(strides[0] for _, strides in dims):
         picks = [Pick(index, size, step // pitch) for index, size, step in access.picks]
         index = locate(draft, picks, dims, access.wraps)
-    elif not is_dense(sizes, strides := [each[1] for _, each in dims]):
+    elif not is_dense(sizes, strides := [each[1] for _, each in dims]) or index.start:
         source, index = index, draft.scratch(rows.number, index.spec.dtype)
         dense = dense_strides(sizes, range(len(sizes)))
-        copy(draft, source, index, list(zip(sizes, zip(strides, dense))))
+        copy(draft, source, index, list(zip(sizes, zip(strides, dense))) or [(1, (0, 0))])
     ids = Keys(index.position, index.spec.dtype, rows.number, rows.size, wraps=access.wraps)
     launches, keys, order = sort(draft.target, ids, draft.extras)
     draft.launches += launches
-    return Operand(keys, draft.extras[-1]), Operand(order, draft.extras[-1])
+    count = rows.number
+    return draft.vector_at(keys, count, torch.int32), draft.vector_at(order, count, torch.int32)
 
 
 def _in_values(draft: Draft, rows: Rows, order: Operand) -> tuple[Operand, int]:

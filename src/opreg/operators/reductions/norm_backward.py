@@ -18,6 +18,7 @@ from opreg.operators.reductions.fold import Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import SETTINGS, accumulator, is_wide, scratch, tile
 from opreg.operators.reductions.norm import rows_of
 from opreg.operators.reductions.tiles import lanes, load, load_firsts, locate, my_tasks, store
+from opreg.operators.scratch import MAX_SCRATCH
 
 
 # fmt: off
@@ -120,6 +121,8 @@ def _plan(
     # All tasks run at once, so a core gets fewer of those whose tiles outgrow `BLOCK`.
     per_core = config["TASKS_PER_CORE"] // cdiv(tiling.columns, config["BLOCK"])
     tasks = min(tiling.all_bands, target.device.limits.cores * max(1, per_core))
+    # A task has a row for each of two parameters, and folding those takes less again.
+    tasks = min(tasks, max(1, MAX_SCRATCH // (4 * length * acc.itemsize)))
     wide = is_wide(*tensors)
 
     extras = [dense_like(input, tuple(shape)) if each else None for each in wanted[1:]]

@@ -24,6 +24,7 @@ from opreg.operators.reductions.layout import (
     require,
     summed_type,
 )
+from opreg.operators.scratch import need_room
 
 Dims = Sequence[int] | None
 
@@ -78,6 +79,7 @@ def _plan(
     operands = Operand(input, 0), Operand(result, OUT)
     config = target.config(shape_class)
     launches = fold_launches(target, config, fold, *operands, folded, kept, extras)
+    need_room(extras)
     size = input.numel * itemsize
     return Plan(result, chained(target, launches), shape_class, size, extras=tuple(extras))
 

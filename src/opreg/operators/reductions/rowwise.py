@@ -29,6 +29,7 @@ from opreg.operators.reductions.layout import (
     tiles_ahead,
 )
 from opreg.operators.reductions.rowwise_kernel import rowwise_kernel
+from opreg.operators.scratch import MAX_SCRATCH, need_room
 
 SETTINGS = {
     **layouts.SETTINGS,
@@ -74,10 +75,11 @@ def _passes(
         slots = max(next_power_of_two(tiles), cdiv(64 * tiling.warps, rows))
         shared = Pass("shared", bands, tiles, 1, slots)
         words = scratch(result, len(bands) * tiles * rows, torch.int64)
-        if not _may_borrow(tiling, result):
+        if _may_borrow(tiling, result):
+            lent = cdiv(8 * words.numel, tiling.layout.length * result.dtype.itemsize)
+            return [shared._replace(bands=bands[lent:]), Pass("alone", bands[:lent], tiles)], None
+        if 8 * words.numel <= MAX_SCRATCH:
             return [shared], words
-        lent = cdiv(8 * words.numel, tiling.layout.length * result.dtype.itemsize)
-        return [shared._replace(bands=bands[lent:]), Pass("alone", bands[:lent], tiles)], None
     most = max(1, min(MAX_SLOTS // rows, tiling.columns // 4))
     parts, steps = split(target, tiling, config, most)
     if parts == 1:
@@ -120,6 +122,7 @@ def plan_rowwise(
     tiling = tile(target, layout, config, tensors, 8 * acc.itemsize, may_skew=norm is None)
     wide = is_wide(*tensors) or (norm is not None and acc == torch.float64)  # for the bits of eps
     passes, summaries = _passes(target, tiling, config, result, acc)
+    need_room([summaries])
 
     # Where the kernel has no use for a pointer, it gets any that is at hand.
     parameters = (1 if weight else 0, 0 if bias is None else 2 if weight else 1)

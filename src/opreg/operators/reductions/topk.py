@@ -27,6 +27,7 @@ from opreg.operators.reductions.layout import (
     tile,
 )
 from opreg.operators.reductions.topk_kernels import extract_kernel, peaks_kernel, select_kernel
+from opreg.operators.scratch import MAX_SCRATCH
 
 EXTRACT_LENGTH, EXTRACT_K = 1024, 32  # repeated maxima cost their product
 MAX_K = 256  # sorting costs its square
@@ -166,38 +167,39 @@ def _select(
     geometry = (layout.rows, layout.batches[0], layout.rows, layout.length, *x_strides)
     shared = {"SKEW": tiling.skew, "BATCHED": layout.batches[0] > 1, "WIDE": wide}
     order = {"GROUP": group, "LEAST": call.least, "ACC": acc}
-    launches, peaks = [], 0
+    peaks, at_once = 0, rows
     if group > 1:
         peaks = extra(len(extras))
-        extras.append(scratch(input, rows * groups, key))
-        constants = {
-            "X_RUN": tiling.run(input, x_strides),
-            "COLS": block,
-            "EVICT": tiling.eviction,
-            "UNIT": tiling.constants(wide)["UNIT"],
-            **order,
-            **shared,
-        }
-        constants["num_warps"] = max(1, config["num_warps"] * block // config["BLOCK"])
-        arguments = (0, peaks), (input.dtype, key), (tiling.tiles, groups, *geometry)
-        launches.append(Launch(peaks_kernel, rows * tiling.tiles, *arguments, constants, wide))
-    launch = Launch(
-        select_kernel,
-        rows,
-        (0, peaks, OUT, extra(0)),
-        (input.dtype, key, input.dtype, torch.int64),
-        (call.k, groups, *geometry, *out_strides),
-        {
-            "K": slots,
-            "THREADS": threads,
-            "PEAKS": cdiv(next_power_of_two(groups), threads) if group > 1 else 1,
-            "CANDIDATES": candidates // threads,
-            "RIVALS": rivals,
-            "UNUSED_BITS": UNUSED_BITS.get(input.dtype, 0),
-            **order,
-            **shared,
-            "num_warps": warps,
-        },
-        wide,
-    )
-    return [*launches, launch]
+        at_once = cdiv(rows, cdiv(rows, MAX_SCRATCH // (groups * key.itemsize)))
+        extras.append(scratch(input, at_once * groups, key))
+    finding = {
+        "X_RUN": tiling.run(input, x_strides),
+        "COLS": block,
+        "EVICT": tiling.eviction,
+        "UNIT": tiling.constants(wide)["UNIT"],
+        **order,
+        **shared,
+        "num_warps": max(1, config["num_warps"] * block // config["BLOCK"]),
+    }
+    selecting = {
+        "K": slots,
+        "THREADS": threads,
+        "PEAKS": cdiv(next_power_of_two(groups), threads) if group > 1 else 1,
+        "CANDIDATES": candidates // threads,
+        "RIVALS": rivals,
+        "UNUSED_BITS": UNUSED_BITS.get(input.dtype, 0),
+        **order,
+        **shared,
+        "num_warps": warps,
+    }
+    launches, first = [], 0
+    while first < rows:
+        count = min(at_once, rows - first)
+        if group > 1:
+            arguments = (0, peaks), (input.dtype, key), (first, tiling.tiles, groups, *geometry)
+            launches.append(Launch(peaks_kernel, count * tiling.tiles, *arguments, finding, wide))
+        pointers, dtypes = (0, peaks, OUT, extra(0)), (input.dtype, key, input.dtype, torch.int64)
+        scalars = (first, call.k, groups, *geometry, *out_strides)
+        launches.append(Launch(select_kernel, count, pointers, dtypes, scalars, selecting, wide))
+        first += at_once
+    return launches

@@ -82,7 +82,7 @@ def extract_kernel(
 
 @triton.jit
 def peaks_kernel(
-    x: tl.tensor, peaks: tl.tensor, tiles: tl.tensor, groups: tl.tensor,
+    x: tl.tensor, peaks: tl.tensor, first_band: tl.tensor, tiles: tl.tensor, groups: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     GROUP: tl.constexpr, LEAST: tl.constexpr, ACC: tl.constexpr, X_RUN: tl.constexpr,
@@ -94,7 +94,7 @@ def peaks_kernel(
     length = length // UNIT * UNIT
     task = widen(tl.program_id(0), WIDE)
     band, at = task // tiles, task % tiles
-    row, inner, outer = locate(band, bands, batches, 1, BATCHED)
+    row, inner, outer = locate(first_band + band, bands, batches, 1, BATCHED)
     origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
     start = at * COLS - skew_of(origin, 0, 0, SKEW)
     loaded = load(origin, r, c, start, 1, length, x_step, 0, X_RUN, EVICT)
@@ -146,7 +146,7 @@ def _pick(
 @triton.jit
 def select_kernel(
     x: tl.tensor, peaks: tl.tensor, values: tl.tensor, indices: tl.tensor,
-    k: tl.tensor, groups: tl.tensor,
+    first_band: tl.tensor, k: tl.tensor, groups: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
@@ -160,7 +160,7 @@ def select_kernel(
     The row's `indices` serve as scratch: for the groups picked, and then for the elements.
     """
     band = widen(tl.program_id(0), WIDE)
-    row, inner, outer = locate(band, bands, batches, 1, BATCHED)
+    row, inner, outer = locate(first_band + band, bands, batches, 1, BATCHED)
     origin = x + (row * x_pitch + inner * x_inner + outer * x_outer)
     offset = row * out_pitch + inner * out_inner + outer * out_outer
     picks, thread = indices + offset, widen(tl.arange(0, THREADS), WIDE)[:, None]

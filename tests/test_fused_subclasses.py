@@ -231,3 +231,15 @@ def test_a_subclass_that_only_labels_a_tensor_keeps_the_kernel(one_rig):
     x, weight = one_rig.random(4, 32), one_rig.random(32)
     found = one_rig.run(lambda: fused.rms_norm(x, Labelled(weight)))
     assert_close(found, functional.rms_norm(x, (32,), weight, 1e-6))
+
+
+def test_subclasses_that_hand_any_op_on_are_known_by_their_names():
+    from torch._subclasses import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    from opreg.direct.subclasses import _defines_ops
+    from opreg.models.logits import Logits
+
+    assert not any(map(_defines_ops, (FakeTensor, FunctionalTensor, AsyncCollectiveTensor, Logits)))
+    assert _defines_ops(Wrapped)

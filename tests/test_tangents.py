@@ -173,3 +173,18 @@ def test_an_op_without_a_plain_form_refuses_a_tangent():
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             differentiate(lambda x: (op([x]),), (x,), (x,))
         assert_close(differentiate(lambda y: (op([x]) * y,), (x,), (x,))[1][0], 2 * x * x)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="AOTAutograd may hide that it is compiling")
+def test_forward_mode_that_begins_inside_compiled_code():
+    x, tangent, weight = random(3, 8), random(3, 8), random(8)
+
+    def residual(x):
+        return torch.ops.opreg.fused_rms_norm(x, weight, 1e-6, 0.0, None) + x
+
+    def differentiate(x, tangent):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(residual(forward_ad.make_dual(x, tangent))).tangent
+
+    compiled = torch.compile(differentiate, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x, tangent), jvp(residual, (x,), (tangent,))[1])

@@ -57,7 +57,7 @@ def register(
 
     def differentiate(keys: Any, *args: Any) -> Any:
         tensors, plain = _tensors_in(args), PLAIN_FORMS.get(op)
-        if is_transforming() and any(unpack_dual(each).tangent is not None for each in tensors):
+        if _has_tangent(tensors):
             if plain is None:
                 raise NotImplementedError(f"opreg::{name} has no forward-mode derivative")
             return plain(*args)
@@ -78,6 +78,14 @@ def register(
 def set_plain_form(op: Any, plain: Callable[..., Any]) -> None:
     PLAIN_FORMS[op] = plain
     LIBRARY.impl(op, plain, "FuncTorchDynamicLayerFrontMode")  # ahead of every transform
+
+
+def _has_tangent(tensors: Sequence[Tensor]) -> bool:
+    """A graph from Dynamo enters forward mode, which has one level, unseen by `is_transforming`."""
+    if not (is_transforming() or is_compiling()):
+        return False
+    floats = (each for each in tensors if each.is_floating_point())
+    return any(unpack_dual(each, level=0).tangent is not None for each in floats)
 
 
 def _tensors_in(args: Sequence[Any]) -> list[Tensor]:

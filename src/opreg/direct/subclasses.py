@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from opreg.core.torch_private import constant_for_dynamo, intercepts_ops
 
 # These hand any op on. They are known by name, as importing them takes a second.
-_TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
+_TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor", "Logits")
 
 
 def has_subclass(args: Iterable[Any]) -> bool:
@@ -25,14 +25,15 @@ def has_subclass(args: Iterable[Any]) -> bool:
 
 
 def has_dtensor(args: Iterable[Any]) -> bool:
-    return any(_is_torchs(type(arg), ("DTensor",)) for arg in args if isinstance(arg, Tensor))
+    return any(_is_named(type(arg), ("DTensor",)) for arg in args if isinstance(arg, Tensor))
 
 
 @constant_for_dynamo
 def _defines_ops(kind: type) -> bool:
-    return intercepts_ops(kind) and not _is_torchs(kind, _TRANSPARENT)
+    return intercepts_ops(kind) and not _is_named(kind, _TRANSPARENT)
 
 
 @constant_for_dynamo
-def _is_torchs(kind: type, names: tuple[str, ...]) -> bool:
-    return any(c.__name__ in names and c.__module__.startswith("torch.") for c in kind.__mro__)
+def _is_named(kind: type, names: tuple[str, ...]) -> bool:
+    known = [each for each in kind.__mro__ if each.__module__.startswith(("torch.", "opreg."))]
+    return any(each.__name__ in names for each in known)

@@ -10,11 +10,13 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 from opreg.distributed import EngramEmbedding
 
-ROWS, VOCABULARY, TOKENS, STEPS, RATE = 1009, 16, 500, 8, 50.0
+ROWS, VOCABULARY, TOKENS, STEPS, RATE = 1009, 16, 500, 8, 1.0
 
 
 def ngram_rows(text):
@@ -24,13 +26,25 @@ def ngram_rows(text):
     return torch.stack((bigrams, trigrams), 1) * 2654435761 % ROWS
 
 
-def train(table, rows, text):
-    """One step on part of the text, with each row a vote for the next token. Returns the loss."""
-    loss = cross_entropy(table(rows).sum(1), text, reduction="sum") / TOKENS
+class Model(nn.Module):
+    """Every rank has the head. A table needs no more to be safe under DDP and in checkpoints."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.head = table, nn.Linear(VOCABULARY, VOCABULARY)
+
+    def forward(self, rows):
+        return self.head(self.table(rows).sum(1))
+
+
+def train(model, rows, text, ranks=1):
+    """One step on a share of the text. The mean of the ranks' losses is that of all."""
+    loss = cross_entropy(model(rows), text, reduction="sum") * ranks / TOKENS
     loss.backward()
     with torch.no_grad():
-        table.weight.add_(table.weight.grad, alpha=-RATE)  # sparse: only the rows that were read
-    table.zero_grad()
+        for parameter in model.parameters():
+            parameter.add_(parameter.grad, alpha=-RATE)  # the table's is sparse
+    model.zero_grad()
     return loss.detach()
 
 
@@ -47,15 +61,17 @@ def main():
     torch.manual_seed(0)
     text = (torch.randint(3, (TOKENS,)).cumsum(0) % VOCABULARY).to(device)
     rows = ngram_rows(text)
-    whole = torch.nn.Embedding(ROWS, VOCABULARY).to(device)
-    sharded = EngramEmbedding(ROWS, VOCABULARY, max_tokens=rows.numel(), device=device)
+    whole = Model(nn.Embedding(ROWS, VOCABULARY)).to(device)
+    sharded = Model(EngramEmbedding(ROWS, VOCABULARY, max_tokens=rows.numel())).to(device)
     sharded.load_state_dict(whole.state_dict())  # each rank keeps its own rows
+    if dist.is_initialized():
+        sharded = DistributedDataParallel(sharded)
     my_rows, my_text = (tensor.tensor_split(ranks)[rank] for tensor in (rows, text))
 
     for step in range(STEPS):
-        loss = train(sharded, my_rows, my_text)
+        loss = train(sharded, my_rows, my_text, ranks) / ranks
         if dist.is_initialized():
-            dist.all_reduce(loss)  # only to show it: a shard's gradient is already complete
+            dist.all_reduce(loss)  # only to show it
         expected = train(whole, rows, text)
         if rank == 0:
             print(f"step {step}: loss {loss:.6f}, in one process {expected:.6f}")

@@ -11,6 +11,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from opreg.distributed import ExpertParallel
 
@@ -18,33 +19,49 @@ EXPERTS, TOP_K, HIDDEN, TOKENS, STEPS, RATE = 24, 2, 32, 250, 8, 5.0
 
 
 class Layer(nn.Module):
-    """Every rank has the router, and only its own experts."""
+    """In one process, with all the experts."""
 
-    def __init__(self, router, experts):
+    def __init__(self, experts=EXPERTS):
         super().__init__()
-        self.router, self.experts = nn.Parameter(router.clone()), nn.Parameter(experts.clone())
+        self.router = nn.Parameter(torch.randn(HIDDEN, EXPERTS) / HIDDEN**0.5)
+        self.experts = nn.ParameterDict({"weight": torch.randn(experts, HIDDEN, HIDDEN)})
+        self.experts.weight.data /= HIDDEN**0.5
 
     def route(self, x):
         scores, ids = (x @ self.router).topk(TOP_K)
         return scores.softmax(1), ids
 
-    def across_ranks(self, x, ep):
+    def forward(self, x):
         weights, ids = self.route(x)
-        rows, handle = ep.dispatch(x, ids)
-        runs = rows.split(handle.tokens_per_expert.tolist())
-        outputs = torch.cat([(run @ expert).tanh() for run, expert in zip(runs, self.experts)])
-        return ep.combine(outputs, handle, weights)
-
-    def in_one_process(self, x):
-        weights, ids = self.route(x)
-        outputs = torch.einsum("th,tkhg->tkg", x, self.experts[ids]).tanh()
+        outputs = torch.einsum("th,tkhg->tkg", x, self.experts.weight[ids]).tanh()
         return (outputs * weights[..., None]).sum(1)
 
-    @torch.no_grad()
-    def step(self):
-        for parameter in self.parameters():
+
+class LayerAcrossRanks(Layer):
+    """Every rank has the router, and only its own experts."""
+
+    def __init__(self, ep):
+        super().__init__(ep.num_local_experts)
+        self.ep = ep
+        ep.keep_local(self.experts)  # for DDP, FSDP2, clipping and checkpoints
+
+    def forward(self, x):
+        weights, ids = self.route(x)
+        rows, handle = self.ep.dispatch(x, ids)
+        runs = zip(rows.split(handle.tokens_per_expert.tolist()), self.experts.weight)
+        outputs = torch.cat([(run @ expert).tanh() for run, expert in runs])
+        return self.ep.combine(outputs, handle, weights)
+
+
+def train(layer, x, target, ranks=1):
+    """One step on a share of the tokens. The mean of the ranks' losses is that of all."""
+    loss = (layer(x) - target).square().sum() * ranks / (TOKENS * HIDDEN)
+    loss.backward()
+    with torch.no_grad():
+        for parameter in layer.parameters():
             parameter -= RATE * parameter.grad
-        self.zero_grad()
+    layer.zero_grad()
+    return loss.detach()
 
 
 def main():
@@ -57,26 +74,19 @@ def main():
     ep = ExpertParallel(EXPERTS)
 
     torch.manual_seed(0)
-    router = (torch.randn(HIDDEN, EXPERTS) / HIDDEN**0.5).to(device)
-    experts = (torch.randn(EXPERTS, HIDDEN, HIDDEN) / HIDDEN**0.5).to(device)
+    whole, mine = Layer().to(device), LayerAcrossRanks(ep).to(device)
+    mine.load_state_dict(whole.state_dict())  # each rank keeps its own experts
+    if dist.is_initialized():
+        mine = DistributedDataParallel(mine)
     x = torch.randn(TOKENS, HIDDEN).to(device)
     target = x.roll(1, 1).tanh()
-    whole, mine = Layer(router, experts), Layer(router, experts.chunk(ep.world_size)[ep.rank])
     my_x, my_target = (tensor.tensor_split(ep.world_size)[ep.rank] for tensor in (x, target))
 
     for step in range(STEPS):
-        loss = (mine.across_ranks(my_x, ep) - my_target).square().sum() / target.numel()
-        loss.backward()
-        loss = loss.detach()
+        loss = train(mine, my_x, my_target, ep.world_size) / ep.world_size
         if dist.is_initialized():
-            # The experts' gradients already hold every rank's tokens.
-            dist.all_reduce(mine.router.grad)
-            dist.all_reduce(loss)
-        mine.step()
-
-        expected = (whole.in_one_process(x) - target).square().mean()
-        expected.backward()
-        whole.step()
+            dist.all_reduce(loss)  # only to show it
+        expected = train(whole, x, target)
         if ep.rank == 0:
             print(f"step {step}: loss {loss:.6f}, in one process {expected:.6f}")
         assert torch.isclose(loss, expected, rtol=1e-4)

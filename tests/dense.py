@@ -185,7 +185,7 @@ class Lookup:
         assert not sums[len(unique) :].any()
 
     def embedding(self, group=None, **options):
-        options = {"max_tokens": MAX_TOKENS, "dtype": self.dtype} | options
+        options = {"max_tokens": MAX_TOKENS, "dtype": self.dtype, "strict": False} | options
         module = EngramEmbedding(*self.table.shape, group, **options)
         module.load_state_dict({"weight": self.table})
         return module

@@ -65,9 +65,10 @@ def fp8_with_a_gradient_is_refused():
 def ddp_leaves_an_ignored_table_alone():
     model = torch.nn.Sequential(table(), torch.nn.Linear(2, 1))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.weight"])
-    DistributedDataParallel(model)(IDS).sum().backward()
+    wrapped = DistributedDataParallel(model)
+    wrapped(IDS).sum().backward()
     assert torch.equal(model[0](torch.arange(4)), TABLE)
-    assert torch.equal(model[0].weight.grad.to_dense(), 2 * model[1].weight.expand(2, 2))
+    assert torch.equal(model[0].weight.grad.to_dense(), model[1].weight.expand(2, 2))
 
 
 def only_fetched_rows_have_a_gradient():
@@ -94,5 +95,5 @@ def a_compiled_table_keeps_its_gradient_under_checkpointing():
     assert torch.equal(module.weight.grad.to_dense(), torch.full((2, 2), 2.0))
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
         out = compiled(IDS)
-    with pytest.raises(RuntimeError, match="may copy it"):
-        out.sum().backward()
+    out.sum().backward()
+    assert torch.equal(module.weight.grad.to_dense(), torch.full((2, 2), 4.0))

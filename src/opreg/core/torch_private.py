@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from datetime import timedelta
-from functools import reduce
+from functools import reduce, wraps
 from operator import or_
 from typing import Any, TypeVar
 
@@ -355,3 +355,92 @@ def is_compiler_looking() -> bool:
 def as_plain_tensors() -> Any:
     """A context in which no subclass's `__torch_function__` is called."""
     return _C.DisableTorchFunctionSubclass()
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a function by `around`, which gets it as a first argument."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def wrap_clipping(total_norm: Callable[..., Any], clip_with_norm: Callable[..., Any]) -> None:
+    """The two halves of `clip_grad_norm_`, which looks them up at each call."""
+    utils = torch.nn.utils
+    for name, around in ("get_total_norm", total_norm), ("clip_grads_with_norm_", clip_with_norm):
+        wrap(utils.clip_grad, f"_{name}", around)
+        setattr(utils, name, getattr(utils.clip_grad, f"_{name}"))
+
+
+def wrap_unscaling(around: Callable[..., Any]) -> None:
+    """The step of `GradScaler` that takes an optimizer, and gives each device's overflow flag."""
+    wrap(torch.amp.GradScaler, "_unscale_grads_", around)
+
+
+def convert(module: torch.nn.Module, fn: Callable[..., Any], recurse: bool) -> torch.nn.Module:
+    """What `to`, `half` and `to_empty` do, whether or not it is intercepted."""
+    return type(module)._apply(module, fn, recurse)
+
+
+def intercept_conversions(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    vars(module)["_apply"] = function
+
+
+def set_gradient_hook(leaf: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """Register `hook` in place of any of its class, even if the tensor is frozen for now."""
+    tracked = leaf.requires_grad
+    leaf.requires_grad_(True).register_hook(hook)
+    hooks: Any = leaf._backward_hooks
+    for key in [key for key, each in hooks.items() if type(each) is type(hook)][:-1]:
+        del hooks[key]
+    leaf._backward_hooks = hooks  # `swap_tensors` leaves them listed, but not attached
+    leaf.requires_grad_(tracked)
+
+
+def backward_pass_id() -> int:
+    return _C._current_graph_task_id()
+
+
+def after_backward(function: Callable[[], object]) -> None:
+    """Call it at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def hide_from_ddp(ddp: Any, tensors: Container[torch.Tensor]) -> None:
+    """For a wrapper that is being made, and has the tensors' names in `parameters_to_ignore`."""
+    for parameter in ddp._module_parameters:
+        if parameter in tensors:
+            parameter._ddp_ignored = True
+    ddp._module_parameters = [each for each in ddp._module_parameters if each not in tensors]
+
+
+def hide_from_fsdp(module: torch.nn.Module, hidden: bool) -> None:
+    """FSDP passes over a module that says it is under `replicate`."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+
+    registry = vars(module).setdefault(REGISTRY_KEY, {})
+    registry["replicate"] = RegistryItem()
+    if not hidden:
+        del registry["replicate"]
+
+
+def fully_sharded_modules() -> list[torch.nn.Module]:
+    """Every module that `fully_shard` has been applied to."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    modules = list(states._module_state_mapping) if states else []
+    return [module for module in modules if hasattr(type(module), "_get_fsdp_state")]
+
+
+def fsdp_averaging(root: torch.nn.Module) -> tuple[Any, float | None]:
+    """The mesh of the first parameters that FSDP2 manages in `root`, and any divisor set there."""
+    for module in root.modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None)  # earlier versions have one
+            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+                return group.mesh_info.mesh, getattr(group, "gradient_divide_factor", None)
+    return None, None

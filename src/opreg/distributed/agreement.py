@@ -67,10 +67,15 @@ class Call:
 
     __slots__ = ("channel", "culprit", "exchanges", "extent", "name", "receive", "send", "terms")
 
-    def __init__(self, channel: Channel, name: str, checked: bool = True) -> None:
+    def __init__(
+        self, channel: Channel, name: str, checked: bool = True, near: object = None
+    ) -> None:
+        """`near` is one of the call's tensors, or its device."""
         self.channel = channel
         self.name = name
         self.exchanges = checked and not channel.alone
+        if self.exchanges:
+            channel.follow(near)
         self.culprit = channel.rank  # whom an error in the block is blamed on
         self.terms: dict[str, object] = {}
         self.send: Sequence[int] | None = None  # a count for each rank

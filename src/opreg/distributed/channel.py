@@ -29,6 +29,7 @@ class Channel:
         self.windows: dict[Any, Any] = {}
         self.ranks, self.rank, self.global_ranks = 1, 0, [0]
         self.device_types: list[str] = []
+        self._device: torch.device | None = None  # of the latest tensors
         if group is not None:
             self._group = ref(group)  # a strong one would keep a destroyed group's sockets open
             self.ranks, self.rank = group.size(), group.rank()
@@ -48,7 +49,27 @@ class Channel:
 
     @property
     def header_device(self) -> torch.device:
-        return torch.device("cpu" if "cpu" in self.device_types else self.device_types[0])
+        """The CPU if the group serves it, and otherwise the card of this rank's tensors."""
+        if "cpu" in self.device_types:
+            return torch.device("cpu")
+        return self._device or self.group.bound_device_id or torch.device(self.device_types[0])
+
+    def follow(self, near: object) -> None:
+        """Send headers from the card of `near`, if that is a tensor or device of the group's."""
+        device = near.device if isinstance(near, Tensor) else near
+        if isinstance(device, torch.device) and device.type in self.device_types:
+            self._device = self._device if device.index is None else device
+
+    def sendable(self, tensor: Tensor) -> Tensor:
+        """`tensor`, on a device that the group serves."""
+        served = self.alone or tensor.device.type in self.device_types
+        return tensor if served else tensor.to(self.header_device)
+
+    def gather(self, numbers: Sequence[int], near: object = None) -> list[list[int]]:
+        """Every rank's `numbers`, of which all have as many."""
+        self.follow(near)
+        copies = torch.tensor([numbers] * self.ranks, dtype=torch.int64, device=self.header_device)
+        return self.exchange(copies).tolist()
 
     def name_rank(self, rank: int) -> str:
         overall = self.global_ranks[rank]

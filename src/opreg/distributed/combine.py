@@ -84,7 +84,7 @@ def _moe_combine(
     channel = channel_named(group)
     if is_capturing(rows):
         raise RuntimeError("moe_combine reads its counts: capture ExpertParallel's static mode")
-    with Call(channel, "moe_combine") as call:
+    with Call(channel, "moe_combine", near=rows) as call:
         _check(channel, rows, triples, live, scales, transport)
         if strided:
             raise ValueError(f"{strided} must be contiguous")

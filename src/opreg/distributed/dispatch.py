@@ -44,7 +44,7 @@ def dispatch(
     """
     channel, local = channel_named(group), experts // ranks
     capturing = is_capturing(x)
-    with Call(channel, "dispatch", not capturing and (check or not max_tokens)) as call:
+    with Call(channel, "dispatch", not capturing and (check or not max_tokens), x) as call:
         _check(channel, x, ids, max_tokens, capturing)
         if tracked and x.dtype not in FLOATS:
             raise TypeError(f"x of {x.dtype} can have no gradient: detach it")

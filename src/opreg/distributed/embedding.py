@@ -4,29 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from opreg.core.torch_private import is_transforming
+from opreg.distributed import sparse_grad
 from opreg.distributed.agreement import Call
-from opreg.distributed.channel import Group, is_capturing
+from opreg.distributed.channel import Group
 from opreg.distributed.checks import UP_TO_FP32, check_count
 from opreg.distributed.collective import define, dense, runs_directly, wants_grad
 from opreg.distributed.fetch import REQUEST, fake_fetch, fetch
 from opreg.distributed.fetch_grad import FetchContext, fetch_grad
+from opreg.distributed.keeper import keep_own
+from opreg.distributed.layout import Layout, is_spread
 from opreg.distributed.table import Table, pinned
-
-# Hooks on saved tensors, such as activation checkpointing, hand a compiled backward pass a new
-# tensor on the parameter's memory.
-_parameters: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
 
 
 class EngramEmbedding(nn.Module):
     """An embedding whose `weight` holds only this rank's rows, and gets a sparse gradient.
 
-    Each rank owns `ceil(num_embeddings / W)` consecutive rows, or what is left of them. Indices
-    outside the table give zeros. Making one is collective, as are its forward and backward passes.
+    Each rank owns `ceil(num_embeddings / W)` consecutive rows, or what is left of them. A negative
+    index gives zeros, and one past the end is an error unless `strict=False`. Making a table is
+    collective, as are its forward and backward passes. DDP and FSDP2 leave the rows alone, and
+    inside them the gradient is the mean over the ranks, not the sum.
+
     The other arguments are `EngramBuffer`'s, and `device` does not apply to host storage.
     """
 
@@ -38,13 +40,15 @@ class EngramEmbedding(nn.Module):
         *,
         max_tokens: int,
         storage: str = "device",
-        strict: bool = False,
+        strict: bool = True,
         static: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        table = self._table = Table("EngramEmbedding", group, max_tokens, storage, strict, static)
+        near = None if device is None else torch.device(device)
+        table = Table("EngramEmbedding", group, max_tokens, storage, strict, static, near, True)
+        self._table, self.gradients = table, sparse_grad.Gradients(self)
         channel, dtype = table.endpoint.channel, dtype or torch.get_default_dtype()
         with Call(channel, "EngramEmbedding") as call:
             check_count("num_embeddings", num_embeddings)
@@ -63,7 +67,9 @@ class EngramEmbedding(nn.Module):
                 "dtype": dtype,
             }
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self._layout = Layout(channel, num_embeddings)
         self.reset_parameters()
+        keep_own(self, self._layout)
 
     def reset_parameters(self) -> None:
         """Draw from N(0, 1). Ranks with one seed draw different rows, and stay in step."""
@@ -77,10 +83,17 @@ class EngramEmbedding(nn.Module):
         tracked, given = wants_grad(self.weight), dense(indices)
         flat = None if given is None else given.reshape(-1)
         request = self._table.request(tracked, check, tracked)
-        if not tracked and runs_directly(flat):
+        gradients = self.gradients
+        if torch.compiler.is_compiling() and tracked and sparse_grad.connect(gradients.name):
+            rows = _embed_op(self.weight.detach(), flat, *request, gradients.name, gradients.link)[
+                0
+            ]
+        elif not torch.compiler.is_compiling() and is_transforming():
+            rows = fetch(self.weight, flat, *request)[0]  # in steps that PyTorch can follow
+        elif not tracked and runs_directly(flat):
             rows = fetch(self.weight.detach(), flat, *request)[0]
         else:
-            rows = _embed_op(self.weight, flat, *request, torch.compiler.is_compiling())[0]
+            rows = _embed_op(self.weight, flat, *request, gradients.name, None)[0]
         return rows if given is None else rows.view(*given.shape, self.embedding_dim)
 
     def check(self) -> None:
@@ -90,111 +103,70 @@ class EngramEmbedding(nn.Module):
     def sharded(self, local: Tensor) -> Tensor:
         """A tensor shaped like `weight`, as part of the whole table, for a distributed checkpoint.
 
-        It shares the memory of `local`. Use it for an optimizer's state.
+        It shares the memory of `local`. One that is sharded already is returned as it is.
         """
-        if not self._table.group:
-            return local
-        from torch.distributed.device_mesh import DeviceMesh  # these take a second to import
-        from torch.distributed.tensor import DTensor, Shard
-
-        mesh = DeviceMesh.from_group(self._table.endpoint.channel.group, local.device.type)
-        shape, strides = (self.num_embeddings, self.embedding_dim), (self.embedding_dim, 1)
-        return DTensor.from_local(local, mesh, [Shard(0)], shape=torch.Size(shape), stride=strides)
+        return self._layout.spread(local)
 
     def extra_repr(self) -> str:
         rows = f"{self.first_row}:{self.first_row + len(self.weight)}"
         return f"{self.num_embeddings}, {self.embedding_dim}, rows={rows}"
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        weight = self.weight if keep_vars else self.sharded(self.weight.detach())
-        destination[prefix + "weight"] = weight
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        """Takes the sharded table or the whole of it. A bare shard could be another rank's."""
-        key = prefix + "weight"
-        weight = state_dict.get(key)
-        if isinstance(weight, Tensor):
-            if weight.shape[:1] != (self.num_embeddings,):
-                error_messages = rest[-1]
-                error_messages.append(
-                    f"{key} must have the whole table's {self.num_embeddings} rows, "
-                    f"not shape {list(weight.shape)}"
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP goes through this, if a module has it."""
+        if name == "weight":
+            if is_spread(value) and self._table.ranks > 1:
+                raise RuntimeError(
+                    "an EngramEmbedding's weight is this rank's rows, and cannot be sharded again "
+                    "or replicated: name it in ignored_params"
                 )
-                return
-            own = slice(self.first_row, self.first_row + len(self.weight))
-            state_dict[key] = weight.to_local() if hasattr(weight, "to_local") else weight[own]
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            self.gradients.disconnect()
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        if torch.__future__.get_swap_module_params_on_conversion():
+            self.gradients.disconnect()
+        super()._load_from_state_dict(*args)
+        if self._table.host and not self.weight.is_meta:
+            self.weight.data = pinned(self.weight.data)  # `assign=True` takes what it is given
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> EngramEmbedding:
         def on_the_host(tensor: Tensor) -> Tensor:
             converted = tensor.to(fn(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype)
             return converted if converted.is_sparse else pinned(converted)
 
+        self.gradients.disconnect()
         # Host storage is for tables that do not fit the device, so `model.cuda()` leaves it be.
         return super()._apply(on_the_host if self._table.host else fn, recurse)
 
 
-def _sparse(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, padded: bool) -> Tensor:
-    padded = (padded or is_capturing(sums)) and weight.device == sums.device and len(weight) > 0
-    if padded:
-        # The padding adds zeros to a row that has a gradient anyway, if any has.
-        entries = torch.where(entries < 0, entries[:1].clamp(min=0), entries)
-    else:
-        live = int(count)
-        sums, entries = sums[:live].to(weight.device, copy=True), entries[:live].to(weight.device)
-    # torch 2.11 warns of unchecked invariants even when its own argument turns them off.
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        return torch.sparse_coo_tensor(
-            entries.long()[None], sums, weight.shape, device=weight.device, is_coalesced=not padded
-        )
-
-
-def _accumulate(weight: Tensor, sums: Tensor, entries: Tensor, count: Tensor, padded: bool) -> None:
-    """A compiled graph cannot return a sparse tensor, so this adds it to `weight.grad` itself."""
-    parameter = weight if isinstance(weight, nn.Parameter) else _parameters.get(_memory(weight))
-    if parameter is None:
-        raise RuntimeError(
-            "under torch.compile, EngramEmbedding's weight must be a parameter, "
-            "and no hook on saved tensors may copy it"
-        )
-    grad = _sparse(parameter, sums, entries, count, padded)
-    parameter.grad = grad if parameter.grad is None else parameter.grad + grad
-
-
-def _memory(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.device, tensor.shape, tensor.dtype
-
-
-def _embed(weight: Tensor, *request: Any) -> list[Tensor]:
-    if isinstance(weight, nn.Parameter):
-        _parameters[_memory(weight)] = weight
-    return fetch(weight.detach(), *request[:-1])
+def _embed(weight: Tensor, *arguments: Any) -> list[Tensor]:
+    *request, name, link = arguments
+    if link is not None:
+        sparse_grad.by_name[name].check_linked(weight)
+    return fetch(weight.detach(), *request)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    weight, _, ctx.group, *_, ctx.static, ctx.check, _, _, ctx.traced = inputs
-    # The values are not needed, so in eager mode an optimizer may step between the passes.
+    weight, _, ctx.group, *_, ctx.static, ctx.check, _, _, ctx.name, ctx.link = inputs
+    # The values are not needed, so an optimizer may step between the passes.
     ctx.weight = weight
+    ctx.gradients = sparse_grad.by_name[ctx.name] if ctx.link is None else None
     ctx.save_for_backward(*output[1:])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    weight = ctx.weight
+    weight, untracked = ctx.weight, [None] * 16
     settings = ctx.group, *weight.shape, weight.dtype, ctx.static
     context = FetchContext(*ctx.saved_tensors, *settings)  # type: ignore[call-arg]
     merged = fetch_grad(grads[0], context, ctx.group, ctx.check, "")
-    padded = ctx.static and not ctx.check  # so that nothing at all is read on the host
-    return (_accumulate_op if ctx.traced else _sparse)(weight, *merged, padded), *[None] * 15
+    pad = ctx.static and not ctx.check  # so that nothing at all is read on the host
+    if ctx.link is None:
+        return ctx.gradients.sparse(weight, *merged, pad), *untracked, None
+    return None, *untracked, sparse_grad.put_aside_op(ctx.link, ctx.name, *merged, pad)
 
 
-_accumulate_op = define(
-    "engram_accumulate(Tensor weight, Tensor sums, Tensor rows, Tensor count, bool padded) -> ()",
-    _accumulate,
-    lambda *_: None,
-    capturable=False,
-)
 _embed_op = define(
-    f"engram_embed({REQUEST}, bool traced) -> Tensor[]",
+    f"engram_embed({REQUEST}, str name, Tensor? link) -> Tensor[]",
     _embed,
     fake_fetch,
     _setup_context,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from opreg.distributed.agreement import Call
 from opreg.distributed.channel import Group
@@ -68,9 +69,11 @@ class EngramBuffer:
         A contiguous shard that is already where `storage` says is kept, not copied.
         """
         channel, table = self._channel, self._table
-        with Call(channel, "write") as call:
+        with Call(channel, "write", near=shard) as call:
             self._check_alive()
             check_tensor("shard", shard, ("rows", "hidden"), UP_TO_FP32)
+            if unpack_dual(shard).tangent is not None:
+                raise RuntimeError("a buffer keeps no tangent: use an EngramEmbedding")
             rows, hidden = shard.shape
             if not (rows and hidden):
                 raise ValueError(f"shard must have rows and columns, not shape [{rows}, {hidden}]")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opreg.direct.custom_op import FLOATS
 from opreg.direct.moe import unpermute_rows
@@ -24,6 +24,8 @@ from opreg.distributed.checks import (
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of, wants_grad
 from opreg.distributed.dispatch import BAD_IDS, dispatch, dispatch_op
 from opreg.distributed.endpoint import Endpoint, endpoints
+from opreg.distributed.keeper import keep_own
+from opreg.distributed.layout import Layout, tensors_of
 from opreg.distributed.route import (
     ROUTE,
     Counts,
@@ -33,6 +35,9 @@ from opreg.distributed.route import (
     save_for_combine,
 )
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
+from opreg.distributed.wrappers import check_untouched
+
+Experts = TypeVar("Experts", bound=nn.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +115,31 @@ class ExpertParallel:
         # Exact mode keeps nothing, so that one compiled graph serves every layer's object.
         self._endpoint = Endpoint(channel, BAD_IDS) if max_tokens else None
         self._key = self._endpoint.key if self._endpoint else 0
+
+    def keep_local(self, experts: Experts) -> Experts:
+        """Declare that the module's parameters and buffers are this rank's own, and return it.
+
+        DDP and FSDP2 then leave them alone, and their gradients are averaged like the others. In a
+        checkpoint each is the ranks' tensors laid end to end. Call it before wrapping the model, on
+        every rank.
+        """
+        channel = channel_named(self._group)
+        first = next(experts.parameters(), None) if isinstance(experts, nn.Module) else None
+        with Call(channel, "keep_local", near=first) as call:
+            if not isinstance(experts, nn.Module):
+                raise TypeError(
+                    "experts must be a module that holds nothing else, such as a ParameterList, "
+                    f"not {type(experts).__name__}"
+                )
+            check_untouched(experts)
+            shapes = {
+                f"{prefix}.{name}".lstrip("."): list(tensor.shape)
+                for prefix, module in experts.named_modules()
+                for name, tensor in tensors_of(module)
+            }
+            call.terms = {"the layout of the experts": shapes}
+        keep_own(experts, Layout(channel))
+        return experts
 
     def dispatch(
         self, x: Tensor, topk_ids: Tensor, *, check: bool = True
@@ -192,7 +222,7 @@ def _combine(
     """The sum and, for a backward pass across ranks, the rows that came home."""
     channel, route = channel_named(group), Route(*tensors[:5])
     checked = check and bool(group) and not is_capturing(y)
-    with Call(channel, "combine", checked) as call:
+    with Call(channel, "combine", checked, y) as call:
         _check(y, weights, route, transport)
         if group:
             counts = Counts.unpack(route.counts, checked)

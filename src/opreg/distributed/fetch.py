@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import INDICES
 from opreg.direct.moe import sort_slots
-from opreg.direct.rows import take_rows
+from opreg.direct.rows import rows_or_zeros, take_rows
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import channel_named, is_capturing
@@ -21,8 +22,8 @@ from opreg.distributed.endpoint import endpoints
 BAD_INDEX = "an index is out of range"
 REQUEST = (
     "Tensor? table, Tensor? indices, str group, int ranks, int max_tokens, bool train, "
-    "SymInt key, SymInt rows, SymInt total, bool host, bool strict, bool static, bool check, "
-    "bool tracked, str refusal"
+    "SymInt key, SymInt rows, SymInt total, bool host, bool strict, bool prompt, bool static, "
+    "bool check, bool tracked, str refusal"
 )
 
 
@@ -58,6 +59,7 @@ def start_fetch(
     total: int,
     host: bool,
     strict: bool,
+    prompt: bool,
     static: bool,
     check: bool,
     tracked: bool,
@@ -71,7 +73,8 @@ def start_fetch(
     channel, endpoint = channel_named(group), endpoints[key]
     capturing = is_capturing(indices)
     static = static or capturing
-    with Call(channel, "fetch", not capturing and (check or not static)) as call:
+    checked = not capturing and (check or not static)
+    with Call(channel, "fetch", checked, indices) as call:
         if refusal:
             raise RuntimeError(refusal)
         if endpoint.pending and not all(fetch.done for fetch in endpoint.pending):
@@ -83,8 +86,12 @@ def start_fetch(
         elif capturing:
             raise RuntimeError("a graph cannot capture a fetch from host storage")
         _check_length(len(indices), max_tokens, train or (static and bool(group)))
+        if strict and prompt and checked and not group and is_transforming():
+            # `vmap` reads no value on the host, so PyTorch's own lookup makes the check.
+            torch.embedding(indices.new_empty(1, 1).expand(total, 1), indices.clamp(min=0))
+            strict = False
         beyond = (indices >= total).sum(0, True, dtype=torch.int32) if strict else None
-        if beyond is not None and not static and beyond.item():
+        if beyond is not None and (not static or (prompt and checked)) and beyond.item():
             raise ValueError(f"{BAD_INDEX}: {int(indices.max())}, in a table of {total} rows")
         if total < ranks * rows:
             indices = indices.masked_fill(indices >= total, -1)
@@ -149,6 +156,8 @@ def _padded(entries: Tensor, size: int) -> Tensor:
 
 def _gather(table: Tensor, index: Tensor, host: bool) -> Tensor:
     """The rows at `index`, on its device. Those outside the table are zero."""
+    if is_transforming():  # `take_rows` would leave out the derivative
+        return rows_or_zeros(table, index.to(table.device)).to(index.device)
     if not host or index.is_cpu:
         return take_rows(table, index)
     shape = len(index), table.shape[1]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opreg.core.torch_private import is_transforming
 from opreg.direct.rows import merge_rows, take_rows
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
@@ -81,7 +82,7 @@ def _fetch_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     channel = channel_named(group)
     capturing = bool(group) and is_capturing(grad)
-    with Call(channel, "fetch_grad", check and not capturing) as call:
+    with Call(channel, "fetch_grad", check and not capturing, grad) as call:
         if refusal:
             raise RuntimeError(refusal)
         if perm is None:
@@ -89,6 +90,8 @@ def _fetch_grad(
         check_tensor("grad", grad, ("tokens", "hidden"), (dtype,))
         check_shape("grad", grad, (perm.shape[0], hidden))
         check_device("grad", grad, perm.device)
+        if grad.requires_grad and is_transforming():
+            raise RuntimeError("it has no derivative with respect to grad: detach that")
         if call.exchanges:
             call.terms = {"the number of the context's fetch": int(receipt)}
     size = entries.shape[0]

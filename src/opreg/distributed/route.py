@@ -71,7 +71,7 @@ def _agree(channel: Channel, name: str, route: Route, grad: Tensor, check: bool)
     """A rank that leaves out a backward pass must not pair its next call with this one."""
     checked = check and not channel.alone and not is_capturing(grad)
     counts = Counts.unpack(route.counts, checked)
-    with Call(channel, name, checked) as call:
+    with Call(channel, name, checked, grad) as call:
         call.terms = {"the forward call's number": counts.number, "the dtype": grad.dtype}
     return counts
 

@@ -23,10 +23,13 @@ class Table:
         storage: str,
         strict: bool,
         static: bool,
+        device: torch.device | None = None,
+        prompt: bool = False,
     ) -> None:
+        """With `prompt`, a checked call raises for a bad index at once, even in static mode."""
         self.group = name_of(group)
         channel = channel_named(self.group)
-        with Call(channel, name) as call:
+        with Call(channel, name, near=device) as call:
             if max_tokens is not None or static:
                 check_count("max_tokens", max_tokens)
                 check_count("max_tokens * ranks", (max_tokens or 0) * channel.ranks)
@@ -35,14 +38,15 @@ class Table:
             call.terms = {"max_tokens": max_tokens, "strict": self.strict, "static": self.static}
         self.ranks, self.max_tokens, self.host = channel.ranks, max_tokens or 0, storage == "host"
         self.endpoint = Endpoint(channel, (BAD_INDEX,) if strict else ())
-        self.key = self.endpoint.key
+        self.key, self.prompt = self.endpoint.key, prompt
         self.rows = self.total = 0  # of one rank, and of all
         self.refusal = ""  # why the table cannot be used at present
 
     def request(self, train: bool, check: bool, tracked: bool = False) -> tuple[Any, ...]:
         """The arguments of a fetch that follow its tensors."""
         sizes = self.group, self.ranks, self.max_tokens, train, self.key, self.rows, self.total
-        return *sizes, self.host, self.strict, self.static, bool(check), tracked, self.refusal
+        modes = self.host, self.strict, self.prompt, self.static
+        return *sizes, *modes, bool(check), tracked, self.refusal
 
 
 def pinned(tensor: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from opreg.core.geometry import WORDS, cdiv, next_power_of_two
 from opreg.core.plan import Launch
 from opreg.direct.custom_op import adjacent
 from opreg.distributed import window_kernels as kernels
+from opreg.distributed.peer_access import check_atomics
 from opreg.operators.row_tiles import vector_of
 from opreg.runtime.detect import detect, known_backends
 from opreg.runtime.profile import profile_for
@@ -136,6 +137,7 @@ def _kernel_device(device: torch.device) -> Device:
 def _share_on_device(
     size: int, device: torch.device, group: dist.ProcessGroup
 ) -> tuple[Tensor, list[int], object]:
+    check_atomics(device, group)
     memory = torch_private.symmetric_empty(size, device).zero_()
     torch.accelerator.synchronize(device)  # so that no peer can write before the zeros
     return memory, *torch_private.symmetric_addresses(memory, group)

@@ -40,7 +40,7 @@ def to_hivm(module, kernel, signature, constexprs, options):
     """The last IR before the binary, with buffer addresses assigned."""
     source = ASTSource(getattr(import_module(module), kernel), signature, constexprs)
     flags = [f"--enable-{name}=true" for name in PASSES]
-    flags.append(f"--enable-auto-multi-buffer={str(options['multibuffer']).lower()}")
+    flags.append(f"--enable-auto-multi-buffer={str(options.get('multibuffer', True)).lower()}")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.mlir").write_text(lower(source, options))
         command = [COMPILER, "in.mlir", f"--target={CHIP}", "--save-temps=ir", "-o", "out", *flags]

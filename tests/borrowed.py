@@ -9,24 +9,21 @@ from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import _vendor_files
 
 
-def borrow_gpu(vendor):
+def borrow_gpu(vendor, asserts=True):
     backend = known_backends()[vendor]
 
     def open_device(device):
         from opreg.core.jit_device import JitDevice
 
-        class Borrowed(JitDevice):
-            def load(self, launch):
-                # A block that is meant for one large core needs many warps here.
-                constants = launch.constants | {"num_warps": 16}
-                return super().load(launch._replace(constants=constants))
-
         simulated = backend.simulate()
-        return Borrowed(device, simulated.name, simulated.limits)
+        # A block that is meant for one large core needs many warps here.
+        limits = replace(simulated.limits, launch_options={"num_warps": 16})
+        limits = replace(limits, asserts=asserts, contiguous_results=False)
+        return JitDevice(device, simulated.name, limits)
 
     borrowed = replace(
         backend,
-        name=f"{vendor}-on-gpu",
+        name=f"{vendor}-on-gpu" if asserts else f"{vendor}-with-flags",
         device_type="cuda",
         dispatch_key="CUDA",
         probe=known_backends()["nvidia"].probe,

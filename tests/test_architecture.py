@@ -12,7 +12,6 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 LAYERS = [
     "core",
     "operators",
-    "widecore",
     "backends",
     "settings",
     "workload",

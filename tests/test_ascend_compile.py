@@ -16,6 +16,7 @@ from sampled import distinct, meta, profile_of, sample_plans
 
 from opreg.core.compiler import signature_of
 from opreg.core.describe import specs_of
+from opreg.core.faults import can_fault
 from opreg.core.op import Entry, Target
 from opreg.settings.layers import entries_for
 
@@ -102,7 +103,8 @@ def by_name(value):
 
 def compile_all(launches):
     jobs = [
-        (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each)) for each in launches
+        (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each, can_fault(each)))
+        for each in launches
     ]
     command = [PYTHON, Path(__file__).with_name("ascend_compiler.py")]
     done = subprocess.run(
@@ -127,11 +129,12 @@ def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
                 launches[launch.variant] = launch
     for launch, answer in zip(launches.values(), compile_all(launches.values())):
         assert "error" not in answer, f"{launch.dtypes} {launch.constants}\n{answer.get('error')}"
-        assert ("assert" in answer["ir"]) == (name == "gather")
+        assert "assert" not in answer["ir"]
         assert "mulsi_extended" not in answer["ir"], "a signed high multiply"
         assert not re.search(r"@vdiv", answer["ir"]), "a vector division, which goes through fp32"
-        # Either gives a scalar loop over a tile away.
-        is_scalar = re.search(r"ExtractedLoadOrStore|memref\.store", answer["ir"]) is not None
+        # Either gives a scalar loop over a tile away. The one store of a 1 is for the fault flag.
+        scalar_access = r"ExtractedLoadOrStore|memref\.store (?!%c1_i32,)"
+        is_scalar = re.search(scalar_access, answer["ir"]) is not None
         assert is_scalar == entry.measure_first, (launch.dtypes, launch.constants)
 
 

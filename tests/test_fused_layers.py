@@ -1,5 +1,6 @@
 """The fused norms, rotary and gated activations, against the models' formulas in fp64."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -24,7 +25,7 @@ def _three_cores(monkeypatch):
     """So that small inputs give each core several tasks, and few idle ones are interpreted."""
     for backend in () if CARD else WIDE_CORES:
         device = profile_of(backend).device(torch.device("cpu"))
-        monkeypatch.setattr(device, "limits", device.limits._replace(cores=3))
+        monkeypatch.setattr(device, "limits", replace(device.limits, cores=3))
 
 
 def norm(x, weight, eps=1e-6, offset=0.0, dtype=None):

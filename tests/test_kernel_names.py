@@ -9,7 +9,6 @@ from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
 from opreg.core.describe import specs_of
-from opreg.core.jit_device import with_fixed_types
 from opreg.core.kernel_names import kernel_name
 
 X = torch.empty(64, 256, device="meta")
@@ -40,7 +39,6 @@ def test_the_binary_bears_the_name(op):
     launch = launch_of(op, *args)
     compiled = compile_launch(launch, GPUTarget("cuda", 90, 32))
     assert re.findall(r"\.entry (\w+)", compiled.asm["ptx"]) == [compiled.name] == [name]
-    assert with_fixed_types(launch).repr(None) == name
 
 
 def test_ops_that_share_a_variant_still_do():

@@ -14,10 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import opreg
 from opreg.core import compiler, torch_private
 from opreg.core.gpu import GpuDevice
-from opreg.core.jit_device import with_fixed_types
 from opreg.core.op import Target
-from opreg.core.plan import Launch
-from opreg.operators.take_rows import take_rows_kernel
 from opreg.runtime import scopes
 from opreg.runtime.planner import Planner
 from opreg.runtime.router import Router
@@ -101,15 +98,6 @@ def test_a_groups_name_and_timeout():
     group = torch.distributed.new_group(timeout=timedelta(seconds=7))
     assert torch_private.group_named(group.group_name) is group
     assert torch_private.group_timeout(group, torch.device("cpu")) == timedelta(seconds=7)
-
-
-def test_an_ordinary_launch_that_is_wide_has_64_bit_scalars():
-    scalars = (1, 8, 1, 0, 0, 3, 3, 2**27)
-    launch = Launch(take_rows_kernel, 1, (0, 1, 2), (), scalars, {}, wide=True)
-    types = [parameter.annotation_type for parameter in with_fixed_types(launch).params]
-    assert types[3:11] == ["i64"] * 8
-    narrow = with_fixed_types(launch._replace(wide=False))
-    assert not any(parameter.annotation_type for parameter in narrow.params)
 
 
 @pytest.mark.parametrize(

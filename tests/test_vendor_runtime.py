@@ -141,6 +141,108 @@ def test_zeros_prove_nothing_and_a_failed_launch_retires_a_kernel():
     )
 
 
+def test_without_assertions_an_index_out_of_range_raises_in_its_own_call():
+    on_stand_in(
+        "npu",
+        """
+        import pytest
+        from opreg.core.faults import can_fault
+        stand_in.take_as_proven()
+        aten, to = torch.ops.aten, lambda t: t.to("npu")
+        rows, each = torch.tensor([0, 5, 2]), torch.tensor([[0, 5] * 8] * 3)
+        source, logits = torch.randn(3, 16), torch.randn(3, 6)
+        calls = [
+            (lambda x, i, _: torch.gather(x, 0, i.as_strided((3, 16), (1, 0))), rows, x),
+            (lambda x, i, _: torch.gather(x, 0, i), each, x),
+            (lambda x, i, _: torch.gather(x, 1, i), each, logits),
+            (lambda x, i, _: x.index_select(0, i), rows, x),
+            (lambda x, i, _: aten.index(x, [i]), rows, x),
+            (lambda x, i, s: x.index_copy(0, i, s), rows, x),
+            (lambda x, i, s: x.index_add(0, i, s), rows, x),
+            (lambda x, i, s: x.scatter_add(0, i, s), each, x),
+            (lambda x, i, s: aten._index_put_impl_(x, [i], s, True), rows, x),
+            (lambda x, i, _: opreg.fused.cross_entropy(x, i), rows, logits),
+        ]
+        for call, good, table in calls:
+            expected = call(table.clone(), good, source)
+            with opreg.use(force=True, exclude=["pointwise"]):
+                for bad in (6, -7, 2**32 + 1):
+                    wrong = good.clone()
+                    wrong.view(-1)[-1] = bad
+                    with pytest.raises(IndexError, match="out of bounds, in opreg_"):
+                        call(to(table), to(wrong), to(source))
+                    # The fault is not held against a later call.
+                    found = call(to(table), to(good), to(source))
+                    torch.testing.assert_close(found.cpu(), expected)
+        checking = {each.kernel.__name__ for each in stand_in.launches if can_fault(each)}
+        assert checking == {
+            *("gather_rows", "gather_elements", "gather_lines"),
+            *("move_tiles", "prepare_runs", "cross_entropy_kernel"),
+        }, checking
+        """,
+    )
+
+
+def test_a_graph_gets_the_vendors_kernel_where_a_flag_could_not_be_read():
+    on_stand_in(
+        "npu",
+        """
+        with opreg.use(force=True, include=FIRST_OPS), opreg.record() as log:
+            for capturing in (False, True, False):
+                torch.npu.is_current_stream_capturing = lambda: capturing
+                assert torch.equal(torch.gather(dx, 1, dindex).cpu(), torch.gather(x, 1, index))
+        assert {row.path: row.count for row in log.rows} == {"triton": 2, "native": 1}, log
+        """,
+    )
+
+
+@pytest.mark.parametrize(("device", "is_contiguous"), [("npu", True), ("mlu", False)])
+def test_new_results_are_laid_out_as_the_vendors_are(device, is_contiguous):
+    on_stand_in(
+        device,
+        f"""
+        stand_in.take_as_proven()
+        image = torch.randn(2, 16, 3, 5).to(memory_format=torch.channels_last)
+        rows = torch.tensor([1, 0, 1])
+        for call in [
+            lambda x, _: x * x,
+            lambda x, _: x > 0,
+            lambda x, _: torch.exp(x, out=torch.empty(0, device=x.device)),
+            lambda x, _: torch.cat([x, x], 1),
+            lambda x, i: torch.ops.aten.index(x, [i]),
+        ]:
+            expected, there = call(image, rows), (image.to(dx.device), rows.to(dx.device))
+            assert not expected.is_contiguous()
+            with opreg.use(force=True), opreg.record() as log:
+                found = call(*there)
+            assert [row.path for row in log.rows] == ["triton"]
+            laid_out = expected.contiguous() if {is_contiguous} else expected
+            assert found.stride() == laid_out.stride()
+            torch.testing.assert_close(found.cpu(), expected)
+
+        layouts = there[0], dx
+        with opreg.use(force=True, include=["gelu"]), opreg.record() as log:
+            for each in layouts:
+                torch.nn.functional.gelu(each)
+        first = "native" if {is_contiguous} else "triton"
+        assert [row.path for row in log.rows] == [first, "triton"]
+        """,
+    )
+
+
+def test_the_math_library_is_found_where_later_releases_for_ascend_have_it(tmp_path):
+    (tmp_path / "cann").mkdir()
+    (tmp_path / "cann" / "libdevice.py").write_text("")
+    script(
+        f"""
+        import importlib, triton.language.extra, opreg.core.libdevice
+        triton.language.extra.__path__.append({str(tmp_path)!r})
+        found = importlib.reload(opreg.core.libdevice).libdevice
+        assert found.__name__ == "triton.language.extra.cann.libdevice"
+        """
+    )
+
+
 def test_an_installed_package_is_not_a_device(tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open')")
     (tmp_path / "torch_mlu.py").write_text(

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from borrowed import borrow_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import CARD, RIGS, SIMULATED
+from rig import CARD, RIGS, SIMULATED, Rig
 from sampled import meta
 from small_kernels import divide_unsigned
 
 import opreg
 from opreg.core import forks
 from opreg.core.describe import specs_of
-from opreg.core.device import Limits
 from opreg.core.division import magic
 from opreg.core.op import Entry, Target
 from opreg.runtime.detect import known_backends
@@ -168,18 +168,13 @@ def test_upstream_pads_a_block_that_is_no_power_of_two():
     assert (forks.lanes_for(6000), forks.lanes_for(4096)) == (8192, 4096)
 
 
-def test_simulation_holds_a_config_to_the_buffer_and_the_grid(config_file, monkeypatch):
-    def reason(configs):
-        scope = opreg.use(backend="ascend", simulate=True, configs=configs, include=["moe_sum"])
-        with scope, opreg.record() as log:
-            assert opreg.moe_sum(torch.ones(9, 2, 512)).eq(2).all()
-        assert log.rows[0].path == "native"
-        return log.rows[0].reason
-
-    too_large = {"moe_sum": {"top2": {"config": {"BLOCK_SIZE_SUB": 16384}}}}
-    assert "a core has 196,608" in reason(config_file(too_large))
-    monkeypatch.setattr(target_of("ascend", "cat")[1].device, "limits", Limits(48, max_programs=8))
-    assert "over the chip's 8 programs" in reason(config_file({}))
+def test_simulation_holds_a_config_to_the_buffer(config_file):
+    too_large = config_file({"moe_sum": {"top2": {"config": {"BLOCK_SIZE_SUB": 16384}}}})
+    scope = opreg.use(backend="ascend", simulate=True, configs=too_large, include=["moe_sum"])
+    with scope, opreg.record() as log:
+        assert opreg.moe_sum(torch.ones(9, 2, 512)).eq(2).all()
+    assert log.rows[0].path == "native"
+    assert "a core has 196,608" in log.rows[0].reason
 
 
 def test_a_scalar_path_waits_for_force_or_a_measurement(config_file):
@@ -233,3 +228,16 @@ def test_large_sizes_on_a_borrowed_gpu(vendor):
         lambda: opreg.moe_sum(x.half()[:, None].expand(-1, 2, -1)),
     ]:
         assert torch.equal(rig.run(call), call())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(CARD is not None and CARD.backend != "nvidia", reason="borrows an NVIDIA card")
+@pytest.mark.parametrize(("shape", "dim"), [((9, 64), 1), ((9, 64), 0), ((9, 1), 0)])
+def test_the_fault_flag_on_a_borrowed_gpu(shape, dim):
+    rig = Rig(borrow_gpu("ascend", asserts=False), False, "cuda", ("gather",))
+    x, index = rig.random(64, 64), rig.indices(64, *shape)
+    wrong = index.clone()
+    wrong[-1, -1] = 64
+    with rig.use(), pytest.raises(IndexError, match="out of bounds"):
+        torch.gather(x, dim, wrong.expand(9, 64))
+    rig.check(lambda: torch.gather(x, dim, index.expand(9, 64)))

@@ -1,17 +1,9 @@
-# Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
+# A scan along memory compiles to a scalar loop.
 version: 1
 backend: ascend
 ops:
   cumsum:
-    short: &inner
-      measure_first: true # a scan along memory compiles to a scalar loop
-      config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 1}
-      candidates: [{BLOCK: [1024, 2048, 4096]}]
+    short: &inner {measure_first: true}
     medium: *inner
     long: *inner
-    outer_short: &outer
-      config: {BLOCK: 4096, WIDTH: 64, TASKS_PER_CORE: 1}
-      candidates: [{BLOCK: [1024, 2048, 4096]}]
-    outer: *outer
-    narrow: *outer
     single: *inner

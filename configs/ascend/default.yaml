@@ -14,13 +14,14 @@ ops:
       config: {BLOCK_SIZE: 4096, BLOCK_SIZE_SUB: 512, multibuffer: true}
       candidates: [{BLOCK_SIZE: [1024, 4096], BLOCK_SIZE_SUB: [256, 512]}]
   gather:
+    # Each call waits for its kernel, to learn of a bad index, so it must be large to pay.
     rows:
       config: {BLOCK_SIZE: 4096, multibuffer: true}
-      native_below: 1048576
+      native_below: 16777216
       candidates: [{BLOCK_SIZE: [1024, 4096, 8192], multibuffer: [true, false]}]
     lines:
       config: {BLOCK_SIZE: 1024, multibuffer: true}
-      native_below: 1048576
+      native_below: 16777216
       candidates: [{BLOCK_SIZE: [512, 1024, 2048], multibuffer: [true, false]}]
     elements:
       measure_first: true # compiles to scalar loops

@@ -19,6 +19,7 @@ from triton.compiler import ASTSource, make_backend
 
 from opreg.core.chain import link_kernel
 from opreg.core.device import TRITON_LOCK, Launcher
+from opreg.core.faults import can_fault
 from opreg.core.kernel_names import kernel_name
 from opreg.core.plan import Launch, Pointers, Scalars
 
@@ -35,14 +36,9 @@ TRITON_TYPES = {
     torch.float64: tl.float64,
 }
 
-
-_ASSERTING: set[Callable[..., Any]] = set()
-
-
-def asserting(kernel: Any) -> Any:
-    """Mark a kernel whose `tl.device_assert` is to stay. Not every fork keeps `jit(debug=True)`."""
-    _ASSERTING.add(kernel.fn)
-    return kernel
+# Triton 3.2, on which the vendors' forks stand, leaves constexprs out of a kernel's signature and
+# of its launches. Its cache knows a function among them by name, and not by source.
+_IS_3_2 = triton.__version__.startswith("3.2.")
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -56,8 +52,10 @@ def split_constants(launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:
     # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
     # Triton 3.9 warns unless fusion is stated.
     defaults = {"sanitize_overflow": False, "enable_fp_fusion": True}
-    options = defaults | {"debug": launch.kernel.fn in _ASSERTING} | launch.constants
+    options = defaults | {"debug": can_fault(launch)} | launch.constants
     names = launch.kernel.arg_names[len(launch.pointers) + len(launch.scalars) :]
+    if "faults" in names:
+        options.setdefault("faults", None)
     constexprs = {name: map_leaves(_as_constexpr, options.pop(name)) for name in names}
     return constexprs, options
 
@@ -79,22 +77,32 @@ def known_options() -> set[str]:
     return set(vars(make_backend(current_target()).parse_options({})))
 
 
-def signature_of(launch: Launch) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The types of the launch's arguments by name, its constexprs, and its options."""
+def signature_of(
+    launch: Launch, flagged: bool = False
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The types of the launch's arguments by name, its constexprs, and its options.
+
+    If `flagged`, the kernel reports to a flag, and makes no assertion: see `faults`.
+    """
     constexprs, options = split_constants(launch)
     integer = "i64" if launch.wide else "i32"
     pointers = map(_pointer_types, launch.pointers, launch.dtypes)
     types = [*pointers, *map_leaves(lambda _: integer, launch.scalars)]
-    return dict(zip(launch.kernel.arg_names, types)), constexprs, options
+    signature = dict(zip(launch.kernel.arg_names, types))
+    if flagged:
+        del constexprs["faults"]
+        signature["faults"], options["debug"] = "*i32", False
+    return signature, constexprs, options
 
 
-def compile_launch(launch: Launch, target: GPUTarget) -> Any:
+def compile_launch(launch: Launch, target: GPUTarget, flagged: bool = False) -> Any:
     """Compile the launch's variant. No device is needed.
 
     Two options are not Triton's: `signals`, from `chained`, and `shared_bytes`, for `onchip`.
     """
-    kernel, (signature, constexprs, options) = launch.kernel, signature_of(launch)
-    signature |= dict.fromkeys(constexprs, "constexpr")
+    kernel, (signature, constexprs, options) = launch.kernel, signature_of(launch, flagged)
+    if not _IS_3_2:
+        signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
     if "signals" in options:
         own = {"KERNEL": kernel, "SIGNALS": options.pop("signals")}
         paths: dict[Any, Any] = {(0, kernel.arg_names.index(n)): v for n, v in constexprs.items()}
@@ -102,11 +110,13 @@ def compile_launch(launch: Launch, target: GPUTarget) -> Any:
         kernel, constexprs = link_kernel, paths | own
     own_bytes = options.pop("shared_bytes", 0)
     with TRITON_LOCK:
-        for each in (*constexprs.values(), kernel):
-            if isinstance(each, triton.JITFunction):
-                source_key(each)  # worked out once, and not for each copy
-        source = ASTSource(_named(kernel, kernel_name(launch)), signature, constexprs)
-        compiled = triton.compile(source, target, options)
+        parts = (*constexprs.values(), kernel)
+        # Worked out once, and not for each copy.
+        keys = [source_key(each) for each in parts if isinstance(each, triton.JITFunction)]
+        kernel = _named(kernel, kernel_name(launch))
+        if _IS_3_2:
+            kernel.hash = "".join(keys)
+        compiled = triton.compile(ASTSource(kernel, signature, constexprs), target, options)
     if own_bytes:
         compiled.metadata = compiled.metadata._replace(shared=compiled.metadata.shared + own_bytes)
         compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
@@ -159,6 +169,20 @@ def standard_launcher(
         compiled[programs, 1, 1](*arguments, stream=stream_of(index))
 
     return run
+
+
+def load_through_driver(launch: Launch, flagged: bool) -> Callable[[int, Any, Any], None]:
+    """Compile and load for the current device, on any vendor's Triton.
+
+    The result launches so many programs, given the pointers and scalars, and the flag if any.
+    """
+    # A fork may raise on an option that it does not know, and its releases know different ones.
+    known = {*known_options(), *launch.kernel.arg_names}
+    launch = launch._replace(constants={n: v for n, v in launch.constants.items() if n in known})
+    compiled = compile_launch(launch, current_target(), flagged)
+    compiled[1, 1, 1]  # builds the launcher and loads the binary, so that either fails now
+    constexprs = () if _IS_3_2 else tuple(signature_of(launch, flagged)[1].values())
+    return lambda programs, values, flag: compiled[programs, 1, 1](*values, *constexprs, *flag)
 
 
 class LoadedKernel(NamedTuple):

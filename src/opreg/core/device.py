@@ -6,12 +6,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from opreg.core.describe import Describer
-from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
+from opreg.core.geometry import dense_like
+from opreg.core.limits import Limits as Limits
+from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars, TensorSpec
 
 # Called with a launch's programs, pointers and scalars, and the addresses of the call's tensors.
 Launcher = Callable[[int, Pointers, Scalars, list[int]], None]
@@ -23,19 +25,6 @@ TRITON_LOCK = threading.RLock()
 
 class CompileError(RuntimeError):
     """A kernel did not compile or load."""
-
-
-class Limits(NamedTuple):
-    cores: int
-    buffer_bytes: int = 2**62  # of a core's own memory, where software manages it
-    max_programs: int = 2**31 - 1
-    lacks: frozenset[torch.dtype] = frozenset()
-    launch_options: tuple[tuple[str, Any], ...] = ()  # that every `task_launch` needs here
-
-    @property
-    def has_few_cores(self) -> bool:
-        """Large ones that manage their own buffer, as an NPU's do and a GPU's do not."""
-        return self.buffer_bytes < 2**62
 
 
 class Device(ABC):
@@ -80,10 +69,22 @@ class Device(ABC):
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize(self.device)
 
+    def new_result(self, op: str, usual: TensorSpec) -> TensorSpec:
+        """The result that PyTorch lays out as `usual`, as this device's native kernel has it."""
+        if not self.limits.contiguous_results or self.device.type == "cpu":  # the CPU simulates
+            return usual
+        dense = dense_like(usual, usual.shape)
+        if op in self.limits.unsure_layout and dense.strides != usual.strides:
+            raise Decline("the result's layout depends on the vendor's release")
+        return dense
+
     def admit(self, plan: Plan) -> None:
         """Raise `Decline` for a plan that is past this device's limits."""
         limits = self.limits
         for launch in plan.launches:
+            for dtype in (plan.result.dtype, *launch.dtypes) if limits.lacks else ():
+                if dtype in limits.lacks:
+                    raise Decline(f"the chip has no {dtype}")
             if launch.programs > limits.max_programs:
                 raise Decline(f"the grid is over the chip's {limits.max_programs:,} programs")
             if launch.buffer_bytes > limits.buffer_bytes:

@@ -1,50 +1,23 @@
-"""A card with its own fork of Triton, driven through nothing but public calls."""
+"""A card with its own fork of Triton, whose driver loads and launches the kernels."""
 
 from __future__ import annotations
 
+import threading
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import torch
-import triton
 
 from opreg.core import compiler
 from opreg.core.device import Device, Launcher, Limits, is_capturing_on
+from opreg.core.faults import IndexFault, can_fault
 from opreg.core.kernel_names import kernel_name
-from opreg.core.plan import Launch, Pointers, Scalars
+from opreg.core.plan import Decline, Launch, Pointers, Scalars
 
 
-@dataclass(slots=True)
-class Pointer:
-    """As much of a tensor as a Triton launch asks for."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
+class Address(int):
     def size(self) -> tuple[int, ...]:
-        return ()  # Ascend's profiler asks
-
-
-def with_fixed_types(launch: Launch) -> Any:
-    """The launch's kernel, made to compile once whatever its scalars' values.
-
-    Left to itself, Triton compiles again for a size that is 1 or a multiple of 16, and gives a
-    small scalar 32 bits even in a wide launch, whose products then wrap.
-    """
-    source, pointers = launch.kernel.fn, len(launch.pointers)
-    variables = launch.kernel.arg_names[: pointers + len(launch.scalars)]
-    scalars = zip(variables[pointers:], launch.scalars)
-    wide = {name: "tl.int64" for name, value in scalars if launch.wide and type(value) is not tuple}
-    function = FunctionType(
-        source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
-    )
-    function.__annotations__ = source.__annotations__ | wide
-    return triton.jit(function, do_not_specialize=variables, repr=lambda _: kernel_name(launch))
+        return ()  # Ascend's profiler asks this of every pointer
 
 
 class JitDevice(Device):
@@ -53,21 +26,35 @@ class JitDevice(Device):
     def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
         super().__init__(device, name, limits)
         self._runtime = torch.get_device_module(device)
+        # A flag is read before its launch returns, so one for each thread serves any stream.
+        self._own = threading.local()
 
     def load(self, launch: Launch) -> Launcher:
-        constexprs, options = compiler.split_constants(launch)
-        # A fork raises on an option that it does not know, and its releases know different ones.
-        known = compiler.known_options()
-        keywords = constexprs | {name: value for name, value in options.items() if name in known}
-        kernel = with_fixed_types(launch)
-        dtypes = [torch.uint8 if dtype == torch.bool else dtype for dtype in launch.dtypes]
-        kernel.warmup(*dtypes, *launch.scalars, grid=(1,), **keywords)
+        launch = launch._replace(constants=self.limits.with_options(launch.constants))
+        flagged = can_fault(launch) and not self.limits.asserts
+        start = compiler.load_through_driver(launch, flagged)
 
         def run(programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]) -> None:
-            located = compiler.map_leaves(addresses.__getitem__, pointers)
-            kernel[programs,](*map(Pointer, located, dtypes), *scalars, **keywords)
+            located = compiler.map_leaves(lambda n: Address(addresses[n]), pointers)
+            if not flagged:
+                return start(programs, (*located, *scalars), ())
+            if self.is_capturing():
+                raise Decline("a replay of the graph could not report an index out of range")
+            flag = self._take_flag()
+            start(programs, (*located, *scalars), (Address(flag.data_ptr()),))
+            # Waiting is the only way to raise before the program can use the result.
+            if flag.cpu().item():
+                raise IndexFault(f"index out of bounds, in {kernel_name(launch)} on {self.device}")
+            self._own.flag = flag
 
         return run
+
+    def _take_flag(self) -> torch.Tensor:
+        """A clear one. It is put back only once it has been seen to be clear still."""
+        flag = vars(self._own).pop("flag", None)
+        if flag is None:
+            flag = torch.zeros(1, dtype=torch.int32, device="cpu").to(self.device)
+        return flag
 
     def guard(self) -> AbstractContextManager[Any]:
         return self._runtime.device(self.device.index)

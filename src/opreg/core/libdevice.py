@@ -8,9 +8,10 @@ from importlib.util import find_spec
 import triton
 import triton.language as tl
 
-# Compilers put their own library in the place of the generic one. Huawei's does not.
-_HUAWEI = "triton.language.extra.ascend"
-libdevice = import_module(f"{_HUAWEI if find_spec(_HUAWEI) else 'triton.language.extra'}.libdevice")
+# Compilers put their own library in the place of the generic one. Huawei's does not, and its
+# library is `cann` from triton-ascend 3.2.1 on.
+_HOMES = ("triton.language.extra.cann", "triton.language.extra.ascend", "triton.language.extra")
+libdevice = import_module(f"{next(filter(find_spec, _HOMES))}.libdevice")
 
 if hasattr(libdevice, "exp"):
 

@@ -1,7 +1,8 @@
 """Launch a kernel that loops over tasks, which suits a GPU and a chip with few cores alike.
 
-Such a kernel begins `for task in range(tl.program_id(0), tasks, tl.num_programs(0))`. If it also
-keeps to what the forks of Triton 3.2 accept (see `widecore`), a vendor needs only YAML for it.
+Such a kernel begins `for task in range(tl.program_id(0), tasks, tl.num_programs(0))`. A vendor
+needs no code for it if it also keeps to what the forks of Triton 3.2 accept: no tuples, no choosing
+between pointers, and no `and` or `or` of constexprs.
 """
 
 from __future__ import annotations
@@ -31,8 +32,6 @@ def task_launch(
     """One program for each task, or for each core where cores are few. `scalars` go as given."""
     limits = target.device.limits
     programs = min(tasks, limits.cores if limits.has_few_cores else limits.max_programs)
-    if limits.launch_options:
-        constants = constants | dict(limits.launch_options)
     return Launch(kernel, programs, pointers, dtypes, scalars, constants, wide, buffer_bytes)
 
 

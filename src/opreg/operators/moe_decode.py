@@ -121,6 +121,8 @@ def plan(
         raise Decline("there is nothing to multiply")
 
     config, slots = target.config("any"), tokens * topk
+    rows = target.device.limits.lanes_within(config["ROWS"], config["COLUMNS"] * LANE_BYTES)
+    config = {**config, "ROWS": rows}
     wide = max(gate_up.span, x.span, *x.strides) >= INT32_LIMIT
 
     def product(

@@ -12,6 +12,7 @@ from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dividers, is_ali
 from opreg.core.lanes import dot, elements, units, unravel
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Config, Decline, Launch, Plan, TensorSpec, destination
+from opreg.operators import moe_sum_cores
 from opreg.operators.routed_sum import ROUTED, plan_routed
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -66,11 +67,11 @@ def check(input: TensorSpec, out: TensorSpec | None) -> TensorSpec:
 
 
 def planner(
-    routed_tile: Callable[[Config, TensorSpec, TensorSpec], Config],
+    routed_tile: Callable[[Target, TensorSpec, TensorSpec], Config],
 ) -> Callable[[Callable[[Target, TensorSpec, TensorSpec], Plan]], Callable[..., Plan]]:
     """Make a back end's whole planner from one for sums over all slots, into a checked result.
 
-    Routed sums have one kernel everywhere, and `routed_tile` turns a config into its settings.
+    Routed sums have one kernel everywhere, and `routed_tile` gives its settings.
     """
 
     def complete(plan_all: Callable[[Target, TensorSpec, TensorSpec], Plan]) -> Callable[..., Plan]:
@@ -84,7 +85,7 @@ def planner(
         ) -> Plan:
             result = check(input, out)
             if topk_ids or expert_map:
-                tile = routed_tile(target.config(ROUTED), input, result)
+                tile = routed_tile(target, input, result)
                 return plan_routed(target, input, result, topk_ids, expert_map, tile)
             return Plan(result) if 0 in result.shape else plan_all(target, input, result)
 
@@ -94,7 +95,10 @@ def planner(
     return complete
 
 
-def _routed_tile(config: Config, *_: TensorSpec) -> Config:
+def _routed_tile(target: Target, input: TensorSpec, result: TensorSpec) -> Config:
+    if target.device.limits.has_few_cores:
+        return moe_sum_cores.routed_tile("BLOCK", target, input, result)
+    config = target.config(ROUTED)
     return {"BLOCK": 8 * config["BLOCK"], "ROWS": 256, "num_warps": config["num_warps"]}
 
 
@@ -108,6 +112,8 @@ def _routed_tile(config: Config, *_: TensorSpec) -> Config:
 )
 @planner(_routed_tile)
 def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:
+    if target.device.limits.has_few_cores:
+        return moe_sum_cores.plan(target, input, result)
     tokens, topk, hidden = input.shape
     token_stride, expert_stride, hidden_stride = input.strides
     row_stride, column_stride = result.strides

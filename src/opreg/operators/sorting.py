@@ -20,6 +20,7 @@ from opreg.core.tasks import task_launch
 from opreg.operators.scratch import Scratch
 
 MAX_KEYS = 2**26
+PAIR_BYTES = 48  # of a core's buffer, for two keys that are compared
 ONE_RUN = 2048
 SHORTEST_RUN = 256
 INT32 = torch.int32
@@ -249,10 +250,12 @@ class _Tiles(NamedTuple):
 
 def _tiles_for(target: Target, count: int) -> _Tiles:
     limits = target.device.limits
+    if limits.has_few_cores:
+        pairs = limits.lanes_within(64 * 64, PAIR_BYTES)
+        ranked = 1 << (pairs.bit_length() - 1) // 2
+        return _Tiles(ranked, pairs // ranked, 4, pairs // 2, 4)
     if limits.cores == 1:  # the interpreter, to which any task costs the same
         return _Tiles(SHORTEST_RUN, SHORTEST_RUN, 4, 2**13, 4)
-    if limits.has_few_cores:
-        return _Tiles(64, 64, 4, 2048, 4)
     # Measured on an H100. Few keys want many small tasks, to fill the card.
     if count <= 2**14:
         return _Tiles(16 if count <= ONE_RUN else 32, 256, 8, 512, 4)

@@ -23,7 +23,7 @@ from opreg.runtime.planner import Planner
 from opreg.runtime.registry import ops_of, portable_ops, shipped_ops, users_ops
 from opreg.settings.document import ConfigError
 from opreg.settings.files import ConfigFile, load_file, yaml_files
-from opreg.settings.layers import cards_last, entries_for, shipped_folder
+from opreg.settings.layers import cards_last, entries_for, fitted, shipped_folder
 
 
 class Profile:
@@ -61,14 +61,17 @@ class Profile:
             for name, op in self.ops.items()
         }
 
-    def files(self, op: Op | None = None) -> list[ConfigFile]:
+    def files(self, op: Op | None = None, device: torch.device | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""
         if op is not None and op.default is not None:
             return list(self.user_files)
         # The defaults of a portable op mean nothing to a planner with other settings.
         shared = op and portable_ops().get(op.name)
         own_settings = op is not None and (shared is None or shared.settings is not op.settings)
+        limits = self.device(device or torch.device(self.device_type, 0)).limits
         defaults = [] if own_settings else _default_files()
+        if defaults and limits.has_few_cores:
+            defaults = [*defaults, *_few_core_files(limits.buffer_bytes)]
         tuned = (*self._autotuned, *self.tuned_for_workloads)
         return [*defaults, *_vendor_files(self.backend), *tuned, *self.user_files]
 
@@ -92,7 +95,7 @@ class Profile:
             self._warned_of_card = True
             named = ", ".join(f"{f.path} is for {' or '.join(f.devices)}" for f in self.user_files)
             warnings.warn(f"opreg: no config given applies to {card}: {named}", stacklevel=2)
-        return Target(self.device(device), entries_for(op, self.files(op), card))
+        return Target(self.device(device), entries_for(op, self.files(op, device), card))
 
 
 def profile_for(
@@ -154,6 +157,12 @@ def _load_cached(folder: Path, backend: Backend) -> list[ConfigFile]:
 @cache
 def _default_files() -> list[ConfigFile]:
     return _load_all(shipped_folder() / "default", "portable", portable_ops())
+
+
+@cache
+def _few_core_files(buffer_bytes: int) -> list[ConfigFile]:
+    files = _load_all(shipped_folder() / "few_cores", "portable", portable_ops())
+    return [fitted(file, portable_ops(), buffer_bytes) for file in files]
 
 
 @cache

@@ -14,8 +14,18 @@ PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW: those that strides de
 
 
 def _limits(vector_cores: int) -> Limits:
-    lacks = frozenset({torch.float64, torch.complex128})
-    return Limits(vector_cores, UNIFIED_BUFFER_BYTES, 65535, lacks, (("multibuffer", True),))
+    return Limits(
+        vector_cores,
+        UNIFIED_BUFFER_BYTES,
+        max_programs=65535,
+        lacks={torch.float64, torch.complex128},
+        # An assertion needs a print buffer, which the launcher passes only under
+        # TRITON_DEVICE_PRINT=1.
+        asserts=False,
+        contiguous_results=True,
+        # Some releases of torch_npu have only their `out=` forms, and PyTorch then allocates.
+        unsure_layout={"gelu", "softplus_backward"},
+    )
 
 
 def _open(device: torch.device) -> Device:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opreg.backends.ascend.options import OPTIONS, STRIDED_ELEMENT_BYTES, options_of
+from opreg.backends.ascend.options import OPTIONS, options_of
+from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import cat as shared
+from opreg.operators.cat.cores import is_adjacent, lane_bytes, plan_tiles
 from opreg.operators.cat.problem import check
-from opreg.widecore.cat import is_adjacent, lane_bytes, plan_tiles
 
 
 @override(
@@ -21,7 +22,7 @@ from opreg.widecore.cat import is_adjacent, lane_bytes, plan_tiles
 def plan(
     target: Target, tensors: Sequence[TensorSpec], dim: int = 0, *, out: TensorSpec | None = None
 ) -> Plan:
-    cat = check(tensors, dim, out)
+    cat = check(target.device, tensors, dim, out)
     if not cat.inputs:
         return Plan(cat.result)
     shape_class, each = "converted" if cat.converts else "adjacent", lane_bytes(cat)

@@ -9,16 +9,16 @@ import triton
 import triton.language as tl
 
 from opreg.backends.ascend.options import OPTIONS, SIMT_OPTIONS, options_of
-from opreg.core.compiler import asserting
 from opreg.core.division import widen
+from opreg.core.faults import asserting, require
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import Dim, merge_dims
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import OUT, Launch, Plan, TensorSpec
 from opreg.operators import gather as shared
+from opreg.operators.gather import cores
+from opreg.operators.gather.cores import place_of
 from opreg.operators.gather.problem import Gather, check
-from opreg.widecore import gather as widecore
-from opreg.widecore.gather import place_of
 
 # `tl.gather` refuses wider integers, but only moves the bits of a float.
 LINE_WORDS = {1: torch.int8, 2: torch.float16, 4: torch.float32}
@@ -40,6 +40,7 @@ def gather_lines(
     x3: tl.tensor, index3: tl.tensor, out3: tl.tensor,
     DEPTH: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
     WRAP: tl.constexpr, WIDE: tl.constexpr, UMULHI: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     # fmt: on
     """Along the innermost dim: load a line into the buffer, and pick from it there."""
@@ -57,7 +58,7 @@ def gather_lines(
             if WRAP:
                 picks = tl.where(picks < 0, picks + size.to(tl.float32), picks)
             valid = (picks >= 0) & (picks < size.to(tl.float32))
-            tl.device_assert(valid, "gather: index out of bounds")
+            require(valid, faults, "gather: index out of bounds")
             value = tl.gather(line, tl.where(valid, picks, 0.0).to(tl.int32), 0)
             tl.store(out + (a * out1 + b * out2 + c * out3 + start) + lane, value, mask)
 
@@ -81,14 +82,14 @@ def plan(
     if index.numel == 0:
         return Plan(gather.result)
     dims = gather.merged_dims()
-    lines = None if widecore.moves_rows(dims) else _as_lines(gather)
-    shape_class = "lines" if lines else "rows" if widecore.moves_rows(dims) else "elements"
+    lines = None if cores.moves_rows(dims) else _as_lines(gather)
+    shape_class = "lines" if lines else "rows" if cores.moves_rows(dims) else "elements"
     config = target.config(shape_class)
     # Its `tl.umulhi` compiles to a signed multiply, which is wrong for half of all multipliers.
     constants = {"WRAP": negative_indices, "UMULHI": False, **options_of(target, config)}
     if lines:
         return _plan_lines(target, gather, lines, config["BLOCK_SIZE"], constants)
-    planner = widecore.plan_rows if shape_class == "rows" else widecore.plan_elements
+    planner = cores.plan_rows if shape_class == "rows" else cores.plan_elements
     return planner(target, gather, dims, config["BLOCK_SIZE"], constants)
 
 
@@ -97,8 +98,8 @@ def _as_lines(gather: Gather) -> list[Dim] | None:
     picks, itemsize = gather.dims[gather.axis], gather.input.dtype.itemsize
     others = merge_dims(dim for d, dim in enumerate(gather.dims) if d != gather.axis)
     fits = itemsize in LINE_WORDS and gather.size * max(2, itemsize) <= LINE_BYTES[-1]
-    is_adjacent = gather.step == 1 and picks[1][1:] == (1, 1) and picks[0] >= widecore.MIN_ROW
-    is_shallow = len(others) <= widecore.MAX_OUTER_DIMS
+    is_adjacent = gather.step == 1 and picks[1][1:] == (1, 1) and picks[0] >= cores.MIN_ROW
+    is_shallow = len(others) <= cores.MAX_OUTER_DIMS
     return [picks, *others] if fits and is_adjacent and is_shallow else None
 
 
@@ -108,7 +109,7 @@ def _plan_lines(
     itemsize = gather.input.dtype.itemsize
     held = max(2, itemsize)  # the compiler widens bytes to gather them
     line_bytes = next(size for size in LINE_BYTES if gather.size * held <= size)
-    scalars = widecore.row_scalars(gather, dims, PICKS_PER_TASK)
+    scalars = cores.row_scalars(gather, dims, PICKS_PER_TASK)
     shape = {"DEPTH": line_bytes // held, "PICKS": PICKS_PER_TASK, "BLOCK": block}
     launch = Launch(
         gather_lines,

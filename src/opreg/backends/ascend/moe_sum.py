@@ -7,13 +7,14 @@ from functools import partial
 import triton
 import triton.language as tl
 
-from opreg.backends.ascend.options import OPTIONS, STRIDED_ELEMENT_BYTES, options_of
+from opreg.backends.ascend.options import OPTIONS, options_of
 from opreg.core.division import widen
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import moe_sum
-from opreg.widecore.moe_sum import (
+from opreg.operators.moe_sum_cores import (
     CLASSES,
+    lane_bytes,
     plan_tasks,
     routed_tile,
     shape_class_of,
@@ -60,9 +61,7 @@ def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:
     shape_class = shape_class_of(input, result)
     config = target.config(shape_class)
     block, sub = config["BLOCK_SIZE"], config["BLOCK_SIZE_SUB"]
-    element = STRIDED_ELEMENT_BYTES if shape_class == "strided" else input.dtype.itemsize
-    # Two rows in and one out, each double-buffered, and the fp32 sum with its addend.
-    buffer_bytes = sub * (6 * element + 12)
+    buffer_bytes = sub * lane_bytes(input, shape_class)
     rows, columns = tile_of(input.shape[2], sub)
     constants = {"ROWS": rows, "BLOCK_SIZE": block, "BLOCK_SIZE_SUB": columns}
     constants |= options_of(target, config)

@@ -9,9 +9,6 @@ from opreg.core.plan import Config
 
 SIMT_CHIPS = ("Ascend910_95", "Ascend950")
 
-# A transfer moves whole 32-byte blocks, so each element with a stride of its own takes one.
-STRIDED_ELEMENT_BYTES = 32
-
 OPTIONS = {"multibuffer": FLAG}
 SIMT_OPTIONS = {
     "num_warps": (4, 8, 16, 32, 64),

@@ -16,8 +16,15 @@ from opreg.core.lanes import convert
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import cat as shared
+from opreg.operators.cat.cores import (
+    address_of,
+    field,
+    is_adjacent,
+    lane_bytes,
+    plan_groups,
+    plan_tiles,
+)
 from opreg.operators.cat.problem import check
-from opreg.widecore.cat import address_of, field, is_adjacent, lane_bytes, plan_groups, plan_tiles
 
 PER_CORE_LIMIT = 49_152  # elements in all, under which equal inputs go one to a core
 
@@ -53,7 +60,7 @@ def cat_runs(
 def plan(
     target: Target, tensors: Sequence[TensorSpec], dim: int = 0, *, out: TensorSpec | None = None
 ) -> Plan:
-    cat = check(tensors, dim, out)
+    cat = check(target.device, tensors, dim, out)
     if not cat.inputs:
         return Plan(cat.result)
     cores, each = target.device.limits.cores, lane_bytes(cat)

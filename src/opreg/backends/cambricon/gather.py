@@ -6,8 +6,8 @@ from opreg.backends.cambricon.options import SETTINGS, block_within_nram, option
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators import gather as shared
+from opreg.operators.gather.cores import element_bytes, moves_rows, plan_elements, plan_rows
 from opreg.operators.gather.problem import check
-from opreg.widecore.gather import element_bytes, moves_rows, plan_elements, plan_rows
 
 
 @override(shared.plan, classes=("rows", "elements"), settings=SETTINGS)

@@ -20,6 +20,7 @@ from opreg.core.geometry import (
 )
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, Decline, Plan, TensorSpec
+from opreg.operators.cat import cores
 from opreg.operators.cat.kernels import cat_flat, cat_tiles
 from opreg.operators.cat.problem import Cat, check
 from opreg.operators.cat.records import (
@@ -66,9 +67,11 @@ def triage(target: Target, tensors: list[torch.Tensor]) -> None:
 def plan(
     target: Target, tensors: Sequence[TensorSpec], dim: int = 0, *, out: TensorSpec | None = None
 ) -> Plan:
-    cat = check(tensors, dim, out)
+    cat = check(target.device, tensors, dim, out)
     if not cat.inputs:
         return Plan(cat.result)
+    if target.device.limits.has_few_cores:
+        return cores.plan(target, cat)
     row = _transposed_dim(cat) if max(cat.dims[0][1]) > 1 else None
     return _flat(cat, target) if row is None else _tiles(cat, row, target)
 

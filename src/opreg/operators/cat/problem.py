@@ -10,6 +10,7 @@ from math import prod
 import torch
 
 from opreg.core.compiler import TRITON_TYPES
+from opreg.core.device import Device
 from opreg.core.geometry import Dim, dense_strides, merge_dims
 from opreg.core.plan import Decline, TensorSpec, destination
 
@@ -29,7 +30,7 @@ class Cat:
     reach: int  # no offset in any tensor is larger, in bytes
 
 
-def check(tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Cat:
+def check(device: Device, tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Cat:
     """Decline whatever PyTorch rejects, so that the error is its own."""
     # PyTorch skips inputs of shape (0,) whatever the others' rank, as KV caches rely on.
     for model in tensors:
@@ -69,6 +70,8 @@ def check(tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Ca
     order: Sequence[int] = range(rank - 1, -1, -1) if row_major else _CHANNELS_LAST[rank]
     strides = dense_strides(shape, order)
     result = TensorSpec(tuple(shape), strides, dtype, model.device, 0, row_major)
+    if not row_major and (result := device.new_result("cat", result)).contiguous:
+        row_major, order = True, range(rank - 1, -1, -1)
     if out is not None:
         result = destination(result, out)
         order = sorted(order, key=result.strides.__getitem__)

@@ -12,8 +12,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from opreg.core.compiler import asserting
 from opreg.core.division import divide
+from opreg.core.faults import asserting, require
 from opreg.core.libdevice import libdevice
 from opreg.core.tasks import as_float
 
@@ -89,6 +89,7 @@ def cross_entropy_kernel(
     skew: tl.tensor, ignore_index: tl.tensor, cap_bits: tl.tensor, steps: tl.tensor,
     CAPPED: tl.constexpr, SKEWED: tl.constexpr, VEC: tl.constexpr, BLOCK: tl.constexpr,
     EVICT: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     """Summarise `steps` blocks of a row. Its first task also picks the target's logit."""
     cap = as_float(cap_bits)
@@ -114,7 +115,7 @@ def cross_entropy_kernel(
                 ends = _logits(logits + offset + end, inside, cap, CAPPED, EVICT)
                 peak, total = _include(peak, total, ends)
             is_sound = is_class | (label == ignore_index)
-            tl.device_assert(is_sound, "cross_entropy: a target is out of bounds")
+            require(is_sound, faults, "cross_entropy: a target is out of bounds")
         tl.store(summaries + (2 * piece * rows + row), peak)
         tl.store(summaries + ((2 * piece + 1) * rows + row), total)
 

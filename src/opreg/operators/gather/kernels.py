@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from opreg.core.compiler import asserting
+from opreg.core.faults import asserting, require
 from opreg.core.lanes import dot, elements, locate, units, unravel
 
 
@@ -36,6 +36,7 @@ def gather_flat(
     DENSE_INDEX: tl.constexpr,
     DENSE_OUT: tl.constexpr,
     WRAP: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     """Any layout: each lane fetches one unit of the result."""
     EVICT: tl.constexpr = "evict_first" if DENSE_INDEX and VEC == 1 else ""
@@ -51,7 +52,7 @@ def gather_flat(
             offset = dot(coordinates, x_strides) + picks * step
             value = tl.load(elements(x, offset, VEC), mask & valid)
             tl.store(locate(out, position, coordinates, out_strides, VEC, DENSE_OUT), value, mask)
-            tl.device_assert(valid, "gather: index out of bounds")
+            require(valid, faults, "gather: index out of bounds")
 
 
 @triton.jit
@@ -133,6 +134,7 @@ def gather_tiles(
     ALONG: tl.constexpr,
     ALIGN: tl.constexpr,
     WRAP: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     """Many picks from each *line*, a run of the input along the gathered dim.
 
@@ -172,4 +174,4 @@ def gather_tiles(
         else:
             value = tl.load(x + (picks * x_strides[0] + line * x_strides[1]), mask & valid)
             tl.store(result, value, mask, eviction_policy="evict_first")
-        tl.device_assert(valid, "gather: index out of bounds")
+        require(valid, faults, "gather: index out of bounds")

@@ -18,6 +18,7 @@ from opreg.core.geometry import (
 )
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import OUT, Config, Launch, Plan, TensorSpec
+from opreg.operators.gather import cores
 from opreg.operators.gather.kernels import gather_flat, gather_tiles
 from opreg.operators.gather.problem import Gather, check
 
@@ -71,6 +72,8 @@ def plan(
         return Plan(gather.result)
     itemsize = input.dtype.itemsize
     dims = gather.merged_dims()
+    if target.device.limits.has_few_cores:
+        return cores.plan(target, gather, dims, negative_indices)
     vectors = _moves_whole_vectors(gather, dims)
     lines = None if vectors or numel < MIN_TILED_ELEMENTS else _find_lines(gather)
     if lines is None:
@@ -155,7 +158,7 @@ def _flat(gather: Gather, dims: list[Dim], vectors: bool, config: Config, wrap: 
     )
 
 
-def _tiles(gather: Gather, lines: Lines, config: Config, cores: int, wrap: bool) -> Launch:
+def _tiles(gather: Gather, lines: Lines, config: Config, sms: int, wrap: bool) -> Launch:
     input, index, result = gather.input, gather.index, gather.result
     itemsize = input.dtype.itemsize
     count, (_, index_step, out_step) = lines.picks
@@ -173,7 +176,7 @@ def _tiles(gather: Gather, lines: Lines, config: Config, cores: int, wrap: bool)
     sizes = [cdiv(line_count, tile_lines), *[size for size, _ in lines.batch]]
     if depth:
         # Several programs stage the same lines only where the card would otherwise idle.
-        share = cdiv(count, picks * cdiv(2 * cores, prod(sizes))) * picks
+        share = cdiv(count, picks * cdiv(2 * sms, prod(sizes))) * picks
     sizes.insert(0, cdiv(count, share))
     x_grid, index_grid, out_grid = zip(
         # A step that is never taken might not fit the offset type.

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from opreg.core import onchip
-from opreg.core.compiler import asserting
 from opreg.core.division import widen
+from opreg.core.faults import asserting, require
 from opreg.core.geometry import Dim, cdiv, merge_dims, next_power_of_two
 from opreg.core.op import Target
 from opreg.core.tasks import as_float
@@ -47,6 +47,7 @@ def move_lines(
     ACTION: tl.constexpr, ACROSS: tl.constexpr, BATCHED: tl.constexpr,
     LINES: tl.constexpr, DEPTH: tl.constexpr, PICKS: tl.constexpr,
     VEC: tl.constexpr, TABLE: tl.constexpr, WRAPS: tl.constexpr, WIDE: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     # fmt: on
     band = widen(tl.program_id(0), WIDE) // parts
@@ -103,7 +104,7 @@ def move_lines(
         bits = onchip.read(held, slot * DEPTH + depth)
         new = bits.to(tl.float32, bitcast=True) if ACTION == ADD else bits
         tl.store(cells(table, start, offset, 1, TABLE, LINES), new.to(old.dtype), inside)
-    tl.device_assert(is_sound, "index out of bounds")
+    require(is_sound, faults, "index out of bounds")
 
 
 class Lines(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from opreg.core.compiler import asserting
 from opreg.core.division import divide, magic, widen
+from opreg.core.faults import asserting_if, require
 from opreg.core.geometry import Dim, cdiv, dense_strides, merge_dims
 from opreg.core.plan import Decline
 from opreg.operators.indexing.access import Access, Operand, Pick, dims_of
@@ -58,7 +58,7 @@ EACH = tl.constexpr(2)
 
 
 # fmt: off
-@asserting
+@asserting_if(lambda given: given["INDICES"] != NONE.value and given["ACTION"] != KEEP.value)
 @triton.jit
 def move_tiles(
     table: tl.tensor, values: tl.tensor, index: tl.tensor,
@@ -77,6 +77,7 @@ def move_tiles(
     REPEAT: tl.constexpr,  # spare lanes repeat the last element, and need no mask to be harmless
     BY_STRIPS: tl.constexpr,  # all rows' first pieces come before any second one
     WIDE: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     # fmt: on
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
@@ -144,7 +145,7 @@ def move_tiles(
         else:
             tl.store(here, tl.load(here, live) + table_row + column * table0, live)
         if (INDICES != NONE) & (ACTION != KEEP):
-            tl.device_assert(valid, "index out of bounds")
+            require(valid, faults, "index out of bounds")
 
 
 def arranged(dims: list[Dim]) -> list[Dim]:
@@ -198,7 +199,9 @@ def move(
     if draft.has_few_cores and by_rows:
         rows, columns, buffer_bytes = 1, lanes, 4 * lanes * itemsize
     else:
-        lanes = min(lanes, SCATTERED_LANES) if draft.has_few_cores else lanes
+        if draft.has_few_cores:
+            limits = draft.target.device.limits
+            lanes = limits.lanes_within(min(lanes, SCATTERED_LANES), SCATTERED_LANE_BYTES)
         longest = lanes if tile_bytes else (STRIP if by_strips else config["ROW_BYTES"]) // itemsize
         rows, columns = draft.tile(width, lanes, longest)
         buffer_bytes = lanes * SCATTERED_LANE_BYTES

@@ -66,6 +66,7 @@ def index(
 ) -> Plan:
     subscript = Subscript(input, indices)
     result = TensorSpec(subscript.shape, subscript.result_strides(), input.dtype, input.device)
+    result = target.device.new_result("index", result)
     return take(target, subscript.access(Operand(0, input), written(result, out)))
 
 

@@ -13,8 +13,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from opreg.core.compiler import asserting
 from opreg.core.division import widen
+from opreg.core.faults import asserting, require
 from opreg.operators.indexing.tiles import cells, columns_from, down, most, number, rows_from
 from opreg.operators.sorting import count_below
 
@@ -75,6 +75,7 @@ def prepare_runs(
     BLOCK: tl.constexpr, BY_KEY: tl.constexpr, DEPTH: tl.constexpr, STRIP: tl.constexpr,
     VEC: tl.constexpr, UNROLL: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr,
     EVICT: tl.constexpr, WIDE: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     """The first `searches` tasks find `bounds`, and the rest sum a strip of a window.
 
@@ -93,7 +94,7 @@ def prepare_runs(
                 is_first = (owner == 0) | (key != previous)
                 bound = count_below(keys, 0, count, key + is_first.to(tl.int32), levels)
                 tl.store(bounds + owner, tl.where(key < size, bound, owner), owner < count)
-            tl.device_assert(tl.load(keys + count - 1) < allowed, "index out of bounds")
+            require(tl.load(keys + count - 1) < allowed, faults, "index out of bounds")
         else:
             slot = (task - searches) // strips
             first, last = tl.load(keys + slot * window), tl.load(keys + slot * window + window - 1)

@@ -21,7 +21,7 @@ def _read(
     origin: tl.tensor, r: tl.tensor, rows: tl.tensor, half: tl.tensor, dim: tl.tensor,
     step: tl.tensor, HALF: tl.constexpr, REST: tl.constexpr, PAIRS: tl.constexpr,
     RUN: tl.constexpr, EVICT: tl.constexpr, WIDE: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The pieces of the rows at `origin`, padded with zeros. `PAIRS` lie side by side there."""
     _, c = lanes(1, HALF, 1, WIDE)
     if PAIRS & (RUN > 1):
@@ -73,7 +73,7 @@ def _row_sum(pairs: tl.tensor, rest: tl.tensor, REST: tl.constexpr) -> tl.tensor
 def _locate(
     tile: tl.tensor, r: tl.tensor, batches: tl.tensor, heads: tl.tensor, seq: tl.tensor,
     PACKED: tl.constexpr, WIDE: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """Each row's batch, head and position, and how many rows there are.
 
     A `PACKED` tile takes rows in the result's order. Any other takes positions of one head, which

@@ -1,4 +1,4 @@
-"""The pointwise kernel for chips with a few large cores, in the subset that `widecore` describes.
+"""The pointwise kernel for chips with a few large cores, in the subset that `core.tasks` describes.
 
 A task is a 2-D tile. Such a chip moves a tile in one transfer only where the compiler knows that a
 stride is 1, so each tensor's strides along the tile come with their kind as a constexpr.
@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 
-from opreg.core.compiler import source_key
 from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import cdiv
@@ -86,7 +85,7 @@ def pointwise_tasks(
     RESULT: tl.constexpr, OUT: tl.constexpr, ARGUMENTS: tl.constexpr,
     X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr, ADJACENT: tl.constexpr,
     X_TYPE: tl.constexpr, Y_TYPE: tl.constexpr, Z_TYPE: tl.constexpr,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE: tl.constexpr, VERSION: tl.constexpr,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:
     """Only the first three arguments of the function can be tensors. Strides are named by dim."""
     column, row = tl.arange(0, COLUMNS)[None, :], tl.arange(0, ROWS)[:, None]
@@ -163,8 +162,6 @@ def launch(target: Target, problem: Problem, row: int | None, config: Config) ->
         "COLUMNS": columns,
         "ROWS": rows,
         "WIDE": problem.is_wide,
-        # Triton 3.2 caches a kernel by the name of a constexpr function, and not by its source.
-        "VERSION": source_key(problem.formula.function),
     }
     return task_launch(
         target,

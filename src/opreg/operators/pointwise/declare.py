@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -57,7 +58,7 @@ def pointwise(
             **keywords: Any,
         ) -> Plan:
             formula = describe(*_with_inputs(args), **keywords)
-            return _plan(target, formula, args[0] if inplace else out, inplace)
+            return _plan(name, target, formula, args[0] if inplace else out, inplace)
 
         return Op(
             name,
@@ -88,8 +89,10 @@ def _with_inputs(args: tuple[Any, ...]) -> Iterator[Any]:
         yield Input(next(positions), each.dtype, each) if isinstance(each, TensorSpec) else each
 
 
-def _plan(target: Target, formula: Formula, out: TensorSpec | None, inplace: bool) -> Plan:
-    result = result_of(formula, out, inplace)
+def _plan(
+    name: str, target: Target, formula: Formula, out: TensorSpec | None, inplace: bool
+) -> Plan:
+    result = result_of(formula, out, inplace, partial(target.device.new_result, name))
     if 0 in result.shape:
         return Plan(result)
     problem = problem_of(formula, result)

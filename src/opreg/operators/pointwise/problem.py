@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -74,14 +75,19 @@ def kernel_type(dtype: torch.dtype) -> Any:
     return tl.int1 if dtype == torch.bool else dtype
 
 
-def result_of(formula: Formula, out: TensorSpec | None, inplace: bool) -> TensorSpec:
-    """The tensor to write."""
+def result_of(
+    formula: Formula,
+    out: TensorSpec | None,
+    inplace: bool,
+    on_device: Callable[[TensorSpec], TensorSpec],
+) -> TensorSpec:
+    """The tensor to write. `on_device` gives a new one the device's layout."""
     inputs = [operand.spec for operand in formula.operands if isinstance(operand, Input)]
     dtype = formula.result or formula.dtype
     if not inputs and not inplace:
         raise Decline("every operand is a number")
     if out is None:
-        return _new_result(formula, inputs, layout.broadcast_shape(inputs), dtype)
+        return on_device(_new_result(formula, inputs, layout.broadcast_shape(inputs), dtype))
     if out.dtype != dtype and not (formula.casts and can_cast(dtype, out.dtype)):
         raise Decline(f"a result of {dtype} is not written to {out.dtype}")
     shape = layout.broadcast_shape([*inputs, out] if inplace else inputs)
@@ -89,7 +95,7 @@ def result_of(formula: Formula, out: TensorSpec | None, inplace: bool) -> Tensor
         return destination(out, out)
     if inplace or 0 in shape:
         raise Decline("out has another shape than the result")
-    return destination(_new_result(formula, inputs, shape, dtype), out)
+    return destination(on_device(_new_result(formula, inputs, shape, dtype)), out)
 
 
 def _new_result(

@@ -28,7 +28,7 @@ def publish(words: tl.tensor, a: tl.tensor, b: tl.tensor) -> None:
 
 
 @triton.jit
-def unpack(words: tl.tensor) -> tl.tuple:
+def unpack(words: tl.tensor) -> tuple[tl.tensor, ...]:
     a, b = (words >> 32).to(tl.int32), words.to(tl.int32)
     return a.to(tl.float32, bitcast=True), b.to(tl.float32, bitcast=True)
 
@@ -36,7 +36,7 @@ def unpack(words: tl.tensor) -> tl.tuple:
 @triton.jit
 def look(
     words: tl.tensor, slot: tl.tensor, needed: tl.tensor, parts: tl.tensor, patience: tl.tensor
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The words of the first `needed` parts, and the first that is missing, or else `parts`.
 
     There is a slot for every thread at least, so that all warps come to the same answer.

@@ -27,7 +27,7 @@ def _exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
 @triton.jit
 def _moments(
     x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """Of values that each stand for `counts`."""
     share = 1.0 / total
     mean = tl.sum(tl.where(valid, x * counts, 0.0), AXIS, keep_dims=True) * share
@@ -42,7 +42,7 @@ def _moments(
 def condense_tile(
     x: tl.tensor, y: tl.tensor, valid: tl.tensor, total: tl.tensor,
     KIND: tl.constexpr, SUMMARY: tl.constexpr, AXIS: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The summary of `total` elements. Backward ops have the gradient in `x`, the output in `y`."""
     if SUMMARY == "exponentials":
         peak = tl.max(x, AXIS, keep_dims=True)
@@ -62,7 +62,7 @@ def condense_tile(
 def condense(
     a: tl.tensor, b: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor,
     SUMMARY: tl.constexpr, AXIS: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The summary of `total` elements, from summaries of `counts` each."""
     if SUMMARY == "exponentials":
         peak = tl.max(tl.where(valid, a, -INF), AXIS, keep_dims=True)
@@ -79,7 +79,7 @@ def condense(
 def join(
     a: tl.tensor, b: tl.tensor, count: tl.tensor,
     next_a: tl.tensor, next_b: tl.tensor, next_count: tl.tensor, SUMMARY: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """`condense`, for two summaries. The first may be of no elements."""
     if SUMMARY == "exponentials":
         joint = tl.maximum(a, next_a)

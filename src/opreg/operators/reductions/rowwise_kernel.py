@@ -47,7 +47,7 @@ def _read(
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
     SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """A tile of each input, padded with a value that adds nothing to the summary, if one does."""
     valid = within(c, start, length, SKEW)
     xs = as_term(load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT), TERM, ACC)
@@ -68,7 +68,7 @@ def _summarise(
     begin: tl.tensor, span: tl.tensor, KIND: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr,
     SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, STAGES: tl.constexpr,
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The summary of `span` columns from `begin`."""
     a = tl.zeros(r.shape, ACC)
     b = a

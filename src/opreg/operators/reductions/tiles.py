@@ -19,7 +19,7 @@ CACHED = tl.constexpr("")  # the ordinary eviction policy
 
 # fmt: off
 @triton.jit
-def my_tasks(tasks: tl.tensor, LOOPS: tl.constexpr) -> tl.tuple:
+def my_tasks(tasks: tl.tensor, LOOPS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's range. A loop that is seen to run once vanishes, and costs no registers."""
     first = tl.program_id(0)
     if LOOPS:
@@ -31,7 +31,7 @@ def my_tasks(tasks: tl.tensor, LOOPS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def lanes(
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The row and the column of each element of a tile."""
     r = tl.expand_dims(widen(tl.arange(0, ROWS), WIDE), AXIS)
     c = tl.expand_dims(widen(tl.arange(0, COLS), WIDE), 1 - AXIS)
@@ -41,7 +41,7 @@ def lanes(
 @triton.jit
 def locate(
     band: tl.tensor, bands: tl.tensor, batches: tl.tensor, ROWS: tl.constexpr, BATCHED: tl.constexpr
-) -> tl.tuple:
+) -> tuple[tl.tensor, ...]:
     """The first row of a band of `ROWS` rows, and its place in the inner and the outer batch."""
     if BATCHED:
         batch = band // bands

@@ -1,7 +1,6 @@
-# For any Ascend chip. Nobody has measured these, and the native_below values are guesses:
+# Nobody has measured these, and the native_below values are guesses:
 # `opreg tune` replaces both. TILE_BYTES is the buffer that a tile may take.
 version: 1
-backend: ascend
 ops:
   pointwise:
     strided: &tiles

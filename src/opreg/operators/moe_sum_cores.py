@@ -1,4 +1,4 @@
-"""What the vendors' moe_sum kernels share: the sum over one tile of tokens and hidden values."""
+"""moe_sum for chips with a few large cores, by tiles of tokens and hidden values."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import triton.language as tl
 from opreg.core.division import widen
 from opreg.core.forks import load_unpadded
 from opreg.core.geometry import cdiv
+from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, Config, Launch, Plan, TensorSpec
 from opreg.operators.routed_sum import ROUTED
@@ -50,6 +51,45 @@ def sum_tile(
     tl.store(result, summed.to(out.dtype.element_ty), mask)
 
 
+# fmt: off
+@triton.jit
+def moe_sum_runs(
+    x: tl.tensor, out: tl.tensor,
+    tasks: tl.tensor, pieces: tl.tensor, tokens: tl.tensor, hidden: tl.tensor, topk: tl.tensor,
+    token_stride: tl.tensor, expert_stride: tl.tensor, x_step: tl.tensor,
+    row_stride: tl.tensor, out_step: tl.tensor,
+    TOP2: tl.constexpr, ADJACENT: tl.constexpr, WIDE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_SIZE: tl.constexpr, LANES: tl.constexpr,
+) -> None:
+    """Each core takes one run of consecutive tasks."""
+    share = (tasks + tl.num_programs(0) - 1) // tl.num_programs(0)
+    mine = widen(tl.program_id(0), WIDE) * share
+    for task in range(mine, tl.minimum(mine + share, tasks)):
+        token, start = task // pieces * ROWS, task % pieces * BLOCK_SIZE
+        sum_tile(
+            x + (token * token_stride + start * x_step),
+            out + (token * row_stride + start * out_step),
+            tl.minimum(tokens - token, ROWS), tl.minimum(hidden - start, BLOCK_SIZE), topk,
+            token_stride, expert_stride, x_step, row_stride, out_step,
+            TOP2, ADJACENT, WIDE, ROWS, LANES,
+        )
+# fmt: on
+
+
+def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:
+    shape_class = shape_class_of(input, result)
+    each = lane_bytes(input, shape_class)
+    block = target.device.limits.lanes_within(target.config(shape_class)["BLOCK"], each)
+    rows, columns = tile = tile_of(input.shape[2], block)
+    constants = {"ROWS": rows, "BLOCK_SIZE": columns, "LANES": columns}
+    return plan_tasks(target, input, result, moe_sum_runs, tile, constants, block * each)
+
+
+def lane_bytes(input: TensorSpec, shape_class: str) -> int:
+    """Two rows in and one out, each double-buffered, and the fp32 sum with its addend."""
+    return 6 * (STRIDED_ELEMENT_BYTES if shape_class == "strided" else input.dtype.itemsize) + 12
+
+
 def tile_of(hidden: int, block: int) -> tuple[int, int]:
     """The rows and columns of a tile of at most `block` elements."""
     if hidden <= SHORT_ROW < block:
@@ -63,9 +103,9 @@ def shape_class_of(input: TensorSpec, result: TensorSpec) -> str:
     return "top2" if input.shape[1] == 2 else "any_k"
 
 
-def routed_tile(setting: str, config: Config, input: TensorSpec, result: TensorSpec) -> Config:
+def routed_tile(setting: str, target: Target, input: TensorSpec, result: TensorSpec) -> Config:
     """One row at a time. A strided element takes as much buffer as eight adjacent ones."""
-    block = config[setting]
+    block = target.config(ROUTED)[setting]
     lanes = block // 8 if shape_class_of(input, result) == "strided" else block
     return {"BLOCK": 1 << lanes.bit_length() - 1, "ROWS": 1, "num_warps": 1}
 

@@ -1,4 +1,4 @@
-"""Cat by 2-D tiles of each input, split evenly over the cores.
+"""Cat for chips with a few large cores: 2-D tiles of each input, split evenly over them.
 
 A table holds the inputs' addresses and records, grouped by dtype. Each group is one launch, which
 converts as it copies: a kernel here cannot choose between pointers of different types.
@@ -19,6 +19,7 @@ from opreg.core.division import widen
 from opreg.core.forks import lanes_for, load_unpadded
 from opreg.core.geometry import WORDS, cdiv
 from opreg.core.lanes import convert
+from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, TABLE, Launch, Plan, PointerTable
 from opreg.operators.cat.problem import Cat
@@ -94,6 +95,14 @@ def lane_bytes(cat: Cat) -> int:
     if not cat.converts:
         return 2 * itemsize
     return 2 * (itemsize + max(tensor.dtype.itemsize for tensor in cat.inputs)) + 8
+
+
+def plan(target: Target, cat: Cat) -> Plan:
+    shape_class, each = "converted" if cat.converts else "aligned", lane_bytes(cat)
+    if not is_adjacent(cat):
+        shape_class, each = "unaligned", each + 4 * STRIDED_ELEMENT_BYTES
+    block = target.device.limits.lanes_within(target.config(shape_class)["BLOCK"], each)
+    return plan_tiles(target, cat, shape_class, block, each, {})
 
 
 def plan_groups(

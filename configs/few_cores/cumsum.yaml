@@ -1,8 +1,7 @@
 # Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
 version: 1
-backend: ascend
 ops:
-  softmax:
+  cumsum:
     short: &inner
       config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
@@ -13,3 +12,4 @@ ops:
       candidates: [{BLOCK: [1024, 2048, 4096]}]
     outer: *outer
     narrow: *outer
+    single: *inner

@@ -1,7 +1,6 @@
 # Nobody has measured these. A tile is one row, which is one transfer. Sorting stores element by
 # element, so the ops that sort wait for a measurement.
 version: 1
-backend: ascend
 ops:
   moe_sort:
     few_experts:

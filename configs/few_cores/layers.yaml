@@ -1,6 +1,5 @@
 # Nobody has measured these. A tile of rows that would overflow a core's buffer is cut down to fit.
 version: 1
-backend: ascend
 ops:
   fused_norm:
     short: &rows

@@ -1,6 +1,5 @@
 # Nobody has measured these, and the native_below values are guesses: `opreg tune` replaces both.
 version: 1
-backend: cambricon
 ops:
   indexing:
     take_rows: &rows

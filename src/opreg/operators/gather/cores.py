@@ -1,4 +1,4 @@
-"""Gather by whole rows where one index serves a row, and element by element otherwise.
+"""Gather for chips with a few large cores: by rows where one index serves a row, or by elements.
 
 A masked access to scattered addresses may be carried out all the same, and its result dropped.
 So these kernels never form a bad address, even under a mask.
@@ -14,8 +14,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from opreg.core.compiler import asserting
 from opreg.core.division import divide, magic, widen
+from opreg.core.faults import asserting, require
 from opreg.core.forks import lanes_for, load_unpadded
 from opreg.core.geometry import WORDS, Dim, cdiv, is_dense
 from opreg.core.op import Target
@@ -28,15 +28,15 @@ MIN_ROW = 8
 
 @triton.jit
 def _resolve(
-    picks: tl.tensor, size: tl.tensor, WRAP: tl.constexpr, WIDE: tl.constexpr
+    picks: tl.tensor, size: tl.tensor, faults: tl.tensor, WRAP: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tensor:
-    """The indices as safe offsets. One that is out of range fails an assertion, and reads 0."""
+    """The indices as safe offsets. One that is out of range is an error, and reads 0."""
     if WIDE:
         picks = picks.to(tl.int64)
     if WRAP:
         picks = tl.where(picks < 0, picks + size, picks)
     valid = (picks >= 0) & (picks < size)
-    tl.device_assert(valid, "gather: index out of bounds")
+    require(valid, faults, "gather: index out of bounds")
     return widen(tl.where(valid, picks, 0), WIDE)
 
 
@@ -69,12 +69,14 @@ def gather_rows(
     x3: tl.tensor, index3: tl.tensor, out3: tl.tensor,
     BLOCK: tl.constexpr, LANES: tl.constexpr,
     WRAP: tl.constexpr, WIDE: tl.constexpr, UMULHI: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     # fmt: on
     lane = tl.arange(0, LANES)
     for task in range(widen(tl.program_id(0), WIDE), tasks, tl.num_programs(0)):
         piece, a, b, c = place_of(task, n0, m0, code0, n1, m1, code1, n2, m2, code2, WIDE, UMULHI)
-        pick = _resolve(tl.load(index + a * index1 + b * index2 + c * index3), size, WRAP, WIDE)
+        pick = tl.load(index + a * index1 + b * index2 + c * index3)
+        pick = _resolve(pick, size, faults, WRAP, WIDE)
         start = piece * BLOCK
         mask = lane < tl.minimum(width - start, BLOCK).to(tl.int32)
         value = load_unpadded(x + (a * x1 + b * x2 + c * x3 + pick * step + start) + lane, mask)
@@ -98,6 +100,7 @@ def gather_elements(
     WRAP: tl.constexpr,
     WIDE: tl.constexpr,
     UMULHI: tl.constexpr,
+    faults: tl.tensor,
 ) -> None:
     lane = tl.arange(0, LANES)
     for start in range(widen(tl.program_id(0), WIDE) * BLOCK, total, tl.num_programs(0) * BLOCK):
@@ -115,12 +118,22 @@ def gather_elements(
             x_offset += coordinate * tl.load(dim + 3)
             index_offset += coordinate * tl.load(dim + 4)
             out_offset += coordinate * tl.load(dim + 5)
-        picks = _resolve(tl.load(index + index_offset), size, WRAP, WIDE)
+        picks = _resolve(tl.load(index + index_offset), size, faults, WRAP, WIDE)
         value = tl.load(x + (x_offset + picks * step))
         if DENSE:
             tl.store(out + start + lane, value, lane < count)
         else:
             tl.store(out + out_offset, value)
+
+
+def plan(target: Target, gather: Gather, dims: list[Dim], wrap: bool) -> Plan:
+    if moves_rows(dims):
+        shape_class, planner, each = "expanded", plan_rows, 2 * gather.input.dtype.itemsize
+    else:
+        shape_class, planner, each = "sparse", plan_elements, element_bytes(dims)
+    block = target.device.limits.lanes_within(target.config(shape_class)["BLOCK"], each)
+    planned = planner(target, gather, dims, block, {"WRAP": wrap, "UMULHI": False})
+    return planned._replace(shape_class=shape_class)
 
 
 def moves_rows(dims: list[Dim]) -> bool:

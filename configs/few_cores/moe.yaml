@@ -1,6 +1,5 @@
 # Nobody has measured these. A chip's matrix unit may well beat `moe_decode`, so that waits.
 version: 1
-backend: ascend
 ops:
   moe_route: &router
     any:

@@ -1,10 +1,8 @@
 # Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
 version: 1
-backend: ascend
 ops:
-  topk:
-    router: &rows
-      config: {BLOCK: 4096}
+  norm_backward:
+    short: &rows
+      config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 1}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
     long: *rows
-    outer: *rows

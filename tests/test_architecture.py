@@ -57,6 +57,8 @@ def test_no_back_end_imports_another_and_no_op_names_one():
             r"triton\.runtime import|triton\.runtime\.jit",
             "core/interpreter.py core/interpreter_memos.py",
         ),
+        (r"triton\.runtime\.cache", "core/triton_cache.py"),
+        (r"threading\.R?Lock\(", "core/locks.py runtime/checks/findings.py"),
         (r'Library\("aten"', "runtime/patch.py"),
     ],
 )

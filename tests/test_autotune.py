@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import triton
 
 import opreg
 from opreg.core.op import Entry
@@ -105,4 +106,22 @@ def test_writers_do_not_lose_each_others_results(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(keep, range(24)))
-    assert len(read_document(tmp_path / "amd-mi300x.yaml")["ops"]["cat"]) == 24
+    assert len(read_document(autotune.card_file(tmp_path, "amd", "MI300X"))["ops"]["cat"]) == 24
+
+
+@pytest.mark.parametrize("package", [torch, triton], ids=["torch", "triton"])
+def test_results_hold_only_for_the_versions_that_they_were_measured_on(timed, tmp_path, package):
+    def times_in_a_new_process():
+        profile._profile.cache_clear()
+        timed.clear()
+        gather_row(autotune=True)
+        return len(timed)
+
+    assert times_in_a_new_process() == 4
+    (first,) = tmp_path.rglob("*.yaml")
+    first = first.rename(first.with_name("ascend.yaml"))  # what it holds decides, not its name
+    text = first.read_text()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(package, "__version__", type(package.__version__)("9.9.0"))
+        assert [times_in_a_new_process(), times_in_a_new_process()] == [4, 0]
+    assert (times_in_a_new_process(), first.read_text()) == (0, text)

@@ -1,5 +1,6 @@
 """The commands, and the arithmetic behind the benchmark's verdicts."""
 
+import json
 import re
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from opreg.bench.peers import PEERS
 from opreg.bench.tables import report
 from opreg.bench.workloads import gather
 from opreg.cli import main
+from opreg.cli.bench import _start
 from opreg.cli.conformance import checks
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.step import Runner
@@ -208,3 +210,10 @@ def test_check_reports_a_wrong_kernel(tmp_path, monkeypatch):
     options = ["--backend", "portable", "--configs", str(configs), "--match", "strided hidden"]
     assert main(["check", *options, "-o", str(report)]) == 1
     assert "| strided hidden dim | FAILED | `differs" in report.read_text()
+
+
+def test_a_new_benchmark_run_keeps_every_earlier_one(tmp_path):
+    for machine in "abc":
+        _start(tmp_path, machine, resume=False).write()
+    kept = ["earlier-results.json.1.orig", "earlier-results.json", "results.json"]
+    assert [json.loads((tmp_path / name).read_text())["machine"] for name in kept] == list("abc")

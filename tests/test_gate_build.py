@@ -111,3 +111,18 @@ def test_without_a_compiler_only_gated_ops_stay_unpatched_and_that_is_said_once(
     """
     result = script(source, {"CXX": "absent++", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
     assert result.stderr.count("there is no C++ compiler (absent++)") == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda whole: whole[:9000], lambda whole: whole[:99] + b"!" + whole[100:]],
+    ids=["empty", "cut short", "corrupt"],
+)
+def test_a_damaged_gate_is_built_again_and_never_loaded(builds, damage):
+    build.load()
+    library = build.library_path()
+    whole = library.read_bytes()
+    library.write_bytes(damage(whole))
+    build.load()
+    assert build.load() == whole
+    assert builds.read_text().split() == ["built"] * 2

@@ -17,9 +17,10 @@ from opreg.core.tensors import tensors_in
 from opreg.direct.custom_op import FUNCTIONS
 from opreg.direct.moe_reference import permute, unpermute
 from opreg.rebuild.calls import op_of, rebuild, scope_of, settings_of
-from opreg.rebuild.plans import plan_all, plan_specs
+from opreg.rebuild.plans import plan_all
 from opreg.rebuild.values import RULES
 from opreg.runtime.detect import known_backends
+from opreg.runtime.planned import plan_specs
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops
 from opreg.workload.calls import RecordedCall

@@ -153,6 +153,26 @@ def test_a_terminated_job_saves_and_dies_of_the_signal(prepare):
     assert "rank 1): verified 2 calls" in done.stderr
     assert done.returncode == -signal.SIGTERM, done.stderr
     assert counts("w.rank1.yaml") == counts("w.yaml") == {("neg", "triton"): 2}
+    kept = sorted(path.name for path in Path().glob("*.orig") if counts(path))
+    assert kept == ["w.rank1.yaml.1.orig", "w.rank2.yaml.1.orig", "w.yaml.1.orig"]
+
+
+def test_a_job_that_dies_early_costs_no_earlier_workload(prepare):
+    earlier = "{version: 1, calls: [{op: abs, args: []}]}"
+    for name in ("w.yaml", "w.yaml.1.orig"):
+        write(name, earlier)
+    write("job.py", "import torch, absent")
+    command = prepare(*FLAGS, "--include=div", "--record=w.yaml", "job.py")
+    assert "No module named 'absent'" in execute(*command).stderr
+    assert Path("w.yaml").read_text() == earlier
+
+    write(
+        "job.py", "import torch; x = torch.ones(5, device=DEVICE) * 31337; x / x[0].item(); 1 / 0"
+    )
+    assert "w.yaml.2.orig" in execute(*command).stderr
+    assert counts("w.yaml") == {("div", "triton"): 1}
+    assert "3133" not in Path("w.yaml").read_text()
+    assert [path.read_text() for path in Path().glob("*.orig")] == [earlier] * 2
 
 
 @pytest.mark.gpu

@@ -66,6 +66,12 @@ def test_writes_the_best_config_and_the_crossover_and_keeps_other_ops(run_tune, 
     assert (small.path, large.config["BLOCK"], cat.config["BLOCK"]) == ("native", 2048, 256)
     assert "triton:" in output.read_text()
 
+    run_tune(output, print)
+    assert not output.with_name("tuned.yaml.2.orig").exists()
+    output.write_text(commented := output.read_text() + "# keep BLOCK: the server needs it\n")
+    run_tune(output, print)
+    assert output.with_name("tuned.yaml.2.orig").read_text() == commented
+
 
 @pytest.mark.parametrize("writes", [True, False])
 def test_skips_a_candidate_whose_result_is_wrong(run_tune, tmp_path, monkeypatch, writes):

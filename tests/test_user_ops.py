@@ -75,6 +75,12 @@ def test_replacing_a_shipped_op_leaves_its_configs_and_direct_calls_working(conf
     assert rows == [("cat", "triton"), ("gather", "triton")]
 
 
+def test_the_overload_that_a_refusal_names_is_reached(one_rig):
+    plugin.op("mine", overloads="arange.start_out")(spy)
+    with one_rig.use(include=["mine"]):
+        assert rows_of(lambda: torch.arange(4, device=one_rig.device)) == [("mine", "native")]
+
+
 def test_yaml_is_optional_and_goes_over_the_declaration(one_rig, config_file):
     register(add, ADD, settings={"BLOCK": (256, 64)}, native_below=1024)
     small, large = one_rig.random(8), one_rig.random(256)
@@ -89,6 +95,14 @@ def test_yaml_is_optional_and_goes_over_the_declaration(one_rig, config_file):
     ("name", "keywords", "error", "message"),
     [
         ("vstack", {}, ValueError, "composite op.*lose gradients"),
+        ("linear", {}, ValueError, "composite op.*such as mm"),
+        ("linear", {"backend": "cambricon"}, ValueError, "composite op"),
+        ("mine", {"overloads": ["neg", "matmul"]}, ValueError, "matmul is a composite op"),
+        ("softmax.int", {}, ValueError, "composite op.*such as _softmax"),
+        ("arange", {}, ValueError, "takes no tensor.*patch .*arange.start_out"),
+        ("empty.memory_format", {}, ValueError, "takes no tensor"),
+        ("_coalesce", {}, ValueError, "no \\w+ kernel for aten::_coalesce"),
+        ("mine", {"overloads": []}, ValueError, "names no overload"),
         ("no_such_op", {}, ValueError, "PyTorch has no op aten::no_such_op"),
         ("add", {}, ValueError, "no overload 'add'; it has add.Tensor"),
         ("t", {}, ValueError, "returns a view"),

@@ -288,3 +288,24 @@ def test_a_vendor_in_another_package(tmp_path):
     )
     assert "torch_acme is not installed" in result.stdout
     assert "the plug-in failed to load: ModuleNotFoundError" in result.stdout
+
+
+def test_a_device_that_fails_to_open_is_one_warning_and_its_calls_go_native():
+    result = on_stand_in(
+        "mlu",
+        """
+        from opreg.core import compiler
+
+        def no_driver(index):
+            raise RuntimeError("0 active drivers")
+
+        compiler.driver_properties = no_driver
+        for force in (False, True):
+            with opreg.use(force=force, include=FIRST_OPS), opreg.record() as log:
+                assert torch.equal(torch.cat([dx] * 9).cpu(), x.repeat(9, 1))
+                assert torch.equal(torch.gather(dx, 1, dindex).cpu(), x.gather(1, index))
+                assert opreg.moe_sum(torch.ones(3, 2, 8).to(dx.device)).cpu().eq(2).all()
+            assert ["cannot open mlu:0" in row.reason for row in log.rows] == [True] * 3, log
+        """,
+    )
+    assert result.stderr.count("RuntimeError: 0 active drivers") == 1

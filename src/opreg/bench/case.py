@@ -17,9 +17,9 @@ from opreg.core.describe import specs_of
 from opreg.core.op import Op, Target
 from opreg.core.plan import Plan
 from opreg.core.tensors import tensors_in, twin
-from opreg.rebuild.plans import Planned, plan_specs
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
+from opreg.runtime.planned import Planned, plan_specs
 from opreg.runtime.registry import portable_ops
 
 SECTOR_BYTES = 32

@@ -19,6 +19,7 @@ from opreg.bench.saved import RESULTS, Saved
 from opreg.cli.arguments import path, seconds
 from opreg.cli.card import open_card
 from opreg.cli.info import versions
+from opreg.core.saving import name_for_original
 from opreg.runtime import registry
 
 
@@ -96,7 +97,9 @@ def _start(folder: Path, machine: str, resume: bool) -> Saved:
         return Saved(folder, machine)
     earlier = Saved.read(folder)  # so that a file of another's is never overwritten
     if not resume:
-        (folder / RESULTS).replace(folder / f"earlier-{RESULTS}")
+        if (kept := folder / f"earlier-{RESULTS}").exists():
+            kept.rename(name_for_original(kept))
+        (folder / RESULTS).replace(kept)
         return Saved(folder, machine)
     if earlier.machine != machine:
         raise ValueError(f"{folder} was measured on {earlier.machine}, and this is {machine}")

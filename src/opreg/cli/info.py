@@ -31,7 +31,7 @@ def versions() -> str:
 
 def _gate() -> str:
     library = gate.build.library_path()
-    if os.path.exists(library):
+    if gate.build.is_whole(library):
         return f"built, at {library}"
     return "not built; the first scope that patches anything builds it, with $CXX or c++"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ from typing import Any, NoReturn
 import opreg
 from opreg.runtime import environment, program
 from opreg.workload.calls import Workload
+from opreg.workload.earlier import stamp_of
 from opreg.workload.file import load, need_replaceable, rank_path, save
 
 HOOK = Path(__file__).with_name("hook")
@@ -57,7 +59,7 @@ def run(
             with opreg.use():
                 pass
         if record is not None:
-            os.environ[program.RECORD] = str(_begin_record(record))
+            os.environ.update(_begin_record(record))
         os.environ[program.PROCESS] = str(os.getpid())
         os.environ["PYTHONPATH"] = os.pathsep.join(
             filter(None, (str(HOOK), os.environ.get("PYTHONPATH")))
@@ -108,19 +110,22 @@ def _command(words: list[str], is_module: bool) -> list[str]:
     return [sys.executable, *(each for each in flags if each != "-"), *["-m"] * is_module, *words]
 
 
-def _begin_record(path: Path) -> Path:
+def _begin_record(path: Path) -> dict[str, str]:
+    """The variables that tell the program where to record, and which files are an earlier job's."""
     path = path.expanduser().absolute()
-    need_replaceable(path)
     ranks = int(os.environ.get("WORLD_SIZE") or 1) if os.environ.get("RANK") else 1
+    others: list[Path] = []
     if ranks > 1:
-        # What an earlier job recorded under this name would pass for this one's.
-        higher = takewhile(Path.exists, (rank_path(path, rank) for rank in count(ranks)))
-        for earlier in (path, *higher):
-            need_replaceable(earlier)
-            earlier.unlink(missing_ok=True)
+        # What an earlier job recorded under these names would pass for this one's.
+        others = [path, *takewhile(Path.exists, (rank_path(path, rank) for rank in count(ranks)))]
         path = rank_path(path, int(os.environ["RANK"]))
-        need_replaceable(path)
         print(f"opreg: this rank records to {path}", file=sys.stderr)
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0" or not path.exists():
+    for each in (*others, path):
+        need_replaceable(each)
+    if not (path.exists() and path.stat().st_size):
         save(Workload(), path)
-    return path
+    elif os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0" and load(path).calls:
+        print(f"opreg: {path} stays as it is until this job has calls to save", file=sys.stderr)
+        others.append(path)
+    earlier = {str(each): stamp for each in others if (stamp := stamp_of(each))}
+    return {program.RECORD: str(path), program.EARLIER: json.dumps(earlier)}

@@ -13,8 +13,10 @@ from opreg.bench.clock import Clock, InterpreterClock
 from opreg.cli.arguments import add_workloads, path, seconds
 from opreg.cli.card import NoAccelerator, open_card
 from opreg.core.text import printable, table
-from opreg.rebuild.plans import Planned, plan_all
+from opreg.rebuild.plans import plan_all
 from opreg.runtime import environment, registry
+from opreg.runtime.autotune import card_name
+from opreg.runtime.planned import Planned
 from opreg.runtime.profile import Profile
 from opreg.tune import tune as plain
 from opreg.tune.output import check_output, default_output, only_candidates, turn_at
@@ -70,7 +72,9 @@ def tune(
     cached = default_output(profile, card)
     file = path(output) if output else cached if workload else PLAIN_OUTPUT
     if output and (output.endswith("/") or file.is_dir()):
-        file /= cached.name
+        file /= f"{card_name(profile.backend.name, card)}.yaml"
+        if file.parent.resolve() == cached.parent.resolve():
+            file = cached
     ladder = SIMULATED_LADDER if simulate else LADDER
     with turn_at(profile, card, tqdm.write):
         clock = InterpreterClock() if simulate else Clock(device)

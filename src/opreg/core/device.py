@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ import torch
 from opreg.core.describe import Describer
 from opreg.core.geometry import dense_like
 from opreg.core.limits import Limits as Limits
+from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars, TensorSpec
 
 # Called with a launch's programs, pointers and scalars, and the addresses of the call's tensors.
@@ -20,7 +20,7 @@ Launcher = Callable[[int, Pointers, Scalars, list[int]], None]
 
 # The interpreter patches `triton.language` for the whole process, so it cannot run beside another
 # interpreted launch, nor beside a compile.
-TRITON_LOCK = threading.RLock()
+TRITON_LOCK = fork_safe_lock()
 
 
 class CompileError(RuntimeError):

@@ -66,7 +66,9 @@ class Launch(NamedTuple):
     def variant(self) -> tuple[Any, ...]:
         """What selects a compiled kernel. Sizes and strides never do."""
         lengths = [len(each) for each in self.pointers + self.scalars if type(each) is tuple]
-        return (self.kernel.fn, self.dtypes, self.wide, *self.constants.values(), *lengths)
+        # A jit function's hash reads `triton.language`, which an interpreted launch patches.
+        constants = [getattr(each, "fn", each) for each in self.constants.values()]
+        return (self.kernel.fn, self.dtypes, self.wide, *constants, *lengths)
 
 
 class PointerTable(NamedTuple):

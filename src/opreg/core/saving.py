@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from itertools import count
 from pathlib import Path
 
 
@@ -19,3 +20,9 @@ def replace_text(path: Path, text: str) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def name_for_original(path: Path) -> Path:
+    """A free name under which to keep a file that is about to be replaced."""
+    names = (path.with_name(f"{path.name}.{number}.orig") for number in count(1))
+    return next(name for name in names if not name.exists())

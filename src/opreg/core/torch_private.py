@@ -44,19 +44,45 @@ def schema_of(overload: str) -> Any:
     return _C._get_schema(f"aten::{name}", variant)
 
 
+def parameters_of_op(qualified: str) -> list[Any]:
+    """Those of an overload such as `aten::add.Tensor`; none if the dispatcher lacks it."""
+    name, _, variant = qualified.partition(".")
+    return _C._get_schema(name, variant).arguments if _C._dispatch_has_kernel(qualified) else []
+
+
+def ops_called_by(function: Callable[[], object]) -> list[Any]:
+    """The overloads that are left once PyTorch has taken the composite ones apart."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    called = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.append(op)
+            return op(*args, **(kwargs or {}))
+
+    with Noting():
+        function()
+    return called
+
+
 def _has_kernel(overload: str, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key))
 
 
+def decomposes(overload: str) -> bool:
+    """Whether the aten overload is made of others, on devices that have no kernel for it."""
+    return _has_kernel(overload, "CompositeImplicitAutograd")
+
+
 def is_composite(overload: str) -> bool:
     """Whether autograd sees through the aten overload, and so has no derivative for it."""
-    decomposes = _has_kernel(overload, "CompositeImplicitAutograd")
-    return decomposes and not _has_kernel(overload, "Autograd")
+    return decomposes(overload) and not _has_kernel(overload, "Autograd")
 
 
 def has_native_kernel(overload: str, key: str) -> bool:
     """Whether calls of the overload end in a kernel at this key, beneath autograd."""
-    if _has_kernel(overload, "CompositeImplicitAutograd"):
+    if decomposes(overload):
         return _has_kernel(overload, key)
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{overload}", key))
 

@@ -1,59 +1,21 @@
-"""Plan a call from its metadata, as the runtime would, with no tensor allocated."""
+"""Plan the calls of a workload, with no tensor allocated."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from opreg.core.op import Entry, Op, Target
-from opreg.core.plan import Config, Decline, Plan, Resize
+from opreg.core.op import Op, Target
+from opreg.core.plan import Decline
 from opreg.rebuild.calls import cause, op_of, settings_of
+from opreg.runtime.planned import Planned, plan_specs
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import is_inplace
 from opreg.workload.calls import RecordedCall
-
-
-class Planned(NamedTuple):
-    op: Op
-    target: Target
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    plan: Plan
-
-    @property
-    def entry(self) -> Entry:
-        return self.target.entries[self.plan.shape_class]
-
-    @property
-    def takes_a_kernel(self) -> bool:
-        """Without `force`."""
-        return self.entry.why_native(self.plan.size) is None
-
-    def target_with(self, config: Config) -> Target:
-        return self.target.with_entry(self.plan.shape_class, Entry(config))
-
-    def plan_with(self, config: Config) -> Plan:
-        return self.op.plan(self.target_with(config), *self.args, **self.kwargs)
-
-
-def plan_specs(
-    op: Op, target: Target, args: Sequence[Any], kwargs: dict[str, Any], inplace: bool
-) -> Planned:
-    """Raises `Decline` for a call that launches nothing."""
-    kwargs = kwargs | (op.ambient() if op.ambient else {}) | ({"inplace": True} if inplace else {})
-    try:
-        plan = op.plan(target, *args, **kwargs)
-    except Resize as request:
-        kwargs["out"] = request.result._replace(dtype=kwargs["out"].dtype)
-        plan = op.plan(target, *args, **kwargs)
-    if not plan.launches:
-        raise Decline("the result is empty: nothing to launch")
-    plan = plan._replace(shape_class=plan.shape_class or op.classes[0])
-    return Planned(op, target, args, kwargs, plan)
 
 
 class Plans(NamedTuple):

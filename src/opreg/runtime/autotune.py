@@ -14,7 +14,8 @@ from opreg.core.op import Entry, Target
 from opreg.core.plan import Config, Decline, Plan
 from opreg.runtime.checks.trial import Trial
 from opreg.settings.document import ConfigError
-from opreg.settings.writer import save
+from opreg.settings.files import ConfigFile
+from opreg.settings.writer import save, versions
 
 ROUNDS, CALLS = 3, 5
 TELLING_BYTES = 2**20
@@ -38,8 +39,18 @@ def workload_folder(simulated: bool) -> Path:
 
 
 def card_file(where: Path, backend: str, card: str) -> Path:
-    words = re.findall("[a-z0-9]+", f"{backend} {card}".lower())
-    return where / f"{'-'.join(words)}.yaml"
+    """Each torch and Triton has its own, so that environments which share a cache keep theirs."""
+    built_on = "_".join(f"{name}-{version}" for name, version in versions().items())
+    return where / f"{card_name(backend, card)}_{built_on.replace('+', '-')}.yaml"
+
+
+def card_name(backend: str, card: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", f"{backend} {card}".lower()))
+
+
+def is_current(file: ConfigFile) -> bool:
+    """Another torch has other kernels to race, and another Triton compiles ours otherwise."""
+    return all(str(file.measured.get(name, ours)) == ours for name, ours in versions().items())
 
 
 def tune_class(target: Target, plan: Plan, trial: Trial, replan: Callable[[Target], Plan]) -> Entry:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,6 +14,7 @@ import torch
 
 from opreg.core.describe import Describer, describe, specs_of
 from opreg.core.device import CompileError, Device
+from opreg.core.locks import fork_safe_lock
 from opreg.core.memory import is_out_of_memory
 from opreg.core.op import Entry, Op, Target
 from opreg.core.plan import Decline, Plan, Resize, TensorSpec
@@ -29,6 +29,8 @@ MAX_CACHED_TENSORS = 8192
 PATIENCE = 4
 
 RETIRED = "the kernel was retired: it failed its check against native"
+
+_lock = fork_safe_lock()
 
 
 class NotNow(Decline):
@@ -64,7 +66,6 @@ class Planner:
         self._unsettled: Counter[Hashable] = Counter()  # calls of each variant that is unchecked
         self._arrivals: deque[tuple[Hashable, int]] = deque()
         self._weight = 0
-        self._lock = threading.Lock()
         self._warned = False
 
     def plan(self, call: Call, tensors: list[TensorSpec]) -> Step:
@@ -190,7 +191,7 @@ class Planner:
 
     def remember(self, key: Hashable, step: Step, tensors: int) -> None:
         """Cache a step, dropping the oldest: planning one again costs microseconds."""
-        with self._lock:
+        with _lock:
             if key in self.steps or not step.holds:
                 return
             self.steps[key] = step

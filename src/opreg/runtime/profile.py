@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from opreg.core.device import Device
 from opreg.core.folders import make_triton_cache_writable
 from opreg.core.op import Op, Target
 from opreg.core.plan import Decline
+from opreg.core.triton_cache import pass_over_damaged_files
 from opreg.runtime import autotune as autotuning
 from opreg.runtime.detect import known_backends
 from opreg.runtime.planner import Planner
@@ -46,7 +47,9 @@ class Profile:
             _open(backend, None)  # a Triton that cannot simulate fails now, not in the first call
         self.user_files = user_files
         self._autotuned: list[ConfigFile] = []
+        self._for_workloads: list[ConfigFile] | None = None
         self._warned_of_card = False
+        self.planned_for: torch.device | None = None  # the device of the latest target
         self.card = ""  # its name, once a call has been planned for it
 
         extras: dict[str, Any] = {"verify": self.is_unproven}
@@ -75,9 +78,12 @@ class Profile:
         tuned = (*self._autotuned, *self.tuned_for_workloads)
         return [*defaults, *_vendor_files(self.backend), *tuned, *self.user_files]
 
-    @cached_property
+    @property
     def tuned_for_workloads(self) -> list[ConfigFile]:
-        return _load_cached(autotuning.workload_folder(self.simulate), self.backend)
+        if self._for_workloads is None:  # `cached_property` has a lock, which a fork may find held
+            folder = autotuning.workload_folder(self.simulate)
+            self._for_workloads = _load_cached(folder, self.backend)
+        return self._for_workloads
 
     def card_of(self, device: torch.device) -> str:
         """Its name in config files. One that is for a simulated card never serves the real one."""
@@ -89,6 +95,9 @@ class Profile:
     def target(self, op: Op, device: torch.device) -> Target:
         if device.type != self.device_type:
             raise Decline(f"no kernel for {device.type} tensors")
+        if not self.simulate and (reason := _why_closed(self.backend, device)):
+            raise Decline(reason)
+        self.planned_for = device
         card = self.card = self.card_of(device)
         served = [file.serves(card) for file in self.user_files]
         if served and not any(served) and not self._warned_of_card:
@@ -147,11 +156,19 @@ def _load_folder(folder: Path, backend: Backend) -> list[ConfigFile]:
 
 
 def _load_cached(folder: Path, backend: Backend) -> list[ConfigFile]:
+    """Those that were measured on this torch and Triton. The rest stay, for other environments."""
+    files: list[ConfigFile] = []
     try:
-        return _load_folder(folder, backend)
-    except (ConfigError, OSError) as error:
-        warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
-        return []
+        paths = yaml_files(folder) if os.path.isdir(folder) else []
+    except ConfigError as error:
+        paths = []
+        warnings.warn(f"opreg cannot read what it had tuned: {error}", stacklevel=2)
+    for path in paths:
+        try:
+            files += _load_all(path, backend.name, shipped_ops(backend))
+        except (ConfigError, OSError) as error:
+            warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
+    return cards_last(filter(autotuning.is_current, files))
 
 
 @cache
@@ -175,4 +192,20 @@ def _open(backend: Backend, device: torch.device | None) -> Device:
     if device is None:
         return backend.simulate()
     make_triton_cache_writable()
+    pass_over_damaged_files()
     return backend.open(device)
+
+
+@cache
+def _why_closed(backend: Backend, device: torch.device) -> str | None:
+    """The device is first opened inside a user's call, which PyTorch could still serve."""
+    try:
+        _open(backend, device)
+    except Exception as error:
+        reason = f"the {backend.name} back end cannot open {device}"
+        message = (
+            f"opreg leaves every call to PyTorch, as {reason}: {type(error).__name__}: {error}"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return reason
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import warnings
@@ -13,7 +14,7 @@ from opreg.runtime.ending import catch_termination
 from opreg.runtime.recorder import Recorder
 
 # What `opreg run` tells the program and its children.
-RECORD, PROCESS = "OPREG_RUN_RECORD", "OPREG_RUN_PROCESS"
+RECORD, EARLIER, PROCESS = "OPREG_RUN_RECORD", "OPREG_RUN_EARLIER", "OPREG_RUN_PROCESS"
 
 
 def start() -> None:
@@ -25,7 +26,7 @@ def start() -> None:
     else:
         scopes.enable()
     if path := os.environ.get(RECORD):
-        Recorder(Path(path)).start()
+        Recorder(Path(path), earlier=json.loads(os.environ.get(EARLIER, "{}"))).start()
         catch_termination()
     if environment.options().get("verify"):
         tally.is_wanted = True

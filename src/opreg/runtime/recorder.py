@@ -9,15 +9,18 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
 
 from filelock import FileLock
 
 from opreg.runtime import report, scopes
+from opreg.runtime.anonymous import anonymous
 from opreg.runtime.ending import at_exit, uninterrupted
 from opreg.settings.document import ConfigError
 from opreg.workload.calls import RecordedCall, Workload, add_up, merge
+from opreg.workload.earlier import set_aside
 from opreg.workload.file import load, save
 from opreg.workload.fold import fold, weight
 
@@ -30,8 +33,10 @@ LOCK_TIMEOUT = 60
 class Recorder(report.Log):
     """The file is the job's, and each of its processes adds what it has seen since it last did."""
 
-    def __init__(self, path: Path, room: int = ROOM) -> None:
+    def __init__(self, path: Path, room: int = ROOM, earlier: dict[str, str] | None = None) -> None:
+        """`earlier` has the stamps of the files that an earlier job recorded under this name."""
         super().__init__()
+        self._earlier = earlier or {}
         self._path, self._room = path, room
         self._folded: list[RecordedCall] = []
         self._weight = 0  # of the calls that have come since
@@ -41,8 +46,6 @@ class Recorder(report.Log):
 
     def start(self) -> None:
         report.attach(self)
-        hold, free = report.lock.acquire, report.lock.release
-        os.register_at_fork(before=hold, after_in_parent=free, after_in_child=free)
         os.register_at_fork(after_in_child=self._forget)
 
     def add(self, key: Hashable, make: Callable[[], report.Seen]) -> None:
@@ -53,7 +56,7 @@ class Recorder(report.Log):
         if self._weight > self._room:
             # In one step, as a signal may come at any moment.
             self._folded, self._seen, self._weight = fold(self.calls, self._room), {}, 0
-        super().add(key, make)
+        super().add(key, partial(_without_data, make))
         self._weight += weight(self._seen[key].call)
         if self._watched_in != os.getpid():
             self._watched_in = os.getpid()
@@ -73,6 +76,10 @@ class Recorder(report.Log):
         with uninterrupted(), report.lock:
             try:
                 if calls := self.calls:
+                    for path, stamp in self._earlier.items():
+                        with _lock_of(Path(path)):
+                            set_aside(Path(path), stamp)
+                    self._earlier = {}
                     _add_to_file(Workload(calls, self._backend, self._card), self._path, self._room)
                     self._forget()
             except (OSError, ConfigError) as error:
@@ -99,9 +106,19 @@ class Recorder(report.Log):
             took = time.monotonic() - started
 
 
+def _without_data(make: Callable[[], report.Seen]) -> report.Seen:
+    seen, scope = make(), scopes.active()
+    seen.call = anonymous(seen.call, scope.profile if scope else None)
+    return seen
+
+
 def _add_to_file(workload: Workload, path: Path, room: int) -> None:
-    # A job's processes are on one machine, so the lock need not lie among the user's files.
+    with _lock_of(path):
+        saved = [load(path)] if path.exists() else []
+        save(merge([*saved, workload]), path, room)
+
+
+def _lock_of(path: Path) -> FileLock:
+    """A job's processes are on one machine, so the lock need not lie among the user's files."""
     digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    with FileLock(Path(gettempdir(), f"opreg-{os.getuid()}-{digest}.lock"), LOCK_TIMEOUT):
-        earlier = [load(path)] if path.exists() else []
-        save(merge([*earlier, workload]), path, room)
+    return FileLock(Path(gettempdir(), f"opreg-{os.getuid()}-{digest}.lock"), LOCK_TIMEOUT)

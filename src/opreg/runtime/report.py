@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 
 from opreg.core.describe import describe, specs_of
+from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Config
 from opreg.core.text import table
 from opreg.runtime import gate
@@ -27,7 +27,7 @@ LONGEST_LIST = 512  # of tensors, in a workload
 
 logs: tuple[Log, ...] = ()
 verifier: Verifier | None = None  # the live scope's
-lock = threading.RLock()  # a signal handler may take it too
+lock = fork_safe_lock()  # a signal handler may take it too
 
 
 @dataclass

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import threading
 import warnings
 from collections.abc import Callable, Container, Iterable
 from contextlib import aclosing
@@ -16,6 +15,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 from typing_extensions import Unpack
 
 from opreg.core.backend import Backend
+from opreg.core.locks import fork_safe_lock
 from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.runtime import environment, gate, patch, registry, report
@@ -64,7 +64,7 @@ class OpInfo(NamedTuple):
         return self.name
 
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _scopes: tuple[Scope, ...] = ()
 _enabled: Scope | None = None
 

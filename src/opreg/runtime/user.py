@@ -14,6 +14,7 @@ from opreg.core.plan import Plan
 from opreg.core.torch_private import exists, schema_of
 from opreg.runtime import registry, scopes
 from opreg.runtime.detect import known_backends
+from opreg.runtime.patchable import need_reachable, overloads_of
 from opreg.runtime.router import is_inplace
 
 
@@ -39,13 +40,16 @@ def op(
 
     def register(plan: Callable[..., Plan]) -> Op:
         declared = Op(name, plan, default=Entry(first_values, native_below), **fields)
+        # The registry finds what a back end's package declares, for that back end alone.
+        packages = tuple(f"{each.package}." for each in known_backends().values())
+        is_users = not plan.__module__.startswith(packages)
+        if is_users:
+            need_reachable(declared, backend)
         registry.refuse_composites(declared)
         for overload in declared.overloads:
             _check_schema(overload)
             _check_parameters(declared, overload)
-        # The registry finds what a back end's package declares, for that back end alone.
-        packages = tuple(f"{each.package}." for each in known_backends().values())
-        if not plan.__module__.startswith(packages):
+        if is_users:
             scopes.register(declared, backend)
         return declared
 
@@ -62,9 +66,7 @@ def _overloads(typed: str | Sequence[str]) -> tuple[str, ...]:
             name = overload.partition(".")[0]
             if not hasattr(torch.ops.aten, name):
                 raise ValueError(f"PyTorch has no op aten::{name}")
-            variants = getattr(torch.ops.aten, name).overloads()
-            known = [f"{name}.{variant}".removesuffix(".default") for variant in variants]
-            valid = ", ".join(filter(exists, known))
+            valid = ", ".join(overloads_of(name))
             raise ValueError(f"aten::{name} has no overload {overload!r}; it has {valid}")
     return overloads
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from opreg.core.folders import writable
+from opreg.core.saving import name_for_original
 from opreg.runtime import autotune
 from opreg.runtime.profile import Profile, user_files
 from opreg.settings.document import ConfigError
@@ -42,14 +42,19 @@ def check_output(
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with lock_of(output):
-            if files and not (original := output.read_bytes()).startswith(HEADER.encode()):
-                copies = (output.with_name(f"{output.name}.{number}.orig") for number in count(1))
-                copy = next(path for path in copies if not path.exists())
+            if files and _is_edited(original := output.read_bytes(), files[0], card):
+                copy = name_for_original(output)
                 copy.write_bytes(original)
                 say(f"{output} will lose its comments, and serve only {card}. {copy} is a copy.")
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}; -o names another") from None
     return files
+
+
+def _is_edited(text: bytes, file: ConfigFile, card: str) -> bool:
+    """Whether the file holds something that writing it again would lose."""
+    comments = [line.strip() for line in text.splitlines() if b"#" in line]
+    return comments != [HEADER.encode()] or file.devices != (" ".join(card.split()),)
 
 
 def only_candidates(file: ConfigFile) -> ConfigFile:
@@ -65,7 +70,9 @@ def only_candidates(file: ConfigFile) -> ConfigFile:
 def turn_at(profile: Profile, card: str, say: Callable[[str], None]) -> Iterator[None]:
     """Processes that tuned side by side would time each other. The lock dies with its holder."""
     path = default_output(profile, card)
-    lock = FileLock(writable(path.parent) / f".{path.stem}.turn")
+    lock = FileLock(
+        writable(path.parent) / f".{autotune.card_name(profile.backend.name, card)}.turn"
+    )
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from opreg.core.op import Entry
 from opreg.core.plan import Config, Decline
 from opreg.rebuild.calls import rebuild, settings_of
-from opreg.rebuild.plans import Planned
 from opreg.runtime.autotune import NOISE
+from opreg.runtime.planned import Planned
 from opreg.tune.race import ALWAYS, Costs, racing
 from opreg.tune.search import Problem, Search, samples_of
 from opreg.workload.calls import RecordedCall

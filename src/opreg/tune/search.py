@@ -20,9 +20,9 @@ from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry
 from opreg.core.plan import Config, Decline, Launch
 from opreg.rebuild.calls import Runnable, cause, scope_of
-from opreg.rebuild.plans import Planned
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
+from opreg.runtime.planned import Planned
 from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import Router

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from opreg.core.device import CompileError, Device
 from opreg.core.plan import Decline, Launch
 from opreg.rebuild.calls import cause
-from opreg.rebuild.plans import Planned
 from opreg.runtime import gate
+from opreg.runtime.planned import Planned
 from opreg.workload.calls import RecordedCall
 
 

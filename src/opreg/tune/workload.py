@@ -15,7 +15,7 @@ from opreg.bench.budget import Budget, BudgetedClock, OutOfTime
 from opreg.core.op import Entry
 from opreg.core.plan import Launch
 from opreg.rebuild.calls import UNUSABLE, cause
-from opreg.rebuild.plans import Planned
+from opreg.runtime.planned import Planned
 from opreg.settings.writer import notes_in, save, versions
 from opreg.tune.race import LADDER
 from opreg.tune.refine import Group, Outcome, Refinement

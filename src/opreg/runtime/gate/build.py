@@ -19,6 +19,7 @@ from opreg.core.folders import writable
 
 NAME = "opreg_gate"
 SOURCES = Path(__file__).parent
+DIGEST_BYTES = 32
 
 
 class BuildError(RuntimeError):
@@ -41,9 +42,10 @@ def library_path() -> Path:
 
 def load() -> ModuleType:
     library = library_path()
-    if not os.path.exists(library):
-        library = writable(library.parent) / library.name
-    if not library.exists():
+    if is_whole(library):
+        return _import(library)
+    library = writable(library.parent) / library.name
+    if not is_whole(library):
         from filelock import FileLock
 
         compiler = os.environ.get("CXX") or "c++"
@@ -52,9 +54,25 @@ def load() -> ModuleType:
         # The system frees this lock when its holder is killed. The loader's own lock would stay
         # for good, so each build gets a folder of its own.
         with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+            if not is_whole(library):
                 return _build(library)
     return _import(library)
+
+
+def is_whole(library: Path) -> bool:
+    """Loading one that is cut short or corrupt kills the process, so each ends with its digest."""
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-DIGEST_BYTES]).digest() == content[-DIGEST_BYTES:]
+
+
+def _seal(built: Path) -> Path:
+    digest = hashlib.sha256(built.read_bytes()).digest()
+    with built.open("ab") as file:  # loaders read no further than a library's tables
+        file.write(digest)
+    return built
 
 
 def _import(library: Path) -> ModuleType:
@@ -84,7 +102,7 @@ def _build(library: Path) -> ModuleType:
             extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden", last_resort],
             build_directory=str(folder),
         )
-        Path(module.__file__).replace(library)
+        _seal(Path(module.__file__)).replace(library)
     except RuntimeError as error:
         log = library.with_suffix(".log")
         log.write_text(str(error), encoding="utf-8")

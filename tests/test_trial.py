@@ -1,5 +1,6 @@
 """The first-use check, on a back end that has not been proven."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,19 @@ def test_running_out_of_memory_puts_the_check_off(one_rig, error):
         ("triton", False),
     ]
     assert not failures
+
+
+def test_a_bad_index_that_only_the_kernel_notices_is_an_error_and_retires_nothing(one_rig):
+    x, good = one_rig.random(4, 8), one_rig.indices(4, 3)
+    bad, unchecked = good + 4, x[:3].clone()
+    with first_use(one_rig, include=["index_select"]) as failures, opreg.record() as log:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Call, "natively", lambda call: unchecked)
+            patch.setattr(Trial, "_bind", lambda *_: partial(failing(IndexError()), None))
+            with pytest.raises((IndexError, RuntimeError), match="out of"):
+                x.index_select(0, bad)
+        x.index_select(0, good)
+    assert (failures, log.rows[-1].path) == ([], "triton")
 
 
 def test_a_kernel_that_leaves_out_unwritten_fails(one_rig, paths):

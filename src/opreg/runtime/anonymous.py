@@ -53,7 +53,8 @@ def _places_of_data(call: RecordedCall, is_users: bool) -> Iterator[int | str]:
         f"aten::{call.overload}" if call.overload else f"opreg::{call.op}"
     )
     named = dict(enumerate(parameters)) | {each.name: each for each in parameters}
-    for place, value in (*enumerate(call.args), *call.kwargs.items()):
+    arguments: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+    for place, value in arguments:
         kinds = set(map(type, value)) if type(value) is list else {type(value)}
         if not kinds & STAND_INS.keys():
             continue
@@ -96,7 +97,7 @@ def _decider(call: RecordedCall, profile: Profile | None) -> Callable[[RecordedC
         except Decline as decline:
             return str(decline)
         except Exception as error:  # the call may be one that no planner was shown
-            return type(error)
+            return type(error).__name__
         return plan.shape_class, *[launch.variant for launch in plan.launches]
 
     return decide

@@ -168,7 +168,7 @@ def _load_cached(folder: Path, backend: Backend) -> list[ConfigFile]:
             files += _load_all(path, backend.name, shipped_ops(backend))
         except (ConfigError, OSError) as error:
             warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
-    return cards_last(filter(autotuning.is_current, files))
+    return cards_last(file for file in files if autotuning.is_current(file))
 
 
 @cache

@@ -51,7 +51,7 @@ class Call(NamedTuple):
                 return self.native(*args, **kwargs)
             except RuntimeError as error:
                 dtypes = {tensor.dtype for tensor in tensors_in([args, *kwargs.values()])}
-                if is_out_of_memory(error) or dtypes & device.limits.lacks:
+                if is_out_of_memory(error) or dtypes.intersection(device.limits.lacks):
                     raise
             args, kwargs = map_tensors(lambda tensor: tensor.to(device.device), (args, kwargs))
             return self.native(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ class Trial:
         except Exception as error:  # a fork may build its launcher only at the first launch
             if isinstance(error, Decline | CompileError) or is_out_of_memory(error):
                 raise
+            if isinstance(error, IndexError):  # a vendor's kernel may let a bad index pass
+                self._raise_if_invalid()
             return f"the kernel raised {type(error).__name__}: {error}"
         is_identical = list(map(_kind, ours)) == list(map(_kind, self._expected)) and all(
             _bytes(mine).equal(_bytes(theirs)) for mine, theirs in zip(ours, self._expected)
@@ -85,6 +88,11 @@ class Trial:
                 return wrong
         # An op of opreg's own promises no strides, and its reference has whichever come about.
         return stride_mismatch(found, self._layouts) if self._op.overloads else None
+
+    def _raise_if_invalid(self) -> None:
+        """The error that the CPU has for the call, which then is no fault of the kernel's."""
+        with suppress(NotImplementedError):
+            self._call.native(*on_host(self._call.args), **on_host(self._call.kwargs))
 
     def _bind(self, plan: Plan, empty: Callable[..., Tensor]) -> Callable[[], Any]:
         return run_planned(plan, self._device, self._aside, self.scratch, empty)

@@ -61,6 +61,11 @@ def a_compiled_gradient_goes_through_autograd():
     assert found.is_sparse
     assert_close(found.to_dense(), expected)
 
+    exported = torch.export.export(other := table(), (IDS,)).module()
+    for run in (exported, compiled(other)):
+        (found,) = torch.autograd.grad(2 * run(IDS).sum(), next(run.parameters()))
+        assert_close(found.to_dense(), expected)
+
     module.weight.register_hook(lambda grad: grad * 3)
     (loss(module) + loss(module)).backward()
     assert_close(module.weight.grad.to_dense(), 6 * expected)

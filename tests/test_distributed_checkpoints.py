@@ -17,7 +17,9 @@ from torch.testing import assert_close
 
 from opreg.distributed import EngramEmbedding, ExpertParallel
 
-RELEASED = Path(__file__).parent / "released" / "engram"
+# PyTorch reads no checkpoint of a later PyTorch, and a pickled DTensor of its own version only.
+VERSION = "2.13" if torch.__version__ >= "2.13" else "2.11"
+RELEASED = Path(__file__).parent / "released" / "engram" / f"torch-{VERSION}"
 
 
 def adagrad(model):
@@ -99,6 +101,7 @@ def test_files(tmp_path):
     a_ranks_file_loads_on_that_rank_alone(tmp_path)
     a_gathered_state_loads_everywhere(tmp_path)
     a_list_of_experts_comes_back(tmp_path)
+    a_tied_table_comes_back(tmp_path)
     what_cannot_be_saved_or_read_is_refused()
 
 
@@ -158,6 +161,21 @@ def a_list_of_experts_comes_back(folder):
     assert_close(list(new.state.values()), list(optimizer.state.values()), rtol=0, atol=0)
 
 
+def a_tied_table_comes_back(folder):
+    def make():
+        model = nn.Sequential(EngramEmbedding(4, 2, max_tokens=4), nn.Linear(2, 2, bias=False))
+        for _ in range(2):
+            model[1].weight = model[0].weight
+        return wrapped_for(model.append(nn.Linear(2, 2)), 1)
+
+    model, fresh = make(), make()
+    dcp.save(model.state_dict(), checkpoint_id=folder / "tied")
+    dcp.load(state := fresh.state_dict(), checkpoint_id=folder / "tied")
+    fresh.load_state_dict(state)
+    assert fresh[1].weight is fresh[0].weight
+    assert torch.equal(fresh[0].weight, model[0].weight)
+
+
 def what_cannot_be_saved_or_read_is_refused():
     model = loaded()
     with pytest.raises(TypeError, match="save its state_dict"):
@@ -211,7 +229,7 @@ def test_checkpoints_of_format_1_load_whole():
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
         check(table, optimizer)
 
-    if ranks:
+    if ranks and torch.__version__.startswith(VERSION):
         model, table, optimizer = make()
         saved = torch.load(RELEASED / f"rank{rank % 2}.pt", weights_only=True)
         if ranks == 2:

@@ -3,6 +3,7 @@
 import copy
 import gc
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from sharded import Experts, Spread, Whole, assert_same, batch, loaded
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
@@ -117,6 +119,8 @@ def test_around_the_wrappers():
     the_gradient_is_a_sum_outside_them()
     wrapping_may_come_first()
     the_wrappers_may_be_told_to_ignore_the_shards()
+    ddps_options_hold()
+    compiled_code_may_make_modules_and_step()
     fsdps_own_divisor_holds()
     a_subclass_may_add_replicas()
     recomputed_and_compiled_tables_are_averaged()
@@ -147,6 +151,8 @@ def the_gradient_is_a_sum_outside_them():
     assert table_grad(model[0], wrapped) == [1]
     for outside in (other, copy.deepcopy(model)):
         assert table_grad(outside[0], outside) == [2]
+    twin = copy.deepcopy(wrapped)
+    assert table_grad(twin.module[0], twin) == [1]
     del wrapped
     gc.collect()
     assert table_grad(model[0], model) == [2]
@@ -176,6 +182,23 @@ def the_wrappers_may_be_told_to_ignore_the_shards():
     check_training(model, DDP(model))
     model = loaded()
     check_training(model, fsdp(model, ignored_params={model.deep[0][0].weight}))
+
+
+def ddps_options_hold():
+    for option in ("find_unused_parameters", "gradient_as_bucket_view"):
+        model = loaded()
+        check_training(model, DDP(model, **{option: True}))
+
+
+def compiled_code_may_make_modules_and_step():
+    """opreg's hooks are there for all modules and optimizers."""
+    model = loaded()
+    compiled = partial(torch.compile, backend="eager")
+    made = compiled(lambda x: nn.Sequential(nn.ReLU())(x), fullgraph=True)
+    assert made(-torch.ones(1)) == 0
+    before, model.experts.weight.grad = model.experts.weight.clone(), torch.ones(6, 3, 3)
+    compiled(torch.optim.SGD(model.parameters(), lr=1).step)()
+    assert_close(model.experts.weight, before - 1)
 
 
 def fsdps_own_divisor_holds():
@@ -245,6 +268,10 @@ def what_would_mix_shards_is_refused():
         ep.keep_local(Experts(1 + ep.rank))
     with pytest.raises(RuntimeError, match="DDP has nothing to do"):
         DDP(new_table())
+    own = ep.keep_local(Experts(1))
+    distribute_module(own, init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="has made DTensors of them"):
+        torch.optim.SGD(own.parameters())
     own = ep.keep_local(Experts(1))
     with pytest.raises(ValueError, match="an optimizer of their own"):
         ZeroRedundancyOptimizer(own.parameters(), torch.optim.SGD)

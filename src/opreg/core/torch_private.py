@@ -427,11 +427,15 @@ def set_gradient_hook(leaf: torch.Tensor, hook: Callable[..., Any]) -> None:
     leaf.requires_grad_(tracked)
 
 
+def has_gradient_hook(leaf: torch.Tensor, kind: type) -> bool:
+    return any(type(hook) is kind for hook in (leaf._backward_hooks or {}).values())
+
+
 def backward_pass_id() -> int:
     return _C._current_graph_task_id()
 
 
-def after_backward(function: Callable[[], object]) -> None:
+def after_backward(function: Callable[[], Any]) -> None:
     """Call it at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from opreg.core.torch_private import is_transforming
 from opreg.distributed import sparse_grad
@@ -84,11 +85,11 @@ class EngramEmbedding(nn.Module):
         flat = None if given is None else given.reshape(-1)
         request = self._table.request(tracked, check, tracked)
         gradients = self.gradients
-        if torch.compiler.is_compiling() and tracked and sparse_grad.connect(gradients.name):
+        if tracked and is_dynamo_compiling() and sparse_grad.connect(gradients.name):
             rows = _embed_op(self.weight.detach(), flat, *request, gradients.name, gradients.link)[
                 0
             ]
-        elif not torch.compiler.is_compiling() and is_transforming():
+        elif not is_compiling() and is_transforming():
             rows = fetch(self.weight, flat, *request)[0]  # in steps that PyTorch can follow
         elif not tracked and runs_directly(flat):
             rows = fetch(self.weight.detach(), flat, *request)[0]

@@ -91,7 +91,13 @@ def _uses_nesterov(optimizer: Optimizer) -> bool:
 
 def _add_param_group(original: Any, optimizer: Optimizer, param_group: Any) -> None:
     original(optimizer, param_group)
-    if type(optimizer).__name__ == "ZeroRedundancyOptimizer" and any(_shards(optimizer)):
+    shards = [shard for _, shard, layout in _shards(optimizer) if layout.channel.ranks > 1]
+    if any(map(is_spread, shards)):
+        raise ValueError(
+            "ExpertParallel's experts are this rank's own, but a wrapper has made DTensors of "
+            "them, which mixes them with the other ranks': name them in its ignored_params"
+        )
+    if shards and type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         raise ValueError(
             "ZeroRedundancyOptimizer would copy one rank's shard of an EngramEmbedding, or its "
             "ExpertParallel experts, over the others': give those an optimizer of their own"

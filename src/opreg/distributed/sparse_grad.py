@@ -98,7 +98,9 @@ class _Link(torch.autograd.Function):
 
 @constant_for_dynamo
 def connect(name: str) -> bool:
-    """Runs while a graph is traced, and outside it."""
+    """Runs while a graph is traced, and outside it. An exported graph needs no link."""
+    if torch.compiler.is_exporting():
+        return False
     by_name[name].connect()
     return True
 

@@ -50,10 +50,25 @@ class _Average:
         return None if divisor == 1 else grad / divisor
 
 
+class _Witness:
+    """Lives in a DDP, whose copies are made without its constructor."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp = ref(ddp)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Witness:
+        _ddps.add(copy := memo[id(self._ddp())])
+        return _Witness(copy)
+
+
 def watch(module: nn.Module, parameter: nn.Parameter) -> None:
     """Have the gradient of one of the module's parameters averaged, whenever it is wrapped."""
     if parameter.is_floating_point() and not parameter.is_inference():
         torch_private.set_gradient_hook(parameter, _Average(module))
+
+
+def is_watched(parameter: nn.Parameter) -> bool:
+    return torch_private.has_gradient_hook(parameter, _Average)
 
 
 def forget() -> None:
@@ -99,6 +114,7 @@ def _holders(tensors: Iterable[Tensor], owner_of: dict[Tensor, nn.Module]) -> li
 
 def _averaging_of(wrapper: Any) -> tuple[Channel, float]:
     """The ranks over which the wrapper sums gradients, and what it divides that sum by."""
+    group: Any
     if isinstance(wrapper, DistributedDataParallel):
         group, divisor = wrapper.process_group, None
     else:
@@ -140,6 +156,7 @@ def _set_shards_aside(ddp: DistributedDataParallel, model: nn.Module) -> None:
             "ExpertParallel's experts, whose gradients hold every rank's tokens without it"
         )
     torch_private.hide_from_ddp(ddp, shards)
+    vars(ddp)["opreg_witness"] = _Witness(ddp)
     for tensor in shards:
         if isinstance(tensor, nn.Parameter):
             watch(owner_of[tensor], tensor)

@@ -295,3 +295,10 @@ def test_unread_logits_take_no_memory_on_a_card(card):
     assert memory.max_memory_allocated() - before < output.logits.nbytes / 2
     with torch.no_grad():
         assert_close(output.logits[0], model(ids).logits[0])
+
+
+def test_an_exported_step_has_its_logits():
+    stock, model = small()
+    inputs = {"input_ids": tokens(), "labels": tokens(), "use_cache": False}
+    exported = torch.export.export(model, (), inputs).module()
+    assert_close(exported(**inputs).logits, stock(**inputs).logits)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -474,3 +475,27 @@ def fsdp_averaging(root: torch.nn.Module) -> tuple[Any, float | None]:
             for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
                 return group.mesh_info.mesh, getattr(group, "gradient_divide_factor", None)
     return None, None
+
+
+def attention_schemas() -> dict[Any, str]:
+    """Of the ops beneath `scaled_dot_product_attention`, with no namespace."""
+    kinds = "flash_attention efficient_attention cudnn_attention flash_attention_for_cpu"
+    names = [f"_scaled_dot_product_{kind}" for kind in kinds.split()]
+    return {aten_overload(name): str(schema_of(name)).removeprefix("aten::") for name in names}
+
+
+class Substituting(TorchDispatchMode):
+    """Calls other ops in place of these, beneath autograd."""
+
+    def __init__(self, substitutes: dict[Any, Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.substitutes = substitutes
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.substitutes.get(op, op)(*args, **kwargs or {})
+
+
+@constant_for_dynamo
+def is_exporting() -> bool:
+    """Dynamo, in torch 2.11 at least, takes `torch.compiler.is_exporting()` to be always true."""
+    return torch.compiler.is_exporting()

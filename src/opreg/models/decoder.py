@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.core.torch_private import is_exporting
 from opreg.models.attention import Attention
 from opreg.models.mlp import Mlp
+from opreg.models.moe import compiles_only_fused
 from opreg.models.norm import add_and_normalize, normalize, normalize_and_pass
 from opreg.models.swap import Swap, autocast_dtype, inlined, linear_terms, parts_of
+from opreg.models.unseeded import UnseededAttention
 
 
 class Decoder(Swap):
@@ -35,6 +38,14 @@ class Decoder(Swap):
         # In steps, so that what the attention made is freed before the MLP's peak.
         joined = self.join(children, *self.attend(children, args[0], kwargs))
         return self.feed_forward(children, *joined)
+
+    def compiled(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A layer that the stock model would run eagerly must draw no seed for being compiled."""
+        trains = torch.is_grad_enabled() and not is_exporting()
+        if trains and compiles_only_fused(getattr(module.mlp, "experts", None)):
+            with UnseededAttention():
+                return self.stock.forward(module, *args, **kwargs)
+        return self.stock.forward(module, *args, **kwargs)
 
     def attend(self, children: Any, x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The attention's output, and the residual."""

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import is_transforming, reshards_after_forward
+from opreg.core.torch_private import is_exporting, is_transforming, reshards_after_forward
 from opreg.models.logits import deferred
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
@@ -44,7 +44,6 @@ def _loss_function(module: Any) -> Any:
 
 class Head(Swap):
     does = "cross-entropy"
-    under_compile = True
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -64,6 +63,8 @@ class Head(Swap):
         if labels is not None and _loss_function(module) is self.loss:
             module = self.stand_in(module)
         return self.stock.forward(module, *args, **kwargs)
+
+    compiled = forward
 
     def stand_in(self, module: Any) -> Any:
         model: Any = _StandIn(module)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
-from opreg.models.swap import PLAIN, Swap, weight_of
+from opreg.models.swap import PLAIN, Swap, swap_of, weight_of
 
 # The ways to run experts that are known to compute what the class's own loop does.
 _IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", "opreg")
@@ -37,7 +37,6 @@ class MixtralRouter(Qwen3Router):
 
 class Experts(Swap):
     does = "permute, grouped matmuls, activation and combine"
-    under_compile = True
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -53,3 +52,15 @@ class Experts(Swap):
         if chosen in _IMPLEMENTATIONS and type(module.gate_up_proj) in PLAIN:
             return self.experts.experts_forward(module, *args, **kwargs)
         return self.stock.forward(module, *args, **kwargs)
+
+    compiled = forward
+
+
+def compiles_only_fused(experts: Any) -> bool:
+    """Whether these are swapped experts at whose stock code the compiler would give up."""
+    if not isinstance(swap_of(type(experts)), Experts):
+        return False
+    chosen = experts.config._experts_implementation
+    is_grouped = chosen in ("auto", "grouped_mm")
+    is_looped = is_grouped and experts.down_proj.dtype is not torch.bfloat16
+    return is_looped or chosen in (None, "eager")

@@ -31,8 +31,6 @@ class Swap:
     does: ClassVar[str]  # for the summary
     methods: ClassVar[tuple[str, ...]] = ("forward",)  # of the class, which this stands in for
     functions: ClassVar[tuple[str, ...]] = ()  # likewise, of the class's file
-    # Inductor fuses pointwise code with its neighbours, which it cannot do with an opaque op.
-    under_compile: ClassVar[bool] = False
     forward: Callable[..., Any]  # takes the module, then the module's arguments
 
     def __init__(self, stock: Any) -> None:
@@ -53,6 +51,10 @@ class Swap:
                 return False
         return True
 
+    def compiled(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Inductor fuses pointwise code with its neighbours, and cannot fuse an opaque op."""
+        return self.stock.forward(module, *args, **kwargs)
+
     def why_not(self, module: Any) -> str | None:
         return None
 
@@ -67,7 +69,9 @@ class Swap:
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Not `self`: a wrapper, such as Trainer's for autocast, keeps this past a `restore`.
             swap = _holding(module)
-            if swap and (swap.under_compile if is_compiling() else _can_fuse()):
+            if swap and is_compiling():
+                return swap.compiled(module, *args, **kwargs)
+            if swap and _can_fuse():
                 return swap.forward(module, *args, **kwargs)
             return stock.forward(module, *args, **kwargs)
 

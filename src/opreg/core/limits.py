@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +24,11 @@ class Limits:
     cores: int
     buffer_bytes: int = UNMANAGED  # of a core's own memory, where software manages it
     max_programs: int = 2**31 - 1
-    lacks: Collection[torch.dtype] = frozenset()
+    lacks: Set[torch.dtype] = frozenset()
     launch_options: Mapping[str, Any] | tuple[tuple[str, Any], ...] = ()
     asserts: bool = True  # whether `tl.device_assert` ends in an error
     contiguous_results: bool = False  # whatever the inputs' layout, as the native kernels' are
-    unsure_layout: Collection[str] = frozenset()  # the ops for which that may not hold
+    unsure_layout: Set[str] = frozenset()  # the ops for which that may not hold
 
     def __post_init__(self) -> None:
         for name, least in ("cores", 1), ("buffer_bytes", LEAST_BUFFER_BYTES), ("max_programs", 1):

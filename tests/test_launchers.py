@@ -50,15 +50,16 @@ def check_launches(vendor, folder):
     device, launches = launches_for(card)
     for launch in launches:
         launcher, card.types = device.load(launch), types_of(launch)
-        shared = compiler.compile_launch(launch, compiler.current_target()).metadata.shared
-        assert shared >= launch.constants.get("shared_bytes", 0)
+        compiled = compiler.compile_launch(launch, compiler.current_target())
+        assert compiled.metadata.shared >= launch.constants.get("shared_bytes", 0)
+        assert ("tt.assert" in compiled.asm["ttir"]) == can_fault(launch)
         for card.stream in (0x57AEA, 0x7F00_0000_0010):
             call(launcher, launch, addresses)
             expected = Arrival(
                 kernel_name(launch),
                 [launch.programs, 1, 1],
                 [launch.constants["num_warps"] * (32 if vendor == "nvidia" else 64), 1, 1],
-                shared,
+                compiled.metadata.shared,
                 card.stream,
                 launch.constants.get("launch_pdl", False),
                 arguments_of(launch, addresses),

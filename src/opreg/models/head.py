@@ -91,17 +91,17 @@ class LogitlessHead(Head):
         if terms is None or not trains or is_exporting() or is_transforming():
             return super().stand_in(module)
         model: Any = _StandIn(module)
-        softcap, inputs = None, []
+        (weight, bias), softcap, inputs = terms, None, []
         if self.capped:
             softcap, model.config = module.config.final_logit_softcapping, _StandIn(module.config)
             model.config.final_logit_softcapping = None
 
         def lm_head(hidden: Tensor) -> Tensor:
-            inputs.append(Projection(hidden, *terms, softcap))
+            inputs.append(Projection(hidden, weight, bias, softcap))
             return _logits(inputs[0], module)
 
         def criterion(target: Tensor, **options: Any) -> Tensor:
-            source, (weight, bias) = inputs.pop(), terms
+            source = inputs.pop()
             loss = fused.linear_cross_entropy(
                 source.hidden.flatten(0, -2), weight, target, bias, softcap=softcap, **options
             )

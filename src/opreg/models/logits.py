@@ -70,7 +70,9 @@ class Logits(Tensor):
 
     @classmethod
     @hide_from_dynamo
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None
         if isinstance(first, Logits):
@@ -97,7 +99,7 @@ class Logits(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_leaf().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         if self.source is not None and not self.source.is_intact():
             return f"<no logits: {TOO_LATE}>"
         return repr(self._as_leaf())

@@ -86,7 +86,7 @@ def error_of(call):
 def main():
     import stand_in
     import torch
-    from every_op import arguments_of, every_plan, made_up_addresses, unplanned
+    from every_op import arguments_of, every_plan, made_up_addresses, run_launch, unplanned
 
     from opreg.core.faults import can_fault
     from opreg.runtime.detect import detect
@@ -98,7 +98,7 @@ def main():
     plans, _ = every_plan(profile, npu)
 
     def run(launch):
-        device.launcher(launch)(launch.programs, launch.pointers, launch.scalars, addresses)
+        run_launch(device, launch, addresses)
 
     # An op's first plan, and any other that has a kernel not yet seen.
     seen, rows = set(), []

@@ -6,9 +6,11 @@ import torch
 from sampled import SIZE, meta
 
 from opreg.bench.case import all_workloads
+from opreg.core.arguments import grid_of, words_of
 from opreg.core.describe import specs_of
 from opreg.core.plan import Decline
-from opreg.rebuild.plans import plan_specs
+from opreg.runtime.planned import plan_specs
+from opreg.runtime.variants import variants_of
 
 X, ROW = meta(4096, 128), meta(128)
 # Of the ops that have no sample, and are not pointwise.
@@ -78,3 +80,15 @@ def flat(value):
 
 def arguments_of(launch, addresses):
     return [addresses[n] for n in flat(launch.pointers)] + flat(launch.scalars)
+
+
+def words_with(launch, addresses):
+    words, pointers = words_of(launch)
+    for place, position in pointers:
+        words[place] = addresses[position]
+    return words
+
+
+def run_launch(device, launch, addresses):
+    (launcher,) = variants_of(device).launchers([launch])
+    launcher(grid_of(launch), words_with(launch, addresses))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from opreg.core import torch_private
 from opreg.runtime.detect import known_backends
 
 LIBRARIES = {"nvidia": "libcuda.so.1", "amd": "libamdhip64.so"}
@@ -23,6 +24,7 @@ ON_LAUNCH = ctypes.CFUNCTYPE(
     *(ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.c_int),
     ctypes.POINTER(ctypes.c_void_p),
 )
+GET_STREAM = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
 
 class Arrival(NamedTuple):
@@ -64,6 +66,9 @@ class Card:
         torch.cuda.get_device_capability = lambda _: (9, 0)
         torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
         torch._C._cuda_getCurrentRawStream = lambda _: self.stream
+        self._get_stream = GET_STREAM(lambda _, result: result.__setitem__(0, self.stream) or 0)
+        getter = ctypes.cast(self._get_stream, ctypes.c_void_p).value
+        torch_private.cuda_stream_getter = lambda: getter
 
 
 def _build(vendor, folder):

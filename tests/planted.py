@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from opreg.runtime import profile, scopes
-from opreg.runtime.step import Runner
+from opreg.runtime.prepared import Prepared
+from opreg.runtime.variants import variants_of
 
 
-def spoil_with(monkeypatch, change, run=Runner.run):
+def spoil_with(monkeypatch, change, run=Prepared.run):
     """Have every kernel's first result changed by a function."""
 
     def spoilt(self, addresses, out):
@@ -18,7 +19,7 @@ def spoil_with(monkeypatch, change, run=Runner.run):
         change(result[0] if isinstance(result, tuple) else result)
         return result
 
-    monkeypatch.setattr(Runner, "run", spoilt)
+    monkeypatch.setattr(Prepared, "run", spoilt)
 
 
 @contextmanager
@@ -30,9 +31,9 @@ def first_use(rig, **options):
         with rig.use(**options), pytest.MonkeyPatch.context() as patch:
             live = scopes.active().profile
             device = live.device(torch.empty(0, device=rig.device).device)
-            patch.setattr(device, "verdicts", {})
-            for planner in live.planners.values():
-                planner._verify = True
+            patch.setattr(variants_of(device), "checked", {})
+            for decider in live.deciders.values():
+                decider.checks_first_use = True
             with warnings.catch_warnings(record=True) as warned:
                 warnings.simplefilter("always")
                 yield failures

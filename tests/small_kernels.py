@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from every_op import run_launch
 
 from opreg.core import division
 from opreg.core.geometry import divider
@@ -41,6 +42,6 @@ def _run(rig, kernel, values, scalars, constants):
     constants = {"COUNT": len(values), **constants}
     launch = Launch(kernel, 1, (0, 1), (values.dtype,) * 2, scalars, constants, wide)
     with rig.use():
-        launcher = scopes.active().profile.device(values.device).launcher(launch)
-    launcher(1, (0, 1), scalars, [values.data_ptr(), out.data_ptr()])
+        device = scopes.active().profile.device(values.device)
+    run_launch(device, launch, [values.data_ptr(), out.data_ptr()])
     return out

@@ -78,14 +78,13 @@ def take_as_proven():
     os.environ["OPREG_BACKEND"] = backend.name
 
 
-def _load_interpreted(launch, flagged):
+def _load_interpreted(launch, flagged, as_pointer):
     from opreg.core import interpreter
 
-    def start(programs, values, flag):
-        faults = {"faults": interpreter._scalar(FLAG, np.uint64, *flag)} if flagged else {}
+    def start(grid, words, **flag):
+        faults = {name: interpreter._scalar(FLAG, np.uint64, each) for name, each in flag.items()}
         loaded = launch._replace(constants=launch.constants | faults)
-        pointers, scalars = values[: len(launch.pointers)], values[len(launch.pointers) :]
-        interpreter.SimulatedDevice.load(None, loaded)(programs, pointers, scalars, ANY_ADDRESS)
+        interpreter.SimulatedDevice.load(None, loaded)(grid, words)
 
     launches.append(launch)
     return start

@@ -26,7 +26,7 @@ from opreg.cli import main
 from opreg.cli.bench import _start
 from opreg.cli.conformance import checks
 from opreg.runtime.registry import portable_ops
-from opreg.runtime.step import Runner
+from opreg.runtime.variants import Variants
 
 
 def test_demo(capsys):
@@ -203,7 +203,9 @@ def test_check_passes_on_the_card(tmp_path, op):
 
 
 def test_check_reports_a_wrong_kernel(tmp_path, monkeypatch):
-    monkeypatch.setattr(Runner, "run", lambda self, *_: torch.full(self.layout[0], -1.0))
+    monkeypatch.setattr(
+        Variants, "launchers", lambda _, launches: [lambda *_: None] * len(launches)
+    )
     report = tmp_path / "report.md"
     configs = tmp_path / "fresh.yaml"
     configs.write_text("{version: 1, ops: {}}")

@@ -13,9 +13,10 @@ from toy_ops import ADD, add, aminmax, planned, register, spy
 
 import opreg
 from opreg.core.geometry import dense_like
+from opreg.core.op import Bound
 from opreg.core.plan import Decline, Plan, TensorSpec, destination
 from opreg.runtime import patch, registry, scopes
-from opreg.runtime.gate.router import GateRouter
+from opreg.runtime.router import Router
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ def use(one_rig):
     )
 
 
-def entries(call, entrance=GateRouter.answer):
+def entries(call, entrance=Router.answer):
     """How often `call` gets from the gate into Python."""
     frames = []
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code))
@@ -182,7 +183,7 @@ def test_small_calls_stay_out_of_python_at_any_shape(one_rig, use, config_file, 
 
 
 def test_a_small_result_may_come_of_a_large_input_and_a_large_one_of_small_inputs(one_rig, use):
-    register(spy, ["sum.dim_IntList", "index_select"], native_below=2**14)
+    register(spy, ["sum.dim_IntList", "index_select"], native_below=2**14, bound=Bound.LOOK_UP)
     table, ids = one_rig.random(4, 64), one_rig.indices(4, 100)
     large = one_rig.random(2**13)
     with use(force=False):
@@ -192,7 +193,12 @@ def test_a_small_result_may_come_of_a_large_input_and_a_large_one_of_small_input
 
 
 def test_a_few_slices_of_a_large_table_are_small(one_rig, use):
-    register(spy, ["index.Tensor", "index_select", "index_select.out"], native_below=2**14)
+    register(
+        spy,
+        ["index.Tensor", "index_select", "index_select.out"],
+        native_below=2**14,
+        bound=Bound.SELECT,
+    )
     table, ids = one_rig.random(2**12, 8), one_rig.indices(8, 2)
     calls = [
         lambda dim: table.index_select(dim, ids),
@@ -208,7 +214,7 @@ def test_a_few_slices_of_a_large_table_are_small(one_rig, use):
 
 
 def test_a_few_values_written_into_a_large_table_are_small(one_rig, use):
-    register(spy, ["index_copy_", "index_copy"], native_below=2**14)
+    register(spy, ["index_copy_", "index_copy"], native_below=2**14, bound=Bound.UPDATE)
     table, ids = one_rig.random(2**12, 8), torch.arange(2**9, device=one_rig.device)
 
     def plans(write, rows):
@@ -240,28 +246,9 @@ def test_a_decline_is_remembered_for_exactly_its_metadata(one_rig, use):
         assert entries(calls) == 16
 
 
-@pytest.mark.parametrize(("patient", "force"), [(True, False), (False, False), (True, True)])
-def test_a_patient_op_plans_a_small_call_once_that_pays(one_rig, use, patient, force):
-    register(spy, "mul.Tensor", patient=patient)
-    pool, waits = one_rig.random(7 * 2**20), patient and not force
-
-    def plans(size, calls=1):
-        return entries(lambda: [pool[:size] * 2 for _ in range(calls)])
-
-    with use(force=force):
-        assert plans(1) == 1
-        assert sum(map(plans, range(2, 40))) == (0 if waits else 38)
-        assert (plans(50, 127), plans(50)) == ((0, 1) if waits else (1, 0)), "128 calls"
-        assert (plans(2**22, 31), plans(2**22)) == ((0, 1) if waits else (1, 0)), "1 GiB"
-        assert plans(len(pool)) == 1, "56 MiB"
-        with opreg.record() as log:
-            pool[:99] * 2
-    assert [row.reason for row in log.rows] == ["only looking"]
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-def test_patient_arithmetic_gives_natives_bits(card, dtype):
+def test_ieee_arithmetic_gives_natives_bits(card, dtype):
     x, y = (torch.randn(512, 384, device=card.device).to(dtype) for _ in range(2))
     calls = [torch.add, torch.sub, torch.mul, lambda a, b: torch.add(a, b, alpha=0.3)]
     for other in (y, y[0], y.t().contiguous().t(), y.float(), 0.7):
@@ -272,49 +259,15 @@ def test_patient_arithmetic_gives_natives_bits(card, dtype):
             assert {row.path for row in log.rows} == {"triton"}
 
 
-def test_a_decline_by_size_answers_for_calls_that_are_roughly_alike(one_rig, config_file):
-    classes = {name: {"native_below": 1} for name in registry.portable_ops()["softmax"].classes}
-    pool = one_rig.random(130, 8)
-    configs = config_file({"softmax": classes | {"short": {"native_below": pool[:100].nbytes}}})
-
-    def plans(rows, dim=1):
-        return entries(lambda: rows.softmax(dim))
-
-    with one_rig.use(include=["softmax"], force=False, configs=configs):
-        assert [plans(pool[:rows]) for rows in (70, 65, 99, 101, 64, 33)] == [1, 0, 0, 1, 1, 0]
-        assert [plans(pool[:71], 0), plans(pool[:71, :7]), plans(pool[:71].half())] == [1, 1, 1]
-        torch.use_deterministic_algorithms(True)
-        try:
-            assert [plans(pool[:rows]) for rows in (70, 65)] == [1, 1]
-        finally:
-            torch.use_deterministic_algorithms(False)
-
-
-def test_calls_in_which_native_is_at_its_best_are_never_planned(one_rig, config_file):
+def test_calls_in_which_native_is_at_its_best_are_planned_once(one_rig, config_file):
     classes = {name: {"native_below": 1} for name in registry.portable_ops()["div"].classes}
     configs = config_file({"div": classes | {"dense": {"native_below": 2**40}}})
     x = one_rig.random(99, 8)
     with one_rig.use(include=["div"], force=False, configs=configs):
-        x / x  # the first call tells the gate the thresholds
-        assert entries(lambda: [x[:size] / x[:size] for size in range(2, 99)]) == 0
+        assert entries(lambda: [x[:size] / x[:size] for size in range(2, 99)]) == 1
+        assert entries(lambda: [x[:size] / (size + 0.5) for size in range(2, 99)]) == 1
         for other in (x[:1], x.half(), x.t().contiguous().t()):
             assert entries(lambda other=other: x / other) == 1
-
-
-@pytest.mark.parametrize("overloads", [["mul.Tensor", "add.Tensor"], ["elu", "fmod.Tensor"]])
-def test_a_decline_by_size_holds_for_any_scalar(one_rig, use, config_file, overloads):
-    def sized(target, x, *args, **kwargs):
-        return add(target, x, x)
-
-    register(sized, overloads)
-    x = one_rig.random(8)
-
-    def calls():
-        for n in (*range(1, 9), 0.5, 1.5):
-            x * n, x.add(x, alpha=n), aten.elu(x, n), x.fmod(n)
-
-    with use(force=False, configs=config_file({"sized": {"any": {"native_above": 0}}})):
-        assert entries(calls) == 4, "an integer and a float, for each overload"
 
 
 def test_an_empty_out_is_left_alone_until_the_kernel_runs(one_rig, use):
@@ -353,16 +306,14 @@ def test_a_decline_does_not_outlive_the_state_that_it_was_for(one_rig, use):
     assert planned
 
 
-def test_the_verdicts_are_bounded(one_rig, use):
+def test_what_the_gate_remembers_is_bounded(one_rig, use):
     register(spy, "add.Tensor")
     x = one_rig.random(1)
     with use():
         for number in range(5000):
             x + number
-        verdicts = patch._gate_router(
-            scopes.active().profile.planners["spy"], "add.Tensor"
-        ).verdicts
-    assert 0 < len(verdicts) < 4200
+        routes = patch.gate_router(scopes.active().profile.deciders["spy"], "add.Tensor").routes
+    assert 0 < len(routes) < 4200
 
 
 def test_unusual_tensors_never_reach_a_planner(one_rig, use):
@@ -537,4 +488,6 @@ def test_the_shipped_configs_keep_a_growing_cache_out_of_python(backend):
     with opreg.use(backend=backend, simulate=True, force=False, include=["cat"]):
         torch.cat([token, token], 2)  # reads the configs
         assert entries(lambda: [torch.cat([cache[:, :, :n], token], 2) for n in range(9)]) == 0
-        assert entries(lambda: torch.cat([token[0, :3, 0, :2].t()] * 9)) == 1, "a long list"
+        for piece in (token[0, 0], token[0, :3, 0, :7], token[0, 0].half()):
+            lists = [[piece] * count + [piece.float()] for count in range(490, 500)]
+            assert entries(lambda lists=lists: [*map(torch.vstack, lists)]) == 0

@@ -49,14 +49,12 @@ def in_processes(count):
 
 
 @pytest.mark.filterwarnings("ignore:This process.*fork")
-def test_eight_ranks_build_once_even_after_a_builder_was_killed(builds, monkeypatch, capfd):
+def test_eight_ranks_build_once_even_after_a_builder_was_killed(builds, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("DIE", "1")
         assert in_processes(1) == [-signal.SIGKILL]
-    capfd.readouterr()
     assert in_processes(8) == [0] * 8
     assert builds.read_text().split() == ["built"] * 2
-    assert capfd.readouterr().err.count("compiling its C++ gate") == 1
     assert {path.suffix for path in build.cache_folder().iterdir()} <= {".so", ".lock"}
 
 

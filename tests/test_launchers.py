@@ -4,13 +4,14 @@ from ctypes import c_int32, c_int64
 
 import pytest
 import torch
-from every_op import arguments_of, every_plan, flat, made_up_addresses
+from every_op import arguments_of, every_plan, flat, made_up_addresses, words_with
 from gpu_library import Arrival, Card
 from ranks import run
 from rig import CARD
 from sampled import meta
 
 from opreg.core import compiler
+from opreg.core.arguments import grid_of
 from opreg.core.describe import specs_of
 from opreg.core.faults import can_fault
 from opreg.core.kernel_names import kernel_name
@@ -22,11 +23,6 @@ CUDA = torch.device("cuda", 0)
 # Between them: tuples of pointers and of scalars, an assertion, chains, and shared memory.
 PLANS = [("cat", "aligned"), ("gather", "sparse"), ("embedding_dense_backward", "sum_table")]
 HUGE = meta(2**16 + 8, 2**16)
-
-
-def call(launcher, launch, addresses):
-    """The one place that knows how the result of `Device.load` is launched."""
-    launcher(launch.programs, launch.pointers, launch.scalars, addresses)
 
 
 def launches_for(card):
@@ -54,7 +50,7 @@ def check_launches(vendor, folder):
         assert compiled.metadata.shared >= launch.constants.get("shared_bytes", 0)
         assert ("tt.assert" in compiled.asm["ttir"]) == can_fault(launch)
         for card.stream in (0x57AEA, 0x7F00_0000_0010):
-            call(launcher, launch, addresses)
+            launcher(grid_of(launch), words_with(launch, addresses))
             expected = Arrival(
                 kernel_name(launch),
                 [launch.programs, 1, 1],
@@ -73,9 +69,9 @@ def check_launches(vendor, folder):
 
     # As a plug-in with a recent fork of Triton and no assertions does it.
     launch = next(filter(can_fault, launches))
-    card.types, values = [*types_of(launch), c_int64], launch.scalars
-    pointers = compiler.map_leaves(addresses.__getitem__, launch.pointers)
-    compiler.load_through_driver(launch, flagged=True)(7, (*pointers, *values), (2**41,))
+    card.types = [*types_of(launch), c_int64]
+    start = compiler.load_through_driver(launch, True, int)
+    start((7, 1, 1), words_with(launch, addresses), faults=2**41)
     assert card.arrivals[0].arguments == [*arguments_of(launch, addresses), 2**41]
 
 

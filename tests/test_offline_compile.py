@@ -9,8 +9,8 @@ from sampled import FAMILIES, distinct, meta, profile_of, sample_plans, target_o
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
+from opreg.core.cuda import argument_bits, scratch_pointers
 from opreg.core.describe import specs_of
-from opreg.core.fastcall import argument_bits, scratch_pointers
 
 SM_90 = GPUTarget("cuda", 90, 32)
 SHARED_MEMORY = 227 * 1024

@@ -6,14 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rig import assert_identical
 from small_kernels import divide_all
 
 import opreg
 from opreg.core.device import CompileError
 from opreg.core.op import op, override
 from opreg.operators import moe_sum
-from opreg.runtime import planner, registry, scopes
+from opreg.runtime import registry, scopes
+from opreg.runtime.variants import variants_of
 
 pytestmark = pytest.mark.only("cat", "gather", "moe_sum")
 
@@ -26,7 +26,7 @@ def fresh(one_rig, config_file, monkeypatch):
     options = {"configs": config_file({"cat": dict.fromkeys(("aligned", "unaligned"), ANY_SIZE)})}
     with one_rig.use(**options):
         device = scopes.active().profile.device(torch.empty(0, device=one_rig.device).device)
-    monkeypatch.setattr(device, "variants", {})
+    monkeypatch.setattr(variants_of(device), "loaded", {})
     return options, device
 
 
@@ -40,15 +40,13 @@ def test_a_plan_is_not_reused_for_other_metadata(rig):
                 rig.check(lambda x=x, dim=dim: torch.cat([x, x], dim))
 
 
-def test_a_growing_kv_cache_compiles_once_and_its_plans_are_bounded(one_rig, fresh, monkeypatch):
+def test_a_growing_kv_cache_compiles_once(one_rig, fresh):
     options, device = fresh
-    monkeypatch.setattr(planner, "MAX_CACHED_TENSORS", 40)
     cache = one_rig.random(2, 2, 1, 16)
     with one_rig.use(**options):
         for _ in range(70):
             cache = torch.cat([cache, one_rig.random(2, 1, 2, 16).transpose(1, 2)], -2)
-        assert len(scopes.active().profile.planners["cat"].steps) == 20
-    assert len(device.variants) == 1
+    assert len(variants_of(device).loaded) == 1
 
 
 def test_new_sizes_and_counts_share_a_few_variants(one_rig, fresh):
@@ -57,10 +55,10 @@ def test_new_sizes_and_counts_share_a_few_variants(one_rig, fresh):
         for n in range(2, 40):
             opreg.moe_sum(one_rig.random(n, 8, 8 * n))
             torch.gather(one_rig.random(n, n + 1), 1, one_rig.indices(n, n, n))
-        assert len(device.variants) == 2
+        assert len(variants_of(device).loaded) == 2
         for count in [*range(1, 40), 300]:
             torch.vstack([one_rig.random(2, 8)] * count)
-        assert len(device.variants) == 2 + 4
+        assert len(variants_of(device).loaded) == 2 + 4
 
 
 def test_the_crossover_hands_calls_back_unless_forced(one_rig, config_file):
@@ -73,16 +71,6 @@ def test_the_crossover_hands_calls_back_unless_forced(one_rig, config_file):
                 assert torch.cat([x, x]).tolist() == x.tolist() * 2
         assert [row.path for row in log.rows] == paths
         assert force or "faster at this size" in log.rows[0].reason
-
-
-def test_many_small_inputs_are_handed_back_before_they_are_planned(one_rig, config_file):
-    tensors = [one_rig.random(2, 8)] * 100
-    configs = config_file({"cat": {"many": {"native_below": 65}}})
-    with one_rig.use(configs=configs, force=False), opreg.record() as log:
-        result = torch.cat(tensors)
-        assert not scopes.active().profile.planners["cat"].steps
-    assert_identical(result, torch.cat(tensors))
-    assert log.rows[0].reason == "native is faster for many small inputs"
 
 
 def test_a_failed_compile_warns_once_and_goes_native_unless_forced(one_rig, fresh, monkeypatch):

@@ -91,9 +91,9 @@ def test_results_have_the_strides_of_native(one_rig, data):
     tensors = [operand(data, one_rig.random, shape, dtype) for dtype in dtypes]
     calls = {name: arguments(*tensors) for name, arguments in LAID_OUT.items()}
     with one_rig.use(include=[]):
-        planners = scopes.active().profile.planners
+        deciders = scopes.active().profile.deciders
     for name, args in calls.items():
-        planner, expected = planners[name], getattr(aten, name)(*args)
+        planner, expected = deciders[name], getattr(aten, name)(*args)
         result = planner.op.plan(planner.target(expected.device), *specs_of(args, [])).result
         assert result[:3] == (expected.shape, expected.stride(), expected.dtype), name
 
@@ -239,7 +239,7 @@ def test_in_place_calls_count_versions_and_have_gradients(rig):
 
 def test_new_sizes_and_numbers_compile_nothing(one_rig):
     with one_rig.use(include=[]):
-        planner = scopes.active().profile.planners["add"]
+        planner = scopes.active().profile.deciders["add"]
     target = planner.target(one_rig.random().device)
 
     def variant(rows, columns, alpha):
@@ -253,7 +253,7 @@ def test_new_sizes_and_numbers_compile_nothing(one_rig):
 @pytest.mark.backends("ascend", "cambricon")
 def test_few_cores_get_one_program_each_and_tiles_that_fit(rig):
     with rig.use(include=[]):
-        planner = scopes.active().profile.planners["addcmul"]
+        planner = scopes.active().profile.deciders["addcmul"]
     target = planner.target(torch.device("cpu"))
     x = torch.empty(2**16, 2**16, device="meta")
     for other in (x, x.t(), x[:, :1], x.repeat(1, 2)[:, ::2]):

@@ -16,7 +16,7 @@ from opreg.core import compiler, torch_private
 from opreg.core.gpu import GpuDevice
 from opreg.core.op import Target
 from opreg.runtime import scopes
-from opreg.runtime.planner import Planner
+from opreg.runtime.decide import Decider
 from opreg.runtime.router import Router
 
 
@@ -74,9 +74,12 @@ def test_the_launcher_for_other_triton_versions(card, count):
     tensors = [card.random(5, 7) for _ in range(count)]
     with card.use():
         profile = scopes.active().profile
-    op, device = profile.ops["cat"], GpuDevice(tensors[0].device, compiler.standard_launcher)
+    op, device = (
+        profile.ops["cat"],
+        GpuDevice(tensors[0].device, compiler.standard_launcher, compiler.current_target()),
+    )
     target = Target(device, profile.target(op, tensors[0].device).entries)
-    router = Router(Planner(op, card.backend, True, lambda _: target), native=None)
+    router = Router(Decider(op, profile.backend, True, lambda _: target), native=None)
     assert_identical(router.route(tensors), torch.cat(tensors))
 
 

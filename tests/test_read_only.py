@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from rig import CARD
 
 import opreg
 from opreg.core import folders
@@ -19,9 +20,9 @@ AS_A_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.g
 
 SCRIPT = """
 import os, warnings, torch, opreg
-from opreg.core import fastcall
 from opreg.runtime import profile
 from opreg.runtime.detect import detect, known_backends
+from contextlib import suppress
 from dataclasses import replace
 
 assert not os.access(os.environ["HOME"], os.W_OK) and not os.access(opreg.__path__[0], os.W_OK)
@@ -34,7 +35,9 @@ with opreg.use(backend="ascend", simulate=True, autotune=True):
     assert torch.cat([torch.ones(8)] * 2).sum() == 16
 if not card:  # open one as a call would, and build into Triton's cache
     profile._open(replace(known_backends()["nvidia"], open=str), x.device)
-    print(fastcall.module().__file__)
+    from triton.runtime.build import compile_module_from_src as build
+    with suppress(ImportError):  # it is no Python module
+        build("", "opreg_empty")
 """
 
 
@@ -66,7 +69,7 @@ def test_kernels_run_with_a_read_only_home_and_installation(tmp_path, temporary)
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert "could not save what it tuned" in result.stderr
-    assert list(temporary.rglob("opreg_fastcall*.so"))
+    assert list(temporary.rglob("*.cubin" if CARD else "opreg_empty*.so"))
 
 
 def test_what_a_read_only_triton_cache_holds_stays_in_use(tmp_path, temporary, monkeypatch):

@@ -38,7 +38,7 @@ def gradients(norm, grad, *tensors):
 def directly(rig, name, *args):
     """Only CUDA has kernels of its own for rms_norm, so elsewhere PyTorch never calls these."""
     with rig.use():
-        router = Router(scopes.active().profile.planners[name], native=None)
+        router = Router(scopes.active().profile.deciders[name], native=None)
         return router.route(*args)
 
 

@@ -13,11 +13,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from toy_ops import ADD, add, aminmax, register
 
 import opreg
-from opreg.core import fastcall
+from opreg.core.cuda import LaunchConfig, argument_bits
 from opreg.direct import dispatch
 from opreg.direct.moe import moe_sort
 from opreg.runtime import scopes
-from opreg.runtime.router import Router
+from opreg.runtime.variants import variants_of
 
 Pointer = ctypes.c_void_p
 STREAM = 1234
@@ -33,47 +33,36 @@ class Driver:
         self._calls = [
             ctypes.CFUNCTYPE(status, out)(lambda result: self._give(result, self.context)),
             ctypes.CFUNCTYPE(status, Pointer)(lambda new: setattr(self, "context", new) or 0),
-            ctypes.CFUNCTYPE(status, Pointer, *[ctypes.c_uint] * 7, Pointer, out, Pointer)(
-                self._launch
+            ctypes.CFUNCTYPE(status, ctypes.POINTER(LaunchConfig), Pointer, out, Pointer)(
+                self._run
             ),
+            ctypes.CFUNCTYPE(status, ctypes.c_int32, out)(lambda _, to: self._give(to, STREAM)),
         ]
-        self.get_stream = ctypes.CFUNCTYPE(status, ctypes.c_int32, out)(
-            lambda _, result: self._give(result, STREAM)
-        )
 
     def load(self, launch):
         self._loaded.append(launch)
-        count = len(fastcall.argument_bits(launch))
-        calls = map(fastcall._address, self._calls)
-        launcher = partial(self._interpret(launch))
-        launcher.packed = struct.pack("5P4Q", *calls, 77, len(self._loaded), 128, 0, count, count)
+        calls = [ctypes.cast(each, Pointer).value for each in self._calls]
+        launcher, count = partial(self._interpret(launch)), len(argument_bits(launch))
+        launcher.packed = struct.pack("6P5Q", *calls, 77, len(self._loaded), 128, 0, count, 0, 0)
         return launcher
 
     def _give(self, result, value):
         result[0] = value
         return 0
 
-    def _launch(self, function, programs, *rest):
-        stream, parameters, _ = rest[-3:]
-        self.streams.add(stream)
+    def _run(self, config, function, parameters, _):
+        self.streams.add(config[0].stream)
         launch = self._loaded[function - 1]
-        values = (ctypes.c_int64.from_address(parameters[n]).value for n in range(512))
-        pointers, scalars = fastcall.compiler.map_leaves(
-            lambda _: next(values), (launch.pointers, launch.scalars)
-        )
-        self._interpret(launch)(programs, pointers, scalars, Identity())
+        places = parameters[: len(argument_bits(launch))]
+        words = [ctypes.c_int64.from_address(each).value for each in places]
+        self._interpret(launch)(tuple(config[0].grid), words)
         return self.status
-
-
-class Identity:
-    def __getitem__(self, address):
-        return address
 
 
 @pytest.fixture
 def driver(one_rig, config_file, monkeypatch):
     if CARD and CARD.backend != "nvidia":
-        pytest.skip("only CUDA launches are replayed")
+        pytest.skip("only CUDA kernels are launched from C++")
     register(add, ADD), register(aminmax)
     names = ["add", "aminmax", "cat", "gather", "moe_sum", "moe_sort"]
     with one_rig.use(include=names, configs=config_file({})):  # with no plans yet
@@ -82,9 +71,8 @@ def driver(one_rig, config_file, monkeypatch):
             return
         device = scopes.active().profile.device(torch.device("cpu"))
         fake = Driver(device)
-        monkeypatch.setattr(device, "variants", {})
+        monkeypatch.setattr(variants_of(device), "loaded", {})
         monkeypatch.setattr(device, "load", fake.load)
-        monkeypatch.setattr(device, "stream_getter", fastcall._address(fake.get_stream))
         yield fake
 
 
@@ -160,21 +148,17 @@ def test_a_replay_follows_streams_and_graphs(card, driver):
     assert_identical(captured, 2 * x)
 
 
-def direct_entries(call):
-    """How often `call` reaches a direct op's router."""
-    return entries(call, Router.route)
-
-
 def test_a_repeated_direct_call_runs_without_python(one_rig, driver):
     x, ids = one_rig.random(6, 2, 32), one_rig.indices(4, 6, 2)
     results = []
-    counts = [direct_entries(lambda: results.append(opreg.moe_sum(x))) for _ in range(3)]
+    counts = [entries(lambda: results.append(opreg.moe_sum(x))) for _ in range(3)]
     assert counts == [1, 0, 0]
     assert_identical(results[-1], x.sum(1))
     first, again = moe_sort(ids, 4), []
-    assert direct_entries(lambda: again.extend(moe_sort(ids, 4))) == 0
+    assert entries(lambda: again.extend(moe_sort(ids, 4))) == 0
     assert all(map(torch.equal, first, again))
-    assert direct_entries(lambda: moe_sort(ids, 5)) == 1
+    assert entries(lambda: moe_sort(ids.int(), 4)) == 1
+    assert entries(lambda: opreg.moe_sum(x[:5])) == 0
     with opreg.record() as log:
         opreg.moe_sum(x)
     assert [row.path for row in log.rows] == ["triton"]

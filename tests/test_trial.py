@@ -49,7 +49,7 @@ def test_a_wrong_in_place_kernel_never_touches_the_tensor(one_rig, paths):
 
     register(writes_through_its_input, "add_.Tensor")
     x, y = torch.ones(8, device=one_rig.device), torch.ones(8, device=one_rig.device)
-    assert "retired" in paths(lambda: x.add_(y))[0]
+    assert "disabled" in paths(lambda: x.add_(y))[0]
     assert x.tolist() == [2] * 8
 
 
@@ -57,9 +57,8 @@ def test_a_call_that_changes_nothing_proves_nothing(one_rig, paths):
     register(off_by_one, ADD)
     x, zeros = torch.ones(8, device=one_rig.device), torch.zeros(8, device=one_rig.device)
     found = paths(*[lambda: x.add_(zeros)] * 8, lambda: x.add_(x))
-    assert found[:5] == ["triton"] * 5
-    assert ["waits" in reason for reason in found[5:]] == [True] * 3 + [False]
-    assert ("retired" in found[-1], x.tolist()) == (True, [2] * 8)
+    assert found[:8] == ["triton"] * 8
+    assert ("disabled" in found[-1], x.tolist()) == (True, [2] * 8)
 
 
 def test_every_result_of_a_tuple_is_checked(one_rig, paths):
@@ -73,7 +72,7 @@ def test_every_result_of_a_tuple_is_checked(one_rig, paths):
     register(aminmax)
     assert paths(x.aminmax) == ["triton"]
     register(forgets_the_second, "aminmax")
-    assert "retired" in paths(x.aminmax)[0]
+    assert "disabled" in paths(x.aminmax)[0]
 
 
 def test_other_strides_than_natives_fail_also_in_a_variant_that_has_passed(one_rig):
@@ -138,7 +137,7 @@ def test_a_kernel_that_leaves_out_unwritten_fails(one_rig, paths):
 
     register(writes_nothing, ADD)
     x = one_rig.random(8)
-    assert "retired" in paths(lambda: torch.add(x, x, out=torch.empty_like(x)))[0]
+    assert "disabled" in paths(lambda: torch.add(x, x, out=torch.empty_like(x)))[0]
 
 
 def passes(ours, native, *args, exact=False):

@@ -97,7 +97,7 @@ def test_a_private_layout_goes_to_the_vendors_kernel():
     )
 
 
-def test_a_kernel_that_differs_at_first_use_is_retired_before_it_does_harm():
+def test_a_kernel_that_differs_at_first_use_is_disabled_before_it_does_harm():
     result = on_stand_in(
         "mlu",
         """
@@ -112,7 +112,7 @@ def test_a_kernel_that_differs_at_first_use_is_retired_before_it_does_harm():
                 opreg.moe_sum(torch.ones(tokens, topk, 8).to(dx.device), out)
                 assert out.cpu().eq(topk).all()
         assert [row.path for row in log.rows] == ["native", "native", "triton"]
-        assert "retired" in log.rows[0].reason
+        assert "disabled" in log.rows[0].reason
         """,
     )
     assert result.stderr.count("will not be used") == 1

@@ -14,7 +14,7 @@ import yaml
 import opreg
 from opreg.cli import main
 from opreg.runtime import recorder, report
-from opreg.runtime.step import Step
+from opreg.runtime.decision import Decision
 from opreg.workload import file
 from opreg.workload.calls import RecordedCall, RecordedTensor, Workload, row_major
 from opreg.workload.fold import fold, weight
@@ -72,11 +72,11 @@ def test_a_call_is_recorded_with_all_that_a_planner_sees(one_rig):
 def test_calls_that_differ_in_a_numbers_type_or_a_flag_are_told_apart():
     with opreg.record() as log:
         for number in (1, 1.0, True, 0.0, -0.0, float("nan"), float("nan")):
-            report.note("mul", "", Step(None, ""), [torch.ones(2), number], {})
+            report.note("mul", "", Decision(""), [torch.ones(2), number], {})
         torch.set_default_dtype(torch.float64)
-        report.note("mul", "", Step(None, ""), [torch.ones(2).float(), 1], {})
+        report.note("mul", "", Decision(""), [torch.ones(2).float(), 1], {})
         torch.set_default_dtype(torch.float32)
-        report.note("mul", "", Step(None, ""), [torch.ones(2).to_sparse()], {})
+        report.note("mul", "", Decision(""), [torch.ones(2).to_sparse()], {})
     assert [call.count for call in log.calls] == [1, 1, 1, 1, 1, 2, 1, 1]
     assert log.calls[6].default_dtype == torch.float64
 
@@ -194,7 +194,7 @@ def small_recorder(tmp_path, monkeypatch):
 
 
 def test_a_long_job_takes_bounded_memory_and_loses_no_count(tmp_path, small_recorder):
-    memory, step = torch.empty(2**13, device="meta"), Step(None, "small")
+    memory, step = torch.empty(2**13, device="meta"), Decision("small")
 
     def steps(first):
         for n in range(first, first + 500):

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from opreg import plugin
 from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec, destination, extra
-from opreg.core.tasks import as_float, float_bits
+from opreg.plugin import as_float, float_bits
 
 BLOCK = 256
 planned = []  # the arguments that planners were given

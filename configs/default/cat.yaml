@@ -1,6 +1,6 @@
 # Starting points for any card, measured on none. BLOCK counts 16-byte units, or elements in the
-# flat `unaligned` classes. In the `many` classes, native_below is the size of an average input.
-# Elsewhere it is the result that should save about 5 µs, which is what planning a size needs.
+# flat `unaligned` classes. In the `many` classes, native_below is the size of an average input:
+# each new list is planned in Python, at about 2 µs an input. Elsewhere it is that of the result.
 version: 1
 ops:
   cat:
@@ -11,14 +11,14 @@ ops:
         - {BLOCK: [256, 512, 1024], num_warps: [4, 8], evict_first: [false, true]}
     converted: *vectors
     many: {<<: *vectors, native_below: 1048576}
-    many_strided: {<<: *vectors, native_below: 0}
-    many_converted: {<<: *vectors, native_below: 0}
+    many_strided: {<<: *vectors, native_below: 524288}
+    many_converted: {<<: *vectors, native_below: 524288}
     unaligned: &elements
       native_below: 4194304
       config: {BLOCK: 2048, num_warps: 4, evict_first: false}
       candidates:
         - {BLOCK: [1024, 2048, 4096], num_warps: [4, 8], evict_first: [false, true]}
-    many_unaligned: {<<: *elements, native_below: 0}
+    many_unaligned: {<<: *elements, native_below: 524288}
     transposed:
       native_below: 2097152
       config: {TILE_BYTES: 16384, TILE_ROWS: 64, num_warps: 8}

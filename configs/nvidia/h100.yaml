@@ -16,19 +16,15 @@ ops:
       native_above: null
     many:
       config: {BLOCK: 1024, num_warps: 8, evict_first: false}
-      native_below: 0
-      native_above: 442368
+      native_below: 4611686018427387904
     many_strided:
       config: {BLOCK: 512, num_warps: 4, evict_first: false}
-      native_below: 0
       native_above: null
     many_unaligned:
       config: {BLOCK: 1024, num_warps: 4, evict_first: true}
-      native_below: 0
       native_above: null
     many_converted:
       config: {BLOCK: 256, num_warps: 4, evict_first: true}
-      native_below: 0
       native_above: null
     transposed:
       config: {TILE_BYTES: 16384, TILE_ROWS: 128, num_warps: 8}

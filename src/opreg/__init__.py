@@ -10,6 +10,7 @@ from opreg.models.experts_hook import register_experts as _register_experts
 from opreg.runtime.checks.findings import MismatchWarning
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
+from opreg.runtime.variants import wait_for_kernels
 from opreg.settings.document import ConfigError
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "restore",
     "use",
     "vstack",
+    "wait_for_kernels",
 ]
 
 _register_experts()

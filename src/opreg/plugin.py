@@ -6,13 +6,15 @@ import torch
 
 from opreg.core.backend import Backend, Evidence, probe_extension
 from opreg.core.device import Device, Limits
+from opreg.core.floats import float_bits
 from opreg.core.geometry import dense_like
+from opreg.core.launching import launch
 from opreg.core.op import Op, Target, override
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination, extra
 from opreg.runtime.user import op
 
 if TYPE_CHECKING:
-    from opreg.core.tasks import as_float, float_bits, task_launch
+    from opreg.core.tasks import as_float, task_launch
 
 __all__ = [
     "INT32_LIMIT",
@@ -31,6 +33,7 @@ __all__ = [
     "destination",
     "extra",
     "float_bits",
+    "launch",
     "op",
     "override",
     "portable_op",

@@ -99,5 +99,5 @@ def _mean_row(name: str, cases: Cases, peers: Sequence[str]) -> list[object]:
 def _wall_row(job: Job, results: Results, peers: Sequence[str]) -> list[object]:
     case = case_of(job)
     times = _cells(job, results, peers, lambda result: f"{result['over_eager']:+.2f}")
-    goal = hand_back_verdict(results) if portable_ops()[case.op].gated else ""
+    goal = hand_back_verdict(results) if portable_ops()[case.op].overloads else ""
     return [case.op, case.name, *times, goal]

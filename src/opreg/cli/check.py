@@ -23,7 +23,7 @@ from opreg.cli.info import info
 from opreg.core.tensors import map_tensors, twin
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import Change
-from opreg.runtime.planner import RETIRED
+from opreg.runtime.decide import DISABLED
 from opreg.runtime.registry import portable_ops
 
 # In a process of its own, since a failed assertion leaves a device unusable.
@@ -95,11 +95,11 @@ def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str
     op, references = portable_ops()[case.op], []
     # The CPU lacks some of the engines' ops and rounds others its own way, so they may also
     # follow PyTorch on the card.
-    for where in dict.fromkeys(["cpu", device] if op.gated else ["cpu"]):
+    for where in dict.fromkeys(["cpu", device] if op.needs_gate else ["cpu"]):
         try:
             references.append((_on_host(call(where)), partial(call, where)))
         except RuntimeError:
-            if where == device or not op.gated:
+            if where == device or not op.needs_gate:
                 raise
 
     with warnings.catch_warnings():
@@ -109,7 +109,7 @@ def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str
     if not (rows := [row for row in log.rows if row.op == case.op]):
         return "native", "the op is not patched"
     row = rows[-1]
-    if row.reason == RETIRED:
+    if row.reason == DISABLED:
         return "FAILED", row.reason
     result, source = _on_host(result), inputs[0].cpu()
     for native, rerun in references:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from inspect import ismodule
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +19,12 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from opreg.core.arguments import Grid, by_name, map_leaves, reader_of
 from opreg.core.chain import link_kernel
 from opreg.core.device import TRITON_LOCK, Launcher
 from opreg.core.faults import can_fault
 from opreg.core.kernel_names import kernel_name
-from opreg.core.plan import Launch, Pointers, Scalars
+from opreg.core.plan import Launch
 
 TRITON_TYPES = {
     torch.bool: tl.uint8,
@@ -41,19 +44,14 @@ TRITON_TYPES = {
 _IS_3_2 = triton.__version__.startswith("3.2.")
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map_leaves(function, item) for item in value)
-    return function(value)
-
-
 def split_constants(launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:
     """The launch's constexprs, with Triton's dtypes for PyTorch's, and its launch options."""
     # Triton drops `device_assert` unless `debug` is set, and then adds overflow checks of its own.
     # Triton 3.9 warns unless fusion is stated.
     defaults = {"sanitize_overflow": False, "enable_fp_fusion": True}
     options = defaults | {"debug": can_fault(launch)} | launch.constants
-    names = launch.kernel.arg_names[len(launch.pointers) + len(launch.scalars) :]
+    variables = by_name(launch)
+    names = [name for name in launch.kernel.arg_names if name not in variables]
     if "faults" in names:
         options.setdefault("faults", None)
     constexprs = {name: map_leaves(_as_constexpr, options.pop(name)) for name in names}
@@ -85,17 +83,19 @@ def signature_of(
     If `flagged`, the kernel reports to a flag, and makes no assertion: see `faults`.
     """
     constexprs, options = split_constants(launch)
-    integer = "i64" if launch.wide else "i32"
-    pointers = map(_pointer_types, launch.pointers, launch.dtypes)
-    types = [*pointers, *map_leaves(lambda _: integer, launch.scalars)]
-    signature = dict(zip(launch.kernel.arg_names, types))
+    signature = {
+        name: map_leaves(partial(_type_of, dtype, launch.wide), value)
+        for name, (value, dtype) in by_name(launch).items()
+    }
     if flagged:
         del constexprs["faults"]
         signature["faults"], options["debug"] = "*i32", False
     return signature, constexprs, options
 
 
-def compile_launch(launch: Launch, target: GPUTarget, flagged: bool = False) -> Any:
+def compile_launch(
+    launch: Launch, target: GPUTarget, flagged: bool = False, source: Any = ASTSource
+) -> Any:
     """Compile the launch's variant. No device is needed.
 
     Two options are not Triton's: `signals`, from `chained`, and `shared_bytes`, for `onchip`.
@@ -103,6 +103,9 @@ def compile_launch(launch: Launch, target: GPUTarget, flagged: bool = False) -> 
     kernel, (signature, constexprs, options) = launch.kernel, signature_of(launch, flagged)
     if not _IS_3_2:
         signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
+    prefix = (0,) if "signals" in options else ()
+    multiples = [(*prefix, kernel.arg_names.index(name)) for name in launch.multiples]
+    hints = None if _IS_3_2 else {path: [["tt.divisibility", 16]] for path in multiples}
     if "signals" in options:
         own = {"KERNEL": kernel, "SIGNALS": options.pop("signals")}
         paths: dict[Any, Any] = {(0, kernel.arg_names.index(n)): v for n, v in constexprs.items()}
@@ -116,7 +119,7 @@ def compile_launch(launch: Launch, target: GPUTarget, flagged: bool = False) -> 
         kernel = _named(kernel, kernel_name(launch))
         if _IS_3_2:
             kernel.hash = "".join(keys)
-        compiled = triton.compile(ASTSource(kernel, signature, constexprs), target, options)
+        compiled = triton.compile(source(kernel, signature, constexprs, hints), target, options)
     if own_bytes:
         compiled.metadata = compiled.metadata._replace(shared=compiled.metadata.shared + own_bytes)
         compiled.packed_metadata = make_backend(target).pack_metadata(compiled.metadata)
@@ -145,66 +148,107 @@ def source_key(function: Any) -> str:
     return str(function.cache_key)
 
 
-def _pointer_types(positions: Any, dtype: torch.dtype) -> Any:
-    name = TRITON_TYPES[dtype].name.replace("uint", "u").replace("int", "i")
-    return map_leaves(lambda _: f"*{name}", positions)
+def _type_of(pointee: torch.dtype | None, wide: bool, value: Any) -> str:
+    if pointee is None:
+        return "fp32" if isinstance(value, float) else "i64" if wide else "i32"
+    return "*" + TRITON_TYPES[pointee].name.replace("uint", "u").replace("int", "i")
 
 
-def build_launcher(compiled: Any) -> None:
-    """Put in Triton's cache the C module that loading the kernel builds. It starts no device."""
-    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+class _Missing(Exception):
+    pass
+
+
+class _LookUp(ASTSource):  # type: ignore[misc]
+    def make_ir(self, *_: Any) -> None:
+        raise _Missing  # Triton asks for this only if its cache lacks the kernel
+
+
+def is_cached(launch: Launch, target: GPUTarget) -> bool:
+    try:
+        compile_launch(launch, target, source=_LookUp)
+    except _Missing:
+        return False
+    return True
+
+
+def cache_has_any() -> bool:
+    """Of opreg's kernels."""
+    return any(Path(triton.knobs.cache.dir).glob("*/opreg_*.json"))
+
+
+def hash_triton() -> None:
+    """Every key of its cache begins with a hash of Triton's files, which takes half a second."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
+
+
+def cuda_target(major: int, minor: int) -> GPUTarget:
+    """What `current_target` gives, without building Triton's C module for the driver."""
+    return GPUTarget("cuda", 10 * major + minor, 32)
+
+
+def _arguments_of(launch: Launch, as_pointer: Callable[[int], Any]) -> Any:
+    """A function from a launch's words to what the compiled kernel's entry point takes."""
+    read = reader_of(launch, lambda address, _: as_pointer(address), lambda number: number)
+    constexprs = {} if _IS_3_2 else split_constants(launch)[0]
+
+    def arguments(words: list[int], **given: Any) -> tuple[Any, ...]:
+        named = constexprs | read(words) | given
+        return tuple([named[name] for name in launch.kernel.arg_names if name in named])
+
+    return arguments
 
 
 def standard_launcher(
     launch: Launch, compiled: Any, stream_of: Callable[[int], int], index: int
 ) -> Launcher:
     """Launch through the compiled kernel's own entry point, on any GPU."""
-    constexprs = tuple(split_constants(launch)[0].values())
+    arguments_of = _arguments_of(launch, int)
     compiled[1, 1, 1]  # loads the binary, so that a kernel which does not fit fails now
 
-    def run(programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]) -> None:
-        arguments = (*map_leaves(addresses.__getitem__, pointers), *scalars, *constexprs)
+    def run(grid: Grid, words: list[int]) -> None:
+        arguments = arguments_of(words)
         if "signals" in launch.constants:
             arguments = (arguments, launch.kernel, launch.constants["signals"])
-        compiled[programs, 1, 1](*arguments, stream=stream_of(index))
+        compiled[grid](*arguments, stream=stream_of(index))
 
     return run
 
 
-def load_through_driver(launch: Launch, flagged: bool) -> Callable[[int, Any, Any], None]:
+def load_through_driver(
+    launch: Launch, flagged: bool, as_pointer: Callable[[int], Any]
+) -> Callable[..., None]:
     """Compile and load for the current device, on any vendor's Triton.
 
-    The result launches so many programs, given the pointers and scalars, and the flag if any.
+    The result is a `Launcher` that also takes the flag, if any, as `faults=`.
     """
     # A fork may raise on an option that it does not know, and its releases know different ones.
     known = {*known_options(), *launch.kernel.arg_names}
     launch = launch._replace(constants={n: v for n, v in launch.constants.items() if n in known})
     compiled = compile_launch(launch, current_target(), flagged)
     compiled[1, 1, 1]  # builds the launcher and loads the binary, so that either fails now
-    constexprs = () if _IS_3_2 else tuple(signature_of(launch, flagged)[1].values())
-    return lambda programs, values, flag: compiled[programs, 1, 1](*values, *constexprs, *flag)
+    arguments_of = _arguments_of(launch, as_pointer)
+    return lambda grid, words, **flag: compiled[grid](*arguments_of(words, **flag))
 
 
-class LoadedKernel(NamedTuple):
-    function: int
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    ptx: str
     threads: int
     shared_bytes: int
-    ptx: str
+    scratch_bytes: int  # of device memory, for each program
+    starts_early: bool
 
 
-def load_plain_cuda(compiled: Any) -> LoadedKernel | None:
-    """Load the binary, unless its launch needs clusters, scratch memory or a cooperative grid."""
+def plain_cuda_binary(compiled: Any) -> Binary | None:
+    """`None` if its launch needs clusters, a profiler's memory or a cooperative grid."""
     metadata = compiled.metadata
-    special = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
-    if metadata.num_ctas != 1 or any(getattr(metadata, name) for name in special):
+    if metadata.num_ctas != 1 or metadata.profile_scratch_size or metadata.launch_cooperative_grid:
         return None
-    compiled[1, 1, 1]
-    threads = metadata.num_warps * metadata.target.warp_size
-    return LoadedKernel(compiled.function, threads, metadata.shared, compiled.asm["ptx"])
-
-
-def build_extension(source: str, name: str) -> Any:
-    """Build a C module as Triton builds its launchers: with its compiler, and into its cache."""
-    from triton.runtime.build import compile_module_from_src  # the vendors' forks lack it
-
-    return compile_module_from_src(source, name)
+    return Binary(
+        *(metadata.name, compiled.asm["cubin"], compiled.asm["ptx"]),
+        *(metadata.num_warps * metadata.target.warp_size, metadata.shared),
+        *(metadata.global_scratch_size, metadata.launch_pdl),
+    )

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from opreg.core.plan import TensorSpec
 
-# Appends each tensor's address to the list. A faster one may give up, with `None`.
-Describer = Callable[[tuple[Any, ...], list[int]], Hashable | None]
-
 # `data_ptr` gives a copy-on-write tensor its own copy. Torch 2.11 has nothing else.
 _address_of = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 
 
 def describe(values: Iterable[Any], addresses: list[int]) -> Hashable:
-    """A key that is equal for two calls only if `specs_of` is."""
+    """A key that is equal for two calls only if `specs_of` is. Appends each tensor's address."""
     key: list[Any] = []
     for value in values:
         if type(value) is list:
@@ -41,7 +38,7 @@ def specs_of(values: Iterable[Any], found: list[TensorSpec]) -> list[Any]:
         elif type(value) is not int and isinstance(value, Tensor):
             misalignment, contiguous = _address_of(value) & 15, value.is_contiguous()
             fields = (
-                value.shape,
+                tuple(value.shape),
                 value.stride(),
                 value.dtype,
                 value.device,
@@ -52,3 +49,14 @@ def specs_of(values: Iterable[Any], found: list[TensorSpec]) -> list[Any]:
             found.append(value)
         specs.append(value)
     return specs
+
+
+def specs_in(values: Iterable[Any]) -> list[TensorSpec]:
+    """In the order that launches count tensors."""
+    found = []
+    for value in values:
+        if type(value) is TensorSpec:
+            found.append(value)
+        elif type(value) is list:
+            found += specs_in(value)
+    return found

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from math import prod
 from typing import Any
 
 import torch
 
-from opreg.core.describe import Describer
+from opreg.core.arguments import Grid, grid_of
 from opreg.core.geometry import dense_like
 from opreg.core.limits import Limits as Limits
 from opreg.core.locks import fork_safe_lock
-from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars, TensorSpec
+from opreg.core.plan import Decline, Launch, Plan, TensorSpec
 
-# Called with a launch's programs, pointers and scalars, and the addresses of the call's tensors.
-Launcher = Callable[[int, Pointers, Scalars, list[int]], None]
+# Called with a grid, and a word for each argument: see `arguments`.
+Launcher = Callable[[Grid, list[int]], None]
 
 # The interpreter patches `triton.language` for the whole process, so it cannot run beside another
 # interpreted launch, nor beside a compile.
 TRITON_LOCK = fork_safe_lock()
+
+
+MAX_OUTER_PROGRAMS = 65535
 
 
 class CompileError(RuntimeError):
@@ -30,16 +34,12 @@ class CompileError(RuntimeError):
 class Device(ABC):
     runs_ptx = False  # so that kernels may use `onchip`
     looks_ahead = False  # so that plans may use `chain` and `prefetch`
+    compile_target: Any = None  # Triton's, if other processes can compile for this device
 
     def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
         self.device = device
         self.name = name
         self.limits = limits
-        self.describe: Describer | None = None  # one that is faster than Python
-        # The address of a C function that gives the current stream, if the gate may launch here.
-        self.stream_getter: int | None = None
-        self.verdicts: dict[Hashable, bool] = {}  # on variants checked at their first use
-        self.variants: dict[tuple[Any, ...], Launcher | str] = {}
 
     @abstractmethod
     def load(self, launch: Launch) -> Launcher:
@@ -85,34 +85,15 @@ class Device(ABC):
             for dtype in (plan.result.dtype, *launch.dtypes) if limits.lacks else ():
                 if dtype in limits.lacks:
                     raise Decline(f"the chip has no {dtype}")
-            if launch.programs > limits.max_programs:
+            if prod(grid_of(launch)) > limits.max_programs:
                 raise Decline(f"the grid is over the chip's {limits.max_programs:,} programs")
+            if max(grid_of(launch)[1:]) > MAX_OUTER_PROGRAMS:
+                raise Decline(f"the grid's second or third dim is over {MAX_OUTER_PROGRAMS:,}")
             if launch.buffer_bytes > limits.buffer_bytes:
                 raise Decline(
                     f"the config needs {launch.buffer_bytes:,} bytes of buffer, "
                     f"and a core has {limits.buffer_bytes:,}"
                 )
-
-    def prepare(self, launches: Iterable[Launch]) -> None:  # noqa: B027 - only ever a speed-up
-        """Compile many variants ahead, if that can be done faster than one by one."""
-
-    def launcher(self, launch: Launch) -> Launcher:
-        """The variant's launcher. A failure is remembered too, so it costs one compile."""
-        variant = launch.variant
-        found = self.variants.get(variant)
-        if found is None:
-            with TRITON_LOCK, self.guard():
-                found = self.variants.get(variant) or self._try_load(launch)
-                self.variants[variant] = found
-        if isinstance(found, str):
-            raise CompileError(found)
-        return found
-
-    def _try_load(self, launch: Launch) -> Launcher | str:
-        try:
-            return self.load(launch)
-        except Exception as error:
-            return f"{launch.kernel.fn.__name__} failed to compile: {type(error).__name__}: {error}"
 
 
 def is_capturing_on(device: torch.device) -> bool:

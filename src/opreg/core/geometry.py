@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from math import gcd
+from typing import Any
 
 import torch
 
 from opreg.core.plan import Decline, TensorSpec
+from opreg.core.symbols import Code, step
 
 # A dimension's size, and its stride in each tensor. Lists of these run innermost first.
 Dim = tuple[int, tuple[int, ...]]
@@ -21,7 +23,21 @@ WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def cdiv(total: int, part: int) -> int:
-    return -(-total // part)
+    return (total + (part - 1)) // part
+
+
+def gcd(first: int, *others: int) -> int:
+    """`math.gcd`, which a trace can follow."""
+    for other in others:
+        if type(first) is int and type(other) is int:
+            first = math.gcd(first, other)
+        elif first is not other and (type(first) is not int or first != 1):
+            first = step(Code.GCD, math.gcd, first, other)
+    return first
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
 
 
 def next_power_of_two(n: int) -> int:
@@ -31,10 +47,10 @@ def next_power_of_two(n: int) -> int:
 def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> tuple[int, ...]:
     """Strides with no gaps. `order` lists dims innermost first; the default is row-major."""
     strides = [0] * len(shape)
-    step = 1
+    due = 1
     for dim in range(len(shape) - 1, -1, -1) if order is None else order:
-        strides[dim] = step
-        step *= shape[dim] or 1
+        strides[dim] = due
+        due *= shape[dim] or 1
     return tuple(strides)
 
 
@@ -90,11 +106,11 @@ def merge_dims(dims: Iterable[Dim]) -> list[Dim]:
 
 def is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether an element's offset equals its flat position. Dims run innermost first."""
-    step = 1
+    due = 1
     for size, stride in zip(sizes, strides):
-        if stride != step:
+        if stride != due:
             return False
-        step *= size
+        due *= size
     return True
 
 
@@ -109,12 +125,13 @@ def divider(size: int, wide: bool) -> Divider:
 
     Granlund and Montgomery's round-up method, exact for every non-negative signed value.
     """
-    bits = 64 if wide else 32
-    shift = (size - 1).bit_length()
-    multiplier = (((1 << shift) - size) << bits) // size + 1
-    if multiplier >> (bits - 1):
-        multiplier -= 1 << bits  # kernels take signed scalars
-    return size, multiplier, shift
+    multiplier = step(Code.RECIPROCAL, _reciprocal, size, 64 if wide else 32)
+    return size, multiplier, (size - 1).bit_length()
+
+
+def _reciprocal(size: int, bits: int) -> int:
+    multiplier = ((next_power_of_two(size) - size) << bits) // size + 1
+    return multiplier - (multiplier >> bits - 1 << bits)  # kernels take signed scalars
 
 
 def dividers(sizes: Sequence[int], wide: bool) -> tuple[Divider, ...]:

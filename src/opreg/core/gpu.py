@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from opreg.core import compiler, fastcall, torch_private
+from opreg.core import compiler, torch_private
 from opreg.core.device import Device, Launcher, Limits
 from opreg.core.plan import Launch
-from opreg.core.precompile import precompile
 
 
 class GpuDevice(Device):
-    def __init__(self, device: torch.device, make_launcher: Callable[..., Launcher]) -> None:
+    def __init__(
+        self, device: torch.device, make_launcher: Callable[..., Launcher], target: Any
+    ) -> None:
         properties = torch.cuda.get_device_properties(device)
         super().__init__(device, properties.name, Limits(properties.multi_processor_count))
+        self.compile_target = target
         self._index = device.index
         self._make_launcher = make_launcher
         empty, self._current_index, self._stream_of = torch_private.cuda_shortcuts()
-        self.stream_getter = torch_private.cuda_stream_getter()
         self.empty = empty  # type: ignore[method-assign]  # half the cost of torch.empty
 
     def load(self, launch: Launch) -> Launcher:
-        compiled = compiler.compile_launch(launch, compiler.current_target())
-        self.describe = fastcall.module().describe
+        compiled = compiler.compile_launch(launch, self.compile_target)
         return self._make_launcher(launch, compiled, self._stream_of, self._index)
-
-    def prepare(self, launches: Iterable[Launch]) -> None:
-        with self.guard():
-            precompile(launches, compiler.current_target())
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         # From pageable memory the driver takes the bytes before it returns. They also reach the

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from time import monotonic_ns
 from typing import Any
 
@@ -21,10 +22,11 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from opreg.core.compiler import TRITON_TYPES, map_leaves, split_constants
+from opreg.core.arguments import Grid, reader_of
+from opreg.core.compiler import TRITON_TYPES, split_constants
 from opreg.core.device import TRITON_LOCK, Device, Launcher, Limits
 from opreg.core.interpreter_memos import memos
-from opreg.core.plan import Decline, Launch, Plan, Pointers, Scalars
+from opreg.core.plan import Decline, Launch, Plan
 
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
 
@@ -50,7 +52,7 @@ class SimulatedDevice(Device):
         super().__init__(torch.device("cpu"), name, limits)
 
     def load(self, launch: Launch) -> Launcher:
-        return partial(_interpret, launch)
+        return _launcher(launch)
 
     def guard(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -67,24 +69,27 @@ class SimulatedDevice(Device):
             raise Decline(f"the interpreter takes results of up to {MAX_ELEMENTS:,} elements")
 
 
-def _interpret(
-    launch: Launch, programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]
-) -> None:
+def _launcher(launch: Launch) -> Launcher:
     integer = (tl.int64, np.int64) if launch.wide else (tl.int32, np.int32)
-    arguments = [
-        map_leaves(partial(_scalar, tl.pointer_type(TRITON_TYPES[dtype]), np.uint64), address)
-        for address, dtype in zip(map_leaves(addresses.__getitem__, pointers), launch.dtypes)
-    ]
-    arguments += map_leaves(partial(_scalar, *integer), scalars)
     constexprs, _ = split_constants(launch)
-    with TRITON_LOCK, _interpreted_language(), np.errstate(all="ignore"):
-        _builder.set_grid_dim(programs, 1, 1)
-        for program in range(programs):
-            _builder.set_grid_idx(program, 0, 0)
-            _call(launch.kernel, *arguments, **constexprs)
+    read = reader_of(
+        launch,
+        lambda address, dtype: _scalar(tl.pointer_type(TRITON_TYPES[dtype]), np.uint64, address),
+        lambda n: _scalar(*(tl.float32, np.float32) if isinstance(n, float) else integer, n),
+    )
+
+    def interpret(grid: Grid, words: list[int]) -> None:
+        arguments = read(words)
+        with TRITON_LOCK, _interpreted_language(), np.errstate(all="ignore"):
+            _builder.set_grid_dim(*grid)
+            for z, y, x in product(*map(range, reversed(grid))):
+                _builder.set_grid_idx(x, y, z)
+                _call(launch.kernel, **arguments, **constexprs)
+
+    return interpret
 
 
-def _scalar(dtype: Any, storage: Any, value: int) -> Any:
+def _scalar(dtype: Any, storage: Any, value: float) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
 
 
@@ -103,7 +108,7 @@ def _interpreted_language() -> Iterator[None]:
 def _replacements() -> list[tuple[Any, str, Any]]:
     """Triton's own, which take it milliseconds to find, and then ours."""
     # Triton patches the language modules that the function's file imports: `tl` and `core`.
-    patches = interpreter._patch_lang(_interpret)
+    patches = interpreter._patch_lang(_launcher)
     stock = {(id(o), name): (o, name, vars(o)[name]) for o, name, _ in patches._changes}
     patches.restore()
     return [
@@ -122,7 +127,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     ]
 
 
-def _call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kernel.fn not in _rewritten:
         _rewritten[kernel.fn] = interpreter.InterpretedFunction(kernel.fn).rewrite()
     return _rewritten[kernel.fn](*args, **kwargs)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from opreg.core import compiler
+from opreg.core.arguments import Grid
 from opreg.core.device import Device, Launcher, Limits, is_capturing_on
 from opreg.core.faults import IndexFault, can_fault
 from opreg.core.kernel_names import kernel_name
-from opreg.core.plan import Decline, Launch, Pointers, Scalars
+from opreg.core.plan import Decline, Launch
 
 
 class Address(int):
@@ -32,22 +33,19 @@ class JitDevice(Device):
     def load(self, launch: Launch) -> Launcher:
         launch = launch._replace(constants=self.limits.with_options(launch.constants))
         flagged = can_fault(launch) and not self.limits.asserts
-        start = compiler.load_through_driver(launch, flagged)
+        start = compiler.load_through_driver(launch, flagged, Address)
 
-        def run(programs: int, pointers: Pointers, scalars: Scalars, addresses: list[int]) -> None:
-            located = compiler.map_leaves(lambda n: Address(addresses[n]), pointers)
-            if not flagged:
-                return start(programs, (*located, *scalars), ())
+        def run(grid: Grid, words: list[int]) -> None:
             if self.is_capturing():
                 raise Decline("a replay of the graph could not report an index out of range")
             flag = self._take_flag()
-            start(programs, (*located, *scalars), (Address(flag.data_ptr()),))
+            start(grid, words, faults=Address(flag.data_ptr()))
             # Waiting is the only way to raise before the program can use the result.
             if flag.cpu().item():
                 raise IndexFault(f"index out of bounds, in {kernel_name(launch)} on {self.device}")
             self._own.flag = flag
 
-        return run
+        return run if flagged else start
 
     def _take_flag(self) -> torch.Tensor:
         """A clear one. It is put back only once it has been seen to be clear still."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from enum import IntEnum
+from math import inf
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -14,6 +16,7 @@ from opreg.core.device import Device
 from opreg.core.plan import Config, Decline, Plan
 
 Settings = Mapping[str, Sequence[Any]]
+Matches = Literal["bits", "ieee", "values", "rounding"]
 
 WARPS = (1, 2, 4, 8, 16, 32)
 FLAG = (False, True)
@@ -33,16 +36,21 @@ class Entry(NamedTuple):
     measure_first: bool = False  # the class is likely to be slow, so it waits for a measurement
     measured: bool = False
 
-    @property
-    def is_waiting(self) -> bool:
-        return self.measure_first and not self.measured
+    def threshold(self, tunes: bool = False) -> float:
+        """The size under which calls go native. With `tunes`, a call may bring the measurement."""
+        is_waiting = self.measure_first and not self.measured and not tunes
+        return inf if is_waiting else self.native_below
 
     def why_native(self, size: int) -> str | None:
-        if self.is_waiting:
+        if self.threshold() == inf:
             return "the kernel waits for force or a measurement"
         if size < self.native_below or (self.native_above is not None and size > self.native_above):
             return f"native is {'' if self.measured else 'expected to be '}faster at this size"
         return None
+
+    def is_near(self, size: int, factor: int) -> bool:
+        """Whether a call this many times larger would pass the threshold that this one is under."""
+        return self.threshold() / factor <= size < self.threshold()
 
     def configs_to_try(self) -> list[Config]:
         configs: list[Config] = []
@@ -65,6 +73,17 @@ class Target(NamedTuple):
         return Target(self.device, self.entries | {shape_class: entry})
 
 
+class Bound(IntEnum):
+    """How large an aten op's result can be, by which `gate/size.h` tells a small call at once."""
+
+    BROADCAST = 0  # as its tensors broadcast
+    REDUCE = 1  # small beside its input
+    JOIN = 2  # as its inputs together
+    LOOK_UP = 3  # its first tensor once for each index
+    SELECT = 4  # one slice of its first tensor for each index, and the rest is not read
+    UPDATE = 5  # in place, as its values; else as for a look-up
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -73,23 +92,28 @@ class Op:
     settings: Settings
     overloads: Sequence[str] = ()
     aliases: Sequence[str] = ()
-    exact: bool = True
-    triage: Callable[[Target, list[torch.Tensor]], None] | None = None
-    long_classes: Sequence[str] = ()
-    family: str = ""
-    gated: bool = False
-    ambient: Callable[[], dict[str, Hashable]] | None = None
-    falls_back_on: str = ""
-    optional: Sequence[str] = ()
+    matches: Matches = "rounding"
     ambiguous: Callable[..., list[torch.Tensor] | None] | None = None
-    dense_class: str = ""
+    family: str = ""
+    bound: Bound = Bound.BROADCAST
+    needs_gate: bool = True
+    falls_back_on: str = ""
     default: Entry | None = None  # of a user's op, in place of the shipped configs
-    patient: bool = False
 
     @property
     def config_name(self) -> str:
         """What its shipped and tuned configs stand under."""
         return self.family or self.name
+
+    @property
+    def exact(self) -> bool:
+        """Whether checks allow it no rounding."""
+        return self.matches in ("bits", "values")
+
+    def gives_native_bits(self, is_proven: bool) -> bool:
+        """Whether PyTorch's kernel can stand in for ours unnoticed, on a back end proven or not."""
+        is_same = self.matches == "bits" or (self.matches == "ieee" and is_proven)
+        return is_same and bool(self.overloads)
 
 
 def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
@@ -98,57 +122,65 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
     The planner takes a `Target`, then the op's arguments with a `TensorSpec` in place of each
     tensor. It returns a `Plan` or raises `Decline`. It takes every argument of the schema, and
     repeats the defaults. An output is always named `out`. An in-place overload adds
-    `inplace=True`, and its first tensor is then `OUT`.
+    `inplace=True`, and its first tensor is then `OUT`. It may read the flags in `router.flags`.
+
+    opreg's own planners are traced, so that one run serves every length: see `symbols`. They keep
+    to integer arithmetic and comparisons, with `geometry.gcd` and `floats.float_bits`. Hashing a
+    size, or giving it to `range` or `int`, makes the plan hold for that size alone.
 
     Keyword args:
         classes: the shape classes that the planner asks configs for.
         settings: each config key, with the values that it may take.
         overloads: the aten overloads to patch; none for an op that is only called directly.
         aliases: other names for the op in `include` and `exclude`.
-        exact: whether results equal native bit for bit, as where data only moves.
-        triage: for an op whose first argument is a list of tensors; sees a long one before any
-            is described, and may raise `Decline`.
-        long_classes: those of calls with over 8 tensors, which the gate never takes for small.
-        family: a name for ops that share classes, settings and configs.
-        gated: whether it is called too often, or takes scalars, to be patched from Python alone.
-        ambient: gives the planner further keywords, from PyTorch's determinism flags and default
-            dtype. The gate's cache knows of no other global state.
-        falls_back_on: what the planner declines, for the table of ops.
-        optional: keywords that a vendor's planner may lack. Calls that use them then go native.
-        dense_class: the class of calls on contiguous tensors of one shape and dtype. Where that
-            goes native, the gate hands such calls back unplanned.
+        matches: how its results compare with native's. "bits": bit for bit, as where data only
+            moves. "ieee": they are correctly rounded, which gives native's bits on the cards
+            that were tested. "values": nothing is rounded, but ties may fall another way.
+            "rounding": they are as accurate.
         ambiguous: for an op whose calls may have several right results, as where indices repeat
             in a write. It takes our results, native's and the arguments, and gives ours with
             native's choices in place of our valid ones. Those must then equal native's exactly.
             `None` says that this call leaves no choice.
-        patient: whether small calls go native until they have come often enough to pay for a
-            plan. Only for kernels that give native's bits, or results would change on the way.
+        family: a name for ops that share classes, settings and configs.
+        bound: see `Bound`. It must never come out under `Plan.size`.
+        needs_gate: false for an op that takes no scalars, and is rare enough to be patched from
+            Python where the gate cannot be built.
+        falls_back_on: what the planner declines, for the table of ops.
     """
     return lambda plan: Op(name, plan, **declaration)
 
 
 def override(shared: Op, **changes: Any) -> Callable[[Callable[..., Plan]], Op]:
-    """Declare the decorated planner as a vendor's own for `shared`, changing any of its fields."""
+    """Declare the decorated planner as a vendor's own for `shared`, changing any of its fields.
+
+    It may lack optional tensors, and calls that give them then go native.
+    """
 
     def declare(plan: Callable[..., Plan]) -> Op:
         expected, found = _parameters(shared.plan), _parameters(plan)
-        lacking = {name for name in shared.optional if name not in found}
+        optional = {name for name, text in expected.items() if text == f"{name}=None"} - {"out"}
+        lacking = optional - found.keys()
         if list(found.values()) != [text for name, text in expected.items() if name not in lacking]:
             raise TypeError(
                 f"a planner for {shared.name} must take {list(expected.values())}, "
                 f"not {list(found.values())}"
             )
-        return replace(shared, plan=_declining(lacking, plan) if lacking else plan, **changes)
+        whole = _declining(inspect.signature(shared.plan), lacking, plan) if lacking else plan
+        return replace(shared, plan=whole, **changes)
 
     return declare
 
 
-def _declining(keywords: set[str], plan: Callable[..., Plan]) -> Callable[..., Plan]:
+def _declining(
+    signature: inspect.Signature, lacking: set[str], plan: Callable[..., Plan]
+) -> Callable[..., Plan]:
     @functools.wraps(plan)
     def partial_plan(*args: Any, **kwargs: Any) -> Plan:
-        if used := sorted(keywords & kwargs.keys()):
-            raise Decline(f"the back end's planner does not take {used[0]}")
-        return plan(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        for name in sorted(lacking):
+            if given.pop(name, None) is not None:
+                raise Decline(f"the back end's planner does not take {name}")
+        return plan(**given)
 
     return partial_plan
 

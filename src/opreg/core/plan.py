@@ -11,7 +11,7 @@ import torch
 
 Config = Mapping[str, Any]
 Pointers = tuple[int | tuple[int, ...], ...]
-Scalars = tuple[Any, ...]  # integers, or tuples of them
+Scalars = tuple[Any, ...]  # integers and floats, or tuples of them
 
 # A launch names its pointers by position among the call's tensors; these two count from the end.
 OUT = -1
@@ -51,24 +51,34 @@ class TensorSpec(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One kernel launch. The kernel takes `pointers`, then `scalars`, then its constexprs."""
+    """One kernel launch. Without `names`, the kernel takes `pointers`, then `scalars`, then its
+    constexprs. A float is an fp32 there. `launching.launch` makes one from ordinary arguments.
+    """
 
     kernel: Any
-    programs: int
+    programs: Any  # their number, or a grid of up to three dims
     pointers: Pointers
     dtypes: tuple[torch.dtype, ...]  # what each pointer points to
     scalars: Scalars
     constants: dict[str, Any]  # constexprs and launch options, in a fixed order for a kernel
-    wide: bool  # scalars are int64, not int32
+    wide: bool  # integers are int64, not int32
     buffer_bytes: int = 0  # of on-chip memory, as the planner estimates it
+    names: tuple[str, ...] = ()  # of the parameters that `pointers` and `scalars` are for
+    multiples: tuple[str, ...] = ()  # those that the compiler may take for multiples of 16
 
     @property
     def variant(self) -> tuple[Any, ...]:
         """What selects a compiled kernel. Sizes and strides never do."""
-        lengths = [len(each) for each in self.pointers + self.scalars if type(each) is tuple]
+        forms = _form(self.pointers), _form(self.scalars), self.names, self.multiples
         # A jit function's hash reads `triton.language`, which an interpreted launch patches.
         constants = [getattr(each, "fn", each) for each in self.constants.values()]
-        return (self.kernel.fn, self.dtypes, self.wide, *constants, *lengths)
+        return (self.kernel.fn, self.dtypes, self.wide, *constants, *forms)
+
+
+def _form(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        [_form(each) if type(each) is tuple else isinstance(each, float) for each in values]
+    )
 
 
 class PointerTable(NamedTuple):
@@ -89,6 +99,27 @@ class Plan(NamedTuple):
     extras: tuple[TensorSpec | None, ...] = ()  # allocated on each call, and not initialised
     returned: int = 0  # how many of them follow the result in a tuple; the rest are scratch
     elementwise: bool = False  # so an input may be the very tensor that is written
+
+    @property
+    def variants(self) -> tuple[Any, ...]:
+        return tuple([launch.variant for launch in self.launches])
+
+    def located(self, tensors: Sequence[TensorSpec], written: TensorSpec | None) -> Plan:
+        """With a position for each pointer that a launch gives as a `TensorSpec`."""
+        if not any([launch.names for launch in self.launches]):
+            return self
+        positions = {id(spec): extra(number) for number, spec in enumerate(self.extras)}
+        positions |= {id(spec): position for position, spec in enumerate(tensors)}
+        if positions.setdefault(id(self.result), OUT) >= 0 and self.result is not written:
+            raise TypeError("the plan's result is an input; make a new one with dense_like")
+        launches = []
+        for launch in self.launches:
+            for name, each in zip(launch.names, launch.pointers):
+                if type(each) is TensorSpec and id(each) not in positions:
+                    raise TypeError(f"{name} is no argument of the call, nor in the plan")
+            pointers = [positions[id(p)] if type(p) is TensorSpec else p for p in launch.pointers]
+            launches.append(launch._replace(pointers=tuple(pointers)))
+        return self._replace(launches=tuple(launches))
 
 
 class Decline(Exception):

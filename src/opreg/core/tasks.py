@@ -7,7 +7,6 @@ between pointers, and no `and` or `or` of constexprs.
 
 from __future__ import annotations
 
-from ctypes import c_float
 from typing import Any
 
 import torch
@@ -33,11 +32,6 @@ def task_launch(
     limits = target.device.limits
     programs = min(tasks, limits.cores if limits.has_few_cores else limits.max_programs)
     return Launch(kernel, programs, pointers, dtypes, scalars, constants, wide, buffer_bytes)
-
-
-def float_bits(value: float) -> int:
-    """`value` rounded to fp32, as the integer that a launch can carry."""
-    return int.from_bytes(c_float(value), "little", signed=True)
 
 
 @triton.jit

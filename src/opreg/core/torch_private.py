@@ -171,10 +171,10 @@ def cuda_shortcuts() -> tuple[Callable[..., torch.Tensor], Callable[[], int], Ca
     return _C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream
 
 
-def cuda_stream_getter() -> int | None:
+def cuda_stream_getter() -> int:
     """The address of `int32_t (int32_t device, void **stream)`, from PyTorch's C interface."""
-    getter = getattr(c_interface()[0], "aoti_torch_get_current_cuda_stream", 0)
-    return ctypes.cast(getter, ctypes.c_void_p).value
+    getter = ctypes.CDLL(_C.__file__).aoti_torch_get_current_cuda_stream
+    return ctypes.cast(getter, ctypes.c_void_p).value or 0
 
 
 def symmetric_empty(size: int, device: torch.device) -> torch.Tensor:
@@ -193,11 +193,6 @@ def symmetric_addresses(memory: torch.Tensor, group: Any) -> tuple[list[int], ob
     # From a pool, `memory` may start past the beginning of what was mapped.
     offset = memory.data_ptr() - peers[group.rank()].data_ptr()
     return [peer.data_ptr() + offset for peer in peers], (handle, peers)
-
-
-def c_interface() -> tuple[ctypes.CDLL, str]:
-    """The library with PyTorch's C interface, and the attribute with a tensor's `TensorImpl*`."""
-    return ctypes.CDLL(_C.__file__), "_cdata"
 
 
 def constant_for_dynamo(function: Any) -> Any:

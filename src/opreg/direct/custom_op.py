@@ -17,7 +17,7 @@ from opreg.core.torch_private import (
     hide_from_dynamo,
     is_transforming,
 )
-from opreg.direct.dispatch import is_plain, needs_grad, replayed, run
+from opreg.direct.dispatch import is_plain, needs_grad, run, run_if_bare
 from opreg.direct.shards import on_shards
 from opreg.direct.subclasses import has_dtensor, has_subclass
 
@@ -26,8 +26,6 @@ LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
 
 # Each op's function and its reference, for calls that are rebuilt from a file.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-# Each registered op in plain PyTorch, if it can be written so.
-PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -56,7 +54,7 @@ def register(
     reverse = autograd_kernel(op, backward, setup_context)
 
     def differentiate(keys: Any, *args: Any) -> Any:
-        tensors, plain = _tensors_in(args), PLAIN_FORMS.get(op)
+        tensors = _tensors_in(args)
         if _has_tangent(tensors):
             if plain is None:
                 raise NotImplementedError(f"opreg::{name} has no forward-mode derivative")
@@ -71,13 +69,8 @@ def register(
 
     LIBRARY.impl(name, hide_from_dynamo(differentiate), "Autograd", with_keyset=True)
     if plain is not None:
-        set_plain_form(op, plain)
+        LIBRARY.impl(op, plain, "FuncTorchDynamicLayerFrontMode")  # ahead of every transform
     return op
-
-
-def set_plain_form(op: Any, plain: Callable[..., Any]) -> None:
-    PLAIN_FORMS[op] = plain
-    LIBRARY.impl(op, plain, "FuncTorchDynamicLayerFrontMode")  # ahead of every transform
 
 
 def _has_tangent(tensors: Sequence[Tensor]) -> bool:
@@ -114,8 +107,7 @@ def custom_op(
     name = schema.partition("(")[0]
 
     def compute(*args: Any) -> Any:
-        result = replayed(name, args)
-        return run(name, reference, args[0], *args) if result is None else result
+        return run(name, reference, args[0], *args)
 
     registered = register(schema, compute, fake, setup_context, backward, plain=reference)
 
@@ -130,8 +122,9 @@ def custom_op(
     tracked: Any = type(f"opreg_{name}", (torch.autograd.Function,), methods)
 
     def call(*args: Any) -> Any:
-        if not is_compiling() and (result := replayed(name, args)) is not None:
-            return result
+        if not is_compiling():
+            if (result := run_if_bare(name, reference, args)) is not NotImplemented:
+                return result
         if not isinstance(args[0], Tensor):
             return reference(*args)  # which says what is wrong
         tensors = [arg for arg in args if isinstance(arg, Tensor)]

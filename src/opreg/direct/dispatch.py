@@ -3,86 +3,76 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg.core.plan import Decline
 from opreg.core.torch_private import can_bypass_dispatcher
 from opreg.runtime import environment, gate, report, scopes
+from opreg.runtime.decision import Decision
 from opreg.runtime.detect import choose_backend
-from opreg.runtime.gate.replay import replay_of
-from opreg.runtime.planner import Planner
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import has_triton, select
 from opreg.runtime.router import Router
-from opreg.runtime.step import Step
-
-_router = lru_cache(maxsize=256)(Router)
 
 
-def run(op: str, native: Callable[..., Tensor], first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def run(op: str, native: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Call `op`'s kernel for the device of `first`, or else `native`. Autograd is not involved."""
-    scope = scopes.active()
-    deciding = scope or (None if first.is_cpu else _default_scope())
-    profile = deciding.profile if deciding else None
-    if deciding is None or profile is None:
+    scope = scopes.active() or (None if first.is_cpu else _default_scope())
+    profile = scope.profile if scope else None
+    if scope is None or profile is None:
         reason = f"no kernel for {first.device.type} tensors"
         if not has_triton():
             reason = "Triton is not installed"
         elif report.logs and environment.is_off():
             reason = f"{environment.DISABLE} is set"
-    elif op not in deciding.selected:
+    elif op not in scope.selected:
         reason = "left out by include or exclude"
     elif profile.ops[op].default is not None:
         reason = "a user's op has taken the name"
     else:
-        router = _router(profile.planners[op], native)
-        result = router.route(*args, **kwargs)
-        if scope and gate.module and not (kwargs or report.logs or router.planner.op.overloads):
-            _remember(router, args)
+        has_gate, result = gate.why_missing() is None, NotImplemented
+        router = _router(profile.deciders[op], native)
+        if has_gate:
+            result = router.routes.serve(router, args, kwargs, False)
+        if result is None:
+            result = router.natively(*args, **kwargs)
+        elif result is NotImplemented:
+            result = router.route(*args, **kwargs)
         if "out" in kwargs:
             torch.autograd.graph.increment_version(result)
         return result
     if report.logs:
-        report.note(op, profile.backend.name if profile else "", Step(None, reason), args, kwargs)
+        report.note(op, profile.backend.name if profile else "", Decision(reason), args, kwargs)
     return native(*args, **kwargs)
 
 
-def replayed(op: str, args: tuple[Any, ...]) -> Any:
-    """What `run` would give, if the gate can do this call by itself. Else `None`.
-
-    That takes a live scope, and a call that has no gradient and that no mode or subclass sees.
+def run_if_bare(op: str, native: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """`run`, by the shortest way, if the call has no gradient and no mode or subclass sees it.
+    Else `NotImplemented`.
     """
-    scope = scopes.active()
+    scope = scopes.active() or _default
     if scope is None or gate.module is None or scope.profile is None or op not in scope.selected:
-        return None
-    return _verdicts(scope.profile.planners[op]).replay(args)
+        return NotImplemented
+    decider = scope.profile.deciders[op]
+    if decider.op.default is not None:
+        return NotImplemented
+    router = _router(decider, native)
+    result = router.routes.serve(router, args, _NO_KEYWORDS, True)
+    return router.natively(*args) if result is None else result
 
 
-def _remember(router: Router, args: tuple[Any, ...]) -> None:
-    verdicts = _verdicts(router.planner)
-    if verdicts.lacks(args):
-        with suppress(Decline):
-            step, addresses, _ = router.look_up(args, {})
-            if step.holds:
-                runner, replay = step.runner, None
-                if runner is not None and runner.is_replayable:
-                    replay = replay_of(runner, len(addresses), inplace=False)
-                verdicts.remember(args, replay)
-
-
-@lru_cache(maxsize=256)
-def _verdicts(planner: Planner) -> Any:
-    return gate.module.Verdicts()
+_router = lru_cache(maxsize=256)(Router)
+_NO_KEYWORDS: dict[str, Any] = {}
+_default: scopes.Scope | None = None  # once a call on a card has needed it
 
 
 @cache
 def _default_scope() -> scopes.Scope | None:
     """What the environment selects. It patches nothing, and is never live."""
+    global _default
     if environment.is_off() or not has_triton():
         return None
     option = environment.options().get
@@ -90,7 +80,8 @@ def _default_scope() -> scopes.Scope | None:
         return None
     force, autotune = option("force", False), option("autotune", False)
     profile = profile_for(backend, False, force, option("configs"), autotune)
-    return scopes.Scope({}, profile, select(profile.ops, option("include"), option("exclude")))
+    _default = scopes.Scope({}, profile, select(profile.ops, option("include"), option("exclude")))
+    return _default
 
 
 def is_patched(op: str, first: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from opreg.core.torch_private import is_transforming
 from opreg.direct.custom_op import FLOATS, INDICES, need_one_device, need_tensor, register
-from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, replayed, run
+from opreg.direct.dispatch import is_plain, is_read_only, needs_grad, run, run_if_bare
 from opreg.direct.rows import rows_or_zeros
 from opreg.direct.shards import on_shards
 from opreg.direct.subclasses import has_dtensor, has_subclass
@@ -30,8 +30,9 @@ def moe_sum(
     `expert_map[experts]` too, so is one whose id maps to a negative number or is past the map.
     """
     is_bare = output is None and topk_ids is None and expert_map is None
-    if is_bare and not is_compiling() and (result := replayed("moe_sum", (input,))) is not None:
-        return result
+    if is_bare and not is_compiling():
+        if (result := run_if_bare("moe_sum", _reference, (input,))) is not NotImplemented:
+            return result
     routing = [each for each in (topk_ids, expert_map) if each is not None]
     if is_plain((input, *routing), output) and not needs_grad((input,)):
         return _forward(input, topk_ids, expert_map, output)

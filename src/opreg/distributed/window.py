@@ -30,6 +30,7 @@ from opreg.distributed.peer_access import check_atomics
 from opreg.operators.row_tiles import vector_of
 from opreg.runtime.detect import detect, known_backends
 from opreg.runtime.profile import profile_for
+from opreg.runtime.variants import variants_of
 
 ALIGNMENT = 256
 COLUMNS = 2048
@@ -119,9 +120,9 @@ class Window:
     ) -> None:
         pointers, dtypes = tuple(range(len(tensors))), tuple(each.dtype for each in tensors)
         launch = Launch(kernel, programs, pointers, dtypes, scalars, constants, wide=True)
-        addresses = [each.data_ptr() for each in tensors]
+        (launcher,) = variants_of(self._device).launchers([launch])
         # At least one program, so that an idle rank has compiled what a graph may need later.
-        self._device.launcher(launch)(max(programs, 1), pointers, scalars, addresses)
+        launcher((max(programs, 1), 1, 1), [*[each.data_ptr() for each in tensors], *scalars])
 
 
 def _kernel_device(device: torch.device) -> Device:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from opreg.direct.custom_op import custom_op, need_one_device, set_plain_form
+from opreg.direct.custom_op import custom_op, need_one_device
 from opreg.direct.moe import permute_rows, sort_slots, unpermute_rows
 from opreg.direct.rows import rows_or_zeros
 from opreg.fused.glu import geglu, plain_backward, swiglu
-from opreg.fused.grouped import _looped, grouped_mm, matrices_gradient
+from opreg.fused.grouped import grouped_mm, matrices_gradient
 from opreg.fused.plain import widened
 
 # The arguments that tell each from SwiGLU.
@@ -139,7 +139,6 @@ def plain_glu_backward(
     return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
 
 
-set_plain_form(torch.ops.opreg.grouped_mm.default, _looped)
 glu_backward = custom_op(
     "moe_glu_backward(Tensor grad, Tensor gate_up, Tensor slots, Tensor sources, Tensor weights,"
     " str activation) -> (Tensor, Tensor, Tensor)",

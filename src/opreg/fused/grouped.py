@@ -121,4 +121,4 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 # PyTorch's own op has a fake kernel for bf16 only.
 _SCHEMA = "grouped_mm(Tensor a, Tensor b, Tensor ends) -> Tensor"
-_registered = register(_SCHEMA, _compute, _fake, _save, _gradient, OUTSIDE_GRAPHS)
+_registered = register(_SCHEMA, _compute, _fake, _save, _gradient, OUTSIDE_GRAPHS, plain=_looped)

@@ -206,7 +206,6 @@ def _numbering(
 
 @op(
     "merge_rows",
-    exact=False,
     classes=CLASSES,
     settings=SETTINGS | {"CHUNK": (8, 16, 32, 64), "UNROLL": (4, 8, 16)},
     falls_back_on="fp64; over 2^26 rows",

@@ -88,7 +88,6 @@ def moe_decode_down_kernel(
 
 @op(
     "moe_decode",
-    exact=False,
     classes=("any",),
     settings={
         "ROWS": powers_of_two(2, 256),

@@ -81,7 +81,7 @@ def moe_glu_backward_kernel(
 # fmt: on
 
 
-@op("moe_glu_backward", exact=False, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
+@op("moe_glu_backward", classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
 def plan(
     target: Target,
     grad: TensorSpec,

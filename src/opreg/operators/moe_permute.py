@@ -82,7 +82,7 @@ def clearing_tasks(rows: int) -> int:
     return cdiv(rows, CLEARED_ROWS.value)
 
 
-@op("moe_permute", classes=CLASSES, settings=SETTINGS, falls_back_on="complex128")
+@op("moe_permute", matches="bits", classes=CLASSES, settings=SETTINGS, falls_back_on="complex128")
 def plan(target: Target, x: TensorSpec, slots: TensorSpec, sources: TensorSpec) -> Plan:
     need_rows(x, None)
     need_maps(slots, sources, x.shape[0])

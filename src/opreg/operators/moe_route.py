@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from opreg.core.geometry import cdiv, dense_like, next_power_of_two
+from opreg.core.geometry import cdiv, dense_like, is_integer, next_power_of_two
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -19,7 +19,6 @@ MAX_EXPERTS = 2048
 MAX_TOP_K = 64
 LANE_BYTES = 48  # of a core's buffer
 ROUTER: dict[str, Any] = {
-    "exact": False,
     "classes": ("any",),
     "settings": {"BLOCK": powers_of_two(64, 2**16), "num_warps": WARPS},
     "falls_back_on": f"fp64; over {MAX_EXPERTS} experts or top-{MAX_TOP_K}",
@@ -99,7 +98,7 @@ def moe_route_backward_kernel(
 def _need_logits(logits: TensorSpec, top_k: int) -> None:
     if not logits.shape or logits.dtype not in FLOATS or not logits.contiguous:
         raise Decline("the logits are not dense, or of a dtype that the kernel takes")
-    if type(top_k) is not int or not 1 <= top_k <= min(logits.shape[-1], MAX_TOP_K):
+    if not is_integer(top_k) or not 1 <= top_k <= min(logits.shape[-1], MAX_TOP_K):
         raise Decline("top_k is out of range")
     if logits.shape[-1] > MAX_EXPERTS or logits.numel >= INT32_LIMIT:
         raise Decline("there are too many experts or tokens")

@@ -41,6 +41,7 @@ def tally_keys(
 
 @op(
     "moe_sort",
+    matches="bits",
     classes=("few_experts", "any"),
     settings={"BLOCK": powers_of_two(32, 4096), "num_warps": WARPS},
     falls_back_on="over 2^26 slots",

@@ -104,9 +104,7 @@ def _routed_tile(target: Target, input: TensorSpec, result: TensorSpec) -> Confi
 
 @op(
     "moe_sum",
-    exact=False,
     classes=("top2", "top4", "top8", "any_k", "strided", ROUTED),
-    optional=("topk_ids", "expert_map"),
     falls_back_on="an output that overlaps the input; fp64 with topk_ids",
     settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
 )

@@ -97,7 +97,7 @@ def _need_weights(weights: TensorSpec, slots: TensorSpec) -> None:
         raise Decline("the weights do not match the slots")
 
 
-@op("moe_unpermute", exact=False, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
+@op("moe_unpermute", classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
 def forward(
     target: Target,
     y: TensorSpec,
@@ -126,7 +126,7 @@ def forward(
     return Plan(result, (launch,), tiles.shape_class, result.numel * y.dtype.itemsize)
 
 
-@op("moe_unpermute_backward", exact=False, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
+@op("moe_unpermute_backward", classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
 def backward(
     target: Target,
     grad: TensorSpec,

@@ -36,7 +36,6 @@ def rescale_kernel(
 @op(
     "rescale",
     aliases=("linear_cross_entropy",),
-    exact=False,
     classes=("any",),
     settings={"BLOCK": powers_of_two(64, 2**17), "num_warps": WARPS},
     falls_back_on="fp64",

@@ -39,7 +39,7 @@ def take_rows_kernel(
 # fmt: on
 
 
-@op("take_rows", classes=CLASSES, settings=SETTINGS, falls_back_on="complex128")
+@op("take_rows", matches="bits", classes=CLASSES, settings=SETTINGS, falls_back_on="complex128")
 def plan(target: Target, table: TensorSpec, index: TensorSpec) -> Plan:
     need_rows(table, None)
     need_dense(index, 1, INDICES)

@@ -146,7 +146,7 @@ def _aten(overload: str, args: Sequence[Any]) -> Callable[..., Any]:
         for position, (parameter, value) in enumerate(zip(parameters, args))
         if isinstance(value, int | float) and "Tensor" in str(parameter.type)
     ]
-    wrap = gate.module.wrap if numbers and not gate.why_missing() else lambda number: number
+    wrap = gate.as_number if numbers and not gate.why_missing() else lambda number: number
 
     def call(*args: Any, **kwargs: Any) -> Any:
         values = list(args)

@@ -41,10 +41,8 @@ def plan_all(calls: Iterable[RecordedCall], profile: Profile, device: torch.devi
 
 
 def _plan(call: RecordedCall, op: Op, target: Target, device: torch.device) -> Planned:
-    for tensor in call.tensors:
-        is_odd = tensor.on_host or tensor.misalignment % tensor.dtype.itemsize
-        if is_odd or tensor.dtype in target.device.limits.lacks:
-            raise Decline("no planner is shown such a tensor")
+    if any(tensor.on_host for tensor in call.tensors):
+        raise Decline("the tensors are on different devices")
     args, kwargs = call.arguments(lambda tensor: tensor.spec(device))
     with settings_of(call):
         return plan_specs(op, target, args, kwargs, is_inplace(call.overload))

@@ -19,13 +19,13 @@ from opreg.core.plan import Decline
 from opreg.rebuild.calls import UNUSABLE, cause, op_of, rebuild, scope_of, settings_of
 from opreg.rebuild.plans import plan_all
 from opreg.runtime.profile import Profile
+from opreg.runtime.variants import wait_for_kernels
 from opreg.tune.warmup import warm_up
 from opreg.workload.calls import RecordedCall
 
 REPEATS, ROUNDS = 7, 3
 HOST_CALLS_US = 1000  # of device time, that one round on the host may queue
 LAUNCH_BYTES = 2**23  # what a card moves in the time of one launch
-MOST_WAITING = 256  # more calls than the gate ever leaves native before it plans them
 BY_SIZE = ("at this size", "(class ")  # in the reasons that thresholds give
 OUT_OF_TIME = "the time budget ran out"
 
@@ -118,15 +118,12 @@ class _Timer:
         with natively():
             native_device = self._on_device(call)
 
-        # Calls that were folded into this one are taken to have come as often as it did.
-        count, alike = recorded.count, max(1, recorded.count - recorded.similar)
-        waited, first, our_device = alike, 0.0, native_device
+        our_device = native_device
         if takes_a_kernel:
             with patched():
-                waited, first = self._until_planned(call, op.name, alike)
-                if waited < alike:
-                    our_device = self._on_device(call)
-        is_taken = waited < alike
+                call()  # which may go native while the cached kernel is found
+                wait_for_kernels()
+                our_device = self._on_device(call)
 
         loop, hosts = [call] * max(2, min(20, int(HOST_CALLS_US / native_device))), [inf, inf]
         if not _could_take_a_kernel(recorded) and self._is_supported(recorded):
@@ -138,27 +135,13 @@ class _Timer:
                 with scope():
                     hosts[side] = min(hosts[side], self.clock.host_time(loop))
 
-        on_kernels = count * (alike - waited) / alike
+        count = recorded.count
         native = Cost(count * native_device, count * hosts[0])
-        if takes_a_kernel and not is_taken:  # the rounds above may have had it planned
-            return Timed(recorded, native, native, 0)
-        device = native.device + on_kernels * (our_device - native_device)
-        host = native.host + (on_kernels if is_taken else count) * (hosts[1] - hosts[0])
-        planning = max(0, first - hosts[1]) * count / alike
-        return Timed(recorded, native, Cost(device, host + planning), on_kernels)
+        ours = Cost(count * our_device, count * hosts[1])
+        return Timed(recorded, native, ours, count * takes_a_kernel)
 
     def _is_supported(self, call: RecordedCall) -> bool:
         return bool(plan_all([call], self.profile, self.clock.device).calls)
 
     def _on_device(self, call: Callable[[], object]) -> float:
         return max(1, self.clock.device_time(call, REPEATS) - self.events)
-
-    def _until_planned(self, call: Callable[[], object], op: str, count: int) -> tuple[int, float]:
-        """How many calls the gate leaves native, and the host's time for the one that it plans."""
-        steps = self.profile.planners[op].steps
-        newest = next(reversed(steps), None)
-        for waited in range(min(count, MOST_WAITING)):
-            host = self.clock.host_time([call])
-            if next(reversed(steps), None) is not newest:
-                return waited, host
-        return (count if count <= MOST_WAITING else 0), 0

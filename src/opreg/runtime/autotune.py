@@ -10,9 +10,10 @@ from pathlib import Path
 from time import perf_counter
 
 from opreg.core.device import CompileError, Device
-from opreg.core.op import Entry, Target
-from opreg.core.plan import Config, Decline, Plan
+from opreg.core.op import Entry
+from opreg.core.plan import Config, Decline
 from opreg.runtime.checks.trial import Trial
+from opreg.runtime.planned import Planned
 from opreg.settings.document import ConfigError
 from opreg.settings.files import ConfigFile
 from opreg.settings.writer import save, versions
@@ -53,13 +54,13 @@ def is_current(file: ConfigFile) -> bool:
     return all(str(file.measured.get(name, ours)) == ours for name, ours in versions().items())
 
 
-def tune_class(target: Target, plan: Plan, trial: Trial, replan: Callable[[Target], Plan]) -> Entry:
+def tune_class(planned: Planned, trial: Trial) -> Entry:
     """The entry with the fastest right candidate; unmeasured if the call settles nothing."""
-    entry = target.entries[plan.shape_class]
+    target, plan, entry = planned.target, planned.plan, planned.entry
     times: list[tuple[float, Config]] = []
     for config in entry.configs_to_try():
         with suppress(Decline, CompileError):
-            candidate = replan(target.with_entry(plan.shape_class, Entry(config)))
+            candidate = planned.plan_with(config)
             if trial.fault(candidate) is None:
                 times.append((_time(target.device, trial.runner(candidate)), config))
     if not times:

@@ -11,10 +11,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from opreg.core import torch_private
-from opreg.core.op import Op
+from opreg.core.op import Bound, Op
 from opreg.runtime import gate, report
-from opreg.runtime.gate.router import GateRouter
-from opreg.runtime.planner import Planner
+from opreg.runtime.decide import Decider
 from opreg.runtime.router import Router, is_inplace
 
 
@@ -26,34 +25,25 @@ class Slot(NamedTuple):
 # Torch 2.7, which Ascend's stack is built on, cannot give Python the kernel that a patch replaces.
 _CAN_CAPTURE = hasattr(torch.library, "get_kernel")
 
-# Ops that take Python numbers for tensors as pointwise ones do, without being tagged so.
-_UNTAGGED_POINTWISE = ("floor_divide", "rsub")
-
-# Ops whose result is not as large as their tensors broadcast: see `gate/size.h`.
-_REACH = {
-    **dict.fromkeys(("sum", "mean", "amax", "amin", "argmax", "argmin", "topk"), "REDUCES"),
-    **dict.fromkeys(("index", "index_select"), "SELECTS"),
-    **dict.fromkeys(("index_add_", "index_copy_", "scatter_", "scatter_add_"), "UPDATES"),
-    "cat": "JOINS",
-}
-
 
 class GatePatch:
     """The C++ gate, which holds the native kernel and asks Python only when it must."""
 
-    def __init__(self, slot: Slot, planner: Planner) -> None:
+    def __init__(self, slot: Slot, decider: Decider) -> None:
         self._overload, self._gate = slot.overload, _gate_at(slot)
-        self._planner: Planner | None = None
-        self.point_at(planner)
+        self._decider: Decider | None = None
+        self.point_at(decider)
 
-    def point_at(self, planner: Planner) -> None:
-        if planner is not self._planner:
-            router = _gate_router(planner, self._overload)
-            self._gate.open(router.answer, router.verdicts)
-            self._planner = planner
+    def point_at(self, decider: Decider) -> None:
+        if decider is not self._decider:
+            router = gate_router(decider, self._overload)
+            gate.module.open(
+                self._gate, router.routes, router, *_traits(decider.op, self._overload)
+            )
+            self._decider = decider
 
     def remove(self) -> None:
-        self._gate.close()
+        gate.module.close(self._gate)
 
 
 class PythonPatch:
@@ -63,7 +53,7 @@ class PythonPatch:
     # A handle keeps it alive, long past the moment that such a thread waits for the GIL.
     _kept_alive: ClassVar[deque[Any]] = deque(maxlen=2**16)
 
-    def __init__(self, slot: Slot, planner: Planner) -> None:
+    def __init__(self, slot: Slot, decider: Decider) -> None:
         name, key = f"aten::{slot.overload}", slot.dispatch_key
         if _CAN_CAPTURE:
             # Taken afresh each time: a handle dies when its kernel is unregistered.
@@ -71,18 +61,24 @@ class PythonPatch:
             native = partial(kernel.call_boxed, torch_private.keyset(key))
         else:
             native = partial(_through_out, getattr(torch.ops.aten, slot.overload).out)
-        self._router = Router(planner, native, is_inplace(slot.overload), slot.overload)
+        self._new_router = partial(Router, native=native, overload=slot.overload)
+        self._router = self._new_router(decider)
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Warning only once for all operators")
             if _CAN_CAPTURE:
-                self._library.impl(slot.overload, self._router.route, key, allow_override=True)
+                self._library.impl(slot.overload, self._route, key, allow_override=True)
                 self._kept_alive.append(torch.library.get_kernel(name, key))
             else:
-                self._library.impl(slot.overload, self._router.route, key)
+                self._library.impl(slot.overload, self._route, key)
 
-    def point_at(self, planner: Planner) -> None:
-        self._router.planner = planner
+    def point_at(self, decider: Decider) -> None:
+        if decider is not self._router.decider:
+            self._router = self._new_router(decider)
+
+    @torch_private.hide_from_dynamo
+    def _route(self, *args: Any, **kwargs: Any) -> Any:
+        return self._router.route(*args, **kwargs)
 
     def remove(self) -> None:
         torch_private.unregister(self._library)
@@ -96,23 +92,25 @@ def slots_of(op: Op, dispatch_key: str) -> list[Slot]:
     slots = list(filter(_has_native, (Slot(overload, dispatch_key) for overload in op.overloads)))
     if not slots or gate.why_missing() is None:
         return slots
-    return [s for s in slots if not op.gated and (_CAN_CAPTURE or not s.overload.endswith(".out"))]
+    return [
+        s for s in slots if not op.needs_gate and (_CAN_CAPTURE or not s.overload.endswith(".out"))
+    ]
 
 
-def reconcile(wanted: Mapping[Slot, Planner]) -> None:
-    """Leave exactly these slots patched. Those that stay are only pointed at their new planner."""
+def reconcile(wanted: Mapping[Slot, Decider]) -> None:
+    """Leave exactly these slots patched. Those that stay are only pointed at their new decider."""
     report.tell_gate()  # which may have been loaded since a log began
-    for slot, planner in wanted.items():
+    for slot, decider in wanted.items():
         if slot in _installed:
-            _installed[slot].point_at(planner)
+            _installed[slot].point_at(decider)
         else:
-            _install(slot, planner)
+            _install(slot, decider)
     for slot in _installed.keys() - wanted.keys():
         _installed.pop(slot).remove()
 
 
-def _install(slot: Slot, planner: Planner) -> None:
-    _installed[slot] = (PythonPatch if gate.why_missing() else GatePatch)(slot, planner)
+def _install(slot: Slot, decider: Decider) -> None:
+    _installed[slot] = (PythonPatch if gate.why_missing() else GatePatch)(slot, decider)
 
 
 @cache  # so that the answer is from before any patch
@@ -123,16 +121,34 @@ def _has_native(slot: Slot) -> bool:
 @cache
 def _gate_at(slot: Slot) -> Any:
     name, _, variant = slot.overload.partition(".")
-    is_tagged = torch.Tag.pointwise in torch_private.aten_overload(slot.overload).tags
-    takes_numbers = is_tagged or name.removesuffix("_") in _UNTAGGED_POINTWISE
-    parameters = {each.name for each in torch_private.schema_of(slot.overload).arguments}
-    usual = "LOOKS_UP" if parameters & {"index", "indices"} else "BROADCASTS"
-    reach = getattr(gate.module.Reach, _REACH.get(name, usual))
-    return gate.module.Gate(f"aten::{name}", variant, slot.dispatch_key, takes_numbers, reach)
+    return gate.module.make_gate(f"aten::{name}", variant, slot.dispatch_key)
 
 
-# Verdicts outlast a scope, so that one which is entered at every step starts warm.
-_gate_router = lru_cache(maxsize=4096)(GateRouter)
+@lru_cache(maxsize=4096)
+def _traits(op: Op, overload: str) -> tuple[bool, int]:
+    """Whether Python numbers may stand for its tensors, and the bound on its size."""
+    is_tagged = torch.Tag.pointwise in torch_private.aten_overload(overload).tags
+    copies = op.bound == Bound.UPDATE and not is_inplace(overload)
+    takes_numbers = is_tagged or (op.family == "pointwise" and op.matches != "bits")
+    return takes_numbers, Bound.LOOK_UP if copies else op.bound
+
+
+@lru_cache(maxsize=4096)  # routes outlast a scope, so one that is entered at every step starts warm
+def gate_router(decider: Decider, overload: str) -> Router:
+    return Router(decider, partial(_call_again, overload), overload)
+
+
+def _call_again(overload: str, *args: Any, **kwargs: Any) -> Any:
+    """Call the overload as the gate was called. From inside the gate that reaches native."""
+    parameters = torch_private.schema_of(overload).arguments
+    values = [
+        gate.as_number(value)
+        if isinstance(value, int | float) and "Tensor" in str(parameter.type)
+        else value
+        for parameter, value in zip(parameters, (*args, *kwargs.values()))
+    ]
+    keywords = {each.name: value for each, value in zip(parameters, values) if each.kwarg_only}
+    return torch_private.aten_overload(overload)(*values[: len(args)], **keywords)
 
 
 def _through_out(out_overload: Any, source: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,12 +1,14 @@
-"""Plan a call from its metadata, as the runtime would, with no tensor allocated."""
+"""Plan a call from its metadata, with no tensor allocated."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opreg.core.describe import specs_in
+from opreg.core.launching import need_plain
 from opreg.core.op import Entry, Op, Target
-from opreg.core.plan import Config, Decline, Plan, Resize
+from opreg.core.plan import Config, Decline, Plan, Resize, TensorSpec
 
 
 class Planned(NamedTuple):
@@ -15,10 +17,22 @@ class Planned(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     plan: Plan
+    resizes: bool = False  # an empty `out=`, which `kwargs` hold as it will be
 
     @property
     def entry(self) -> Entry:
         return self.target.entries[self.plan.shape_class]
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return specs_in([*self.args, *self.kwargs.values()])
+
+    @property
+    def written_with(self) -> list[TensorSpec]:
+        """As `Prepared` takes it."""
+        if self.kwargs.get("inplace"):
+            return [*self.tensors, self.args[0]]
+        return self.tensors if "out" in self.kwargs else []
 
     @property
     def takes_a_kernel(self) -> bool:
@@ -29,20 +43,42 @@ class Planned(NamedTuple):
         return self.target.with_entry(self.plan.shape_class, Entry(config))
 
     def plan_with(self, config: Config) -> Plan:
-        return self.op.plan(self.target_with(config), *self.args, **self.kwargs)
+        return plan_call(self.op, self.target_with(config), self.args, self.kwargs).plan
+
+
+def plan_call(
+    op: Op, target: Target, args: Sequence[Any], kwargs: dict[str, Any], inplace: bool = False
+) -> Planned:
+    """The arguments hold a `TensorSpec` for each tensor."""
+    tensors = specs_in([*args, *kwargs.values()])
+    for tensor in tensors:
+        if tensor.device != tensors[0].device:
+            raise Decline("the tensors are on different devices")
+        if tensor.misalignment % tensor.dtype.itemsize:
+            raise Decline("a tensor's address is not a multiple of its element size")
+        if tensor.dtype in target.device.limits.lacks:
+            raise Decline(f"the chip has no {tensor.dtype}")
+    kwargs, resizes = kwargs | {"inplace": True} if inplace else kwargs, False
+    try:
+        plan = op.plan(target, *args, **kwargs)
+    except Resize as request:
+        if inplace or not all([tensor.numel for tensor in tensors[:-1]]):
+            raise Decline("the tensor to resize may be one of the inputs") from None
+        tensors[-1] = request.result._replace(dtype=tensors[-1].dtype)
+        kwargs, resizes = kwargs | {"out": tensors[-1]}, True
+        plan = op.plan(target, *args, **kwargs)
+    for launch in plan.launches:
+        need_plain(launch.kernel)
+    plan = plan.located(tensors, args[0] if kwargs.get("inplace") else kwargs.get("out"))
+    plan = plan._replace(shape_class=plan.shape_class or op.classes[0])
+    return Planned(op, target, args, kwargs, plan, resizes)
 
 
 def plan_specs(
     op: Op, target: Target, args: Sequence[Any], kwargs: dict[str, Any], inplace: bool
 ) -> Planned:
-    """Raises `Decline` for a call that launches nothing."""
-    kwargs = kwargs | (op.ambient() if op.ambient else {}) | ({"inplace": True} if inplace else {})
-    try:
-        plan = op.plan(target, *args, **kwargs)
-    except Resize as request:
-        kwargs["out"] = request.result._replace(dtype=kwargs["out"].dtype)
-        plan = op.plan(target, *args, **kwargs)
-    if not plan.launches:
+    """`plan_call`, for tools that have no use for a call that launches nothing."""
+    planned = plan_call(op, target, args, kwargs, inplace)
+    if not planned.plan.launches:
         raise Decline("the result is empty: nothing to launch")
-    plan = plan._replace(shape_class=plan.shape_class or op.classes[0])
-    return Planned(op, target, args, kwargs, plan)
+    return planned

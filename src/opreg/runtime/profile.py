@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from opreg.core.backend import Backend
-from opreg.core.describe import describe
 from opreg.core.device import Device
 from opreg.core.folders import make_triton_cache_writable
 from opreg.core.op import Op, Target
 from opreg.core.plan import Decline
 from opreg.core.triton_cache import pass_over_damaged_files
 from opreg.runtime import autotune as autotuning
+from opreg.runtime.decide import Decider
 from opreg.runtime.detect import known_backends
-from opreg.runtime.planner import Planner
 from opreg.runtime.registry import ops_of, portable_ops, shipped_ops, users_ops
 from opreg.settings.document import ConfigError
 from opreg.settings.files import ConfigFile, load_file, yaml_files
@@ -52,15 +49,13 @@ class Profile:
         self.planned_for: torch.device | None = None  # the device of the latest target
         self.card = ""  # its name, once a call has been planned for it
 
-        extras: dict[str, Any] = {"verify": self.is_unproven}
-        if backend.refuse is not None and not simulate:
-            extras["describe"] = partial(_describe_unless_refused, backend.refuse)
+        keep_tuned = None
         if autotune:
             folder = autotuning.folder(simulate)
             self._autotuned = _load_cached(folder, backend)
-            extras["keep_tuned"] = partial(autotuning.keep, folder, backend.name)
-        self.planners = {
-            name: Planner(op, backend.name, force, partial(self.target, op), **extras)
+            keep_tuned = partial(autotuning.keep, folder, backend.name)
+        self.deciders = {
+            name: Decider(op, backend, force, partial(self.target, op), simulate, keep_tuned)
             for name, op in self.ops.items()
         }
 
@@ -134,16 +129,6 @@ def user_files(backend: Backend, location: Path | None) -> tuple[ConfigFile, ...
     if not files:
         warnings.warn(f"opreg: {location} has no config for back end {backend.name}", stacklevel=2)
     return tuple(files)
-
-
-def _describe_unless_refused(
-    refuse: Callable[[torch.Tensor], str | None], values: tuple[Any, ...], addresses: list[int]
-) -> Hashable:
-    for value in values:
-        for each in value if type(value) is list else (value,):
-            if isinstance(each, torch.Tensor) and (reason := refuse(each)):
-                raise Decline(reason)
-    return describe(values, addresses)
 
 
 def _load_all(location: Path, backend: str, ops: dict[str, Op]) -> list[ConfigFile]:

@@ -15,7 +15,7 @@ from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Config
 from opreg.core.text import table
 from opreg.runtime import gate
-from opreg.runtime.step import Step
+from opreg.runtime.decision import Decision
 from opreg.workload.calls import RecordedCall, RecordedTensor, add_up, leaves, map_leaves, row_major
 
 if TYPE_CHECKING:
@@ -134,26 +134,26 @@ def detach(log: Log) -> None:
 
 
 def tell_gate() -> None:
-    """While there is a log or a verifier, the gate brings every call to Python."""
+    """The gate tells a log of every call, and leaves every kernel to a verifier."""
     if gate.module is not None:
-        gate.module.set_recording(bool(logs or verifier))
+        gate.module.watch(bool(logs), bool(verifier))
 
 
 def note(
     op: str,
     backend: str,
-    step: Step,
+    decision: Decision,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     overload: str = "",
 ) -> None:
-    make = partial(_seen, op, overload, backend, step, args, kwargs)
+    make = partial(_seen, op, overload, backend, decision, args, kwargs)
     try:
         metadata = describe((*args, *kwargs.values()), [])
     except RuntimeError:  # a tensor has no memory, or no strides
         metadata = make().call.identity()
     # A `Seen` keeps its config, so no other takes that id.
-    outcome = step.reason, step.shape_class, id(step.config)
+    outcome = decision.reason, decision.shape_class, id(decision.config)
     flags = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
     key = (op, overload, backend, metadata, tuple(kwargs), outcome, flags)
     with lock:
@@ -162,7 +162,12 @@ def note(
 
 
 def _seen(
-    op: str, overload: str, backend: str, step: Step, args: Sequence[Any], kwargs: dict[str, Any]
+    op: str,
+    overload: str,
+    backend: str,
+    decision: Decision,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> Seen:
     values = [*args, *kwargs.values()]
     on_device = any(isinstance(each, torch.Tensor) and not each.is_cpu for each in leaves(values))
@@ -172,13 +177,13 @@ def _seen(
         overload,
         values[: len(args)],
         dict(zip(kwargs, values[len(args) :])),
-        path="triton" if step.runner else "native",
-        reason=step.reason,
-        shape_class=step.shape_class,
+        path="triton" if decision.prepared else "native",
+        reason=decision.reason,
+        shape_class=decision.shape_class,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         default_dtype=torch.get_default_dtype(),
     )
-    return Seen(call, backend, step.config)
+    return Seen(call, backend, decision.config)
 
 
 def _recorded(call_is_on_device: bool, value: Any) -> Any:

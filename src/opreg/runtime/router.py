@@ -1,21 +1,29 @@
-"""The hot path: describe a call, look up its step, and run that or the native kernel."""
+"""Carry out the decisions on one overload's calls, or on those of one of opreg's own functions.
+
+The gate calls `floor`, `answer`, `refusal` and `note`, and does the rest itself. `route` does it
+all in Python, where there is no gate, with a plain cache that gives the same answers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from math import inf
 from typing import Any
 
 import torch
 
-from opreg.core.describe import describe
+from opreg.core.describe import describe, specs_of
+from opreg.core.op import Target
 from opreg.core.plan import Decline, TensorSpec
-from opreg.core.torch_private import hide_from_dynamo
-from opreg.runtime import gate, report
+from opreg.core.tensors import tensors_in
+from opreg.core.torch_private import hide_from_dynamo, schema_of
+from opreg.runtime import gate, report, trace
 from opreg.runtime.checks.aside import Call, Routed
-from opreg.runtime.planner import Planner
-from opreg.runtime.step import Runner, Step
+from opreg.runtime.decide import NEAR, Choice, Decider
+from opreg.runtime.decision import Decision
 
-LONG_LIST = 8
+# The cache is bounded by the tensors that its keys describe, as one key may describe thousands.
+MAX_CACHED_TENSORS = 8192
 
 _ORDINARY_DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -25,86 +33,164 @@ _ORDINARY_DTYPES = (
 
 
 class Router:
-    """Stands in for one native kernel. Its planner changes with the scope."""
-
     def __init__(
         self,
-        planner: Planner,
+        decider: Decider,
         native: Callable[..., Any],
-        inplace: bool = False,
         overload: str = "",
+        inplace: bool = False,
     ) -> None:
-        self.planner = planner
+        self.decider = decider
         self.native = native
-        self.inplace = inplace
-        self.overload = overload  # empty for direct calls
+        self.overload = overload  # empty for opreg's own functions
+        self.inplace = inplace or is_inplace(overload)
+        self.decisions: dict[Hashable, Decision] = {}
+        self.routes: Any = gate.module and gate.module.Routes()  # what the gate has learnt
+        arguments = schema_of(overload).arguments if overload else ()
+        self._keywords = ["out" if it.is_out else it.name for it in arguments if it.kwarg_only]
+        self._cached_tensors = 0
         self._native_dtypes = set(_ORDINARY_DTYPES)
 
     @hide_from_dynamo
     def route(self, *args: Any, **kwargs: Any) -> Any:
-        planner, result = self.planner, None
         was_inside = gate.exchange_inside(True)
         try:
-            try:
-                step, addresses, out = self.look_up(args, kwargs)
-                if step.runner is not None and not (
-                    report.verifier and self.verified(step.runner, addresses, args, kwargs)
-                ):
-                    result = step.runner.run(addresses, out)
-            except Decline as decline:
-                step = Step(None, str(decline))
-            if report.logs:
-                report.note(planner.op.name, planner.backend, step, args, kwargs, self.overload)
+            result = self._run(Call(args, kwargs, self.native, self.inplace))
             return self.native(*args, **kwargs) if result is None else result
         finally:
             gate.exchange_inside(was_inside)
 
-    def verified(
-        self, runner: Runner, addresses: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> bool:
-        """Whether the scope has checked the kernel on the side, so that the call goes native."""
-        if (verifier := report.verifier) is not None:
-            call = Call(args, kwargs, self.native, self.inplace)
-            verifier.check(self.planner.op, self.overload, Routed(call, runner, addresses))
-        return verifier is not None
+    def natively(self, *args: Any, **kwargs: Any) -> Any:
+        """For one of opreg's own functions. What its plain form calls is not patched."""
+        was_inside = gate.exchange_inside(True)
+        try:
+            return self.native(*args, **kwargs)
+        finally:
+            gate.exchange_inside(was_inside)
 
-    def look_up(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Step, list[int], torch.Tensor | None]:
-        """The call's step, its tensors' addresses, and the one of them that it writes."""
-        planner = self.planner
-        addresses: list[int] = []
-        if planner.triage is not None and len(args[0]) > LONG_LIST:
+    @hide_from_dynamo
+    def floor(self, tensor: torch.Tensor) -> tuple[float, float, bool]:
+        """A `Router::Floor`, for the tensor's device."""
+        decider = self.decider
+        try:
+            floor = decider.floor(tensor.device)
+            compiles_ahead = decider.target(tensor.device).device.compile_target is not None
+        except Decline:
+            return 0, 0, False
+        is_watched = compiles_ahead and not decider.gives_native_bits
+        return floor, floor / NEAR if is_watched else inf, decider.refuse is not None
+
+    @hide_from_dynamo
+    def answer(
+        self, values: list[Any], keywords: Iterable[str] | None, may_trace: bool, is_small: bool
+    ) -> trace.Lesson | list[Any] | None:
+        """A lesson, the call's results, or `None` for native. A small call goes native whatever
+        the answer, and comes here only to have its kernels compiled ahead.
+        """
+        call = self._call(values, keywords)
+        if report.verifier or self.refusal(values):
+            result = None if is_small else self._run(call)
+        else:
             try:
-                planner.triage(planner.target(args[0][0].device), args[0])
+                target, args, kwargs = self._describe(call)
             except Decline as decline:
-                return Step(None, str(decline)), addresses, None
-        values = (*args, *kwargs.values()) if kwargs else args
-        key = planner.describe(values, addresses) or describe(values, addresses)
-        if kwargs:
-            key = (key, *kwargs)
-        if planner.op.ambient is not None:
-            key = (key, *planner.op.ambient().values())
-        out = kwargs.get("out")
-        if self.inplace:
-            key, out = (key, "inplace"), args[0]
-            addresses.append(addresses[0])
-        return planner.steps.get(key) or self._plan(planner, key, args, kwargs), addresses, out
+                return trace.Lesson(Decision(str(decline)), None, None, b"" if may_trace else None)
+            choice, decision = self._decide(call, target, args, kwargs)
+            if decision.holds and may_trace and self.decider.can_be_traced:
+                specs = args, kwargs, self.inplace
+                return trace.traced_lesson(self.decider, target, specs, choice, decision)
+            if decision.holds:
+                return trace.lesson(choice, decision)
+            result = None if is_small else self._run(call, decision)
+        return None if result is None else [*result] if isinstance(result, tuple) else [result]
 
-    def _plan(
-        self, planner: Planner, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Step:
+    @hide_from_dynamo
+    def refusal(self, values: Sequence[Any]) -> str:
+        """Why the vendor keeps the call native, for what its metadata does not show."""
+        refuse = self.decider.refuse
+        return next(filter(None, map(refuse, tensors_in(values))), "") if refuse else ""
+
+    @hide_from_dynamo
+    def note(self, values: list[Any], keywords: Iterable[str] | None, outcome: Any) -> None:
+        decision = Decision(outcome) if isinstance(outcome, str) else outcome
+        self._note(self._call(values, keywords), decision)
+
+    def _call(self, values: list[Any], keywords: Iterable[str] | None) -> Call:
+        if keywords is None:
+            names = self._keywords
+        else:  # the gate lists them after the values, for its key
+            names = [*keywords]
+            values = values[: len(values) - len(names)]
+        split = len(values) - len(names)
+        kwargs = dict(zip(names, values[split:]))
+        return Call(tuple(values[:split]), kwargs, self.native, self.inplace)
+
+    def _run(self, call: Call, decision: Decision | None = None) -> Any:
+        """The kernel's result, or `None` for native."""
+        result, addresses = None, []
+        values = (*call.args, *call.kwargs.values())
+        try:
+            if reason := self.refusal(values):
+                raise Decline(reason)
+            key = describe(values, addresses), *call.kwargs
+            addresses += addresses[: self.inplace]
+            decision = decision or self._look_up(call, key, len(addresses))
+            if decision.prepared is not None and report.verifier:
+                routed = Routed(call, decision.prepared, addresses)
+                report.verifier.check(self.decider.op, self.overload, routed)
+            elif decision.prepared is not None:
+                result = decision.prepared.run(addresses, call.written)
+        except Decline as decline:
+            decision = Decision(str(decline))
+        self._note(call, decision)
+        return result
+
+    def _look_up(self, call: Call, metadata: Hashable, tensors: int) -> Decision:
+        key = metadata, *flags()
+        decision = self.decisions.get(key)
+        if decision is None or not decision.still_holds:
+            _, decision = self._decide(call, *self._describe(call))
+            self._cached_tensors += tensors + 1
+            if self._cached_tensors > MAX_CACHED_TENSORS:
+                self.decisions, self._cached_tensors = {}, tensors
+            self.decisions[key] = decision
+        return decision
+
+    def _describe(self, call: Call) -> tuple[Target, list[Any], dict[str, Any]]:
         tensors: list[TensorSpec] = []
-        step = planner.plan(Call(args, kwargs, self.native, self.inplace), tensors)
-        for tensor in tensors:
-            if tensor.dtype not in self._native_dtypes and step.config is not None:
-                # Support for fp8 and its like varies by op, device and version. Where PyTorch has
-                # none, this raises its error.
-                first = args[0].clone() if self.inplace else args[0]
-                self.native(first, *args[1:], **kwargs)
-                self._native_dtypes.add(tensor.dtype)
-        planner.remember(key, step, len(tensors))
-        return step
+        args = specs_of(call.args, tensors)
+        kwargs = dict(zip(call.kwargs, specs_of(call.kwargs.values(), tensors)))
+        if not tensors:
+            raise Decline("there are no tensors")
+        return self.decider.target(tensors[0].device), args, kwargs
+
+    def _decide(
+        self, call: Call, target: Target, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Choice, Decision]:
+        choice, decision = self.decider.decide(call, target, args, kwargs)
+        if choice.planned is None or decision.prepared is None:
+            return choice, decision
+        due = len(schema_of(self.overload).returns) if self.overload else None
+        if due not in (None, choice.planned.plan.returned + 1):
+            raise TypeError(f"a plan for {self.decider.op.name} must give {due} results")
+        dtypes = {tensor.dtype for tensor in choice.planned.tensors}
+        if decision.config is not None and not dtypes <= self._native_dtypes:
+            # Support for fp8 and its like varies by op, device and version. Where PyTorch has
+            # none, this raises its error.
+            (call.writing_to(call.args[0].clone()) if self.inplace else call).natively()
+            self._native_dtypes |= dtypes
+        return choice, decision
+
+    def _note(self, call: Call, decision: Decision) -> None:
+        if report.logs:
+            op, backend = self.decider.op.name, self.decider.backend.name
+            report.note(op, backend, decision, call.args, call.kwargs, self.overload)
+
+
+def flags() -> tuple[Hashable, ...]:
+    """All of PyTorch's global state that a planner may read. `Call::describe` has the same."""
+    is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), is_lenient, torch.get_default_dtype()
 
 
 def is_inplace(overload: str) -> bool:

@@ -20,8 +20,8 @@ from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.runtime import environment, gate, patch, registry, report
 from opreg.runtime.checks.verifier import Verifier
+from opreg.runtime.decide import Decider
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
-from opreg.runtime.planner import Planner
 from opreg.runtime.profile import Profile, profile_for, user_files
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -152,7 +152,7 @@ def ops() -> dict[str, OpInfo]:
     profile = scope.profile if scope else None
     if scope is None or profile is None:
         return describe_ops(real_or_simulated(None)[0])
-    patched = {planner.op.name for planner in _slots(profile, scope.selected).values()}
+    patched = {decider.op.name for decider in _slots(profile, scope.selected).values()}
     return describe_ops(profile.backend, patched)
 
 
@@ -169,7 +169,7 @@ def describe_ops(backend: Backend, patched: Container[str] = ()) -> dict[str, Op
             tuple(f"aten::{overload}" for overload in op.overloads),
             tuple(op.aliases),
             patched=name in patched,
-            needs_gate=op.gated,
+            needs_gate=op.needs_gate,
         )
         for name, op in registry.ops_of(backend).items()
     }
@@ -264,7 +264,9 @@ def _resolve(options: dict[str, Any]) -> Scope:
     if profile.is_unproven and not autotune:
         if not any(file.measured for file in (*profile.user_files, *profile.tuned_for_workloads)):
             _say_unmeasured(backend.name)
-    if any(profile.ops[name].gated for name in scope.selected) and (reason := gate.why_missing()):
+    if any(profile.ops[name].needs_gate for name in scope.selected) and (
+        reason := gate.why_missing()
+    ):
         _say_no_gate(reason)
     return scope
 
@@ -307,9 +309,9 @@ def _make_live(scopes: tuple[Scope, ...]) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _slots(profile: Profile, selected: frozenset[str]) -> dict[patch.Slot, Planner]:
+def _slots(profile: Profile, selected: frozenset[str]) -> dict[patch.Slot, Decider]:
     return {
-        slot: profile.planners[name]
+        slot: profile.deciders[name]
         for name, op in profile.ops.items()
         if name in selected
         for slot in patch.slots_of(op, profile.dispatch_key)

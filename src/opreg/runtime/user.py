@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,13 @@ from opreg.runtime.router import is_inplace
 
 
 def op(
-    name: str, *, backend: str | None = None, native_below: int = 0, **declaration: Any
+    name: str,
+    *,
+    backend: str | None = None,
+    native_below: int = 0,
+    exact: bool = False,
+    ambient: Callable[[], dict[str, Any]] = dict,
+    **declaration: Any,
 ) -> Callable[[Callable[..., Plan]], Op]:
     """Declare the decorated planner as an op, and register it, also with a scope that is live.
 
@@ -30,16 +37,23 @@ def op(
     Keyword args:
         backend: the one back end that it is for. By default, all.
         native_below: calls with a smaller `Plan.size` go native, unless a config file differs.
+        exact: whether checks ask for native's very values.
+        ambient: gives the planner further keywords, from the determinism flags or default dtype.
     """
     if backend is not None:
         backend = match_name(backend, known_backends(), "back end")
-    fields: dict[str, Any] = {"classes": ("any",), "settings": {}, "exact": False, "gated": True}
+    fields: dict[str, Any] = {"classes": ("any",), "settings": {}}
+    fields["matches"] = "values" if exact else "rounding"
     fields |= declaration
     fields["overloads"] = _overloads(declaration.get("overloads", name))
     first_values = {setting: values[0] for setting, values in fields["settings"].items()}
 
     def register(plan: Callable[..., Plan]) -> Op:
-        declared = Op(name, plan, default=Entry(first_values, native_below), **fields)
+        @functools.wraps(plan)
+        def with_ambient(*args: Any, **kwargs: Any) -> Plan:
+            return plan(*args, **kwargs, **ambient())
+
+        declared = Op(name, with_ambient, default=Entry(first_values, native_below), **fields)
         # The registry finds what a back end's package declares, for that back end alone.
         packages = tuple(f"{each.package}." for each in known_backends().values())
         is_users = not plan.__module__.startswith(packages)
@@ -48,7 +62,7 @@ def op(
         registry.refuse_composites(declared)
         for overload in declared.overloads:
             _check_schema(overload)
-            _check_parameters(declared, overload)
+            _check_parameters(declared, overload, [*ambient()])
         if is_users:
             scopes.register(declared, backend)
         return declared
@@ -86,12 +100,12 @@ def _check_schema(overload: str) -> None:
     raise ValueError(f"opreg cannot patch {schema}: it {problem}")
 
 
-def _check_parameters(declared: Op, overload: str) -> None:
+def _check_parameters(declared: Op, overload: str, further: list[str]) -> None:
     arguments = schema_of(overload).arguments
     positional = [each.name for each in arguments if not each.kwarg_only]
     keywords = ["out" if each.is_out else each.name for each in arguments if each.kwarg_only]
     keywords += ["inplace"] * is_inplace(overload)
-    keywords += declared.ambient() if declared.ambient else []
+    keywords += further
     try:
         inspect.signature(declared.plan).bind("target", *positional, **dict.fromkeys(keywords))
     except TypeError as error:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from math import inf
 from typing import Any, NamedTuple
@@ -16,16 +15,16 @@ import torch
 from opreg.bench.case import Case, all_workloads
 from opreg.bench.clock import Timer
 from opreg.bench.peers import entry_point
+from opreg.core.describe import describe
 from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry
 from opreg.core.plan import Config, Decline, Launch
 from opreg.rebuild.calls import Runnable, cause, scope_of
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
-from opreg.runtime.planned import Planned
-from opreg.runtime.planner import Planner
+from opreg.runtime.planned import Planned, plan_call
+from opreg.runtime.prepared import Prepared
 from opreg.runtime.profile import Profile
-from opreg.runtime.router import Router
 
 REPEATS = 15
 
@@ -43,12 +42,14 @@ class Problem(NamedTuple):
         """The call on this config's kernel, whatever its size. Raises if there is none."""
         call, target = self.call.fresh(), self.planned.target_with(config)
         target = target._replace(device=device or target.device)
-        planner = Planner(self.planned.op, "tuning", True, lambda _: target)
-        router = Router(planner, lambda *_, **__: None, call.inplace)
-        step, *_ = router.look_up(tuple(call.args), call.kwargs)
-        if step.runner is None:
-            raise Decline(step.reason)
-        return partial(router.route, *call.args, **call.kwargs)
+        planned = self.planned
+        planned = plan_call(planned.op, target, planned.args, planned.kwargs)
+        prepared = Prepared(planned.plan, target.device, planned.written_with, planned.resizes)
+        addresses: list[int] = []
+        describe((*call.args, *call.kwargs.values()), addresses)
+        addresses += addresses[: call.inplace]
+        written = call.args[0] if call.inplace else call.kwargs.get("out")
+        return lambda: prepared.run(addresses.copy(), written)
 
 
 @dataclass(frozen=True)

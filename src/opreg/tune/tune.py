@@ -13,6 +13,7 @@ from opreg.bench.clock import Timer
 from opreg.core.op import Entry
 from opreg.core.plan import Config, Launch
 from opreg.runtime.profile import Profile
+from opreg.runtime.variants import variants_of
 from opreg.settings.writer import save
 from opreg.tune.output import check_output
 from opreg.tune.race import LADDER, Race, crossovers, racing
@@ -106,7 +107,7 @@ def tune(
     for sample in samples:
         name = profile.ops[sample(size).op].config_name
         by_name.setdefault(name, Family(name, search)).samples.append(sample)
-    families, prepare = by_name.values(), search.device.prepare
+    families, prepare = by_name.values(), variants_of(search.device).compile_all
 
     prepare(x for each in tqdm(families, "compiling") for x in each.candidate_launches(size))
     for family in tqdm(families, "timing candidates"):

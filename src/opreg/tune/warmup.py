@@ -14,6 +14,7 @@ from opreg.core.plan import Decline, Launch
 from opreg.rebuild.calls import cause
 from opreg.runtime import gate
 from opreg.runtime.planned import Planned
+from opreg.runtime.variants import variants_of
 from opreg.workload.calls import RecordedCall
 
 
@@ -34,11 +35,11 @@ def warm_up(device: Device, calls: Iterable[tuple[RecordedCall, Planned]], force
     failures = []
     with ThreadPoolExecutor(1) as beside:
         no_gate = beside.submit(gate.why_missing)
-        device.prepare(tqdm(launches.values(), "compiling", unit="kernel"))
-        # Loading builds the launchers, and compiles on a device that cannot do so ahead.
+        variants_of(device).compile_all(tqdm(launches.values(), "compiling", unit="kernel"))
+        # Loading compiles on a device that cannot do so ahead.
         for launch in tqdm(launches.values(), "loading", unit="kernel"):
             try:
-                device.launcher(launch)
+                variants_of(device).launchers([launch])
             except CompileError as error:
                 failures.append(cause(error))
     kernels = len(launches) - len(failures)

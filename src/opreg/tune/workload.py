@@ -16,6 +16,7 @@ from opreg.core.op import Entry
 from opreg.core.plan import Launch
 from opreg.rebuild.calls import UNUSABLE, cause
 from opreg.runtime.planned import Planned
+from opreg.runtime.variants import variants_of
 from opreg.settings.writer import notes_in, save, versions
 from opreg.tune.race import LADDER
 from opreg.tune.refine import Group, Outcome, Refinement
@@ -85,7 +86,9 @@ def tune_workload(
         if number % BATCH == 0:
             bar.set_postfix_str("compiling")
             # Those that half the time does not reach compile when they are needed.
-            search.device.prepare(budget.share(0.5).within(_launches(progress.waiting[:BATCH])))
+            variants_of(search.device).compile_all(
+                budget.share(0.5).within(_launches(progress.waiting[:BATCH]))
+            )
         bar.set_postfix_str(str(task))
         try:
             refinement = Refinement(search, task.groups(), ladder)

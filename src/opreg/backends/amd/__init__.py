@@ -15,10 +15,11 @@ def _probe() -> Evidence:
 
 
 def _open(device: torch.device) -> Device:
-    from opreg.core.compiler import standard_launcher
+    from opreg.core.compiler import current_target, standard_launcher
     from opreg.core.gpu import GpuDevice
 
-    return GpuDevice(device, standard_launcher)
+    with torch.cuda.device(device):
+        return GpuDevice(device, standard_launcher, current_target())
 
 
 def _simulate() -> Device:

@@ -17,7 +17,6 @@ from opreg.operators.cat.problem import check
     shared.plan,
     classes=("adjacent", "converted", "strided"),
     settings={"BUFFER_BYTES": powers_of_two(2**13, 2**19), **OPTIONS},
-    triage=None,
 )
 def plan(
     target: Target, tensors: Sequence[TensorSpec], dim: int = 0, *, out: TensorSpec | None = None

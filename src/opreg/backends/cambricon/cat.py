@@ -56,7 +56,7 @@ def cat_runs(
             tl.store(result, convert(value, out), mask)
 
 
-@override(shared.plan, classes=("per_core", "split", "tiles"), settings=SETTINGS, triage=None)
+@override(shared.plan, classes=("per_core", "split", "tiles"), settings=SETTINGS)
 def plan(
     target: Target, tensors: Sequence[TensorSpec], dim: int = 0, *, out: TensorSpec | None = None
 ) -> Plan:

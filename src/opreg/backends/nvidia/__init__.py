@@ -15,10 +15,13 @@ def _probe() -> Evidence:
 
 
 def _open(device: torch.device) -> Device:
-    from opreg.core.fastcall import cuda_launcher, driver_version
+    from opreg.core.compiler import cuda_target
+    from opreg.core.cuda import cuda_launcher, driver_version
     from opreg.core.gpu import GpuDevice
 
-    opened = GpuDevice(device, cuda_launcher)
+    opened = GpuDevice(
+        device, cuda_launcher, cuda_target(*torch.cuda.get_device_capability(device))
+    )
     opened.runs_ptx = True
     # Graphs can hold chained launches from CUDA 12.3 on.
     is_recent = driver_version() >= 12030

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
-from math import gcd, prod
-from operator import attrgetter
-
-import torch
+from math import prod
 
 from opreg.core.geometry import (
     VECTOR_BYTES,
     WORDS,
     cdiv,
     dividers,
+    gcd,
     is_aligned,
     is_dense,
     next_power_of_two,
 )
-from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
-from opreg.core.plan import INT32_LIMIT, Decline, Plan, TensorSpec
+from opreg.core.op import FLAG, WARPS, Bound, Target, op, powers_of_two
+from opreg.core.plan import INT32_LIMIT, Plan, TensorSpec
 from opreg.operators.cat import cores
 from opreg.operators.cat.kernels import cat_flat, cat_tiles
 from opreg.operators.cat.problem import Cat, check
@@ -33,23 +31,13 @@ from opreg.operators.cat.records import (
 MIN_TILE_SIDE = 16
 
 
-def triage(target: Target, tensors: list[torch.Tensor]) -> None:
-    """Describing many small inputs takes longer than the native kernel does to copy them."""
-    below = target.entries["many"].native_below
-    if below and sum(map(attrgetter("nbytes"), tensors)) < below * len(tensors):
-        # Native copies strided and converted inputs far more slowly. Samples keep this cheap.
-        samples = (tensors[0], tensors[1], tensors[-1])
-        if all(t.is_contiguous() and t.dtype == samples[0].dtype for t in samples):
-            raise Decline("native is faster for many small inputs")
-
-
 @op(
     "cat",
     overloads=("cat", "cat.out"),
     aliases=("vstack",),
-    triage=triage,
-    patient=True,
-    long_classes=("many", "many_strided", "many_unaligned", "many_converted"),
+    matches="bits",
+    bound=Bound.JOIN,
+    needs_gate=False,
     falls_back_on="converting complex, fp8 or wide unsigned dtypes; over 8 inputs in a graph",
     classes=(
         *("aligned", "unaligned", "converted"),

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.core.division import magic
-from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, dense_like, merge_dims
+from opreg.core.floats import float_bits
+from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, dense_like, is_integer, merge_dims
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination, extra
-from opreg.core.tasks import float_bits, task_launch
+from opreg.core.tasks import task_launch
 from opreg.operators.cross_entropy.kernels import (
     cross_entropy_backward_kernel,
     cross_entropy_finish_kernel,
@@ -26,7 +27,6 @@ FINISH = {"ROWS": 1024, "num_warps": 16}
 DECLARATION: dict[str, Any] = {
     "family": "cross_entropy",
     "aliases": ("linear_cross_entropy",),
-    "exact": False,
     "classes": ("short", "aligned", "skewed", "shifted"),
     "settings": {
         "BLOCK": powers_of_two(64, 2**17),
@@ -133,7 +133,7 @@ def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: fl
         raise Decline("the logits are empty, or do not match the targets")
     if logits.shape[-1] > 1 and logits.strides[-1] != 1:
         raise Decline("a row's elements are not adjacent")
-    if type(ignore_index) is not int or not -(2**63) <= ignore_index < 2**63:
+    if not is_integer(ignore_index) or not -(2**63) <= ignore_index < 2**63:
         raise Decline("ignore_index is not an int64")
     if softcap is not None and not (type(softcap) in (int, float) and 1e-30 < softcap < 1e30):
         raise Decline("softcap is not a positive number that fp32 can divide by")

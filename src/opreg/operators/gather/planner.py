@@ -16,7 +16,7 @@ from opreg.core.geometry import (
     merge_dims,
     next_power_of_two,
 )
-from opreg.core.op import WARPS, Target, op, powers_of_two
+from opreg.core.op import WARPS, Bound, Target, op, powers_of_two
 from opreg.core.plan import OUT, Config, Launch, Plan, TensorSpec
 from opreg.operators.gather import cores
 from opreg.operators.gather.kernels import gather_flat, gather_tiles
@@ -41,7 +41,9 @@ class Lines(NamedTuple):
 @op(
     "gather",
     overloads=("gather", "gather.out"),
-    patient=True,
+    matches="bits",
+    bound=Bound.LOOK_UP,
+    needs_gate=False,
     classes=(
         "expanded",
         "sparse",

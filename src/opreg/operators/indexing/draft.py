@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any
 
 import torch
 
 from opreg.core.chain import chained
-from opreg.core.geometry import VECTOR_BYTES, WORDS, next_power_of_two
+from opreg.core.geometry import VECTOR_BYTES, WORDS, gcd, next_power_of_two
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import chain
-from math import gcd, prod
+from math import prod
 
 import torch
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from opreg.core.division import divide, magic, widen
 from opreg.core.faults import asserting_if, require
-from opreg.core.geometry import Dim, cdiv, dense_strides, merge_dims
+from opreg.core.geometry import Dim, cdiv, dense_strides, gcd, merge_dims
 from opreg.core.plan import Decline
 from opreg.operators.indexing.access import Access, Operand, Pick, dims_of
 from opreg.operators.indexing.draft import (

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import partial
 from math import isfinite
 
 import torch
 
-from opreg.core.geometry import dense_like, wrap_dim
-from opreg.core.op import Target, op
+from opreg.core.geometry import dense_like, is_integer, wrap_dim
+from opreg.core.op import Bound, Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec
 from opreg.operators.indexing import races
 from opreg.operators.indexing.access import (
@@ -26,21 +25,15 @@ from opreg.operators.indexing.access import (
 )
 from opreg.operators.indexing.planner import CLASSES, SETTINGS, add, put, take
 
-
-def _determinism() -> dict[str, Hashable]:
-    return {"deterministic": torch.are_deterministic_algorithms_enabled()}
+indexing = partial(op, family="indexing", classes=CLASSES, settings=SETTINGS, bound=Bound.LOOK_UP)
 
 
-reading = partial(op, family="indexing", classes=CLASSES, settings=SETTINGS, gated=True)
-writing = partial(reading, ambient=_determinism)
-adding = partial(reading, ambient=_determinism, exact=False)
-
-
-@reading(
+@indexing(
     "index_select",
     overloads=("index_select", "index_select.out"),
     aliases=("embedding",),
-    patient=True,
+    matches="bits",
+    bound=Bound.SELECT,
     falls_back_on="empty results",
 )
 def index_select(
@@ -51,10 +44,11 @@ def index_select(
     return take(target, by_slices(Operand(0, input), dim, Operand(1, index), result))
 
 
-@reading(
+@indexing(
     "index",
     overloads=("index.Tensor", "index.Tensor_out"),
-    patient=True,
+    matches="bits",
+    bound=Bound.SELECT,
     falls_back_on="masks, indices on the CPU, empty results",
 )
 def index(
@@ -70,7 +64,7 @@ def index(
     return take(target, subscript.access(Operand(0, input), written(result, out)))
 
 
-@adding(
+@indexing(
     "index_put",
     overloads=("_index_put_impl_",),
     ambiguous=races.of_index_put,
@@ -85,19 +79,20 @@ def index_put(
     unsafe: bool = False,
     *,
     inplace: bool = True,
-    deterministic: bool = False,
 ) -> Plan:
     subscript, table = Subscript(input, indices), updated(input, None, inplace=True)
     access = subscript.access(table, Operand(1 + len(subscript.picks), values))
     if accumulate:  # on a GPU, PyTorch's result never varies from run to run
         return add(target, access, table, in_order=True)
-    _refuse_races(deterministic)
+    _refuse_races()
     return put(target, access, table)
 
 
-@writing(
+@indexing(
     "index_copy",
     overloads=("index_copy", "index_copy_", "index_copy.out"),
+    matches="values",
+    bound=Bound.UPDATE,
     ambiguous=races.of_index_copy,
     falls_back_on="deterministic mode",
 )
@@ -110,19 +105,19 @@ def index_copy(
     *,
     out: TensorSpec | None = None,
     inplace: bool = False,
-    deterministic: bool = False,
 ) -> Plan:
     if index.dtype != torch.int64:
         raise Decline("index is not int64")
-    _refuse_races(deterministic)
+    _refuse_races()
     table, before = _table_and_input(input, out, inplace)
     access = by_slices(table, wrap_dim(dim, input), Operand(1, index), Operand(2, source))
     return put(target, access, before)
 
 
-@adding(
+@indexing(
     "index_add",
     overloads=("index_add", "index_add_", "index_add.out"),
+    bound=Bound.UPDATE,
     falls_back_on="bool and complex tensors",
 )
 def index_add(
@@ -135,21 +130,22 @@ def index_add(
     alpha: float = 1,
     out: TensorSpec | None = None,
     inplace: bool = False,
-    deterministic: bool = False,
 ) -> Plan:
-    if alpha != 1 or type(alpha) is not int:
+    if alpha != 1 or not is_integer(alpha):
         _check_scalar(alpha, input.dtype)
     table, before = _table_and_input(input, out, inplace)
     access = by_slices(table, wrap_dim(dim, input), Operand(1, index), Operand(2, source))
-    return add(target, access, before, deterministic, alpha)
+    return add(target, access, before, torch.are_deterministic_algorithms_enabled(), alpha)
 
 
-@writing(
+@indexing(
     "scatter",
     overloads=(
         *("scatter.src", "scatter_.src", "scatter.src_out"),
         *("scatter.value", "scatter_.value", "scatter.value_out"),
     ),
+    matches="values",
+    bound=Bound.UPDATE,
     ambiguous=races.of_scatter,
     falls_back_on="`reduce=`, a tensor `src` in deterministic mode",
 )
@@ -162,12 +158,11 @@ def scatter(
     *,
     out: TensorSpec | None = None,
     inplace: bool = False,
-    deterministic: bool = False,
 ) -> Plan:
     table, before = _table_and_input(input, out, inplace)
     dim, picks = wrap_dim(dim, input), Operand(1, index)
     if isinstance(src, TensorSpec):
-        _refuse_races(deterministic)
+        _refuse_races()
         return put(target, by_elements(table, dim, picks, Operand(2, src)), before)
     if src not in (0, 1) or type(src) is complex:
         _check_scalar(src, input.dtype)
@@ -175,9 +170,10 @@ def scatter(
     return put(target, by_elements(table, dim, picks, Operand(OUT, unread)), before, src)
 
 
-@adding(
+@indexing(
     "scatter_add",
     overloads=("scatter_add", "scatter_add_", "scatter_add.out"),
+    bound=Bound.UPDATE,
     falls_back_on="bool and complex tensors",
 )
 def scatter_add(
@@ -189,18 +185,16 @@ def scatter_add(
     *,
     out: TensorSpec | None = None,
     inplace: bool = False,
-    deterministic: bool = False,
 ) -> Plan:
     table, before = _table_and_input(input, out, inplace)
     access = by_elements(table, wrap_dim(dim, input), Operand(1, index), Operand(2, src))
-    return add(target, access, before, deterministic)
+    return add(target, access, before, torch.are_deterministic_algorithms_enabled())
 
 
-@reading(
+@indexing(
     "embedding_dense_backward",
     overloads=("embedding_dense_backward",),
     aliases=("embedding_backward",),
-    exact=False,
     falls_back_on="`scale_grad_by_freq`",
 )
 def embedding_dense_backward(
@@ -231,8 +225,8 @@ def _table_and_input(
     return table, table if inplace else Operand(0, input)
 
 
-def _refuse_races(deterministic: bool) -> None:
-    if deterministic:
+def _refuse_races() -> None:
+    if torch.are_deterministic_algorithms_enabled():
         raise Decline("in deterministic mode, PyTorch settles which of two writes is kept")
 
 
@@ -241,10 +235,10 @@ def _check_scalar(value: complex, dtype: torch.dtype) -> None:
     if isinstance(value, complex) or dtype.is_complex:
         fits = dtype.is_complex
     elif dtype.is_floating_point:
-        fits = not isfinite(value) or abs(value) <= torch.finfo(dtype).max
+        fits = torch.finfo(dtype).min <= value <= torch.finfo(dtype).max or not isfinite(value)
     elif dtype == torch.bool:
         fits = True
     else:
-        fits = type(value) is int and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+        fits = is_integer(value) and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
     if not fits or (type(value) is bool and dtype != torch.bool):
         raise Decline(f"the scalar is not a {dtype}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from opreg.core.floats import float_bits
 from opreg.core.geometry import VECTOR_BYTES
 from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import Decline, Plan
-from opreg.core.tasks import float_bits
 from opreg.operators.indexing import moves, passes, slabs, sums
 from opreg.operators.indexing.access import Access, Operand
 from opreg.operators.indexing.draft import Draft, as_words, halves

@@ -10,7 +10,7 @@ from math import prod
 
 import torch
 
-from opreg.core.geometry import Dim, dense_strides
+from opreg.core.geometry import Dim, cdiv, dense_strides
 from opreg.operators.indexing.access import Access, Operand, Pick
 from opreg.operators.indexing.draft import Draft, halves
 from opreg.operators.indexing.moves import ADD, copy, move
@@ -57,7 +57,8 @@ def add_through_slabs(draft: Draft, access: Access, input: Operand, alpha: float
     sizes = [thickness if d == cut else size for d, (size, _) in enumerate(reach)]
     dense = dense_strides(sizes, sorted(range(len(reach)), key=lambda d: reach[d][1]))
     slab, scalar = draft.scratch(prod(sizes), torch.float32), halves(alpha, torch.float32)
-    for first in range(0, length, thickness):
+    for number in range(cdiv(length, thickness)):
+        first = number * thickness
         sizes[cut] = min(thickness, length - first)
         region: list[Dim] = [
             (size, (stride, own)) for size, (_, stride), own in zip(sizes, reach, dense)

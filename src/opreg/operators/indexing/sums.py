@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from math import gcd, isqrt, prod
+from math import prod
 from typing import NamedTuple
 
 import torch
 
-from opreg.core.geometry import Dim, cdiv, dense_strides, is_dense, merge_dims, next_power_of_two
+from opreg.core.geometry import (
+    Dim,
+    cdiv,
+    dense_strides,
+    gcd,
+    is_dense,
+    merge_dims,
+)
 from opreg.operators.indexing.access import Access, Operand, Pick
 from opreg.operators.indexing.draft import (
     SCATTERED_LANE_BYTES,
@@ -106,7 +113,7 @@ def add_in_order(
     config, count, width, size = draft.config, rows.number, rows.width, rows.size
     allowed, skip = (size, -1) if skip is None else (size + 1, skip)
     # A long run's task adds up to two windows of rows, and a sum for each window: keep both short.
-    window = max(config["WINDOW"], next_power_of_two(isqrt(count)) // 4)
+    window = max(config["WINDOW"], (1 << cdiv((count - 1).bit_length(), 2)) // 4)
     summed = sum_type(table.spec.dtype)
     while count // window * width * summed.itemsize > window_bytes:
         window *= 2

@@ -124,7 +124,7 @@ def _plan(
         + (extra(1) if grad else OUT,),
         ((grad or x).dtype, x.dtype, y.dtype, out.dtype, up_out.dtype, product.dtype),
         (tasks, tiling.tiles, half * gate.strides[-1], half, *tiling.scalars)
-        + (*strides[grad or x], *strides[x], *strides[y], *strides[out][1:], *strides[product][1:]),
+        + (*strides(grad or x), *strides(x), *strides(y), *strides(out)[1:], *strides(product)[1:]),
         {
             "ACTIVATE": functions[0],
             "BACKWARD": grad and functions[1],
@@ -146,7 +146,6 @@ def _plan(
 _glu = partial(
     op,
     family="glu",
-    exact=False,
     classes=("any",),
     settings=SETTINGS,
     falls_back_on="fp64; empty inputs",

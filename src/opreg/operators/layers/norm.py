@@ -128,7 +128,7 @@ def _plan(
         (0, len(terms) - 1, len(terms), OUT, extra(0) if adds else OUT),
         (x.dtype, residual.dtype, weight.dtype, result.dtype, total.dtype),
         (tiling.all_bands, number_bits(eps), number_bits(offset), *tiling.scalars)
-        + (*strides[x], *strides[residual], *strides[result][1:]),
+        + (*strides(x), *strides(residual), *strides(result)[1:]),
         {
             "WHOLE": tiling.tiles == 1,
             "X_RUN": tiled.run(x),
@@ -149,7 +149,6 @@ def _plan(
 _norm = partial(
     op,
     family="fused_norm",
-    exact=False,
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on=FALLS_BACK_ON,

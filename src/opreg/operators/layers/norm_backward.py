@@ -136,7 +136,6 @@ WEIGHT_GRADIENT, ALSO, SHARES, SUMS = range(4)  # the plan's extras
 @op(
     "fused_rms_norm_backward",
     family="fused_norm_backward",
-    exact=False,
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on=FALLS_BACK_ON,
@@ -179,7 +178,7 @@ def plan_fused_rms_norm_backward(
     wide = is_wide(*tensors, shares)
     pointers = (0, 1, 2, extra(SUMS))
     dtypes = (grad.dtype, x.dtype, weight.dtype, torch.float32)
-    scalars = (tiling.all_bands, number_bits(offset), *tiling.scalars, *strides[grad], *strides[x])
+    scalars = (tiling.all_bands, number_bits(offset), *tiling.scalars, *strides(grad), *strides(x))
     constants = {
         "GRAD_RUN": tiled.run(grad),
         "X_RUN": tiled.run(x),
@@ -199,8 +198,8 @@ def plan_fused_rms_norm_backward(
         (*dtypes, inputs[-1].dtype, result.dtype, also_as or result.dtype, torch.float32),
         (
             *scalars,
-            *strides[inputs[-1]],
-            *strides[result][1:],
+            *strides(inputs[-1]),
+            *strides(result)[1:],
             teams,
             tiling.tiles,
             number_bits(eps),

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from math import gcd
 
 import torch
 
 from opreg.core.chain import chained
-from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dense_strides, next_power_of_two
+from opreg.core.geometry import (
+    VECTOR_BYTES,
+    cdiv,
+    dense_like,
+    dense_strides,
+    gcd,
+    next_power_of_two,
+)
 from opreg.core.op import Target, op
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -170,7 +176,6 @@ def _plan(
 _rotary = partial(
     op,
     family="rotation",
-    exact=False,
     classes=("plain", "normed", "summing"),
     settings=SETTINGS,
     falls_back_on=f"fp64; empty inputs; heads over {MAX_DIM}; cos and sin with different strides",

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from numbers import Real
 from typing import Any
 
 import torch
 
-from opreg.core.geometry import VECTOR_BYTES, dense_like
+from opreg.core.floats import float_bits
+from opreg.core.geometry import VECTOR_BYTES, dense_like, gcd
 from opreg.core.op import Target
 from opreg.core.plan import Config, Decline, Launch, TensorSpec, extra
-from opreg.core.tasks import float_bits
 from opreg.operators.reductions import layout
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches
 from opreg.operators.reductions.layout import HALVES, arrange, dims_of, require, tile
@@ -59,15 +58,19 @@ class Tiled:
         rows = arrange(along, kept)._replace(outer=False)
         config = {"stages": 1, **config}
         self.tiling = tile(target, rows, config, tensors, working_bytes, may_skew=False)
-        self.strides = dict(zip(tensors, rows.strides))
+        self._strides = [*zip(tensors, rows.strides)]
         # Vectors of different lengths would have to be dealt out again through shared memory.
         self._vector = VECTOR_BYTES // max(tensor.dtype.itemsize for tensor in tensors)
+
+    def strides(self, tensor: TensorSpec) -> tuple[int, ...]:
+        """Of one of the tensors, or else of a dense row such as a weight."""
+        return next((strides for each, strides in self._strides if each is tensor), (1, 0))
 
     def run(self, tensor: TensorSpec | None) -> int | None:
         """The `RUN` of one of the tensors, or else of a dense row such as a weight."""
         if tensor is None:
             return None
-        strides = self.strides.get(tensor, (1, 0))
+        strides = self.strides(tensor)
         return min(self._vector, self.tiling.run(tensor, strides, written=True))
 
     def constants(self, wide: bool) -> dict[str, Any]:
@@ -79,7 +82,7 @@ class Tiled:
 
 def stages_for(config: Config, tile_bytes: int, tasks_per_core: int) -> int:
     """As many as fit, when each task on a core loads tiles of this size ahead."""
-    return int(min(config["stages"], 1 + layout.MAX_STAGED_BYTES // (tile_bytes * tasks_per_core)))
+    return min(config["stages"], 1 + layout.MAX_STAGED_BYTES // (tile_bytes * tasks_per_core))
 
 
 def sum_shares(

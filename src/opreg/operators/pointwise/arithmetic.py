@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from math import isnan
-
 import torch
 import triton
 import triton.language as tl
 
+from opreg.core.geometry import is_integer
 from opreg.core.libdevice import libdevice
 from opreg.core.plan import Decline
 from opreg.operators.pointwise.declare import pointwise
@@ -48,12 +47,12 @@ def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
 
-@pointwise("add", "add.Tensor add_.Tensor add.out", patient=True)
+@pointwise("add", "add.Tensor add_.Tensor add.out", matches="ieee")
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Formula:
     return _sum(input, other, promote(input, other), alpha, 1)
 
 
-@pointwise("sub", "sub.Tensor sub_.Tensor sub.out", patient=True)
+@pointwise("sub", "sub.Tensor sub_.Tensor sub.out", matches="ieee")
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Formula:
     promote(input, among=NUMBERS)
     promote(other, among=NUMBERS)
@@ -61,13 +60,20 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Formula:
 
 
 def _sum(input: Operand, other: Operand, dtype: torch.dtype, alpha: Number, sign: int) -> Formula:
-    if type(alpha) is not int and (type(alpha) is not float or dtype not in FLOATS):
+    if not is_integer(alpha) and not (isinstance(alpha, float) and dtype in FLOATS):
         raise Decline(f"alpha is not of the kind of {dtype}")
     check_fits(abs(alpha) if dtype == torch.uint8 else alpha, dtype)
-    return Formula(_add, (input, other), dtype, (sign * alpha,), casts=True, rounds_numbers=False)
+    return Formula(
+        _add,
+        (input, other),
+        dtype,
+        (alpha if sign > 0 else -alpha,),
+        casts=True,
+        rounds_numbers=False,
+    )
 
 
-@pointwise("mul", "mul.Tensor mul_.Tensor mul.out", patient=True)
+@pointwise("mul", "mul.Tensor mul_.Tensor mul.out", matches="ieee")
 def mul(input: Operand, other: Operand) -> Formula:
     return _scaling(_multiply, input, other, promote(input, other))
 
@@ -304,6 +310,6 @@ def _limit(function: object, input: Input, *bounds: Operand) -> Formula:
         return Formula(function, (input, *bounds), dtype, casts=True)
     if len(numbers) < len(bounds):
         raise Decline("one bound is a tensor and one a number")
-    if any(map(isnan, numbers)):
+    if any([each != each for each in numbers]):
         raise Decline("PyTorch's devices treat a bound of NaN in different ways")
     return Formula(function, (input,), dtype, numbers, converts_first=True)

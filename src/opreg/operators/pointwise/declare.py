@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
 
-import torch
-
-from opreg.core.op import FLAG, WARPS, Op, Target, powers_of_two
+from opreg.core.op import FLAG, WARPS, Matches, Op, Target, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
 from opreg.operators.pointwise import cores, planner
 from opreg.operators.pointwise.formula import Formula, Input
@@ -38,8 +36,7 @@ def pointwise(
     name: str,
     overloads: str = "",
     *,
-    exact: bool = False,
-    patient: bool = False,
+    matches: Matches = "rounding",
     aliases: tuple[str, ...] = (),
     falls_back_on: str = "",
 ) -> Callable[[Describe], Op]:
@@ -54,7 +51,6 @@ def pointwise(
             *args: Any,
             out: TensorSpec | None = None,
             inplace: bool = False,
-            default_dtype: torch.dtype | None = None,  # only keeps cached plans apart
             **keywords: Any,
         ) -> Plan:
             formula = describe(*_with_inputs(args), **keywords)
@@ -67,20 +63,12 @@ def pointwise(
             SETTINGS,
             tuple((overloads or f"{name} {name}_ {name}.out").split()),
             aliases,
-            exact,
+            matches,
             family="pointwise",
-            gated=True,
-            patient=exact or patient,
-            dense_class="dense",
-            ambient=_ambient,
             falls_back_on="; ".join(filter(None, (falls_back_on, RARE_DTYPES))),
         )
 
     return declare
-
-
-def _ambient() -> dict[str, Hashable]:
-    return {"default_dtype": torch.get_default_dtype()}
 
 
 def _with_inputs(args: tuple[Any, ...]) -> Iterator[Any]:

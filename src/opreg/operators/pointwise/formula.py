@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Collection
 from functools import cache
 from math import isfinite
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opreg.core import floats
 from opreg.core.plan import Decline, TensorSpec
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
@@ -124,7 +124,7 @@ def check_fits(number: Number, dtype: torch.dtype) -> None:
     if dtype in FLOATS:
         fits = low <= number <= high or not isfinite(number)
     else:
-        fits = low <= number <= high and number == int(number)
+        fits = low <= number <= high and (isinstance(number, int) or number == int(number))
     if not fits:
         raise Decline(f"a scalar does not fit {dtype}")
 
@@ -132,28 +132,14 @@ def check_fits(number: Number, dtype: torch.dtype) -> None:
 def rounded(number: Number, dtype: torch.dtype) -> Number:
     """The nearest value of `dtype`. PyTorch reaches the 16-bit floats through fp32."""
     check_fits(number, dtype)
-    if dtype not in FLOATS or dtype == torch.float64:
-        return number
-    single: float = _recast(number, "f", "f")
-    if dtype == torch.float32 or not isfinite(single):
-        return single
-    if dtype == torch.float16:
-        return float(_recast(single, "e", "e"))
-    bits = _recast(single, "f", "I")
-    return float(_recast((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000, "I", "f"))
+    return floats.rounded(number, dtype) if dtype in FLOATS else number
 
 
 def bits_of(number: Number, dtype: torch.dtype) -> int:
     """A value of `dtype` as the signed integer with the same bits, which a kernel can take."""
-    if dtype not in FLOATS:
-        return int(number)
-    if dtype == torch.bfloat16:
-        return int(_recast(number, "f", "i") >> 16)
-    return int(_recast(number, *{2: "eh", 4: "fi", 8: "dq"}[dtype.itemsize]))
-
-
-def _recast(value: Number, source: str, to: str) -> Any:
-    return struct.unpack(to, struct.pack(source, value))[0]
+    if dtype in FLOATS:
+        return floats.float_bits(number, dtype)
+    return number + 0 if isinstance(number, int) else int(number)
 
 
 def rounds_each_step(operand: Operand) -> bool:

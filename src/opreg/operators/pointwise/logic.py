@@ -15,7 +15,7 @@ def _predicate(name: str, overloads: str, function: object) -> Op:
     def describe(*operands: Operand) -> Formula:
         return Formula(function, operands, promote(*operands), result=torch.bool, casts=True)
 
-    return pointwise(name, overloads, exact=True)(describe)
+    return pointwise(name, overloads, matches="bits")(describe)
 
 
 def _comparison(name: str, function: object) -> Op:
@@ -31,7 +31,9 @@ def _bitwise(name: str, function: object) -> Op:
     def describe(input: Operand, other: Operand) -> Formula:
         return Formula(function, (input, other), promote(input, other, among=BITS), casts=True)
 
-    return pointwise(name, f"{name}.Tensor {name}_.Tensor {name}.Tensor_out", exact=True)(describe)
+    return pointwise(name, f"{name}.Tensor {name}_.Tensor {name}.Tensor_out", matches="bits")(
+        describe
+    )
 
 
 @triton.jit
@@ -123,7 +125,7 @@ bitwise_or = _bitwise("bitwise_or", _or)
 bitwise_xor = _bitwise("bitwise_xor", _xor)
 
 
-@pointwise("bitwise_not", exact=True)
+@pointwise("bitwise_not", matches="bits")
 def bitwise_not(input: Input) -> Formula:
     dtype = promote(input, among=BITS)
     return Formula(_is_zero if dtype == torch.bool else _invert, (input,), dtype)

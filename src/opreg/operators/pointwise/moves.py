@@ -24,7 +24,7 @@ def _select(mask: tl.tensor, chosen: tl.tensor, other: tl.tensor) -> tl.tensor:
     return tl.where(mask != 0, chosen, other)
 
 
-@pointwise("copy_", "copy_", exact=True, aliases=("clone", "contiguous", "to"))
+@pointwise("copy_", "copy_", matches="bits", aliases=("clone", "contiguous", "to"))
 def copy_(input: Input, source: Input, non_blocking: bool = False) -> Formula:
     if not isinstance(source, Input):
         raise Decline("the source is a number")
@@ -33,12 +33,12 @@ def copy_(input: Input, source: Input, non_blocking: bool = False) -> Formula:
     return Formula(_same, (source,), input.dtype, moves=True)
 
 
-@pointwise("fill_", "fill_.Scalar", exact=True)
+@pointwise("fill_", "fill_.Scalar", matches="bits")
 def fill_(input: Input, value: Number) -> Formula:
     return Formula(_same, (value,), promote(input), moves=True)
 
 
-@pointwise("where", "where.self where.self_out", exact=True, falls_back_on="a uint8 condition")
+@pointwise("where", "where.self where.self_out", matches="bits", falls_back_on="a uint8 condition")
 def where(condition: Input, input: Operand, other: Operand) -> Formula:
     return _selection(condition, input, other, promote(input, other))._replace(converts_first=True)
 
@@ -46,7 +46,7 @@ def where(condition: Input, input: Operand, other: Operand) -> Formula:
 @pointwise(
     "masked_fill",
     "masked_fill.Scalar masked_fill_.Scalar masked_fill.Tensor masked_fill_.Tensor",
-    exact=True,
+    matches="bits",
     falls_back_on="a value that is a tensor of another dtype, or does not fit",
 )
 def masked_fill(input: Input, mask: Input, value: Operand) -> Formula:

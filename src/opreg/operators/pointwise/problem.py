@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from opreg.core.geometry import VECTOR_BYTES, WORDS, Dim, dense_strides, merge_dims
+from opreg.core.geometry import VECTOR_BYTES, WORDS, Dim, dense_strides, gcd, merge_dims
 from opreg.core.plan import INT32_LIMIT, Decline, TensorSpec, destination
 from opreg.operators.pointwise import layout
 from opreg.operators.pointwise.formula import (
@@ -197,7 +197,7 @@ def classify(problem: Problem, row: int | None) -> str:
     if row is not None:
         is_aligned = alignment(problem, 0, units) == alignment(problem, row, units) == units
         return "transposed" if is_aligned else "transposed_unaligned"
-    if len(problem.dims) == 1 and set(steps) == {1}:
+    if len(problem.dims) == 1 and steps.count(1) == len(steps):
         if not any([tensor.misalignment for tensor in problem.tensors]):
             return "converted" if problem.formula.clones_first or _converts(problem) else "dense"
     return "strided" if max(steps) == 1 and alignment(problem, 0, units) > 1 else "unaligned"

@@ -38,7 +38,7 @@ def _keeping_dtype(
         return Formula(function, (input,), promote(input, among=dtypes))
 
     falls_back_on = "integers" * (dtypes == FLOATS)
-    return pointwise(name, overloads, patient=True, falls_back_on=falls_back_on)(describe)
+    return pointwise(name, overloads, matches="ieee", falls_back_on=falls_back_on)(describe)
 
 
 @triton.jit

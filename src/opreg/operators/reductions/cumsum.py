@@ -21,8 +21,6 @@ from opreg.operators.reductions.rowwise import SETTINGS, plan_along
 @op(
     "cumsum",
     overloads=("cumsum", "cumsum.out"),
-    gated=True,
-    exact=False,
     classes=(*CLASSES, "single"),
     settings=SETTINGS,
     falls_back_on="empty inputs; rows along more than three dims that do not merge",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from opreg.core.geometry import (
     Dim,
     cdiv,
     dense_strides,
+    gcd,
     merge_dims,
     next_power_of_two,
 )
@@ -247,12 +247,16 @@ def _shared_skew(layout: Rows, tensors: Sequence[TensorSpec]) -> int:
     """Rows that are off the 16-byte grid still move in vectors, if every tensor's are off alike."""
     size = tensors[0].dtype.itemsize
     vector = VECTOR_BYTES // size
-    phases = set()
+    phases = []
     for tensor, (step, *others) in zip(tensors, layout.strides):
         if step != 1 or tensor.dtype.itemsize != size:
             return 0
-        phases.add((tensor.misalignment, *[stride % vector for stride in others]))
-    return vector if len(phases) == 1 and (any(phases.pop()) or layout.length % vector) else 0
+        phases.append((tensor.misalignment, *[stride % vector for stride in others]))
+    return (
+        vector
+        if phases.count(phases[0]) == len(phases) and (any(phases[0]) or layout.length % vector)
+        else 0
+    )
 
 
 def tiles_ahead(

@@ -178,8 +178,6 @@ def _plan(
 _backward = partial(
     op,
     family="norm_backward",
-    gated=True,
-    exact=False,
     classes=("short", "long"),
     settings=SETTINGS,
     falls_back_on="as the forward op; rows too long for a tile; an input that needs no gradient",

@@ -10,7 +10,7 @@ import torch
 
 from opreg.core.chain import chained
 from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
-from opreg.core.op import Target, op
+from opreg.core.op import Bound, Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
 from opreg.operators.reductions.fold import Fold, Operand, fold_launches, rows_of
 from opreg.operators.reductions.layout import (
@@ -87,14 +87,14 @@ def _plan(
 _reduction = partial(
     op,
     family="reduce",
-    gated=True,
+    bound=Bound.REDUCE,
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on="empty inputs; rows along more than three dims that do not merge",
 )
 
 
-@_reduction("sum", overloads=("sum.dim_IntList", "sum.IntList_out"), exact=False)
+@_reduction("sum", overloads=("sum.dim_IntList", "sum.IntList_out"))
 def plan_sum(
     target: Target,
     input: TensorSpec,
@@ -107,7 +107,7 @@ def plan_sum(
     return _plan(target, "sum", input, dim, keepdim, summed_type(input, dtype), out)
 
 
-@_reduction("mean", overloads=("mean.dim", "mean.out"), exact=False)
+@_reduction("mean", overloads=("mean.dim", "mean.out"))
 def plan_mean(
     target: Target,
     input: TensorSpec,
@@ -124,7 +124,7 @@ def plan_mean(
     return _plan(target, "mean", input, dim, keepdim, dtype or input.dtype, out)
 
 
-@_reduction("amax", overloads=("amax", "amax.out"))
+@_reduction("amax", overloads=("amax", "amax.out"), matches="values")
 def plan_amax(
     target: Target,
     input: TensorSpec,
@@ -136,7 +136,7 @@ def plan_amax(
     return _plan(target, "extreme", input, dim, keepdim, input.dtype, out)
 
 
-@_reduction("amin", overloads=("amin", "amin.out"))
+@_reduction("amin", overloads=("amin", "amin.out"), matches="values")
 def plan_amin(
     target: Target,
     input: TensorSpec,
@@ -148,7 +148,7 @@ def plan_amin(
     return _plan(target, "extreme", input, dim, keepdim, input.dtype, out, least=True)
 
 
-@_reduction("argmax", overloads=("argmax", "argmax.out"))
+@_reduction("argmax", overloads=("argmax", "argmax.out"), matches="bits")
 def plan_argmax(
     target: Target,
     input: TensorSpec,
@@ -160,7 +160,7 @@ def plan_argmax(
     return _plan_place(target, input, dim, keepdim, out, least=False)
 
 
-@_reduction("argmin", overloads=("argmin", "argmin.out"))
+@_reduction("argmin", overloads=("argmin", "argmin.out"), matches="bits")
 def plan_argmin(
     target: Target,
     input: TensorSpec,

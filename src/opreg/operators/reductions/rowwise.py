@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from opreg.core.chain import chained
+from opreg.core.floats import float_bits
 from opreg.core.geometry import cdiv, dense_like, next_power_of_two, wrap_dim
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, destination, extra
-from opreg.core.tasks import float_bits, task_launch
+from opreg.core.tasks import task_launch
 from opreg.operators.reductions import layout as layouts
 from opreg.operators.reductions.exchange import clear_kernel
 from opreg.operators.reductions.layout import (
@@ -58,26 +58,30 @@ class Pass(NamedTuple):
     """One launch, over some bands of rows that are each cut into `parts` of `steps` tiles."""
 
     phase: str
-    bands: range
+    bands: int
     parts: int = 1
     steps: int = 1
     slots: int = 1
+    first: int = 0  # of the bands
 
 
 def _passes(
     target: Target, tiling: Tiling, config: Config, result: TensorSpec, acc: torch.dtype
 ) -> tuple[list[Pass], TensorSpec | None]:
     """The launches, and any scratch memory that their summaries need."""
-    bands, tiles, rows = range(tiling.all_bands), tiling.tiles, tiling.rows
+    bands, tiles, rows = tiling.all_bands, tiling.tiles, tiling.rows
     if tiles == 1:
         return [Pass("whole", bands)], None
     if config["patience"] and acc == torch.float32 and tiles * rows <= MAX_SLOTS:
         slots = max(next_power_of_two(tiles), cdiv(64 * tiling.warps, rows))
         shared = Pass("shared", bands, tiles, 1, slots)
-        words = scratch(result, len(bands) * tiles * rows, torch.int64)
+        words = scratch(result, bands * tiles * rows, torch.int64)
         if _may_borrow(tiling, result):
             lent = cdiv(8 * words.numel, tiling.layout.length * result.dtype.itemsize)
-            return [shared._replace(bands=bands[lent:]), Pass("alone", bands[:lent], tiles)], None
+            return [
+                shared._replace(bands=bands - lent, first=lent),
+                Pass("alone", lent, tiles),
+            ], None
         if 8 * words.numel <= MAX_SCRATCH:
             return [shared], words
     most = max(1, min(MAX_SLOTS // rows, tiling.columns // 4))
@@ -86,7 +90,7 @@ def _passes(
         return [Pass("alone", bands, 1, steps)], None
     slots = min(most, max(next_power_of_two(parts), 64 // rows))
     passes = [Pass(phase, bands, parts, steps, slots) for phase in ("summarise", "finish")]
-    return passes, scratch(result, 2 * len(bands) * parts * rows, acc)
+    return passes, scratch(result, 2 * bands * parts * rows, acc)
 
 
 def _may_borrow(tiling: Tiling, result: TensorSpec) -> bool:
@@ -97,10 +101,6 @@ def _may_borrow(tiling: Tiling, result: TensorSpec) -> bool:
     )
     large = layout.rows >= BORROW_ROWS and result.numel * result.dtype.itemsize >= BORROW_BYTES
     return in_order and large and not result.misalignment
-
-
-def _bits_of(eps: float, acc: torch.dtype) -> int:
-    return float_bits(eps) if acc.itemsize == 4 else struct.unpack("q", struct.pack("d", eps))[0]
 
 
 def plan_rowwise(
@@ -147,11 +147,18 @@ def plan_rowwise(
     }
 
     launches = []
-    for phase, bands, parts, steps, slots in passes:
-        tasks, holds = len(bands) * parts, phase in ("whole", "shared")
+    for phase, bands, parts, steps, slots, first in passes:
+        tasks, holds = bands * parts, phase in ("whole", "shared")
         own: dict[str, Any] = {"PHASE": phase, "HOLDS": holds, "SLOTS": slots}
-        own["FETCHES"], lead = holds and ahead > 0, bands.start * parts + ahead
-        scalars = (_bits_of(eps, acc), config["patience"], lead, share, x.numel, *tiling.scalars)
+        own["FETCHES"], lead = holds and ahead > 0, first * parts + ahead
+        scalars = (
+            float_bits(eps, torch.float32 if acc.itemsize == 4 else torch.float64),
+            config["patience"],
+            lead,
+            share,
+            x.numel,
+            *tiling.scalars,
+        )
         if config["registers"] and holds and acc.itemsize == 4:
             own["maxnreg"] = config["registers"]
         if phase == "shared":
@@ -164,7 +171,7 @@ def plan_rowwise(
             tasks,
             (0, len(inputs) - 1, *parameters, OUT, *statistics, board),
             (*dtypes, torch.int64 if phase == "shared" else acc),
-            (tasks, parts, steps, bands.start, *scalars, *x_strides, *y_strides, *out_strides),
+            (tasks, parts, steps, first, *scalars, *x_strides, *y_strides, *out_strides),
             constants | own,
             wide,
             tiling.buffer_bytes,

@@ -14,8 +14,6 @@ from opreg.operators.reductions.rowwise import SETTINGS, plan_along
 _softmax = partial(
     op,
     family="softmax",
-    gated=True,
-    exact=False,
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on="empty inputs; rows along more than three dims that do not merge",

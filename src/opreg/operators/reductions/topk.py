@@ -8,7 +8,7 @@ import torch
 
 from opreg.core.chain import chained
 from opreg.core.geometry import WORDS, cdiv, dense_like, next_power_of_two, wrap_dim
-from opreg.core.op import Target, op
+from opreg.core.op import Bound, Target, op
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.reductions.layout import (
@@ -67,7 +67,8 @@ def _in_natives_order(
 @op(
     "topk",
     overloads=("topk",),
-    gated=True,
+    matches="values",
+    bound=Bound.REDUCE,
     ambiguous=_in_natives_order,
     classes=("router", "long", "outer"),
     settings={name: SETTINGS[name] for name in ("BLOCK", "num_warps", "evict_first")},

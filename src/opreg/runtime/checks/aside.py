@@ -16,7 +16,7 @@ from opreg.core.plan import Plan, TensorSpec
 from opreg.core.tensors import map_tensors, tensors_in
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
-from opreg.runtime.step import Runner
+from opreg.runtime.prepared import Prepared
 
 JUNK = 113
 
@@ -74,26 +74,26 @@ def run_planned(
     describe(inputs, addresses)
     if call.inplace:
         tensors[-1] = tensors[0]
-    runner = Runner(plan, device, tensors)
-    runner.empty = empty
-    return lambda: runner.run(list(addresses), out)
+    prepared = Prepared(plan, device, tensors)
+    prepared.empty = empty
+    return lambda: prepared.run(list(addresses), out)
 
 
 class Routed(NamedTuple):
     """A call that the router was about to give to a kernel."""
 
     call: Call
-    runner: Runner
+    prepared: Prepared
     addresses: list[int]
 
     @property
     def device(self) -> Device:
-        return self.runner.device
+        return self.prepared.device
 
     def claim(self) -> None:
         """Raises `Decline` where the real run would."""
         if (written := self.call.written) is not None:
-            self.runner.claim(self.addresses, written)
+            self.prepared.claim(self.addresses, written)
 
     def natively(self) -> Any:
         written = self.call.written
@@ -105,10 +105,10 @@ class Routed(NamedTuple):
             out = _copy(self.call.written)
             if self.call.inplace:
                 addresses[0] = out.data_ptr()
-        runner = copy(self.runner)
+        prepared = copy(self.prepared)
         # Fresh memory may still hold the right answer, from an earlier call.
-        runner.empty = lambda *layout: self.device.empty(*layout).fill_(JUNK)  # type: ignore[assignment]
-        return runner.run(addresses, out)
+        prepared.empty = lambda *layout: self.device.empty(*layout).fill_(JUNK)  # type: ignore[assignment]
+        return prepared.run(addresses, out)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def subject_of(plan: Plan) -> Hashable:
     A vendor's PyTorch may lay out otherwise the results of calls that share a variant.
     """
     strides = [stride for size, stride in zip(*plan.result[:2]) if size > 1]
-    return *[launch.variant for launch in plan.launches], strides == sorted(strides, reverse=True)
+    return plan.variants, strides == sorted(strides, reverse=True)
 
 
 class Trial:

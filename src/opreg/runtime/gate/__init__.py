@@ -7,6 +7,8 @@ from functools import cache
 from subprocess import SubprocessError
 from typing import Any
 
+import torch
+
 from opreg.runtime.gate import build
 
 module: Any = None  # once it is loaded
@@ -25,3 +27,11 @@ def why_missing() -> str | None:
         return str(error)
     exchange_inside = module.exchange_inside
     return None
+
+
+def as_number(number: float) -> torch.Tensor:
+    """The tensor that PyTorch makes of the 2.5 in `x * 2.5`, which type promotion treats apart."""
+    dtype = torch.float64 if isinstance(number, float) else None
+    tensor = torch.tensor(number, dtype=dtype, device="cpu")
+    module.mark_as_number(tensor)
+    return tensor

@@ -16,6 +16,9 @@ from types import ModuleType
 import torch
 
 from opreg.core.folders import writable
+from opreg.core.progress import progress
+from opreg.runtime.gate import shortcuts
+from opreg.runtime.registry import portable_ops
 
 NAME = "opreg_gate"
 SOURCES = Path(__file__).parent
@@ -33,7 +36,10 @@ def cache_folder() -> Path:
 
 
 def library_path() -> Path:
-    digest = hashlib.sha256(f"{torch.version.git_version} {sysconfig.get_platform()}".encode())
+    from opreg import __version__  # which stands for the list of overloads
+
+    built_for = f"{__version__} {torch.version.git_version} {sysconfig.get_platform()}"
+    digest = hashlib.sha256(built_for.encode())
     for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     version = f"torch-{torch.__version__}-{sys.implementation.cache_tag}{sys.abiflags}"
@@ -53,7 +59,7 @@ def load() -> ModuleType:
             raise BuildError(f"there is no C++ compiler ({compiler}); install one, or set CXX")
         # The system frees this lock when its holder is killed. The loader's own lock would stay
         # for good, so each build gets a folder of its own.
-        with FileLock(library.with_suffix(".lock")):
+        with progress("building its C++ gate, once"), FileLock(library.with_suffix(".lock")):
             if not is_whole(library):
                 return _build(library)
     return _import(library)
@@ -87,7 +93,6 @@ def _import(library: Path) -> ModuleType:
 def _build(library: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
-    print(f"opreg: compiling its C++ gate, once, into {library} (about a minute)", file=sys.stderr)
     for abandoned in library.parent.glob(f"{library.stem}-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     folder = Path(mkdtemp(prefix=f"{library.stem}-", dir=library.parent))
@@ -95,10 +100,12 @@ def _build(library: Path) -> ModuleType:
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     # Conda's PyTorch keeps pybind11 with the environment's headers, and not with its own.
     last_resort = shlex.quote(f"-idirafter{sys.prefix}/include")
+    listed = shortcuts.write_units(shortcuts.called_often(portable_ops().values()), folder)
     try:
         module = cpp_extension.load(
             NAME,
-            [str(SOURCES / "module.cpp")],
+            [*map(str, [*sorted(SOURCES.glob("*.cpp")), *listed])],
+            extra_include_paths=[str(SOURCES)],
             extra_cflags=["-O2", "-DNDEBUG", "-fvisibility=hidden", last_resort],
             build_directory=str(folder),
         )

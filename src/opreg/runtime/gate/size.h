@@ -1,40 +1,39 @@
-// A quick bound on the bytes that a call moves.
+// A quick upper bound on a call's `Plan.size`, by which small calls skip all other routing.
 
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <c10/core/TensorImpl.h>
 
 #include <algorithm>
-#include <cmath>
 
 namespace opreg {
 
 // In `x * 2.5`, PyTorch passes the number as a CPU tensor that type promotion treats specially.
 // In `2 ** x` it makes such a tensor on the device, which the host cannot read.
-inline bool is_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu();
+inline bool is_number(const c10::TensorImpl& tensor) {
+  return tensor.is_wrapped_number() && tensor.is_cpu();
 }
 
-// How large an overload's result can be.
-enum class Reach : uint8_t {
-  BROADCASTS,  // as its tensors broadcast
-  REDUCES,     // small beside its input
-  JOINS,       // as its inputs together
-  LOOKS_UP,    // its first tensor once for each index
-  SELECTS,     // one slice of its first tensor for each index, and the rest is not read
-  UPDATES,     // as its values, written into its first tensor in place
-};
+// How large an overload's result can be, in the order of `core.op.Bound`.
+enum class Bound : uint8_t { BROADCAST, REDUCE, JOIN, LOOK_UP, SELECT, UPDATE };
+
+constexpr size_t LONG_LIST = 8;
 
 class Size {
  public:
-  explicit Size(Reach reach) : reach_(reach) {}
+  int device = 0;  // the index of the first tensor's
 
-  C10_ALWAYS_INLINE void add(const at::Tensor& tensor) {
-    if (!tensor.defined() || is_number(tensor)) return;
-    if (++count_ > MAX_TENSORS) inputs_ = INFINITY;
-    bool is_table = count_ == 1 && reach_ >= Reach::LOOKS_UP;
-    if (is_table || reach_ != Reach::SELECTS) widest_ = std::max(widest_, tensor.itemsize());
-    if (!is_table || reach_ == Reach::LOOKS_UP) inputs_ += double(tensor.numel()) * tensor.itemsize();
+  explicit Size(Bound bound) : bound_(bound) {}
+
+  C10_ALWAYS_INLINE void add(const c10::TensorImpl& tensor) {
+    if (!tensor.dtype_initialized() || is_number(tensor)) return;
+    bool is_first = !dtypes_, is_table = is_first && bound_ >= Bound::LOOK_UP;
+    if (is_first) device = tensor.device().index();
+    dtypes_ |= bit(tensor.dtype().toScalarType());
+    if (is_table || bound_ != Bound::SELECT) widest_ = std::max(widest_, tensor.itemsize());
+    if (!is_table || bound_ == Bound::LOOK_UP) inputs_ += double(tensor.numel()) * tensor.itemsize();
+    if (bound_ == Bound::REDUCE) return;
+    if (bound_ == Bound::JOIN) return join(tensor);
     auto sizes = tensor.sizes();
     if (is_table) {
       table_ = sizes;
@@ -51,28 +50,56 @@ class Size {
 
   // An integer argument, or the place of an index in a list.
   C10_ALWAYS_INLINE void add_dim(int64_t dim) {
-    if (reach_ != Reach::SELECTS) return;
+    if (bound_ != Bound::SELECT) return;
     size_t wrapped = dim < 0 ? dim + table_.size() : dim;
     if (wrapped < table_.size() && table_[wrapped]) factor_ /= table_[wrapped];
   }
 
   C10_ALWAYS_INLINE double bytes() const {
-    if (reach_ == Reach::REDUCES) return inputs_;
-    if (reach_ == Reach::JOINS || reach_ == Reach::UPDATES) return 2 * inputs_;
-    double result = factor_ * widest_;
+    if (bound_ == Bound::REDUCE) return inputs_;
+    if (bound_ == Bound::UPDATE) return 2 * inputs_;
+    if (bound_ == Bound::JOIN) {  // a long list counts by its average, unless it is transposed
+      bool by_average = joined_ > LONG_LIST && !is_transposed_;
+      size_t itemsize = dtypes_ & (dtypes_ - 1) ? 2 * widest_ : widest_;
+      return elements_ * itemsize / (by_average ? joined_ : 1);
+    }
+    double result = factor_ * (bound_ == Bound::BROADCAST ? promoted() : widest_);
     for (size_t dim = 0; dim < dims_; dim++) result *= broadcast_[dim];
-    return inputs_ + (reach_ == Reach::SELECTS ? 2 * result : result);
+    return inputs_ + (bound_ == Bound::SELECT ? 2 * result : result);
+  }
+
+  // A tensor of a list, at this place in it.
+  C10_ALWAYS_INLINE void add_item(const c10::TensorImpl& tensor, int64_t place) {
+    if (!tensor.dtype_initialized()) return;
+    add(tensor);
+    add_dim(place);
+    joined_ += tensor.numel() > 0;
   }
 
  private:
   static constexpr size_t MAX_DIMS = 8;
-  static constexpr size_t MAX_TENSORS = 8;  // native may launch a kernel for each, however small
 
-  Reach reach_;
+  Bound bound_;
   c10::IntArrayRef table_;
-  double inputs_ = 0, factor_ = 1;
-  size_t widest_ = 0, dims_ = 0, count_ = 0;
+  double inputs_ = 0, factor_ = 1, elements_ = 0;
+  uint64_t dtypes_ = 0;
+  size_t widest_ = 0, dims_ = 0, joined_ = 0;
+  bool is_transposed_ = false;
   int64_t broadcast_[MAX_DIMS];  // innermost dim first
+
+  static constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t(1) << (int(dtype) & 63); }
+
+  // The most bytes that an element of the result can have.
+  size_t promoted() const {
+    constexpr uint64_t halves = bit(c10::kHalf) | bit(c10::kBFloat16);
+    constexpr uint64_t floats = halves | bit(c10::kFloat) | bit(c10::kDouble);
+    return std::max<size_t>(widest_, !(dtypes_ & floats) ? 8 : (dtypes_ & halves) == halves ? 4 : 0);
+  }
+
+  void join(const c10::TensorImpl& tensor) {
+    elements_ += tensor.numel();
+    if (!tensor.is_contiguous() && tensor.strides().back() != 1) is_transposed_ = true;
+  }
 };
 
 }  // namespace opreg

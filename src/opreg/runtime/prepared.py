@@ -1,38 +1,21 @@
-"""A plan made ready to run, or the reason that a call goes to the native kernel."""
+"""A plan made ready to run from Python. The gate does the same in `gate/launch.cpp`."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from opreg.core.arguments import grid_of, words_of
 from opreg.core.device import Device
-from opreg.core.plan import (
-    TABLE,
-    Config,
-    Decline,
-    Plan,
-    Pointers,
-    PointerTable,
-    Scalars,
-    TensorSpec,
-)
+from opreg.core.plan import TABLE, Decline, Plan, PointerTable, TensorSpec
+from opreg.core.torch_private import hide_from_dynamo
+from opreg.runtime.variants import variants_of
 
 
-class Step(NamedTuple):
-    runner: Runner | None
-    reason: str
-    shape_class: str = ""
-    config: Config | None = None
-    holds: bool = True  # for later calls with the same metadata
-    # Of a decline by size, which the values of scalars have no part in: how many times larger the
-    # call could be, and still be too small.
-    headroom: float | None = None
-
-
-class Runner:
+class Prepared:
     """All that is left to do for each call: allocate, and launch."""
 
     def __init__(
@@ -54,16 +37,8 @@ class Runner:
         self.twins = [plan.elementwise and t[:3] == written_with[-1][:3] for t in written_with]
         if len(written_with) > 1 and written_with[0] is written_with[-1]:
             self.spans[0] = 0  # in place
-        self.launches: list[tuple[Any, int, Pointers, Scalars]] = []
-        for launch in plan.launches:
-            launcher = device.launcher(launch)
-            self.launches.append((launcher, launch.programs, launch.pointers, launch.scalars))
-
-    @property
-    def is_replayable(self) -> bool:
-        """Whether the gate can do all of `run` by itself."""
-        direct = all(hasattr(launch[0], "packed") for launch in self.launches)
-        return direct and self.table is None and self.device.stream_getter is not None
+        self.launchers = variants_of(device).launchers(plan.launches)
+        self.launches = [(grid_of(each), *words_of(each)) for each in plan.launches]
 
     def run(self, addresses: list[int], out: torch.Tensor | None) -> Any:
         device = self.device
@@ -79,15 +54,20 @@ class Runner:
                 shape, strides, _ = self.layout
                 addresses[-1] = out.resize_(shape).as_strided_(shape, strides).data_ptr()
         if self.table is not None:
-            table = self._upload(self.table, addresses)
+            if (table := upload(device, self.table, addresses)) is None:
+                raise Decline("a table of inputs cannot be uploaded during graph capture")
             addresses.insert(TABLE + 1, table.data_ptr())
         elif self.extras:
             addresses.insert(TABLE + 1, 0)
         if self.extras:
             extras = [layout and self.empty(*layout) for layout in self.extras]
             addresses[TABLE:TABLE] = [0 if t is None else t.data_ptr() for t in reversed(extras)]
-        for launcher, programs, pointers, scalars in self.launches:
-            launcher(programs, pointers, scalars, addresses)
+        for launcher, (grid, words, pointers) in zip(self.launchers, self.launches):
+            words = words.copy()
+            for place, position in pointers:
+                words[place] = addresses[position]
+            if all(grid):
+                launcher(grid, words)
         return (out, *extras[: self.returned]) if self.returned else out
 
     def claim(self, addresses: list[int], out: torch.Tensor) -> None:
@@ -107,13 +87,13 @@ class Runner:
             ):
                 raise Decline("out may overlap an input")
 
-    def _upload(self, table: PointerTable, addresses: list[int]) -> torch.Tensor:
-        if self.device.is_capturing():
-            raise Decline("a table of inputs cannot be uploaded during graph capture")
-        words = array("q", [addresses[position] for position in table.tensors])
-        return self.device.upload(
-            torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8)
-        )
+
+@hide_from_dynamo
+def upload(device: Device, table: PointerTable, addresses: list[int]) -> torch.Tensor | None:
+    if device.is_capturing():
+        return None
+    words = array("q", [addresses[position] for position in table.tensors])
+    return device.upload(torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8))
 
 
 def _layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:

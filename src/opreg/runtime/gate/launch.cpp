@@ -1,0 +1,140 @@
+// Allocate a route's tensors, and launch its kernels.
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "route.h"
+
+namespace opreg {
+namespace {
+
+using Numbers = Route::Numbers;
+
+int64_t address_of(const c10::TensorImpl& tensor) {
+  return reinterpret_cast<intptr_t>(tensor.data());
+}
+
+int64_t span_of(const c10::TensorImpl& tensor) {
+  if (!tensor.numel()) return 0;
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < tensor.dim(); dim++)
+    last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
+  return (last + 1) * tensor.itemsize();
+}
+
+bool overlaps(const c10::TensorImpl& input, const c10::TensorImpl& out, bool elementwise) {
+  int64_t start = address_of(input), span = span_of(input), out_start = address_of(out);
+  if (!span || start >= out_start + span_of(out) || out_start >= start + span) return false;
+  return !(elementwise && start == out_start && input.dtype() == out.dtype() &&
+           input.sizes() == out.sizes() && input.strides() == out.strides());
+}
+
+// CUDA's CUlaunchAttribute and CUlaunchConfig.
+struct Attribute {
+  int id;
+  union {
+    int flag;
+    uint64_t room[8];
+  } value;
+};
+
+struct Config {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  Attribute* attributes;
+  unsigned count;
+};
+
+void launch(const CudaKernel& kernel, int device, Numbers grid, c10::SmallVector<int64_t, 64>& values) {
+  values.resize(kernel.parameters, 0);  // Triton's pointer for profiles stays null
+  c10::SmallVector<void*, 64> parameters;
+  for (int64_t& value : values) parameters.push_back(&value);  // 32-bit ones read the low half
+
+  constexpr int PROGRAMMATIC_STREAM_SERIALIZATION = 6;
+  Attribute early{PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  Config config{{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
+                {unsigned(kernel.threads), 1, 1},
+                unsigned(kernel.shared_bytes),
+                nullptr,
+                &early,
+                unsigned(kernel.starts_early)};
+  TORCH_CHECK(!kernel.get_stream(device, &config.stream), "the current stream cannot be read");
+  void* context = nullptr;
+  int status = kernel.get_context(&context);
+  // A thread that has not used the device has no context yet.
+  if (!status && !context) status = kernel.set_context(kernel.context);
+  if (!status) status = kernel.launch(&config, kernel.function, parameters.data(), nullptr);
+  TORCH_CHECK(status != 710, "CUDA error: device-side assert triggered");
+  TORCH_CHECK(!status, "CUDA error ", status, " at a kernel launch");
+}
+
+}  // namespace
+
+std::string Route::run(const Call& call, const int64_t* registers, Results& out) const {
+  c10::SmallVector<int64_t, 96> filled(numbers.begin(), numbers.end());
+  for (auto [place, source] : from_registers) filled[place] = registers[source];
+  auto take = [next = filled.data()](size_t count) mutable {
+    return Numbers(std::exchange(next, next + count), count);
+  };
+  c10::Device device = call.tensors[0]->device();
+  c10::DeviceGuard guard(device);
+
+  c10::TensorImpl* target = written == NOTHING ? nullptr : call.tensors[written];
+  if (resizes) {
+    if (target->storage().nbytes() || target->storage_offset())
+      return "out is empty, but has memory that others may share";
+    Numbers sizes = take(allocations[0].rank), strides = take(allocations[0].rank);
+    Inside inside;
+    at::Tensor(handle_of(target)).resize_(sizes).as_strided_(sizes, strides);
+  } else if (target) {
+    target->mutable_data();  // ends any copy-on-write sharing
+    for (size_t n = 0; n < call.tensors.size(); n++)
+      if (int64_t(n) != written && overlaps(*call.tensors[n], *target, elementwise))
+        return "out may overlap an input";
+  }
+
+  c10::SmallVector<int64_t, 16> addresses;
+  for (const c10::TensorImpl* tensor : call.tensors) addresses.push_back(address_of(*tensor));
+  c10::SmallVector<at::TensorBase, 4> allocated;
+  for (auto [rank, dtype] : c10::ArrayRef(allocations).slice(resizes)) {
+    Numbers sizes = take(rank), strides = take(rank);
+    if (allocator) {
+      c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, device));
+      allocated.push_back(at::detail::empty_strided_generic(sizes, strides, allocator, keys, dtype));
+    } else {
+      Inside inside;
+      allocated.push_back(at::empty_strided(sizes, strides, at::dtype(dtype).device(device)));
+    }
+    addresses.push_back(address_of(*allocated.back().unsafeGetTensorImpl()));
+  }
+  at::TensorBase table = upload ? upload(addresses) : at::TensorBase();
+  if (upload && !table.defined()) return "a table of inputs cannot be uploaded during graph capture";
+  if (upload) addresses.push_back(address_of(*table.unsafeGetTensorImpl()));
+
+  for (const Launch& each : launches) {
+    Numbers grid = take(3), given = take(each.values);
+    c10::SmallVector<int64_t, 64> values(given.begin(), given.end());
+    for (auto [place, n] : each.pointers) values[place] = n == NOTHING ? 0 : addresses[n];
+    int64_t programs = grid[0] * grid[1] * grid[2];
+    if (!programs) continue;
+    if (each.kernel) {
+      c10::DataPtr scratch;
+      if (each.kernel->scratch_bytes) scratch = allocator->allocate(programs * each.kernel->scratch_bytes);
+      values.push_back(reinterpret_cast<intptr_t>(scratch.get()));
+      launch(*each.kernel, device.index(), grid, values);
+    } else if (std::string refusal = each.otherwise(grid, values); !refusal.empty()) {
+      return refusal;
+    }
+  }
+
+  out.written = target;
+  for (int64_t n : results) {
+    bool is_new = n >= int64_t(call.tensors.size());
+    out.tensors.push_back(is_new ? std::move(allocated[n - call.tensors.size()]) : at::TensorBase());
+  }
+  return "";
+}
+
+}  // namespace opreg

@@ -1,0 +1,171 @@
+// Describe a call, find its route, and ask Python where there is none.
+
+#include <ATen/Context.h>
+#include <c10/core/DefaultDtype.h>
+
+#include "route.h"
+
+namespace opreg {
+
+constexpr const char* SMALL = "native is faster at this size";
+
+void Call::add_tensor(c10::TensorImpl* tensor) {
+  if (!tensor->dtype_initialized()) return add(Argument::NONE);
+  if (is_number(*tensor)) return add_number(*tensor);
+  arguments.push_back({Argument::TENSOR, 0, tensor});
+  tensors.push_back(tensor);
+  auto keys = tensor->key_set();
+  if (tensor->is_wrapped_number()) refusal = "a Python number has been put on the device";
+  else if (keys.highestBackendKey() != plain_.highestBackendKey())
+    refusal = "the tensors are on different devices";
+  else if ((keys | plain_) != plain_)
+    refusal = "a tensor is named, lazily conjugated, negated or zero, or of a subclass";
+  else if (!tensor->has_storage() || (tensor->numel() && !tensor->storage().data()))
+    refusal = "a tensor has no memory";
+}
+
+void Call::add_number(const c10::TensorImpl& wrapped) {
+  if (!takes_numbers_) refusal = "a Python number stands for a tensor";
+  const void* data = wrapped.data();
+  switch (wrapped.dtype().toScalarType()) {
+    case c10::kDouble: return add_float(*static_cast<const double*>(data));
+    case c10::kLong: return add(Argument::INTEGER, *static_cast<const int64_t*>(data));
+    case c10::kBool: return add(Argument::BOOLEAN, *static_cast<const bool*>(data));
+    default: return add_unknown();
+  }
+}
+
+Size Call::size(Bound bound) const {
+  Size size(bound);
+  for (auto each = arguments.begin(); each != arguments.end(); each++) {
+    if (each->kind == Argument::TENSOR) size.add(each->tensor());
+    if (each->kind == Argument::INTEGER) size.add_dim(each->number);
+    for (int64_t place = 0, length = each->kind == Argument::LIST ? each->number : 0;
+         place < length; place++)
+      if ((++each)->kind == Argument::TENSOR) size.add_item(each->tensor(), place);
+  }
+  return size;
+}
+
+void Call::describe(Key& key, Key& inputs) const {
+  // All of PyTorch's global state that a planner may read.
+  const auto& context = at::globalContext();
+  key.push_back(context.deterministicAlgorithms() | context.deterministicAlgorithmsWarnOnly() << 1 |
+                int64_t(c10::get_default_dtype_as_scalartype()) << 2);
+  for (const Argument& each : arguments) {
+    int64_t fixed = each.number;
+    if (each.kind == Argument::TENSOR) {
+      const c10::TensorImpl& tensor = each.tensor();
+      auto sizes = tensor.sizes(), strides = tensor.strides();
+      fixed = (reinterpret_cast<uintptr_t>(tensor.data()) & 15) | tensor.is_contiguous() << 4 |
+              int64_t(tensor.dtype().toScalarType()) << 8 | int64_t(tensor.device_type()) << 16 |
+              int64_t(uint16_t(tensor.device().index())) << 24 | int64_t(sizes.size()) << 40;
+      inputs.append(sizes.begin(), sizes.end());
+      inputs.append(strides.begin(), strides.end());
+    } else if (each.kind == Argument::INTEGER || each.kind == Argument::FLOAT) {
+      inputs.push_back(std::exchange(fixed, 0));
+    }
+    key.push_back(fixed << 4 | each.kind);
+    if (each.kind == Argument::TEXT) key.append(each.text().begin(), each.text().end());
+  }
+}
+
+size_t Routes::Hash::operator()(const Key& key) const {
+  uint64_t hash = 0;
+  for (int64_t word : key) hash = (hash << 7 | hash >> 57) + word * 0x9E3779B97F4A7C15;
+  return hash;
+}
+
+bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results& results) {
+  auto go_native = [&](const std::string& reason) {
+    if (is_recording) router.note(call, nullptr, reason);
+    return false;
+  };
+  if (call.tensors.empty()) return is_recording && go_native("there are no tensors");
+  if (call.refusal) return is_recording && go_native(call.refusal);
+  int device = call.tensors[0]->device().index();
+  if (!(devices & bit(device))) meet(router, call, device);
+  double bytes = bound ? call.size(*bound).bytes() : INFINITY;
+  bool is_small = bytes < floor_;
+  if (is_small && bytes < skipped_below) return is_recording && go_native(SMALL);
+  if (is_small && ++watched_ >= WATCHED_CALLS) skipped_below = floor_.load();
+
+  Key key, inputs;
+  call.describe(key, inputs);
+  int64_t registers[MAX_REGISTERS];
+  bool may_trace = inputs.size() <= MAX_REGISTERS / 4 && call.tensors.size() <= LONG_LIST + 1;
+  if (may_trace) std::copy(inputs.begin(), inputs.end(), registers);
+  auto route = find(key, inputs, registers, may_trace);
+  if (!route || (route->holds && !route->holds()) || (is_verifying && !route->is_native)) {
+    Lesson lesson;
+    auto answer = router.ask(call, may_trace, is_small, lesson, results);
+    if (answer == Router::Answer::LESSON) learn(std::move(key), inputs, lesson, registers);
+    else if (!is_small) return answer == Router::Answer::DONE;
+    route = std::move(lesson.route);
+  }
+  if (is_small) return is_recording && go_native(SMALL);
+  if (!route->is_native) {
+    std::string refusal = has_refusals_ ? router.refusal(call) : "";
+    if (refusal.empty()) refusal = route->run(call, registers, results);
+    if (!refusal.empty()) return go_native(refusal);
+  }
+  if (is_recording) router.note(call, route.get(), "");
+  return !route->is_native;
+}
+
+void Routes::meet(Router& router, const Call& call, int device) {
+  Router::Floor floor = router.floor(call);
+  std::lock_guard guard(lock);
+  floor_ = devices ? std::min<double>(floor_, floor.bytes) : floor.bytes;
+  skipped_below = std::min<double>(floor_, floor.watched_from);
+  has_refusals_ = has_refusals_ || floor.has_refusals;
+  devices |= bit(device);
+}
+
+static Key joined(Key key, const Key& inputs) {
+  key.append(inputs.begin(), inputs.end());
+  return key;
+}
+
+std::shared_ptr<const Route> Routes::find(const Key& key, const Key& inputs, int64_t* registers,
+                                          bool& may_trace) const {
+  std::lock_guard guard(lock);
+  std::shared_ptr<const Route> route;
+  if (!exact_.empty())
+    if (auto found = exact_.find(joined(key, inputs)); found != exact_.end()) {
+      may_trace = false;
+      return found->second.find(registers);
+    }
+  if (auto found = traced_.find(key); found != traced_.end()) {
+    route = found->second.find(registers);
+    // A planner that fixes a size has a trace for each, and these would be tried one by one.
+    may_trace = may_trace && found->second.count < MAX_BRANCHES;
+  }
+  return route;
+}
+
+void Routes::learn(Key key, const Key& inputs, const Lesson& lesson, int64_t* registers) {
+  Table dropped[2];  // routes are freed outside the lock, as that takes the GIL
+  std::shared_ptr<const Route> replaced;
+  std::lock_guard guard(lock);
+  if (words_ > MAX_WORDS) {
+    traced_.swap(dropped[0]);
+    exact_.swap(dropped[1]);
+    words_ = 0;
+  }
+  if (!lesson.is_traced) key = joined(std::move(key), inputs);
+  words_ += 64 + key.size() + 2 * lesson.steps.size() + lesson.route->numbers.size();
+  replaced = (lesson.is_traced ? traced_ : exact_)[key].add(lesson.steps, lesson.route, registers);
+  for (const Step& step : lesson.steps)
+    TORCH_INTERNAL_ASSERT(step.run(registers), "opreg: a trace fails on the call that it is of");
+}
+
+size_t Routes::size() const {
+  std::lock_guard guard(lock);
+  size_t count = 0;
+  for (const Table* table : {&traced_, &exact_})
+    for (const auto& [key, traces] : *table) count += traces.count;
+  return count;
+}
+
+}  // namespace opreg

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
-from opreg.bench.clock import Clock
 from opreg.core.text import table
 from opreg.fused import linear_cross_entropy
 from opreg.runtime.detect import detect
+from opreg.tools.bench.clock import Clock
 
 
 def eager(hidden, weight, target):

@@ -9,10 +9,10 @@ from functools import partial
 import pytest
 import torch
 
-from opreg.bench.case import all_workloads
-from opreg.bench.clock import Clock
-from opreg.bench.peers import PEERS, RIVALS, own_arguments, takes_part
 from opreg.runtime.detect import detect
+from opreg.runtime.samples import all_workloads
+from opreg.tools.bench.clock import Clock
+from opreg.tools.bench.peers import PEERS, RIVALS, own_arguments, takes_part
 
 PACKAGES = {"flaggems": "flag_gems", "liger": "liger_kernel"}
 CASES = [case for each in all_workloads().values() for case in (*each.benchmarks, *each.small)]

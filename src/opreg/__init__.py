@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opreg.direct.cat import cat, vstack
-from opreg.direct.gather import gather
-from opreg.direct.moe_sum import moe_sum
+from opreg.formats.config.document import ConfigError
 from opreg.models.experts_hook import register_experts as _register_experts
+from opreg.ops.moe.sum.function import moe_sum
+from opreg.ops.move.cat.function import cat, vstack
+from opreg.ops.move.gather.function import gather
 from opreg.runtime.checks.findings import MismatchWarning
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
 from opreg.runtime.variants import wait_for_kernels
-from opreg.settings.document import ConfigError
 
 if TYPE_CHECKING:
     from opreg.models.api import accelerate, restore

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 
 from opreg.core.names import spelling_of
+from opreg.formats.config.document import read_document
+from opreg.formats.config.value import Value
 from opreg.runtime import scopes
 from opreg.runtime.registry import OneOp, has_triton
-from opreg.settings.document import read_document
-from opreg.settings.value import Value
 
 Names = Iterable[str] | str | os.PathLike[str] | None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opreg.direct.rows import take_rows
 from opreg.distributed.channel import Channel
+from opreg.ops.table.functions import take_rows
 
 
 def positions(counts: Tensor, capacity: int) -> Tensor:

@@ -19,9 +19,9 @@ from opreg.core.torch_private import (
     keep_in_order,
     keep_in_order_for_inductor,
 )
-from opreg.direct.custom_op import OUTSIDE_GRAPHS, register
-from opreg.direct.dispatch import is_plain
 from opreg.distributed.checks import is_dense
+from opreg.runtime.direct.custom_op import OUTSIDE_GRAPHS, register
+from opreg.runtime.direct.dispatch import is_plain
 
 
 def define(

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.direct.moe import sort_slots, unpermute_rows
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, Group, channel_named, is_capturing, name_of
@@ -23,6 +22,7 @@ from opreg.distributed.checks import (
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of, wants_grad
 from opreg.distributed.route import Counts, Route, combine_backward, come_home, save_for_combine
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
+from opreg.ops.moe.functions import sort_slots, unpermute_rows
 
 _ARGUMENTS = {
     "expand_x": (("rows", "hidden"), UP_TO_FP32),

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opreg.direct.custom_op import FLOATS, INDICES
-from opreg.direct.moe import permute_rows, sort_slots
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, channel_named, is_capturing
@@ -22,6 +20,8 @@ from opreg.distributed.checks import (
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
 from opreg.distributed.route import Counts, Route, dispatch_backward, go_out
+from opreg.ops.moe.functions import permute_rows, sort_slots
+from opreg.runtime.direct.custom_op import FLOATS, INDICES
 
 BAD_IDS = ("topk_ids has an id that is out of range", "topk_ids repeats an expert within a token")
 

@@ -8,9 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opreg.direct.custom_op import FLOATS
-from opreg.direct.moe import unpermute_rows
-from opreg.direct.rows import take_rows
 from opreg.distributed import shortcut
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, name_of
@@ -36,6 +33,9 @@ from opreg.distributed.route import (
 )
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
 from opreg.distributed.wrappers import check_untouched
+from opreg.ops.moe.functions import unpermute_rows
+from opreg.ops.table.functions import take_rows
+from opreg.runtime.direct.custom_op import FLOATS
 
 Experts = TypeVar("Experts", bound=nn.Module)
 

@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.custom_op import INDICES
-from opreg.direct.moe import sort_slots
-from opreg.direct.rows import rows_or_zeros, take_rows
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import channel_named, is_capturing
 from opreg.distributed.checks import check_device, check_sendable, check_tensor
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
+from opreg.ops.moe.functions import sort_slots
+from opreg.ops.table.functions import rows_or_zeros, take_rows
+from opreg.runtime.direct.custom_op import INDICES
 
 BAD_INDEX = "an index is out of range"
 REQUEST = (

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.direct import moe_reference as reference
-from opreg.direct.custom_op import FLOATS, INDICES
-from opreg.direct.dispatch import is_plain, needs_grad, run
-from opreg.direct.moe import unpermute_backward, unpermute_rows
 from opreg.distributed.channel import is_capturing
+from opreg.ops.moe import reference
+from opreg.ops.moe.functions import unpermute_backward, unpermute_rows
+from opreg.runtime.direct.custom_op import FLOATS, INDICES
+from opreg.runtime.direct.dispatch import is_plain, needs_grad, run
 
 
 def dispatch(x: Any, ids: Any, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:

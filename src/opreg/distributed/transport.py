@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from opreg.core.torch_private import group_timeout
-from opreg.direct.moe import unpermute_rows
-from opreg.direct.rows import take_rows
 from opreg.distributed import blocks
 from opreg.distributed.agreement import payload_is_sent
 from opreg.distributed.channel import Channel, is_capturing
 from opreg.distributed.route import Route
+from opreg.ops.moe.functions import unpermute_rows
+from opreg.ops.table.functions import take_rows
 
 TRANSPORTS = ("collective", "one_sided")
 

@@ -19,16 +19,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opreg.blocks.row_tiles import vector_of
 from opreg.core import torch_private
 from opreg.core.describe import specs_of
 from opreg.core.device import Device
 from opreg.core.geometry import WORDS, cdiv, next_power_of_two
 from opreg.core.plan import Launch
-from opreg.direct.custom_op import adjacent
 from opreg.distributed import window_kernels as kernels
 from opreg.distributed.peer_access import check_atomics
-from opreg.operators.row_tiles import vector_of
 from opreg.runtime.detect import detect, known_backends
+from opreg.runtime.direct.custom_op import adjacent
 from opreg.runtime.profile import profile_for
 from opreg.runtime.variants import variants_of
 

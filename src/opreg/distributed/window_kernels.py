@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from opreg.operators.row_tiles import at
+from opreg.blocks.row_tiles import at
 
 # What `late` holds for a peer: it missed a deadline, or the window was already broken by then.
 MISSED = tl.constexpr(1)

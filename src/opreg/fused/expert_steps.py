@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from opreg.direct.custom_op import custom_op, need_one_device
-from opreg.direct.moe import permute_rows, sort_slots, unpermute_rows
-from opreg.direct.rows import rows_or_zeros
 from opreg.fused.glu import geglu, plain_backward, swiglu
 from opreg.fused.grouped import grouped_mm, matrices_gradient
 from opreg.fused.plain import widened
+from opreg.ops.moe.functions import permute_rows, sort_slots, unpermute_rows
+from opreg.ops.table.functions import rows_or_zeros
+from opreg.runtime.direct.custom_op import custom_op, need_one_device
 
 # The arguments that tell each from SwiGLU.
 APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}

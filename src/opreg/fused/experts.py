@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opreg.core.torch_private import is_transforming
-from opreg.direct.custom_op import (
+from opreg.fused import expert_steps as steps
+from opreg.fused.plain import matmul_dtype
+from opreg.runtime.direct.custom_op import (
     FLOATS,
     INDICES,
     OUTSIDE_GRAPHS,
@@ -19,11 +21,9 @@ from opreg.direct.custom_op import (
     need_tensor,
     register,
 )
-from opreg.direct.dispatch import needs_grad
-from opreg.direct.shards import numbered, on_shards
-from opreg.direct.subclasses import has_dtensor, has_subclass
-from opreg.fused import expert_steps as steps
-from opreg.fused.plain import matmul_dtype
+from opreg.runtime.direct.dispatch import needs_grad
+from opreg.runtime.direct.shards import numbered, on_shards
+from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
 FEW_TOKENS = 16
 FEW_ELEMENTS = 2**26  # of `down`; a card reads their experts while the host would launch the steps

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opreg.direct.custom_op import custom_op
 from opreg.fused.plain import need_floats, need_shape, rounded, widened
+from opreg.runtime.direct.custom_op import custom_op
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:

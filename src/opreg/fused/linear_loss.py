@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
-from opreg.direct.custom_op import custom_op, register
-from opreg.direct.dispatch import run
-from opreg.direct.subclasses import has_dtensor, has_subclass
 from opreg.fused.loss import loss_on_shards, need_options, need_target, plain
 from opreg.fused.loss_chunks import Head, at_once, gradients_like, has_wide_matmul, walk
 from opreg.fused.plain import matmul_dtype, need_floats, need_shape, rounded, widened
+from opreg.runtime.direct.custom_op import custom_op, register
+from opreg.runtime.direct.dispatch import run
+from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
 OP = "linear_cross_entropy"
 # Ahead of the loss scale, fp16 gradients of logits take the greatest scale that cannot overflow.

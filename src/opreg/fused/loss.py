@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from opreg.direct.custom_op import INDICES, adjacent, custom_op, need_one_device
-from opreg.direct.dispatch import run
-from opreg.direct.shards import on_shards
-from opreg.direct.subclasses import has_dtensor, has_subclass
 from opreg.fused.plain import need_floats, need_shape, rounded, widened
+from opreg.runtime.direct.custom_op import INDICES, adjacent, custom_op, need_one_device
+from opreg.runtime.direct.dispatch import run
+from opreg.runtime.direct.shards import on_shards
+from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
 REDUCTIONS = ("mean", "sum", "none")
 

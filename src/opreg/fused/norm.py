@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.direct.custom_op import FLOATS, custom_op
 from opreg.fused.plain import need_floats, need_numbers, need_shape, rounded, widened
+from opreg.runtime.direct.custom_op import FLOATS, custom_op
 
 Dtype = torch.dtype | None
 

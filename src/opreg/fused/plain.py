@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.direct.custom_op import FLOATS, need_one_device
+from opreg.runtime.direct.custom_op import FLOATS, need_one_device
 
 
 def widened(x: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.direct.custom_op import custom_op, need_tensor
 from opreg.fused.norm import normalized, normalized_backward
 from opreg.fused.plain import need_floats, need_numbers, need_shape, widened
+from opreg.runtime.direct.custom_op import custom_op, need_tensor
 
 
 def rotary(

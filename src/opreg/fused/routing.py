@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.direct.custom_op import FLOATS, custom_op, need_one_device
 from opreg.fused.plain import widened
+from opreg.runtime.direct.custom_op import FLOATS, custom_op, need_one_device
 
 
 def moe_route(

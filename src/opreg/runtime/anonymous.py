@@ -15,10 +15,10 @@ from typing import Any
 
 from opreg.core.plan import Decline
 from opreg.core.torch_private import parameters_of_op
+from opreg.formats.workload.calls import RecordedCall, map_leaves
 from opreg.runtime.planned import plan_specs
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import is_inplace
-from opreg.workload.calls import RecordedCall, map_leaves
 
 # An ordinary number; those with kernels of their own, as exponents have; those that may not fit.
 STAND_INS: dict[type, tuple[Any, ...]] = {

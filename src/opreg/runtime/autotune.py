@@ -12,11 +12,11 @@ from time import perf_counter
 from opreg.core.device import CompileError, Device
 from opreg.core.op import Entry
 from opreg.core.plan import Config, Decline
+from opreg.formats.config.document import ConfigError
+from opreg.formats.config.files import ConfigFile
+from opreg.formats.config.writer import save, versions
 from opreg.runtime.checks.trial import Trial
 from opreg.runtime.planned import Planned
-from opreg.settings.document import ConfigError
-from opreg.settings.files import ConfigFile
-from opreg.settings.writer import save, versions
 
 ROUNDS, CALLS = 3, 5
 TELLING_BYTES = 2**20

@@ -15,13 +15,13 @@ from opreg.core.folders import make_triton_cache_writable
 from opreg.core.op import Op, Target
 from opreg.core.plan import Decline
 from opreg.core.triton_cache import pass_over_damaged_files
+from opreg.formats.config.document import ConfigError
+from opreg.formats.config.files import ConfigFile, load_file, yaml_files
+from opreg.formats.config.layers import cards_last, entries_for, fitted, shipped_folder
 from opreg.runtime import autotune as autotuning
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import known_backends
 from opreg.runtime.registry import ops_of, portable_ops, shipped_ops, users_ops
-from opreg.settings.document import ConfigError
-from opreg.settings.files import ConfigFile, load_file, yaml_files
-from opreg.settings.layers import cards_last, entries_for, fitted, shipped_folder
 
 
 class Profile:

@@ -15,14 +15,14 @@ from tempfile import gettempdir
 
 from filelock import FileLock
 
+from opreg.formats.config.document import ConfigError
+from opreg.formats.workload.calls import RecordedCall, Workload, add_up, merge
+from opreg.formats.workload.earlier import set_aside
+from opreg.formats.workload.file import load, save
+from opreg.formats.workload.fold import fold, weight
 from opreg.runtime import report, scopes
 from opreg.runtime.anonymous import anonymous
 from opreg.runtime.ending import at_exit, uninterrupted
-from opreg.settings.document import ConfigError
-from opreg.workload.calls import RecordedCall, Workload, add_up, merge
-from opreg.workload.earlier import set_aside
-from opreg.workload.file import load, save
-from opreg.workload.fold import fold, weight
 
 ROOM = 100_000  # by `fold.weight`: 1,000 to 2,000 calls
 PAUSE = 5.0  # seconds between saves, at least

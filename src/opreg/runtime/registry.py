@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from opreg.core import torch_private
 from opreg.core.backend import Backend
@@ -30,7 +31,7 @@ def has_triton() -> bool:
 
 @cache
 def portable_ops() -> dict[str, Op]:
-    return _declared_in("opreg.operators")
+    return _declared_in("opreg.ops")
 
 
 @cache
@@ -57,13 +58,20 @@ def _declared_in(package: str) -> dict[str, Op]:
     if not has_triton():
         raise ModuleNotFoundError(NO_TRITON, name="triton")
     ops = {}
-    for module in pkgutil.iter_modules(import_module(package).__path__, f"{package}."):
-        for op in vars(import_module(module.name)).values():
+    for module in modules_in(package):
+        for value in vars(module).values():
             # A vendor's module also imports the portable op that it overrides.
-            if isinstance(op, Op) and op.plan.__module__.startswith(module.name):
-                refuse_composites(op)
-                ops[op.name] = op
+            if isinstance(value, Op) and value.plan.__module__.startswith(f"{package}."):
+                refuse_composites(value)
+                ops[value.name] = value
     return ops
+
+
+def modules_in(package: str, with_samples: bool = False) -> Iterator[ModuleType]:
+    """At any depth. Those that hold only samples are not worth importing for a program."""
+    for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
+        if with_samples or not module.name.endswith("samples"):
+            yield import_module(module.name)
 
 
 def refuse_composites(op: Op) -> None:

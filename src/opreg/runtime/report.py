@@ -14,9 +14,16 @@ from opreg.core.describe import describe, specs_of
 from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Config
 from opreg.core.text import table
+from opreg.formats.workload.calls import (
+    RecordedCall,
+    RecordedTensor,
+    add_up,
+    leaves,
+    map_leaves,
+    row_major,
+)
 from opreg.runtime import gate
 from opreg.runtime.decision import Decision
-from opreg.workload.calls import RecordedCall, RecordedTensor, add_up, leaves, map_leaves, row_major
 
 if TYPE_CHECKING:
     from opreg.runtime.checks.verifier import Verifier

@@ -9,16 +9,16 @@ import triton
 import triton.language as tl
 
 from opreg.backends.ascend.options import OPTIONS, SIMT_OPTIONS, options_of
-from opreg.core.division import widen
+from opreg.blocks.division import widen
+from opreg.blocks.forks import load_unpadded
 from opreg.core.faults import asserting, require
-from opreg.core.forks import load_unpadded
 from opreg.core.geometry import Dim, merge_dims
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import OUT, Launch, Plan, TensorSpec
-from opreg.operators import gather as shared
-from opreg.operators.gather import cores
-from opreg.operators.gather.cores import place_of
-from opreg.operators.gather.problem import Gather, check
+from opreg.ops.move.gather import cores
+from opreg.ops.move.gather import planner as shared
+from opreg.ops.move.gather.cores import place_of
+from opreg.ops.move.gather.problem import Gather, check
 
 # `tl.gather` refuses wider integers, but only moves the bits of a float.
 LINE_WORDS = {1: torch.int8, 2: torch.float16, 4: torch.float32}

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 from opreg.backends.ascend.options import OPTIONS, options_of
-from opreg.core.division import widen
+from opreg.blocks.division import widen
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
-from opreg.operators import moe_sum
-from opreg.operators.moe_sum_cores import (
+from opreg.ops.moe.sum import planner as moe_sum
+from opreg.ops.moe.sum.cores import (
     CLASSES,
     lane_bytes,
     plan_tasks,

@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 
 from opreg.backends.cambricon.options import SETTINGS, block_within_nram, options_of
-from opreg.core.division import widen
-from opreg.core.forks import lanes_for
+from opreg.blocks.division import widen
+from opreg.blocks.forks import lanes_for
+from opreg.blocks.lanes import convert
 from opreg.core.geometry import cdiv
-from opreg.core.lanes import convert
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
-from opreg.operators import cat as shared
-from opreg.operators.cat.cores import (
+from opreg.ops.move.cat import planner as shared
+from opreg.ops.move.cat.cores import (
     address_of,
     field,
     is_adjacent,
@@ -24,7 +24,7 @@ from opreg.operators.cat.cores import (
     plan_groups,
     plan_tiles,
 )
-from opreg.operators.cat.problem import check
+from opreg.ops.move.cat.problem import check
 
 PER_CORE_LIMIT = 49_152  # elements in all, under which equal inputs go one to a core
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from opreg.backends.cambricon.options import SETTINGS, block_within_nram, options_of
-from opreg.core.forks import lanes_for
+from opreg.blocks.forks import lanes_for
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
-from opreg.operators import moe_sum
-from opreg.operators.moe_sum_cores import (
+from opreg.ops.moe.sum import planner as moe_sum
+from opreg.ops.moe.sum.cores import (
     CLASSES,
     moe_sum_runs,
     plan_tasks,

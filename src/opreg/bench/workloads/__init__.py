@@ -1,1 +1,0 @@
-"""One module an op or family, named after it, with its `WORKLOADS`."""

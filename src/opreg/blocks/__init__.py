@@ -1,0 +1,1 @@
+"""Parts that kernels and planners of several families share."""

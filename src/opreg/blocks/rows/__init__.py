@@ -1,0 +1,1 @@
+"""Rows along any dim, cut into tiles: the engine under reductions, softmax and norms."""

@@ -1,0 +1,1 @@
+"""The fused layers around a transformer's matmuls. `docs/fused.md` describes them."""

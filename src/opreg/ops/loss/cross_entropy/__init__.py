@@ -1,0 +1,1 @@
+"""Cross-entropy over the last dim, and its backward. Each reads the logits once."""

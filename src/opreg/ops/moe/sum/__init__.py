@@ -1,0 +1,1 @@
+"""`moe_sum`: add up each token's expert outputs."""

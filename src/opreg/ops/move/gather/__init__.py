@@ -1,0 +1,1 @@
+"""`torch.gather`. `problem` validates a call, `planner` picks a kernel from `kernels`."""

@@ -1,0 +1,1 @@
+"""PyTorch's layer_norm and rms_norm, and their gradients."""

@@ -1,0 +1,1 @@
+"""Reductions, softmax, cumsum and topk, along any dim."""

@@ -1,0 +1,186 @@
+"""sum, mean, amax, amin, argmax and argmin, over any dims."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+import torch
+
+from opreg.blocks.rows.fold import Fold, Operand, fold_launches, rows_of
+from opreg.blocks.rows.layout import (
+    CLASSES,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    NARROW,
+    SETTINGS,
+    is_wide,
+    require,
+    summed_type,
+)
+from opreg.blocks.scratch import need_room
+from opreg.core.chain import chained
+from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
+from opreg.core.op import Bound, Target, op
+from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
+
+Dims = Sequence[int] | None
+
+NARROW_BYTES = 1024  # in a batch: a GPU reads so few sooner than it can start their program
+
+
+def _plan(
+    target: Target,
+    kind: str,
+    input: TensorSpec,
+    dims: Dims,
+    keepdim: bool,
+    term: torch.dtype,
+    out: TensorSpec | None,
+    least: bool = False,
+) -> Plan:
+    require(input, FLOATS + INTEGERS)
+    rank = len(input.shape)
+    gone = {wrap_dim(dim, input) for dim in dims} if dims else set(range(rank))
+    if dims and len(gone) < len(dims):
+        raise Decline("a dim appears twice")
+    shape = tuple(
+        1 if dim in gone else size
+        for dim, size in enumerate(input.shape)
+        if keepdim or dim not in gone
+    )
+    dtype = torch.int64 if kind == "place" else term
+    if out is not None and out.dtype != dtype:
+        raise Decline("out has another dtype than the result")
+    result = destination(TensorSpec(shape, dense_strides(shape), dtype, input.device, 0, True), out)
+
+    kept: list[Dim] = []
+    folded: list[Dim] = []
+    result_strides = list(result.strides)
+    for dim in reversed(range(rank)):
+        stride = result_strides.pop() if keepdim or dim not in gone else 0
+        if dim in gone:
+            folded.append((input.shape[dim], (input.strides[dim], 0)))
+        else:
+            kept.append((input.shape[dim], (input.strides[dim], stride)))
+    if kind == "place":  # counts in the order of the dims
+        folded = merge_dims(folded)
+    else:
+        folded = merge_dims(sorted(folded, key=lambda dim: dim[1]))
+        folded.sort(key=lambda dim: -dim[0])  # the longest first leaves the fewest partial results
+    folded = folded or [(1, (1, 0))]
+
+    itemsize = input.dtype.itemsize
+    shape_class = rows_of(folded, kept).class_with(max(NARROW, NARROW_BYTES // itemsize + 1))
+    fold = Fold(kind, term, prod(size for size, _ in folded), is_wide(input, result), least)
+    extras: list[TensorSpec | None] = []
+    operands = Operand(input, 0), Operand(result, OUT)
+    config = target.config(shape_class)
+    launches = fold_launches(target, config, fold, *operands, folded, kept, extras)
+    need_room(extras)
+    size = input.numel * itemsize
+    return Plan(result, chained(target, launches), shape_class, size, extras=tuple(extras))
+
+
+_reduction = partial(
+    op,
+    family="reduce",
+    bound=Bound.REDUCE,
+    classes=CLASSES,
+    settings=SETTINGS,
+    falls_back_on="empty inputs; rows along more than three dims that do not merge",
+)
+
+
+@_reduction("sum", overloads=("sum.dim_IntList", "sum.IntList_out"))
+def plan_sum(
+    target: Target,
+    input: TensorSpec,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: TensorSpec | None = None,
+) -> Plan:
+    return _plan(target, "sum", input, dim, keepdim, summed_type(input, dtype), out)
+
+
+@_reduction("mean", overloads=("mean.dim", "mean.out"))
+def plan_mean(
+    target: Target,
+    input: TensorSpec,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: TensorSpec | None = None,
+) -> Plan:
+    if (dtype or input.dtype) not in FLOATS:
+        raise Decline("the result is not a real floating-point tensor")
+    if input.device.type == "cpu" and dtype in HALVES and dtype != input.dtype:
+        raise Decline("on the CPU, PyTorch does not round the terms to dtype")
+    return _plan(target, "mean", input, dim, keepdim, dtype or input.dtype, out)
+
+
+@_reduction("amax", overloads=("amax", "amax.out"), matches="values")
+def plan_amax(
+    target: Target,
+    input: TensorSpec,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: TensorSpec | None = None,
+) -> Plan:
+    return _plan(target, "extreme", input, dim, keepdim, input.dtype, out)
+
+
+@_reduction("amin", overloads=("amin", "amin.out"), matches="values")
+def plan_amin(
+    target: Target,
+    input: TensorSpec,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: TensorSpec | None = None,
+) -> Plan:
+    return _plan(target, "extreme", input, dim, keepdim, input.dtype, out, least=True)
+
+
+@_reduction("argmax", overloads=("argmax", "argmax.out"), matches="bits")
+def plan_argmax(
+    target: Target,
+    input: TensorSpec,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    out: TensorSpec | None = None,
+) -> Plan:
+    return _plan_place(target, input, dim, keepdim, out, least=False)
+
+
+@_reduction("argmin", overloads=("argmin", "argmin.out"), matches="bits")
+def plan_argmin(
+    target: Target,
+    input: TensorSpec,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    out: TensorSpec | None = None,
+) -> Plan:
+    return _plan_place(target, input, dim, keepdim, out, least=True)
+
+
+def _plan_place(
+    target: Target,
+    input: TensorSpec,
+    dim: int | None,
+    keepdim: bool,
+    out: TensorSpec | None,
+    least: bool,
+) -> Plan:
+    if input.dtype == torch.bool:
+        raise Decline("no kernel for torch.bool")
+    dims = None if dim is None else [dim]
+    return _plan(target, "place", input, dims, keepdim, input.dtype, out, least)

@@ -1,0 +1,1 @@
+"""Look rows up in a table, and sum their gradients."""

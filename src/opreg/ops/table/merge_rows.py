@@ -1,0 +1,260 @@
+"""Sum the rows that share an id, in fp32 and in a fixed order, without atomics.
+
+Sorted, equal ids form runs. One program summing a whole run would stall on a hot id, so the sorted
+rows are cut into chunks, and the part of a chunk that continues a run is summed ahead. For many
+rows, chunks of those partial sums are summed ahead in turn.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from opreg.blocks.row_tiles import (
+    CLASSES,
+    INDICES,
+    SETTINGS,
+    at,
+    down,
+    need_dense,
+    need_rows,
+    tile,
+    tiling,
+)
+from opreg.blocks.scratch import Scratch
+from opreg.blocks.sorting import INT32, Keys, sort
+from opreg.core.chain import chained
+from opreg.core.geometry import cdiv, dense_like
+from opreg.core.op import Target, op
+from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec
+from opreg.core.tasks import task_launch
+
+FP32 = torch.float32
+NUMBERED = 1024  # keys in a task that counts or numbers runs
+NO_FAR_SUMS = 30  # a shift past any number of rows
+
+
+# fmt: off
+@triton.jit
+def _run_starts(
+    keys: tl.tensor, position: tl.tensor, count: tl.tensor, dead: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The keys, and where they change. Dead keys, or else the end, start one more run."""
+    key = tl.where(position < count, tl.load(keys + position, position < count, 0), dead)
+    previous = tl.load(keys + position - 1, (position > 0) & (position <= count), -1)
+    return key, (key != previous) & (position <= count)
+
+
+@triton.jit
+def count_runs(
+    keys: tl.tensor, counts: tl.tensor,
+    tasks: tl.tensor, count: tl.tensor, dead: tl.tensor, BLOCK: tl.constexpr,
+) -> None:
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        key, starts = _run_starts(keys, task * BLOCK + tl.arange(0, BLOCK), count, dead)
+        tl.store(counts + task, tl.sum((starts & (key < dead)).to(tl.int32)))
+
+
+@triton.jit
+def number_runs(
+    keys: tl.tensor, counts: tl.tensor, firsts: tl.tensor, unique: tl.tensor, runs: tl.tensor,
+    tasks: tl.tensor, blocks: tl.tensor, count: tl.tensor, dead: tl.tensor, size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each run's key and first position, with one more position where the last run ends."""
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        position = task * BLOCK + tl.arange(0, BLOCK)
+        key, starts = _run_starts(keys, position, count, dead)
+        earlier, everywhere = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+        for start in range(0, blocks, BLOCK):
+            block = start + tl.arange(0, BLOCK)
+            found = tl.load(counts + block, block < blocks, 0)
+            earlier += tl.where(block < task, found, 0)
+            everywhere += found
+        number = tl.sum(earlier) + tl.cumsum(starts.to(tl.int32), 0) - 1
+        tl.store(firsts + number, position, starts)
+        tl.store(unique + number, key, starts & (key < dead))
+        total = tl.sum(everywhere)
+        tl.store(unique + position, -1, (position >= total) & (position < size))
+        if task == 0:
+            tl.store(runs, total)
+
+
+@triton.jit
+def _load_row(
+    source: tl.tensor, order: tl.tensor, row: tl.tensor, end: tl.tensor,
+    stride: tl.tensor, column: tl.tensor, inside: tl.tensor,
+    ORDERED: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:
+    live = row < end
+    if ORDERED:
+        row = tl.load(order + row, live, 0)
+    return tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
+
+
+@triton.jit
+def _add_span(
+    total: tl.tensor, source: tl.tensor, order: tl.tensor, first: tl.tensor, end: tl.tensor,
+    stride: tl.tensor, column: tl.tensor, inside: tl.tensor,
+    ORDERED: tl.constexpr, UNROLL: tl.constexpr,
+    ROWS: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:
+    """Add rows `first` to `end` of `source`, looked up in `order` if `ORDERED`."""
+    longest = end - first
+    if ROWS > 1:
+        longest = tl.max(longest)
+    for start in range(0, longest, UNROLL):
+        for step in tl.static_range(0, UNROLL, 4):
+            # Written out, as the compiler would else wait for each row before asking for the next.
+            row = first + (start + step)
+            a = _load_row(source, order, row, end, stride, column, inside, ORDERED, VEC, WIDE)
+            b = _load_row(source, order, row + 1, end, stride, column, inside, ORDERED, VEC, WIDE)
+            c = _load_row(source, order, row + 2, end, stride, column, inside, ORDERED, VEC, WIDE)
+            d = _load_row(source, order, row + 3, end, stride, column, inside, ORDERED, VEC, WIDE)
+            total += (a.to(tl.float32) + d.to(tl.float32)) + (b.to(tl.float32) + c.to(tl.float32))
+    return total
+
+
+@triton.jit
+def sum_continuations(
+    source: tl.tensor, keys: tl.tensor, order: tl.tensor, sums: tl.tensor,
+    tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
+    items: tl.tensor, count: tl.tensor, dead: tl.tensor, stride: tl.tensor,
+    EVERY: tl.constexpr, SHIFT: tl.constexpr, UNROLL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
+) -> None:
+    """Sum the start of each chunk that continues a run. An item stands for `EVERY` sorted rows."""
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        chunk, column = tile(task, pieces, multiplier, code, ROWS, COLUMNS)
+        inside = column < width.to(tl.int32) * VEC
+        first = chunk << SHIFT
+        before = first * EVERY - 1
+        key = tl.load(keys + before, (before >= 0) & (before < count), -1)
+        last = tl.where(key < dead, tl.minimum(items.to(tl.int32), first + (1 << SHIFT)), 0)
+        end = first
+        for done in tl.static_range(SHIFT + 1):  # a binary search for the run's end
+            probe = end + (1 << SHIFT - done)
+            found = tl.load(keys + (probe - 1) * EVERY, probe <= last, -2)
+            end = tl.where(found == key, probe, end)
+        total = _add_span(
+            tl.zeros([ROWS, COLUMNS], tl.float32), source, order, first, end, stride, column,
+            inside, EVERY == 1, UNROLL, ROWS, VEC, WIDE,
+        )
+        tl.store(at(sums, chunk, width, column, VEC, WIDE), total, down(end > first) & inside)
+
+
+@triton.jit
+def sum_runs(
+    source: tl.tensor, order: tl.tensor, firsts: tl.tensor, runs: tl.tensor,
+    near_sums: tl.tensor, far_sums: tl.tensor, out: tl.tensor,
+    tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
+    size: tl.tensor, far_shift: tl.tensor, stride: tl.tensor,
+    SHIFT: tl.constexpr, UNROLL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr, WIDE: tl.constexpr,
+) -> None:
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        run, column = tile(task, pieces, multiplier, code, ROWS, COLUMNS)
+        inside = column < width.to(tl.int32) * VEC
+        live = run < tl.load(runs)
+        first, end = tl.load(firsts + run, live, 0), tl.load(firsts + run + 1, live, 0)
+        row = tl.load(order + first, live, 0)
+        total = tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
+        total = total.to(tl.float32) + 0.0  # from +0, like any sum
+        longest = end - first
+        if ROWS > 1:
+            longest = tl.max(longest)
+        if longest > 1:
+            far = far_shift.to(tl.int32)
+            near_first, far_first = (first >> SHIFT) + 1, (first >> far) + 1
+            near_end = tl.minimum((end - 1 >> SHIFT) + 1, far_first << far - SHIFT)
+            total = _add_span(
+                total, source, order, first + 1, tl.minimum(end, near_first << SHIFT), stride,
+                column, inside, True, UNROLL, ROWS, VEC, WIDE,
+            )
+            total = _add_span(
+                total, near_sums, order, near_first, near_end, width,
+                column, inside, False, UNROLL, ROWS, VEC, WIDE,
+            )
+            total = _add_span(
+                total, far_sums, order, far_first, (end - 1 >> far) + 1, width,
+                column, inside, False, UNROLL, ROWS, VEC, WIDE,
+            )
+        result = at(out, run, width, column, VEC, WIDE)
+        tl.store(result, total.to(out.dtype.element_ty), down(run < size) & inside)
+# fmt: on
+
+
+def _numbering(
+    target: Target,
+    keys: int,
+    count: int,
+    bound: int,
+    size: int,
+    outputs: tuple[int, ...],
+    counts: int,
+) -> tuple[Launch, Launch]:
+    blocks, tasks = cdiv(count + 1, NUMBERED), cdiv(max(count + 1, size), NUMBERED)
+    constants = {"BLOCK": NUMBERED, "num_warps": 8}
+    counting = (blocks, (keys, counts), (INT32,) * 2, (blocks, count, bound))
+    numbering = (tasks, (keys, counts, *outputs), (INT32,) * 5, (tasks, blocks, count, bound, size))
+    return (
+        task_launch(target, count_runs, *counting, constants, False),
+        task_launch(target, number_runs, *numbering, constants, False),
+    )
+
+
+@op(
+    "merge_rows",
+    classes=CLASSES,
+    settings=SETTINGS | {"CHUNK": (8, 16, 32, 64), "UNROLL": (4, 8, 16)},
+    falls_back_on="fp64; over 2^26 rows",
+)
+def plan(target: Target, rows: TensorSpec, ids: TensorSpec, bound: int, size: int) -> Plan:
+    need_rows(rows)
+    need_dense(ids, 1, INDICES)
+    count, width = rows.shape
+    if ids.shape[0] != count or not 0 <= min(count, bound) <= size < INT32_LIMIT:
+        raise Decline("the ids or the size do not fit the rows")
+    result, scratch = dense_like(rows, (size, width)), Scratch(rows.device)
+    unique, runs = scratch.vector(size), scratch.vector(1)
+    done = sort(target, Keys(1, ids.dtype, count, bound), scratch)
+    firsts, counts = scratch.vector(count + 1), scratch.vector(cdiv(count + 1, NUMBERED))
+    outputs = (firsts, unique, runs)
+    launches = [*done.launches, *_numbering(target, done.keys, count, bound, size, outputs, counts)]
+
+    tiles = tiling(target, rows, result)
+    # The sums are dense, whatever the rows' strides.
+    tiles = tiles._replace(wide=tiles.wide or count * width >= INT32_LIMIT)
+    chunk = tiles.config["CHUNK"]
+    constants = {"SHIFT": chunk.bit_length() - 1, "UNROLL": tiles.config["UNROLL"]}
+    has_far_sums = count > 16 * chunk**2
+    levels = [(0, rows.dtype)]
+    for every in (1, chunk) if has_far_sums else (1,):
+        chunks = cdiv(count, every * chunk)
+        sums = scratch.add(dense_like(rows._replace(dtype=FP32), (chunks, width)))
+        launches.append(
+            tiles.launch(
+                sum_continuations,
+                tiles.tasks(chunks),
+                [levels[-1], (done.keys, INT32), (done.order, INT32), (sums, FP32)],
+                (cdiv(count, every), count, bound, tiles.stride(rows if every == 1 else result)),
+                EVERY=every,
+                **constants,
+            )
+        )
+        levels.append((sums, FP32))
+    maps = [(done.order, INT32), (firsts, INT32), (runs, INT32)]
+    launches.append(
+        tiles.launch(
+            sum_runs,
+            tiles.tasks(size),
+            [levels[0], *maps, levels[1], levels[-1], (OUT, rows.dtype)],
+            (size, 2 * constants["SHIFT"] if has_far_sums else NO_FAR_SUMS, tiles.stride(rows)),
+            **constants,
+        )
+    )
+    needed = chained(target, [launch for launch in launches if launch.programs])
+    return Plan(
+        result, needed, tiles.shape_class, rows.numel * rows.dtype.itemsize, None, (*scratch,), 2
+    )

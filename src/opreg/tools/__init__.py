@@ -1,0 +1,1 @@
+"""The commands, and what they measure, tune and report with."""

@@ -1,0 +1,136 @@
+"""`opreg check`."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opreg
+from opreg.core.tensors import map_tensors, twin
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import Change
+from opreg.runtime.decide import DISABLED
+from opreg.runtime.registry import portable_ops
+from opreg.tools.cli.card import card_or_simulation
+from opreg.tools.cli.conformance import Check, checks
+from opreg.tools.cli.info import info
+
+# In a process of its own, since a failed assertion leaves a device unusable.
+_BAD_INDEX = """
+import sys, torch, opreg
+backend, device = sys.argv[1:]
+opreg.enable(backend=backend, simulate=device == "cpu", force=True, include=["gather"])
+x, index = torch.ones(4, 64).to(device), torch.zeros(4, 64, dtype=torch.int64)
+torch.gather(x, 1, index.to(device)).cpu()
+print("ready", flush=True)
+torch.gather(x, 1, (index + 64).to(device)).cpu()
+"""
+
+
+def check(backend: str | None, configs: Path | None, output: Path, match: str) -> int:
+    """Run the conformance cases on this card, and write a report fit for a bug tracker."""
+    chosen, simulate = card_or_simulation(backend)
+    device = "cpu" if simulate else chosen.device_type
+    scope = partial(opreg.use, backend=chosen.name, simulate=simulate, force=True, configs=configs)
+    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks(device)}
+    cases["gather", "an index out of range"] = partial(_bad_index, chosen.name, device)
+    cases = {key: run for key, run in cases.items() if match in " ".join(key)}
+    if not cases:
+        raise ValueError(f"no case has {match!r} in its name")
+
+    tally: Counter[str] = Counter()
+    # Line by line, so that the report shows which case a crash came in.
+    with output.open("w", buffering=1, encoding="utf-8") as report:
+        with redirect_stdout(report):
+            print("# opreg check\n")
+            info(chosen.name, configs)
+        report.write("\nCases, against PyTorch:\n\n| op | case | result | detail |\n")
+        report.write("|---|---|---|---|\n")
+        for (op, name), run in cases.items():
+            print(f"| {op} | {name} |", end="", file=report, flush=True)
+            result, detail = _attempt(run)
+            print(f" {result} | `{detail}` |", file=report)
+            tally[result] += 1
+            if result == "FAILED":
+                print(f"{op} {name}: {detail}")
+        summary = (
+            f"{tally['passed']} passed, {tally['native']} went native, {tally['FAILED']} failed"
+        )
+        print(f"\n{summary}{', simulated' * simulate}.", file=report)
+    print(f"{summary}{', simulated' * simulate}. The report is in {output}.")
+    return 1 if tally["FAILED"] else 0
+
+
+def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
+    try:
+        result, detail = run()
+    except Exception as error:
+        result, detail = "FAILED", f"{type(error).__name__}: {error}"
+    # Kept on one line, inside its cell and its backquotes.
+    return result, " ".join(detail.replace("|", "/").replace("`", "'").split())[:400]
+
+
+def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
+    inputs: list[Tensor] = []
+
+    def call(where: str, change: Change | None = None) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            inputs.extend([] if inputs else [tensor])
+            return change(tensor.to(where)) if change else twin(tensor, where)
+
+        torch.manual_seed(0)
+        return case.call(move)
+
+    op, references = portable_ops()[case.op], []
+    # The CPU lacks some of the engines' ops and rounds others its own way, so they may also
+    # follow PyTorch on the card.
+    for where in dict.fromkeys(["cpu", device] if op.needs_gate else ["cpu"]):
+        try:
+            references.append((_on_host(call(where)), partial(call, where)))
+        except RuntimeError:
+            if where == device or not op.needs_gate:
+                raise
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "opreg")  # the report says the same
+        with scope(include=[case.op]), opreg.record() as log:
+            result = call(device)
+    if not (rows := [row for row in log.rows if row.op == case.op]):
+        return "native", "the op is not patched"
+    row = rows[-1]
+    if row.reason == DISABLED:
+        return "FAILED", row.reason
+    result, source = _on_host(result), inputs[0].cpu()
+    for native, rerun in references:
+        if not (wrong := mismatch(result, native, [source], rerun, op.exact)):
+            break
+    else:
+        return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"
+    if row.path == "native":
+        return "native", row.reason
+    return "passed", row.shape_class or row.reason
+
+
+def _on_host(result: Any) -> Any:
+    return map_tensors(Tensor.cpu, result)
+
+
+def _bad_index(backend: str, device: str) -> tuple[str, str]:
+    command = [sys.executable, "-c", _BAD_INDEX, backend, device]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    if "ready" not in done.stdout:
+        return "FAILED", done.stderr[-400:]
+    if done.returncode == -signal.SIGSEGV:
+        return "FAILED", "the process crashed"
+    return ("passed", "raised") if done.returncode else ("FAILED", "no error was raised")

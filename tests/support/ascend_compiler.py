@@ -1,0 +1,75 @@
+"""Compile Ascend's kernels with Huawei's compiler. Run by the Python that has `triton-ascend`.
+
+That package takes the name `triton`, so it lives in an environment of its own, without torch.
+Jobs come as JSON on stdin, and an answer for each leaves on stdout's last line.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import ascendnpuir
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
+PASSES = ("auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
+CHIP = "Ascend910B2"
+
+
+def lower(source, options):
+    """Triton's stages up to Linalg. `triton.compile` would go on, and ask for CANN."""
+    backend, context, stages = make_backend(GPUTarget("npu", CHIP, 0)), ir.context(), {}
+    options = backend.parse_options(options)
+    ir.load_dialects(context)
+    backend.add_stages(stages, options)
+    module = source.make_ir(options, backend.get_codegen_implementation(), {}, context)
+    metadata = dict(vars(options))
+    for stage in ("ttir", "ttadapter"):
+        module = stages[stage](module, metadata)
+    return re.sub(r', mix_mode = "\w+"', "", module)
+
+
+def to_hivm(module, kernel, signature, constexprs, options):
+    """The last IR before the binary, with buffer addresses assigned."""
+    source = ASTSource(getattr(import_module(module), kernel), signature, constexprs)
+    flags = [f"--enable-{name}=true" for name in PASSES]
+    flags.append(f"--enable-auto-multi-buffer={str(options.get('multibuffer', True)).lower()}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "in.mlir").write_text(lower(source, options))
+        command = [COMPILER, "in.mlir", f"--target={CHIP}", "--save-temps=ir", "-o", "out", *flags]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+        log = done.stdout + done.stderr
+        # The binary needs `hivmc`, which only CANN has. A near overflow is just a note, as the
+        # compiler retries without double buffering; that fails here too.
+        if "ub overflow" in log.lower() or (done.returncode and "External hivmc run" not in log):
+            raise RuntimeError(log)
+        return Path(folder, "ir", "module.hivm.opt.mlir").read_text()
+
+
+def resolved(entry):
+    if "import" not in entry:
+        return entry
+    module, name = entry["import"]
+    return getattr(import_module(module), name)
+
+
+def answer(job):
+    try:
+        return {"ir": to_hivm(*job)}
+    except Exception as error:
+        return {"error": f"{error!r}\n{error.__cause__}"[-3000:]}
+
+
+if __name__ == "__main__":
+    # The kernels' modules import torch for their planners, which do not run here.
+    package = Path(__file__).parents[2] / "src" / "opreg"
+    sys.modules["torch"] = MagicMock()
+    sys.modules["opreg"] = MagicMock(__path__=[str(package)], __spec__=None)
+    print("\n" + json.dumps([answer(job) for job in json.load(sys.stdin, object_hook=resolved)]))

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from opreg.formats.config.document import ConfigError
 from opreg.models.experts_hook import register_experts as _register_experts
-from opreg.ops.moe.sum.function import moe_sum
-from opreg.ops.move.cat.function import cat, vstack
-from opreg.ops.move.gather.function import gather
+from opreg.operators.moe.sum.function import moe_sum
+from opreg.operators.move.cat.function import cat, vstack
+from opreg.operators.move.gather.function import gather
 from opreg.runtime.checks.findings import MismatchWarning
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
 from opreg.distributed.window import Window
-from opreg.ops.table.functions import take_rows
+from opreg.operators.table.functions import take_rows
 
 pytestmark = pytest.mark.skipif(CARD and CARD.backend != "nvidia", reason="needs NVIDIA or a CPU")
 

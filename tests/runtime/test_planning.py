@@ -11,7 +11,7 @@ from small_kernels import divide_all
 import opreg
 from opreg.core.device import CompileError
 from opreg.core.op import op, override
-from opreg.ops.moe.sum import planner as moe_sum
+from opreg.operators.moe.sum import planner as moe_sum
 from opreg.runtime import registry, scopes
 from opreg.runtime.variants import variants_of
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import opreg
 from opreg import fused
-from opreg.ops.moe.functions import sort_slots
+from opreg.operators.moe.functions import sort_slots
 from opreg.runtime.direct import custom_op
 
 F64 = torch.float64

@@ -61,7 +61,7 @@ def test_finding_a_variant_reads_nothing_that_an_interpreted_launch_patches(monk
 
 
 def test_a_first_use_works_while_the_language_is_patched_for_another_launch(monkeypatch):
-    from opreg.ops.pointwise import activations
+    from opreg.operators.pointwise import activations
 
     x = torch.randn(5, 3)
     monkeypatch.setattr(activations._mish, "hash", None)  # as in a new process

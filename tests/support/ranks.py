@@ -21,7 +21,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from opreg import ops as operators
+from opreg import operators
 
 DEADLINE = 240
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -32,7 +32,9 @@ _processes = multiprocessing.get_context("forkserver")
 _preloaded = ["torch", "pytest", "sympy", "opreg.distributed"]
 if not torch.accelerator.is_available():
     _preloaded += ["triton", "torch._inductor.compile_fx", "torch.distributed.checkpoint"]
-    _preloaded += [f"opreg.ops.{each.name}" for each in pkgutil.iter_modules(operators.__path__)]
+    _preloaded += [
+        f"opreg.operators.{each.name}" for each in pkgutil.iter_modules(operators.__path__)
+    ]
     _preloaded += ["opreg.core.interpreter"]
 _processes.set_forkserver_preload(_preloaded)
 

@@ -10,7 +10,7 @@ from opinfos import ONLY_ON_A_CARD
 from rig import CARD, assert_kernels_ran
 
 import opreg
-from opreg.ops.move.gather import samples as gather
+from opreg.operators.move.gather import samples as gather
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import (
     NEAR_THE_FLOOR,

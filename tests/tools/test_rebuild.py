@@ -13,7 +13,7 @@ from opreg.core.describe import specs_of
 from opreg.core.plan import Decline
 from opreg.core.tensors import tensors_in
 from opreg.formats.workload.calls import RecordedCall
-from opreg.ops.moe.reference import permute, unpermute
+from opreg.operators.moe.reference import permute, unpermute
 from opreg.runtime.detect import known_backends
 from opreg.runtime.direct.custom_op import FUNCTIONS
 from opreg.runtime.planned import plan_specs

@@ -7,7 +7,7 @@ import torch
 
 import opreg
 from opreg.formats.config.document import read_document
-from opreg.ops.moe.sum.samples import experts
+from opreg.operators.moe.sum.samples import experts
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops

@@ -16,7 +16,7 @@ from opreg.core.op import Entry
 from opreg.formats.config.document import read_document
 from opreg.formats.config.writer import save
 from opreg.formats.workload.calls import RecordedCall
-from opreg.ops.moe.sum.samples import experts
+from opreg.operators.moe.sum.samples import experts
 from opreg.runtime import profile as profiles
 from opreg.runtime.detect import known_backends
 from opreg.tools.bench import budget

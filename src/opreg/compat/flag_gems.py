@@ -7,7 +7,7 @@ from typing import Any
 
 from opreg.compat.gems_log import Location, call_log
 from opreg.compat.gems_names import Names, all_but, only
-from opreg.ops.moe.sum.function import moe_sum
+from opreg.operators.moe.sum.function import moe_sum
 from opreg.runtime import scopes
 from opreg.runtime.detect import real_or_simulated
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg.distributed.channel import Channel
-from opreg.ops.table.functions import take_rows
+from opreg.operators.table.functions import take_rows
 
 
 def positions(counts: Tensor, capacity: int) -> Tensor:

@@ -20,7 +20,7 @@ from opreg.distributed.checks import (
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
 from opreg.distributed.route import Counts, Route, dispatch_backward, go_out
-from opreg.ops.moe.functions import permute_rows, sort_slots
+from opreg.operators.moe.functions import permute_rows, sort_slots
 from opreg.runtime.direct.custom_op import FLOATS, INDICES
 
 BAD_IDS = ("topk_ids has an id that is out of range", "topk_ids repeats an expert within a token")

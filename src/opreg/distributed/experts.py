@@ -33,8 +33,8 @@ from opreg.distributed.route import (
 )
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
 from opreg.distributed.wrappers import check_untouched
-from opreg.ops.moe.functions import unpermute_rows
-from opreg.ops.table.functions import take_rows
+from opreg.operators.moe.functions import unpermute_rows
+from opreg.operators.table.functions import take_rows
 from opreg.runtime.direct.custom_op import FLOATS
 
 Experts = TypeVar("Experts", bound=nn.Module)

@@ -15,8 +15,8 @@ from opreg.distributed.channel import channel_named, is_capturing
 from opreg.distributed.checks import check_device, check_sendable, check_tensor
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
-from opreg.ops.moe.functions import sort_slots
-from opreg.ops.table.functions import rows_or_zeros, take_rows
+from opreg.operators.moe.functions import sort_slots
+from opreg.operators.table.functions import rows_or_zeros, take_rows
 from opreg.runtime.direct.custom_op import INDICES
 
 BAD_INDEX = "an index is out of range"

@@ -13,7 +13,7 @@ from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, is_one_rank, name_of
 from opreg.distributed.checks import check_device, check_shape, check_tensor
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of
-from opreg.ops.table.functions import merge_rows, take_rows
+from opreg.operators.table.functions import merge_rows, take_rows
 
 
 class FetchContext(NamedTuple):

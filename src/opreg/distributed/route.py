@@ -15,8 +15,8 @@ from torch import Tensor
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, Splits, channel_named, is_capturing
 from opreg.distributed.collective import define, runs_directly
-from opreg.ops.moe.functions import unpermute_backward, unpermute_rows
-from opreg.ops.table.functions import take_rows
+from opreg.operators.moe.functions import unpermute_backward, unpermute_rows
+from opreg.operators.table.functions import take_rows
 
 ROUTE = "Tensor? slots, Tensor? sources, Tensor? places, Tensor? origins, Tensor? counts"
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from opreg.distributed.channel import is_capturing
-from opreg.ops.moe import reference
-from opreg.ops.moe.functions import unpermute_backward, unpermute_rows
+from opreg.operators.moe import reference
+from opreg.operators.moe.functions import unpermute_backward, unpermute_rows
 from opreg.runtime.direct.custom_op import FLOATS, INDICES
 from opreg.runtime.direct.dispatch import is_plain, needs_grad, run
 

@@ -11,8 +11,8 @@ from opreg.distributed import blocks
 from opreg.distributed.agreement import payload_is_sent
 from opreg.distributed.channel import Channel, is_capturing
 from opreg.distributed.route import Route
-from opreg.ops.moe.functions import unpermute_rows
-from opreg.ops.table.functions import take_rows
+from opreg.operators.moe.functions import unpermute_rows
+from opreg.operators.table.functions import take_rows
 
 TRANSPORTS = ("collective", "one_sided")
 

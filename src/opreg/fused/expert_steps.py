@@ -15,8 +15,8 @@ from torch.nn.functional import linear
 from opreg.fused.glu import geglu, plain_backward, swiglu
 from opreg.fused.grouped import grouped_mm, matrices_gradient
 from opreg.fused.plain import widened
-from opreg.ops.moe.functions import permute_rows, sort_slots, unpermute_rows
-from opreg.ops.table.functions import rows_or_zeros
+from opreg.operators.moe.functions import permute_rows, sort_slots, unpermute_rows
+from opreg.operators.table.functions import rows_or_zeros
 from opreg.runtime.direct.custom_op import custom_op, need_one_device
 
 # The arguments that tell each from SwiGLU.

@@ -31,7 +31,7 @@ def has_triton() -> bool:
 
 @cache
 def portable_ops() -> dict[str, Op]:
-    return _declared_in("opreg.ops")
+    return _declared_in("opreg.operators")
 
 
 @cache

@@ -76,7 +76,7 @@ class Case(NamedTuple):
 
 
 class Workloads(NamedTuple):
-    """What a module in `ops/` declares, as `WORKLOADS`, for one op or family."""
+    """What a module in `operators/` declares, as `WORKLOADS`, for one op or family."""
 
     benchmarks: Sequence[Case]
     # Cases with a result of about the given bytes. Their shapes are not the benchmarks'.
@@ -88,7 +88,7 @@ class Workloads(NamedTuple):
 @cache
 def all_workloads() -> dict[str, Workloads]:
     """By the name of their op or family."""
-    found = [vars(module).get("WORKLOADS") for module in modules_in("opreg.ops", True)]
+    found = [vars(module).get("WORKLOADS") for module in modules_in("opreg.operators", True)]
     named = {
         portable_ops()[each.benchmarks[0].op].config_name: each for each in filter(None, found)
     }

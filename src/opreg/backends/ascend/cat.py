@@ -8,9 +8,9 @@ from opreg.backends.ascend.options import OPTIONS, options_of
 from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
-from opreg.ops.move.cat import planner as shared
-from opreg.ops.move.cat.cores import is_adjacent, lane_bytes, plan_tiles
-from opreg.ops.move.cat.problem import check
+from opreg.operators.move.cat import planner as shared
+from opreg.operators.move.cat.cores import is_adjacent, lane_bytes, plan_tiles
+from opreg.operators.move.cat.problem import check
 
 
 @override(

@@ -15,10 +15,10 @@ from opreg.core.faults import asserting, require
 from opreg.core.geometry import Dim, merge_dims
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import OUT, Launch, Plan, TensorSpec
-from opreg.ops.move.gather import cores
-from opreg.ops.move.gather import planner as shared
-from opreg.ops.move.gather.cores import place_of
-from opreg.ops.move.gather.problem import Gather, check
+from opreg.operators.move.gather import cores
+from opreg.operators.move.gather import planner as shared
+from opreg.operators.move.gather.cores import place_of
+from opreg.operators.move.gather.problem import Gather, check
 
 # `tl.gather` refuses wider integers, but only moves the bits of a float.
 LINE_WORDS = {1: torch.int8, 2: torch.float16, 4: torch.float32}

@@ -11,8 +11,8 @@ from opreg.backends.ascend.options import OPTIONS, options_of
 from opreg.blocks.division import widen
 from opreg.core.op import Target, override, powers_of_two
 from opreg.core.plan import Plan, TensorSpec
-from opreg.ops.moe.sum import planner as moe_sum
-from opreg.ops.moe.sum.cores import (
+from opreg.operators.moe.sum import planner as moe_sum
+from opreg.operators.moe.sum.cores import (
     CLASSES,
     lane_bytes,
     plan_tasks,

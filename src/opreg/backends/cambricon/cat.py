@@ -15,8 +15,8 @@ from opreg.blocks.lanes import convert
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
-from opreg.ops.move.cat import planner as shared
-from opreg.ops.move.cat.cores import (
+from opreg.operators.move.cat import planner as shared
+from opreg.operators.move.cat.cores import (
     address_of,
     field,
     is_adjacent,
@@ -24,7 +24,7 @@ from opreg.ops.move.cat.cores import (
     plan_groups,
     plan_tiles,
 )
-from opreg.ops.move.cat.problem import check
+from opreg.operators.move.cat.problem import check
 
 PER_CORE_LIMIT = 49_152  # elements in all, under which equal inputs go one to a core
 

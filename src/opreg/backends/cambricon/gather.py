@@ -5,9 +5,9 @@ from __future__ import annotations
 from opreg.backends.cambricon.options import SETTINGS, block_within_nram, options_of
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
-from opreg.ops.move.gather import planner as shared
-from opreg.ops.move.gather.cores import element_bytes, moves_rows, plan_elements, plan_rows
-from opreg.ops.move.gather.problem import check
+from opreg.operators.move.gather import planner as shared
+from opreg.operators.move.gather.cores import element_bytes, moves_rows, plan_elements, plan_rows
+from opreg.operators.move.gather.problem import check
 
 
 @override(shared.plan, classes=("rows", "elements"), settings=SETTINGS)

@@ -8,8 +8,8 @@ from opreg.backends.cambricon.options import SETTINGS, block_within_nram, option
 from opreg.blocks.forks import lanes_for
 from opreg.core.op import Target, override
 from opreg.core.plan import Plan, TensorSpec
-from opreg.ops.moe.sum import planner as moe_sum
-from opreg.ops.moe.sum.cores import (
+from opreg.operators.moe.sum import planner as moe_sum
+from opreg.operators.moe.sum.cores import (
     CLASSES,
     moe_sum_runs,
     plan_tasks,

@@ -160,7 +160,7 @@ def _aten(overload: str, args: Sequence[Any]) -> Callable[..., Any]:
 
 
 def _direct(op: str, has_keywords: bool) -> Callable[..., Any]:
-    for package in ("opreg.ops.moe.functions", "opreg.fused"):
+    for package in ("opreg.operators.moe.functions", "opreg.fused"):
         import_module(package)  # which defines its ops
     if op in _PUBLIC:
         return _PUBLIC[op]

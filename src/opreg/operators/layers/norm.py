@@ -1,0 +1,180 @@
+"""RMSNorm in any mix of float dtypes, alone or after the residual add."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+
+from opreg.blocks.division import widen
+from opreg.blocks.rows.layout import is_wide
+from opreg.blocks.rows.tiles import lanes, locate, my_tasks, store
+from opreg.core.op import Target, op
+from opreg.core.plan import OUT, Plan, TensorSpec, extra
+from opreg.core.tasks import task_launch
+from opreg.operators.layers.rows import (
+    SETTINGS,
+    Tiled,
+    need_alike,
+    need_weight,
+    number_bits,
+    result_like,
+)
+from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
+
+CLASSES = ("short", "long")
+SHORT = 1024  # the longest row of that class
+FALLS_BACK_ON = "fp64; empty inputs; a strided weight"
+
+
+# fmt: off
+@triton.jit
+def _read_sum(
+    x: tl.tensor, residual: tl.tensor, total: tl.tensor, r: tl.tensor, c: tl.tensor,
+    start: tl.tensor, rows: tl.tensor, length: tl.tensor,
+    x_step: tl.tensor, x_pitch: tl.tensor, res_step: tl.tensor, res_pitch: tl.tensor,
+    X_RUN: tl.constexpr, RES_RUN: tl.constexpr, EVICT: tl.constexpr,
+) -> tl.tensor:
+    """A tile of what is normalized, padded with zeros. A sum is rounded as `total` will hold it."""
+    xs = padded(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT)
+    if RES_RUN is not None:
+        xs += padded(residual, r, c, start, rows, length, res_step, res_pitch, RES_RUN, EVICT)
+        xs = xs.to(total.dtype.element_ty).to(tl.float32)
+    return xs
+
+
+@triton.jit
+def rms_norm_kernel(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
+    tasks: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
+    x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
+    res_step: tl.tensor, res_pitch: tl.tensor, res_inner: tl.tensor, res_outer: tl.tensor,
+    out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
+    WHOLE: tl.constexpr,  # whether a tile holds its rows; if not, they are read twice
+    X_RUN: tl.constexpr, RES_RUN: tl.constexpr,  # `None` for no residual
+    WEIGHT_RUN: tl.constexpr, OUT_RUN: tl.constexpr, TOTAL_RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
+    UNIT: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
+) -> None:
+    r, c = lanes(ROWS, COLS, 1, WIDE)
+    length = length // UNIT * UNIT
+    first_task, end_task, stride = my_tasks(tasks, LOOPS)
+    for task in range(first_task, end_task, stride):
+        # Backwards, as whatever wrote the input has left its end in the cache.
+        row, inner, outer = locate(widen(tasks - 1 - task, WIDE), bands, batches, ROWS, BATCHED)
+        rows = count - row
+        x_at = x + (row * x_pitch + inner * x_inner + outer * x_outer)
+        res_at = residual + (row * res_pitch + inner * res_inner + outer * res_outer)
+        place = row * out_pitch + inner * out_inner + outer * out_outer
+
+        if WHOLE:
+            xs = _read_sum(
+                x_at, res_at, total, r, c, 0, rows, length, x_step, x_pitch, res_step, res_pitch,
+                X_RUN, RES_RUN, EVICT,
+            )
+            squares, end = xs * xs, COLS
+        else:
+            squares, end = tl.zeros((ROWS, COLS), tl.float32), length
+            for start in range(0, length, COLS):
+                part = _read_sum(
+                    x_at, res_at, total, r, c, start, rows, length, x_step, x_pitch, res_step,
+                    res_pitch, X_RUN, RES_RUN, "",
+                )
+                squares += part * part
+        scale = inverse_rms(tl.sum(squares, 1, keep_dims=True), length, eps)
+
+        for start in range(0, end, COLS):
+            if not WHOLE:
+                xs = _read_sum(
+                    x_at, res_at, total, r, c, start, rows, length, x_step, x_pitch, res_step,
+                    res_pitch, X_RUN, RES_RUN, EVICT,
+                )
+            if RES_RUN is not None:
+                store(total + place, xs, r, c, start, rows, length, 1, out_pitch, TOTAL_RUN, 0)
+            result = xs * scale * read_weights(weight, offset, r, c, start, length, WEIGHT_RUN)
+            store(out + place, result, r, c, start, rows, length, 1, out_pitch, OUT_RUN, 0)
+# fmt: on
+
+
+def class_of(x: TensorSpec) -> str:
+    need_alike(x)
+    return "short" if x.shape[-1] <= SHORT else "long"
+
+
+def _plan(
+    target: Target,
+    terms: list[TensorSpec],
+    weight: TensorSpec,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype | None,
+) -> Plan:
+    need_alike(*terms)
+    x, residual, adds = terms[0], terms[-1], len(terms) > 1
+    need_weight(weight, x.shape[-1])
+    total = result_like(x, torch.promote_types(x.dtype, residual.dtype))
+    result = result_like(total, dtype)
+    tensors = [*terms, total, result] if adds else [x, result]
+    shape_class, wide = class_of(x), is_wide(*tensors)
+    tiled = Tiled(target, target.config(shape_class), tensors, working_bytes=24)
+    tiling, strides = tiled.tiling, tiled.strides
+    launch = task_launch(
+        target,
+        rms_norm_kernel,
+        tiling.all_bands,
+        (0, len(terms) - 1, len(terms), OUT, extra(0) if adds else OUT),
+        (x.dtype, residual.dtype, weight.dtype, result.dtype, total.dtype),
+        (tiling.all_bands, number_bits(eps), number_bits(offset), *tiling.scalars)
+        + (*strides(x), *strides(residual), *strides(result)[1:]),
+        {
+            "WHOLE": tiling.tiles == 1,
+            "X_RUN": tiled.run(x),
+            "RES_RUN": tiled.run(residual) if adds else None,
+            "WEIGHT_RUN": tiled.run(weight),
+            "OUT_RUN": tiled.run(result),
+            "TOTAL_RUN": tiled.run(total),
+            **tiled.constants(wide),
+        },
+        wide,
+        tiling.buffer_bytes,
+    )
+    extras = (total,) if adds else ()
+    size = x.numel * x.dtype.itemsize
+    return Plan(result, (launch,), shape_class, size, extras=extras, returned=len(extras))
+
+
+_norm = partial(
+    op,
+    family="fused_norm",
+    classes=CLASSES,
+    settings=SETTINGS,
+    falls_back_on=FALLS_BACK_ON,
+)
+
+
+@_norm("fused_rms_norm")
+def plan_fused_rms_norm(
+    target: Target,
+    x: TensorSpec,
+    weight: TensorSpec,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype | None,
+) -> Plan:
+    return _plan(target, [x], weight, eps, offset, dtype)
+
+
+@_norm("add_rms_norm")
+def plan_add_rms_norm(
+    target: Target,
+    x: TensorSpec,
+    residual: TensorSpec,
+    weight: TensorSpec,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype | None,
+) -> Plan:
+    return _plan(target, [x, residual], weight, eps, offset, dtype)

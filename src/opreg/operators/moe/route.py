@@ -1,0 +1,161 @@
+"""A router's softmax, top-k and normalisation in one pass over its logits; and the backward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from opreg.blocks.row_tiles import FLOATS, at, vector_of
+from opreg.core.geometry import cdiv, dense_like, is_integer, next_power_of_two
+from opreg.core.op import WARPS, Target, op, powers_of_two
+from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
+from opreg.core.tasks import task_launch
+from opreg.operators.reduce.topk_kernels import greatest
+
+MAX_EXPERTS = 2048
+MAX_TOP_K = 64
+LANE_BYTES = 48  # of a core's buffer
+ROUTER: dict[str, Any] = {
+    "classes": ("any",),
+    "settings": {"BLOCK": powers_of_two(64, 2**16), "num_warps": WARPS},
+    "falls_back_on": f"fp64; over {MAX_EXPERTS} experts or top-{MAX_TOP_K}",
+}
+
+
+# fmt: off
+@triton.jit
+def moe_route_kernel(
+    logits: tl.tensor, weights: tl.tensor, ids: tl.tensor,
+    tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
+    PACKED: tl.constexpr, NORMALIZE: tl.constexpr,
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
+) -> None:
+    column, rank = tl.arange(0, COLUMNS)[None, :], tl.arange(0, K)[None, :]
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row = task * ROWS + tl.arange(0, ROWS)
+        token = row[:, None]
+        inside = (token < tokens) & (column < width * VEC)
+        x = tl.load(at(logits, row, width, column, VEC, False), inside, 0.0).to(tl.float32)
+        x = tl.where(x == 0, 0.0, x)  # the two zeros tie
+        best, places = greatest(
+            x, token, column, rank, width * VEC, topk, False, PACKED, tl.float32, COLUMNS, 1
+        )
+        peak = tl.sum(tl.where(rank == 0, best, 0.0), 1, keep_dims=True)
+        shares = tl.exp(tl.where(rank < topk, best, float("-inf")) - peak)
+        if NORMALIZE:
+            total = tl.sum(shares, 1, keep_dims=True)
+        else:
+            x = tl.where(column < width * VEC, x, float("-inf"))
+            total = tl.sum(tl.exp(x - peak), 1, keep_dims=True)
+        slot, chosen = token * topk + rank, (token < tokens) & (rank < topk)
+        tl.store(weights + slot, (shares / total).to(weights.dtype.element_ty), chosen)
+        tl.store(ids + slot, places.to(tl.int64), chosen)
+
+
+@triton.jit
+def moe_route_backward_kernel(
+    grad: tl.tensor, logits: tl.tensor, ids: tl.tensor, out: tl.tensor,
+    tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
+    NORMALIZE: tl.constexpr,
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
+) -> None:
+    """A softmax's backward: whole rows as if no expert were chosen, and then those that are.
+
+    Normalised weights are the softmax of the chosen logits alone.
+    """
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    column, rank = tl.arange(0, COLUMNS)[None, :], tl.arange(0, K)[None, :]
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row = task * ROWS + tl.arange(0, ROWS)
+        token = row[:, None]
+        inside, slot = (token < tokens) & (column < width * VEC), token * topk + rank
+        id = tl.load(ids + slot, (token < tokens) & (rank < topk), -1).to(tl.int32)
+        place, chosen = token * (width * VEC) + id, (id >= 0) & (id < width * VEC)
+        upstream = tl.load(grad + slot, chosen, 0.0).to(tl.float32)
+        best = tl.where(chosen, tl.load(logits + place, chosen).to(tl.float32), float("-inf"))
+        peak = tl.max(best, 1, keep_dims=True)
+        shares = tl.exp(best - peak)
+        if NORMALIZE:
+            total = tl.sum(shares, 1, keep_dims=True)
+        else:
+            x = tl.load(at(logits, row, width, column, VEC, False), inside).to(tl.float32)
+            others = tl.exp(tl.where(inside, x, float("-inf")) - peak)
+            total = tl.sum(others, 1, keep_dims=True)
+        mean = tl.sum(shares * upstream, 1, keep_dims=True) / total
+        if NORMALIZE:
+            others = tl.zeros([ROWS, COLUMNS], tl.float32)
+        else:
+            others *= -mean / total
+        tl.store(at(out, row, width, column, VEC, False), others.to(DTYPE), inside)
+        tl.debug_barrier()
+        tl.store(out + place, (shares / total * (upstream - mean)).to(DTYPE), chosen)
+# fmt: on
+
+
+def _need_logits(logits: TensorSpec, top_k: int) -> None:
+    if not logits.shape or logits.dtype not in FLOATS or not logits.contiguous:
+        raise Decline("the logits are not dense, or of a dtype that the kernel takes")
+    if not is_integer(top_k) or not 1 <= top_k <= min(logits.shape[-1], MAX_TOP_K):
+        raise Decline("top_k is out of range")
+    if logits.shape[-1] > MAX_EXPERTS or logits.numel >= INT32_LIMIT:
+        raise Decline("there are too many experts or tokens")
+
+
+def _launches(
+    target: Target,
+    kernel: Any,
+    logits: TensorSpec,
+    top_k: int,
+    pointers: dict[int, torch.dtype],
+    **constants: Any,
+) -> tuple[Launch, ...]:
+    config, experts, vec = target.config("any"), logits.shape[-1], vector_of(logits)
+    columns = next_power_of_two(max(experts, 16))
+    rows, tokens = max(1, config["BLOCK"] // columns), logits.numel // experts
+    if tokens == 0:
+        return ()
+    tasks, lanes = cdiv(tokens, rows), rows * columns
+    constants |= {"K": next_power_of_two(max(top_k, 8)), "ROWS": rows, "COLUMNS": columns}
+    constants |= {"VEC": vec, "num_warps": config["num_warps"]}
+    arguments = ((*pointers,), (*pointers.values(),), (tasks, tokens, experts // vec, top_k))
+    return (task_launch(target, kernel, tasks, *arguments, constants, False, lanes * LANE_BYTES),)
+
+
+@op("moe_route", **ROUTER)
+def forward(
+    target: Target, logits: TensorSpec, top_k: int, normalize: bool, dtype: torch.dtype | None
+) -> Plan:
+    _need_logits(logits, top_k)
+    if dtype is not None and dtype not in FLOATS:
+        raise Decline("the weights are not of a dtype that the kernel takes")
+    shape = (*logits.shape[:-1], top_k)
+    weights = dense_like(logits._replace(dtype=dtype or logits.dtype), shape)
+    ids = dense_like(logits._replace(dtype=torch.int64), shape)
+    launches = _launches(
+        target,
+        moe_route_kernel,
+        logits,
+        top_k,
+        {0: logits.dtype, OUT: weights.dtype, extra(0): ids.dtype},
+        PACKED=logits.dtype.itemsize == 2,
+        NORMALIZE=bool(normalize),
+    )
+    return Plan(weights, launches, "any", logits.numel * logits.dtype.itemsize, None, (ids,), 1)
+
+
+@op("moe_route_backward", **ROUTER)
+def backward(
+    target: Target, grad: TensorSpec, logits: TensorSpec, ids: TensorSpec, normalize: bool
+) -> Plan:
+    _need_logits(logits, ids.shape[-1] if ids.shape else 0)
+    if not (grad.contiguous and ids.contiguous and grad.dtype in FLOATS):
+        raise Decline("the gradient or the ids are not dense, or of another dtype")
+    if grad.shape != ids.shape or ids.shape[:-1] != logits.shape[:-1] or ids.dtype != torch.int64:
+        raise Decline("the gradient and the ids do not match the logits")
+    pointers = {0: grad.dtype, 1: logits.dtype, 2: ids.dtype, OUT: logits.dtype}
+    kernel, size = moe_route_backward_kernel, logits.numel * logits.dtype.itemsize
+    launches = _launches(target, kernel, logits, ids.shape[-1], pointers, NORMALIZE=bool(normalize))
+    return Plan(dense_like(logits, logits.shape), launches, "any", size)

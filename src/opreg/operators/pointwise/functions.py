@@ -1,0 +1,88 @@
+"""Scalar functions that several formulas use, where Triton's own differ from PyTorch's."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from opreg.core.kernel_names import shown_as
+from opreg.operators.pointwise.values import cast
+
+
+@triton.jit
+def wide(x: tl.tensor) -> tl.tensor:
+    if (x.dtype == tl.float16) | (x.dtype == tl.bfloat16):
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A product that is rounded to its operands' type, even if that has 16 bits."""
+    return cast(wide(a) * wide(b), a.dtype)
+
+
+@triton.jit
+def complement(x: tl.tensor) -> tl.tensor:
+    """`1 - x`, rounded like `times`."""
+    return cast(1 - wide(x), x.dtype)
+
+
+@shown_as("div")
+@triton.jit
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is not in fp32."""
+    if a.dtype == tl.float32:
+        a, b = tl.broadcast(a, b)
+        result = tl.div_rn(a, b)
+    else:
+        result = a / b
+    return result
+
+
+@shown_as("reciprocal")
+@triton.jit
+def inverse(x: tl.tensor) -> tl.tensor:
+    x = wide(x)
+    return quotient(tl.full((), 1, x.dtype), x)
+
+
+@shown_as("sqrt")
+@triton.jit
+def root(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float32:
+        result = tl.sqrt_rn(x)
+    else:
+        result = tl.sqrt(x)
+    return result
+
+
+@shown_as("rsqrt")
+@triton.jit
+def inverse_root(x: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(x)
+
+
+@triton.jit
+def truncated(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, tl.ceil(x), tl.floor(x))
+
+
+@shown_as("maximum")
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """NaN wins."""
+    return tl.where((a >= b) | (a != a), a, b)
+
+
+@shown_as("minimum")
+@triton.jit
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a <= b) | (a != a), a, b)
+
+
+@shown_as("sigmoid")
+@triton.jit
+def logistic(x: tl.tensor) -> tl.tensor:
+    """With the fast exponential, whose error shows only where the result is next to 0 or 1."""
+    return 1 / (1 + tl.exp(-x))

@@ -11,21 +11,16 @@ PACKAGE = Path(opreg.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 LAYERS = [
     "core",
+    "formats",
+    "runtime",
+    "blocks",
     "operators",
     "backends",
-    "settings",
-    "workload",
-    "runtime",
-    "direct",
     "fused",
     "models",
     "distributed",
     "compat",
-    "rebuild",
-    "bench",
-    "tune",
-    "report",
-    "cli",
+    "tools",
 ]
 
 

@@ -32,9 +32,7 @@ _processes = multiprocessing.get_context("forkserver")
 _preloaded = ["torch", "pytest", "sympy", "opreg.distributed"]
 if not torch.accelerator.is_available():
     _preloaded += ["triton", "torch._inductor.compile_fx", "torch.distributed.checkpoint"]
-    _preloaded += [
-        f"opreg.operators.{each.name}" for each in pkgutil.iter_modules(operators.__path__)
-    ]
+    _preloaded += [it.name for it in pkgutil.walk_packages(operators.__path__, "opreg.operators.")]
     _preloaded += ["opreg.core.interpreter"]
 _processes.set_forkserver_preload(_preloaded)
 

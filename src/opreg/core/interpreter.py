@@ -31,7 +31,7 @@ from opreg.core.plan import Decline, Launch, Plan
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
 
 _builder = interpreter.interpreter_builder
-_stock_cast, _stock_binary = _builder.cast_impl, _builder.binary_op
+_stock_cast, _stock_binary, _stock_dot = _builder.cast_impl, _builder.binary_op, _builder.create_dot
 _rewritten: dict[Any, Any] = {}
 
 # The interpreter has no libdevice. These are NumPy's functions under its names.
@@ -119,6 +119,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (JITFunction, "__call__", _call),
         (_builder, "cast_impl", _cast),
         (_builder, "binary_op", _binary),
+        (_builder, "create_dot", _dot),
         (tl, "device_assert", _device_assert),
         (cuda, "globaltimer", lambda: _scalar(tl.int64, np.int64, monotonic_ns())),
         # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
@@ -148,6 +149,19 @@ def _binary(*operands: Any) -> Any:
     """The stock comparison keeps its operands' type, so a broadcast turns a mask into integers."""
     result = _stock_binary(*operands)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+def _dot(a: Any, b: Any, total: Any, precision: Any, imprecise_terms: int) -> Any:
+    """The stock one multiplies bf16's bits as integers, ignores TF32, and sums in an order that
+    depends on the tile's shape. In fp64 the order does not show.
+    """
+    if a.dtype.scalar not in (tl.bfloat16, tl.float16, tl.float32):
+        return _stock_dot(a, b, total, precision, imprecise_terms)
+    factors = [_cast(each, tl.float32).data for each in (a, b)]
+    if precision.name == "TF32":
+        factors = [(each.view(np.uint32) & 0xFFFFE000).view(np.float32) for each in factors]
+    values = np.matmul(*[each.astype(np.float64) for each in factors]) + total.data
+    return interpreter.TensorHandle(values.astype(total.data.dtype), total.dtype.scalar)
 
 
 def _cast(source: Any, to: Any) -> Any:

@@ -13,13 +13,13 @@ from triton import JITFunction
 import opreg
 from opreg.core import interpreter
 from opreg.core.device import TRITON_LOCK
-from opreg.runtime import planner, report, scopes
+from opreg.runtime import background, report, scopes
 from opreg.runtime.checks.findings import tally
 
 LOCKS = {
     "scopes": lambda: scopes._lock,
     "logs": lambda: report.lock,
-    "plans": lambda: planner._lock,
+    "compiles": lambda: background._lock,
     "triton": lambda: TRITON_LOCK,
     "tally": lambda: tally._lock,
 }

@@ -122,7 +122,7 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
     The planner takes a `Target`, then the op's arguments with a `TensorSpec` in place of each
     tensor. It returns a `Plan` or raises `Decline`. It takes every argument of the schema, and
     repeats the defaults. An output is always named `out`. An in-place overload adds
-    `inplace=True`, and its first tensor is then `OUT`. It may read the flags in `router.flags`.
+    `inplace=True`, and its first tensor is then `OUT`. It may read what `flags.flags` gives.
 
     opreg's own planners are traced, so that one run serves every length: see `symbols`. They keep
     to integer arithmetic and comparisons, with `geometry.gcd` and `floats.float_bits`. Hashing a

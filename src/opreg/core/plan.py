@@ -99,6 +99,7 @@ class Plan(NamedTuple):
     extras: tuple[TensorSpec | None, ...] = ()  # allocated on each call, and not initialised
     returned: int = 0  # how many of them follow the result in a tuple; the rest are scratch
     elementwise: bool = False  # so an input may be the very tensor that is written
+    integers: tuple[int, ...] = ()  # among an overload's results, whose schema says where
 
     @property
     def variants(self) -> tuple[Any, ...]:

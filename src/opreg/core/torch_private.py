@@ -494,3 +494,10 @@ class Substituting(TorchDispatchMode):
 def is_exporting() -> bool:
     """Dynamo, in torch 2.11 at least, takes `torch.compiler.is_exporting()` to be always true."""
     return torch.compiler.is_exporting()
+
+
+def sdpa_switches() -> tuple[bool, ...]:
+    """What `sdpa_kernel` sets. The last has no public name."""
+    cuda = torch.backends.cuda
+    usual = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return *usual, cuda.math_sdp_enabled(), torch._C._get_overrideable_sdp_enabled()

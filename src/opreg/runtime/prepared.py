@@ -32,7 +32,7 @@ class Prepared:
         self.resizes = resizes
         self.table = plan.table
         self.extras = [spec and _layout(spec) for spec in plan.extras]
-        self.returned = plan.returned
+        self.returned, self.integers = plan.returned, plan.integers
         self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
         self.twins = [plan.elementwise and t[:3] == written_with[-1][:3] for t in written_with]
         if len(written_with) > 1 and written_with[0] is written_with[-1]:
@@ -68,7 +68,8 @@ class Prepared:
                 words[place] = addresses[position]
             if all(grid):
                 launcher(grid, words)
-        return (out, *extras[: self.returned]) if self.returned else out
+        rest = (*extras[: self.returned], *self.integers) if self.returned else self.integers
+        return (out, *rest) if rest else out
 
     def claim(self, addresses: list[int], out: torch.Tensor) -> None:
         """Make `out` writable if it is copy-on-write, and decline if an input overlaps it."""

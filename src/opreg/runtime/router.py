@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from opreg.core.describe import describe, specs_of
+from opreg.core.flags import flags
 from opreg.core.op import Target
 from opreg.core.plan import Decline, TensorSpec
 from opreg.core.tensors import tensors_in
@@ -48,6 +49,8 @@ class Router:
         self.routes: Any = gate.module and gate.module.Routes()  # what the gate has learnt
         arguments = schema_of(overload).arguments if overload else ()
         self._keywords = ["out" if it.is_out else it.name for it in arguments if it.kwarg_only]
+        returns = [str(each.type) for each in schema_of(overload).returns] if overload else []
+        self._results = None if returns in ([], ["List[Tensor]"]) else len(returns)
         self._cached_tensors = 0
         self._native_dtypes = set(_ORDINARY_DTYPES)
 
@@ -146,7 +149,7 @@ class Router:
         return result
 
     def _look_up(self, call: Call, metadata: Hashable, tensors: int) -> Decision:
-        key = metadata, *flags()
+        key = metadata, flags()
         decision = self.decisions.get(key)
         if decision is None or not decision.still_holds:
             _, decision = self._decide(call, *self._describe(call))
@@ -170,8 +173,8 @@ class Router:
         choice, decision = self.decider.decide(call, target, args, kwargs)
         if choice.planned is None or decision.prepared is None:
             return choice, decision
-        due = len(schema_of(self.overload).returns) if self.overload else None
-        if due not in (None, choice.planned.plan.returned + 1):
+        plan, due = choice.planned.plan, self._results
+        if due not in (None, 1 + plan.returned + len(plan.integers)):
             raise TypeError(f"a plan for {self.decider.op.name} must give {due} results")
         dtypes = {tensor.dtype for tensor in choice.planned.tensors}
         if decision.config is not None and not dtypes <= self._native_dtypes:
@@ -185,12 +188,6 @@ class Router:
         if report.logs:
             op, backend = self.decider.op.name, self.decider.backend.name
             report.note(op, backend, decision, call.args, call.kwargs, self.overload)
-
-
-def flags() -> tuple[Hashable, ...]:
-    """All of PyTorch's global state that a planner may read. `Call::describe` has the same."""
-    is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-    return torch.are_deterministic_algorithms_enabled(), is_lenient, torch.get_default_dtype()
 
 
 def is_inplace(overload: str) -> bool:

@@ -39,6 +39,7 @@ class Work(NamedTuple):
     allocations: list[TensorSpec]
     launches: list[Launched]
     results: bytes
+    integers: int
     written: int
     resizes: bool
     elementwise: bool
@@ -129,7 +130,7 @@ def _work(planned: Planned, launchers: list[Launcher]) -> Work:
         located = [(place, places.get(position, position)) for place, position in pointers]
         packed = getattr(launcher, "packed", None) or partial(_launch, device, launcher)
         launches.append(Launched(packed, _bytes(chain(*located)), len(words)))
-    numbers = [*map(live, numbers)]
+    numbers = [*map(live, (*numbers, *plan.integers))]
     free = [(place, each.register) for place, each in enumerate(numbers) if _is_symbol(each)]
     return Work(
         _bytes([0 if _is_symbol(each) else each for each in numbers]),
@@ -138,6 +139,7 @@ def _work(planned: Planned, launchers: list[Launcher]) -> Work:
         allocations,
         launches,
         _bytes([places[position] for position in (OUT, *map(extra, range(plan.returned)))]),
+        len(plan.integers),
         written,
         planned.resizes,
         plan.elementwise,

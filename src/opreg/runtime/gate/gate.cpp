@@ -104,6 +104,18 @@ void add(Call& call, const c10::IValue& value, Argument::Kind integer_kind) {
   for (const auto& item : value.toListRef()) add(call, item, integer_kind);
 }
 
+// In the schema's order. A list takes all the tensors that are left.
+void push(const c10::FunctionSchema& schema, Results& results, c10::Stack& stack) {
+  auto tensor = results.tensors.begin();
+  auto integer = results.integers.begin();
+  for (const auto& result : schema.returns()) {
+    c10::TypeKind kind = result.type()->kind();
+    if (kind == c10::TypeKind::TensorType) stack.emplace_back(std::move(*tensor++));
+    else if (kind != c10::TypeKind::ListType) stack.emplace_back(*integer++);
+    else stack.emplace_back(std::vector<at::Tensor>(tensor, results.tensors.end()));
+  }
+}
+
 }  // namespace
 
 static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
@@ -116,8 +128,7 @@ static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
     if (Results results; passage.serve(call, results)) {
       if (results.written) results.tensors[0] = handle_of(results.written);
       torch::jit::drop(*stack, kinds.size());
-      for (auto& each : results.tensors) stack->emplace_back(std::move(each));
-      return;
+      return push(op.schema(), results, *stack);
     }
   }
   passage.native().callBoxed(op, keys, stack);

@@ -130,6 +130,7 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
   }
 
   out.written = target;
+  out.integers.append(filled.end() - integers, filled.end());
   for (int64_t n : results) {
     bool is_new = n >= int64_t(call.tensors.size());
     out.tensors.push_back(is_new ? std::move(allocated[n - call.tensors.size()]) : at::TensorBase());

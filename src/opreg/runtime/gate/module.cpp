@@ -59,6 +59,7 @@ Lesson lesson_of(py::handle fields) {
       route->allocations.push_back({py::len(each.attr("shape")), dtype_of(each.attr("dtype"))});
     for (py::handle each : work.attr("launches")) route->launches.push_back(launch_of(each));
     route->results = array_of<int64_t>(work.attr("results"));
+    route->integers = work.attr("integers").cast<size_t>();
     route->written = work.attr("written").cast<int64_t>();
     route->resizes = work.attr("resizes").cast<bool>();
     route->elementwise = work.attr("elementwise").cast<bool>();
@@ -91,7 +92,9 @@ class PythonRouter : public Router {
     py::object answer = method("answer")(to_python(call), keywords_, may_trace, is_small);
     if (answer.is_none()) return Answer::NATIVE;
     if (!py::isinstance<py::list>(answer)) return lesson = lesson_of(answer), Answer::LESSON;
-    for (py::handle each : answer) results.tensors.push_back(tensor_of(each));
+    for (py::handle each : answer)
+      if (PyLong_Check(each.ptr())) results.integers.push_back(each.cast<int64_t>());
+      else results.tensors.push_back(tensor_of(each));
     return Answer::DONE;
   }
 

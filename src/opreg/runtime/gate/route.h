@@ -48,6 +48,7 @@ inline at::TensorBase handle_of(c10::TensorImpl* tensor) {
 
 struct Results {
   c10::SmallVector<at::TensorBase, 3> tensors;
+  c10::SmallVector<int64_t, 2> integers;
   // The call's own tensor that stands first, if any. A handle on it would take the GIL.
   c10::TensorImpl* written = nullptr;
 };
@@ -92,6 +93,7 @@ struct Route {
   std::vector<Allocation> allocations;
   std::vector<Launch> launches;
   std::vector<int64_t> results;
+  size_t integers = 0;  // results that end `numbers`
   int64_t written = NOTHING;
   bool resizes = false;      // the written tensor arrives empty, and takes the first allocation
   bool elementwise = false;  // an input may be the very tensor that is written

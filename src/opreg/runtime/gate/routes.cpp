@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <c10/core/DefaultDtype.h>
+#include <torch/version.h>
 
 #include "route.h"
 
@@ -47,11 +48,29 @@ Size Call::size(Bound bound) const {
   return size;
 }
 
+// As `core/flags.py` has them.
+static int64_t flags() {
+  const auto& state = at::globalContext();
+  int64_t bits = int64_t(c10::get_default_dtype_as_scalartype());
+  auto add = [&](auto... each) { ((bits = bits << 1 | bool(each)), ...); };
+  add(state.deterministicAlgorithms(), state.deterministicAlgorithmsWarnOnly());
+  add(state.userEnabledFlashSDP(), state.userEnabledMemEfficientSDP(), state.userEnabledCuDNNSDP(),
+      state.userEnabledMathSDP(), state.userEnabledOverrideableSDP());
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 9
+  for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
+    add(state.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32);
+  auto whole = at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+  add(state.allowBF16ReductionCuBLAS() == whole, state.allowFP16ReductionCuBLAS() == whole);
+#elif TORCH_VERSION_MINOR == 9
+  for (auto op : {"matmul", "conv"}) add(state.float32Precision("cuda", op) == "tf32");
+#else
+  add(state.allowTF32CuBLAS(), state.allowTF32CuDNN());
+#endif
+  return bits;
+}
+
 void Call::describe(Key& key, Key& inputs) const {
-  // All of PyTorch's global state that a planner may read.
-  const auto& context = at::globalContext();
-  key.push_back(context.deterministicAlgorithms() | context.deterministicAlgorithmsWarnOnly() << 1 |
-                int64_t(c10::get_default_dtype_as_scalartype()) << 2);
+  key.push_back(flags());
   for (const Argument& each : arguments) {
     int64_t fixed = each.number;
     if (each.kind == Argument::TENSOR) {

@@ -52,7 +52,9 @@ def _has_out(overload: str) -> bool:
 
 
 def _is_simple(overload: str) -> bool:
-    arguments = schema_of(overload).arguments
+    arguments, results = schema_of(overload).arguments, schema_of(overload).returns
+    if {str(each.type) for each in results} != {"Tensor"}:
+        return False
     types = {str(each.type).rpartition("[")[2].rstrip("]") for each in arguments}
     names = {each.name for each in arguments}
     return types <= _TYPES and not names & {"layout", "memory_format"}

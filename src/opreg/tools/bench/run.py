@@ -59,11 +59,11 @@ def run(
 
 
 def startup(device: torch.device) -> dict[str, list[float]]:
-    """Seconds for each step, with a cold Triton cache and with a warm one."""
+    """Seconds for each step, with cold caches, the gate's too, and with warm ones."""
     # As a file, since `-m` would import opreg before the clock starts.
     command = [sys.executable, str(Path(__file__).with_name("startup.py")), str(device)]
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TRITON_CACHE_DIR": cache}
+        environment = os.environ | {"TRITON_CACHE_DIR": cache, "TORCH_EXTENSIONS_DIR": cache}
         cold, warm = (
             json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)
         )

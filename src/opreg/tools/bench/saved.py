@@ -18,6 +18,7 @@ from opreg.tools.bench.jobs import Job, case_of, jobs_of
 from opreg.tools.bench.model_report import MAX_DIFFERENCE, models_table
 from opreg.tools.bench.models import ACCELERATE, COMPILE, ENABLE, LIGER
 from opreg.tools.bench.peers import PEERS
+from opreg.tools.bench.survey import survey_table
 from opreg.tools.bench.tables import large_cases, multiples, report
 
 RESULTS, TABLES, CHART = "results.json", "results.md", "chart.svg"
@@ -38,6 +39,7 @@ class Saved:
     results: dict[Job, Results] = field(default_factory=dict)
     startup: dict[str, list[float]] = field(default_factory=dict)
     models: list[dict[str, Any]] = field(default_factory=list)
+    survey: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Saved:
@@ -56,7 +58,8 @@ class Saved:
         cases = {
             name: self.results[job] for job, name in case_names().items() if job in self.results
         }
-        kept = {name: getattr(self, name) for name in ("machine", "rate", "startup", "models")}
+        names = "machine", "rate", "startup", "models", "survey"
+        kept = {name: getattr(self, name) for name in names}
         self.folder.mkdir(parents=True, exist_ok=True)
         replace_text(self.folder / RESULTS, json.dumps(kept | {"cases": cases}, indent=1))
         (self.folder / TABLES).write_text(f"{self}\n", encoding="utf-8")
@@ -81,9 +84,11 @@ class Saved:
             rows = [
                 (step, *(f"{each:.2f}" for each in both)) for step, both in self.startup.items()
             ]
-            yield "Start-up in seconds.\n\n" + table(("step", "cold Triton cache", "warm"), rows)
+            yield "Start-up in seconds.\n\n" + table(("step", "cold caches", "warm"), rows)
         if self.models:
             yield models_table(self.models)
+        if self.survey:
+            yield survey_table(self.survey)
 
     def _peers(self) -> list[str]:
         return [peer for peer in PEERS if any(peer in each for each in self.results.values())]

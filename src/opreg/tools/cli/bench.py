@@ -18,6 +18,7 @@ from opreg.tools.bench.models import NO_TRANSFORMERS
 from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.run import run, startup
 from opreg.tools.bench.saved import RESULTS, Saved
+from opreg.tools.bench.survey import survey
 from opreg.tools.cli.arguments import path, seconds
 from opreg.tools.cli.card import open_card
 from opreg.tools.cli.info import versions
@@ -84,6 +85,11 @@ def bench(
             for row in measure_models(device, lacking, patience):
                 saved.models.append(row)
                 saved.write()
+    if (everything or models) and has_transformers and not saved.survey:
+        if left or time.left <= 0:
+            left.append("the survey of common models")
+        else:
+            saved.survey = list(survey(device))
     if everything and not saved.startup:
         if left or time.left <= 0:
             left.append("start-up")

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
 from opreg.distributed.window import Window
-from opreg.operators.table.functions import take_rows
+from opreg.operators.table.take_rows import look_up
 
 pytestmark = pytest.mark.skipif(CARD and CARD.backend != "nvidia", reason="needs NVIDIA or a CPU")
 
@@ -37,7 +37,7 @@ def exchange(window, rank, senders, rows, expects=True):
     returned, slots = window.exchange(
         sent, owners, place % (TOKENS * TOPK), expected, (TOKENS, TOPK)
     )
-    return take_rows(returned, slots.flatten())
+    return look_up(returned, slots.flatten())
 
 
 def due(rank, senders, rows):

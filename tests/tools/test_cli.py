@@ -26,7 +26,7 @@ from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.tables import report
 from opreg.tools.cli import main
 from opreg.tools.cli.bench import _start
-from opreg.tools.cli.conformance import checks
+from opreg.tools.cli.check import checks
 
 
 def test_demo(capsys):

@@ -15,7 +15,7 @@ from opreg.core.tensors import tensors_in
 from opreg.formats.workload.calls import RecordedCall
 from opreg.operators.moe.reference import permute, unpermute
 from opreg.runtime.detect import known_backends
-from opreg.runtime.direct.custom_op import FUNCTIONS
+from opreg.runtime.direct.library import FUNCTIONS
 from opreg.runtime.planned import plan_specs
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops
@@ -23,7 +23,6 @@ from opreg.runtime.samples import all_workloads
 from opreg.tools.bench.peers import entry_point
 from opreg.tools.rebuild.calls import op_of, rebuild, scope_of, settings_of
 from opreg.tools.rebuild.plans import plan_all
-from opreg.tools.rebuild.values import RULES
 
 CPU, INT32, INT64 = torch.device("cpu"), torch.int32, torch.int64
 
@@ -50,7 +49,7 @@ def assert_rebuilds(profile, op, function, device):
 
 
 def test_every_op_can_be_rebuilt(profile, one_rig):
-    """A new op needs a case in `bench/workloads`, and a rule for its integers in `values.py`."""
+    """A new op needs a sample, and a rule in `valid` for its integers."""
     device, cases = torch.device(one_rig.device, None if one_rig.simulate else 0), {}
     for workloads in all_workloads().values():
         for case in (*[sample(2**12) for sample in workloads.samples], *workloads.small):
@@ -76,13 +75,13 @@ def test_every_op_can_be_rebuilt(profile, one_rig):
         parameters = signature(op.plan).parameters.values()
         tensors = tuple(each.name for each in parameters if "TensorSpec" in str(each.annotation))
         can_be_called = bool(op.overloads) or op.name in FUNCTIONS
-        return op.config_name, tensors, op.name in RULES, can_be_called
+        return op.config_name, tensors, bool(op.valid), can_be_called
 
     covered = {kind(profile.ops[name]) for name in cases}
     uncovered = [op.name for op in portable_ops().values() if kind(op) not in covered]
     assert set(uncovered) <= set(ONLY_ON_A_CARD)
-    for name, rules in RULES.items():
-        assert rules.keys() <= signature(profile.ops[name].plan).parameters.keys()
+    for op in profile.ops.values():
+        assert set(op.valid or ()) <= signature(op.plan).parameters.keys()
 
 
 X, ROWS = torch.randn(6, 9), torch.tensor([0, 2, 5])
@@ -137,7 +136,7 @@ def test_routing_maps_undo_each_other(rows):
 
 
 def test_indices_without_a_rule_are_not_guessed(monkeypatch):
-    monkeypatch.delitem(RULES, "take_rows")
+    monkeypatch.delitem(portable_ops()["take_rows"].valid, "index")
     with pytest.raises(Decline, match="take_rows's index"):
         arguments("take_rows", "", tensor(6, 8), tensor(3, dtype=INT32))
 

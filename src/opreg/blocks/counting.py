@@ -6,12 +6,10 @@ those of lower buckets and of earlier chunks. Ids outside the buckets go last.
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.scratch import Scratch
 from opreg.blocks.sorting import INT32, Keys
 from opreg.core.geometry import cdiv, next_power_of_two
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch
 from opreg.core.tasks import task_launch
@@ -23,13 +21,13 @@ COUNTS_AT_ONCE = tl.constexpr(4096)
 
 
 # fmt: off
-@triton.jit
+@jit
 def _keys_at(ids: tl.tensor, position: tl.tensor, end: tl.tensor, buckets: tl.tensor) -> tl.tensor:
     id = tl.load(ids + position, position < end, -1)
     return tl.where((id >= 0) & (id < buckets), id, -1).to(tl.int32)
 
 
-@triton.jit
+@jit
 def count_chunks(
     ids: tl.tensor, counts: tl.tensor,
     tasks: tl.tensor, length: tl.tensor, chunk: tl.tensor, buckets: tl.tensor,
@@ -45,7 +43,7 @@ def count_chunks(
         tl.store(counts + (task * BUCKETS + bucket), found)
 
 
-@triton.jit
+@jit
 def place_chunks(
     ids: tl.tensor, counts: tl.tensor, order: tl.tensor, places: tl.tensor, tally: tl.tensor,
     tasks: tl.tensor, length: tl.tensor, chunk: tl.tensor, buckets: tl.tensor,

@@ -5,8 +5,7 @@ Ascend's compiler turns a vector `//` into float32, which is wrong above 2**24.
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 # The three forms of a division, from cheapest to dearest.
 SHIFT = tl.constexpr(0)
@@ -26,7 +25,7 @@ def magic(size: int) -> tuple[int, int, int]:
     return size, multiplier - (multiplier >> 31 << 32), form.value << 8 | shift
 
 
-@triton.jit
+@jit
 def widen(n: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     """`n` in the type that offsets have. 64-bit arithmetic is slow on these chips."""
     if WIDE:
@@ -35,7 +34,7 @@ def widen(n: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
         return tl.cast(n, tl.int32)
 
 
-@triton.jit
+@jit
 def divide(
     n: tl.tensor,
     size: tl.tensor,

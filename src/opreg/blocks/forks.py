@@ -5,21 +5,19 @@ from __future__ import annotations
 import inspect
 from functools import cache
 
-import triton
-import triton.language as tl
-
 from opreg.core.geometry import next_power_of_two
+from opreg.core.language import jit, tl
 
 if "care_padding" in inspect.signature(tl.load).parameters:
 
-    @triton.jit
+    @jit
     def load_unpadded(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
         """A load whose masked lanes may hold anything, which saves filling them."""
         return tl.load(pointer, mask, care_padding=False)
 
 else:
 
-    @triton.jit
+    @jit
     def load_unpadded(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
         return tl.load(pointer, mask)
 

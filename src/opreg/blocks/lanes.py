@@ -5,11 +5,10 @@ A *unit* is what one lane moves: `VEC` adjacent elements on an aligned boundary,
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 
-@triton.jit
+@jit
 def divide(n: tl.tensor, divider: tl.tuple) -> tl.tensor:
     """`n // size` for `n >= 0`, given `geometry.divider(size)`."""
     UNSIGNED: tl.constexpr = tl.uint64 if n.dtype == tl.int64 else tl.uint32
@@ -18,7 +17,7 @@ def divide(n: tl.tensor, divider: tl.tuple) -> tl.tensor:
     return ((high + bits) >> divider[2].to(UNSIGNED)).to(n.dtype)
 
 
-@triton.jit
+@jit
 def unravel(position: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """The coordinates of a flat position, innermost first."""
     coordinates: tl.tuple = ()
@@ -29,7 +28,7 @@ def unravel(position: tl.tensor, shape: tl.tuple) -> tl.tuple:
     return coordinates + (position,)
 
 
-@triton.jit
+@jit
 def dot(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
     offset = coordinates[0] * strides[0]
     for d in tl.static_range(1, len(strides)):
@@ -37,7 +36,7 @@ def dot(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
     return offset
 
 
-@triton.jit
+@jit
 def units(start: tl.tensor, BLOCK: tl.constexpr, VEC: tl.constexpr) -> tl.tensor:
     """The positions of a block of units, shaped to broadcast against `elements`."""
     position = start + tl.arange(0, BLOCK)
@@ -46,7 +45,7 @@ def units(start: tl.tensor, BLOCK: tl.constexpr, VEC: tl.constexpr) -> tl.tensor
     return position
 
 
-@triton.jit
+@jit
 def elements(pointer: tl.tensor, unit: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
     """Pointers to every element of the units at offsets `unit`."""
     if VEC > 1:
@@ -56,7 +55,7 @@ def elements(pointer: tl.tensor, unit: tl.tensor, VEC: tl.constexpr) -> tl.tenso
         return pointer + unit
 
 
-@triton.jit
+@jit
 def locate(
     pointer: tl.tensor,
     position: tl.tensor,
@@ -74,7 +73,7 @@ def locate(
         return tl.multiple_of(pointer + position, 16)
 
 
-@triton.jit
+@jit
 def convert(value: tl.tensor, out: tl.tensor) -> tl.tensor:
     """Cast for storing at `out`. PyTorch reaches the 16-bit floats through fp32, rounding twice."""
     if value.dtype != out.dtype.element_ty:

@@ -6,8 +6,7 @@ between accesses that depend on one another.
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 MOST_DECLARED = tl.constexpr(8192)  # cells: a kernel may declare only 48 KiB
 
@@ -18,7 +17,7 @@ def bytes_for(cells: int) -> int:
 
 
 # fmt: off
-@triton.jit
+@jit
 def allocate(CELLS: tl.constexpr) -> tl.tensor:
     """The address of the program's cells. Call it once."""
     if CELLS <= 4096:
@@ -41,14 +40,14 @@ def allocate(CELLS: tl.constexpr) -> tl.tensor:
         return (end - 4 * CELLS) & -16
 
 
-@triton.jit
+@jit
 def read(cells: tl.tensor, cell: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
         "ld.shared.b32 $0, [$1];", "=r,r", [cells + 4 * cell], tl.int32, False, 1
     )
 
 
-@triton.jit
+@jit
 def write(cells: tl.tensor, cell: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.shared.b32 [$1], $2; mov.u32 $0, 0; }",
@@ -56,7 +55,7 @@ def write(cells: tl.tensor, cell: tl.tensor, bits: tl.tensor, mask: tl.tensor) -
     )
 
 
-@triton.jit
+@jit
 def add(cells: tl.tensor, cell: tl.tensor, term: tl.tensor, mask: tl.tensor) -> None:
     """Add fp32 atomically. Threads share the lanes of a small tensor, so give each its own."""
     tl.inline_asm_elementwise(

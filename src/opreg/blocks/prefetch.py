@@ -6,12 +6,11 @@ This is PTX, and needs `Device.looks_ahead`.
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 
 # fmt: off
-@triton.jit
+@jit
 def prefetch(tensor: tl.tensor, piece: tl.tensor, share: tl.tensor, span: tl.tensor) -> None:
     """The `piece`-th run of `share` elements, as far as it lies within the first `span`."""
     SIZE: tl.constexpr = tensor.dtype.element_ty.primitive_bitwidth // 8

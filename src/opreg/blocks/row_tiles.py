@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import divide, magic, widen
 from opreg.core.geometry import VECTOR_BYTES, cdiv, is_aligned, next_power_of_two
+from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, TensorSpec
 from opreg.core.tasks import task_launch
@@ -31,7 +30,7 @@ SETTINGS = {
 LANE_BYTES = 20  # of a core's buffer: a value in and out, both double-buffered, and a sum
 
 
-@triton.jit
+@jit
 def tile(
     task: tl.tensor,
     pieces: tl.tensor,
@@ -46,7 +45,7 @@ def tile(
     return band_rows(band, ROWS), piece * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
-@triton.jit
+@jit
 def band_rows(band: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """A lone row is a scalar, which an NPU can turn into one transfer."""
     row = tl.cast(band, tl.int32) * ROWS
@@ -55,7 +54,7 @@ def band_rows(band: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     return row
 
 
-@triton.jit
+@jit
 def down(per_row: tl.tensor) -> tl.tensor:
     """A value for each row, shaped to broadcast against a tile."""
     if len(per_row.shape) > 0:
@@ -63,7 +62,7 @@ def down(per_row: tl.tensor) -> tl.tensor:
     return per_row
 
 
-@triton.jit
+@jit
 def at(
     base: tl.tensor,
     row: tl.tensor,

@@ -9,12 +9,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import divide, magic
 from opreg.blocks.scratch import Scratch
 from opreg.core.geometry import cdiv
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Decline, Launch
 from opreg.core.tasks import task_launch
@@ -28,7 +27,7 @@ PAST_ANY_KEY = tl.constexpr(2**31 - 1)
 
 
 # fmt: off
-@triton.jit
+@jit
 def _keys_at(
     ids: tl.tensor, position: tl.tensor, count: tl.tensor, limit: tl.tensor, dead: tl.tensor,
     width: tl.tensor, width_multiplier: tl.tensor, width_code: tl.tensor,
@@ -55,7 +54,7 @@ def _keys_at(
     return tl.where(inside, key, PAST_ANY_KEY)
 
 
-@triton.jit
+@jit
 def _place(
     order: tl.tensor, places: tl.tensor,
     key: tl.tensor, source: tl.tensor, place: tl.tensor, inside: tl.tensor, dead: tl.tensor,
@@ -66,7 +65,7 @@ def _place(
         tl.store(places + source, tl.where(key < dead, place, -1), inside)
 
 
-@triton.jit
+@jit
 def rank_runs(
     ids: tl.tensor, keys: tl.tensor, order: tl.tensor, places: tl.tensor,
     tasks: tl.tensor, count: tl.tensor, shift: tl.tensor, limit: tl.tensor, dead: tl.tensor,
@@ -105,7 +104,7 @@ def rank_runs(
         _place(order, places, key, mine, place, mine < count, dead, PLACES)
 
 
-@triton.jit
+@jit
 def count_below(
     keys: tl.tensor, first: tl.tensor, length: tl.tensor, bound: tl.tensor, shift: tl.tensor
 ) -> tl.tensor:
@@ -118,7 +117,7 @@ def count_below(
     return found
 
 
-@triton.jit
+@jit
 def merge_runs(
     run_keys: tl.tensor, run_order: tl.tensor,
     keys: tl.tensor, order: tl.tensor, places: tl.tensor,

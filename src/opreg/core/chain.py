@@ -9,9 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import triton
-import triton.language as tl
-
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import Launch
 
@@ -27,7 +25,7 @@ def chained(target: Target, launches: Sequence[Launch]) -> tuple[Launch, ...]:
     )
 
 
-@triton.jit
+@jit
 def link_kernel(arguments: tl.tuple, KERNEL: tl.constexpr, SIGNALS: tl.constexpr) -> None:
     if SIGNALS:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)

@@ -10,9 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import triton
-import triton.language as tl
-
+from opreg.core.language import jit, tl
 from opreg.core.plan import Launch
 
 _ASSERTING: dict[Callable[..., Any], Callable[[dict[str, Any]], bool]] = {}
@@ -40,7 +38,7 @@ def can_fault(launch: Launch) -> bool:
     return launch.kernel.fn in _ASSERTING and _ASSERTING[launch.kernel.fn](launch.constants)
 
 
-@triton.jit
+@jit
 def require(valid: tl.tensor, faults: tl.tensor, MESSAGE: tl.constexpr) -> None:
     if faults is None:
         tl.device_assert(valid, MESSAGE)

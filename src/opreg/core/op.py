@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from math import inf
 from typing import Any, Literal, NamedTuple
@@ -14,6 +14,7 @@ import torch
 
 from opreg.core.device import Device
 from opreg.core.plan import Config, Decline, Plan
+from opreg.core.values import Rule
 
 Settings = Mapping[str, Sequence[Any]]
 Matches = Literal["bits", "ieee", "values", "rounding"]
@@ -88,8 +89,8 @@ class Bound(IntEnum):
 class Op:
     name: str
     plan: Callable[..., Plan]
-    classes: Sequence[str]
-    settings: Settings
+    classes: Sequence[str] = ("any",)
+    settings: Settings = field(default_factory=dict)
     overloads: Sequence[str] = ()
     aliases: Sequence[str] = ()
     matches: Matches = "rounding"
@@ -98,6 +99,9 @@ class Op:
     bound: Bound = Bound.BROADCAST
     needs_gate: bool = True
     falls_back_on: str = ""
+    valid: Mapping[str, Rule] | None = field(default_factory=dict)
+    function: Callable[..., Any] | None = None
+    reference: Callable[..., Any] | None = None  # of a custom op
     default: Entry | None = None  # of a user's op, in place of the shipped configs
 
     @property
@@ -146,6 +150,9 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         needs_gate: false for an op that takes no scalars, and is rare enough to be patched from
             Python where the gate cannot be built.
         falls_back_on: what the planner declines, for the table of ops.
+        valid: how to fill the arguments for which random values will not do, such as indices,
+            when a recorded call is rebuilt: see `values`. `None` says that any values do.
+        function: opreg's own function for it, if there is one. It takes the planner's arguments.
     """
     return lambda plan: Op(name, plan, **declaration)
 

@@ -10,9 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import Launch, Pointers, Scalars
 
@@ -34,6 +33,6 @@ def task_launch(
     return Launch(kernel, programs, pointers, dtypes, scalars, constants, wide, buffer_bytes)
 
 
-@triton.jit
+@jit
 def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int32).to(tl.float32, bitcast=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg.distributed.channel import Channel
-from opreg.operators.table.functions import take_rows
+from opreg.operators.table.take_rows import look_up
 
 
 def positions(counts: Tensor, capacity: int) -> Tensor:
@@ -18,7 +18,7 @@ def positions(counts: Tensor, capacity: int) -> Tensor:
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]` of a 1-D tensor, and -1 where the index is."""
-    return take_rows(values[:, None], index).view(-1).masked_fill_(index < 0, -1)
+    return look_up(values[:, None], index).view(-1).masked_fill_(index < 0, -1)
 
 
 def invert(index: Tensor, size: int) -> Tensor:

@@ -20,8 +20,8 @@ from opreg.core.torch_private import (
     keep_in_order_for_inductor,
 )
 from opreg.distributed.checks import is_dense
-from opreg.runtime.direct.custom_op import OUTSIDE_GRAPHS, register
 from opreg.runtime.direct.dispatch import is_plain
+from opreg.runtime.direct.library import OUTSIDE_GRAPHS, register
 
 
 def define(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opreg.blocks.references import FLOATS, INDICES
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, channel_named, is_capturing
@@ -21,7 +22,6 @@ from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
 from opreg.distributed.route import Counts, Route, dispatch_backward, go_out
 from opreg.operators.moe.functions import permute_rows, sort_slots
-from opreg.runtime.direct.custom_op import FLOATS, INDICES
 
 BAD_IDS = ("topk_ids has an id that is out of range", "topk_ids repeats an expert within a token")
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from opreg.blocks.references import FLOATS
 from opreg.distributed import shortcut
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, name_of
@@ -34,8 +35,7 @@ from opreg.distributed.route import (
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
 from opreg.distributed.wrappers import check_untouched
 from opreg.operators.moe.functions import unpermute_rows
-from opreg.operators.table.functions import take_rows
-from opreg.runtime.direct.custom_op import FLOATS
+from opreg.operators.table.take_rows import look_up
 
 Experts = TypeVar("Experts", bound=nn.Module)
 
@@ -202,7 +202,7 @@ class ExpertParallel:
 
 def _addresses(labels: Tensor, origins: Tensor, ranks: int) -> Tensor:
     """The owner of each of the experts' rows, or -1, and below that its slot there."""
-    addresses, slots = take_rows(labels, origins).unbind(1)
+    addresses, slots = look_up(labels, origins).unbind(1)
     return torch.stack((torch.where(origins < 0, -1, addresses % ranks), slots))
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opreg.blocks.references import INDICES
 from opreg.core.torch_private import is_transforming
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
@@ -16,8 +17,7 @@ from opreg.distributed.checks import check_device, check_sendable, check_tensor
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
 from opreg.operators.moe.functions import sort_slots
-from opreg.operators.table.functions import rows_or_zeros, take_rows
-from opreg.runtime.direct.custom_op import INDICES
+from opreg.operators.table.take_rows import look_up, rows_or_zeros
 
 BAD_INDEX = "an index is out of range"
 REQUEST = (
@@ -41,7 +41,7 @@ class PendingFetch:
         if self._work is not None:
             self._work.wait()
         if self._slots is not None:
-            self._rows = take_rows(self._rows, self._slots)
+            self._rows = look_up(self._rows, self._slots)
         self._slots, self._work, self.done = None, None, True
         return self._rows
 
@@ -156,10 +156,10 @@ def _padded(entries: Tensor, size: int) -> Tensor:
 
 def _gather(table: Tensor, index: Tensor, host: bool) -> Tensor:
     """The rows at `index`, on its device. Those outside the table are zero."""
-    if is_transforming():  # `take_rows` would leave out the derivative
+    if is_transforming():  # `look_up` would leave out the derivative
         return rows_or_zeros(table, index.to(table.device)).to(index.device)
     if not host or index.is_cpu:
-        return take_rows(table, index)
+        return look_up(table, index)
     shape = len(index), table.shape[1]
     if not len(table):
         return table.new_zeros(shape, device=index.device)

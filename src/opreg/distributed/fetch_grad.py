@@ -13,7 +13,8 @@ from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, is_one_rank, name_of
 from opreg.distributed.checks import check_device, check_shape, check_tensor
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of
-from opreg.operators.table.functions import merge_rows, take_rows
+from opreg.operators.table.functions import merge_rows
+from opreg.operators.table.take_rows import look_up
 
 
 class FetchContext(NamedTuple):
@@ -100,11 +101,11 @@ def _fetch_grad(
     if static or capturing:
         capacity = size // channel.ranks
         sources = blocks.pick(perm, blocks.positions(send_counts, capacity))
-        arrived = channel.exchange(take_rows(grad, sources))
+        arrived = channel.exchange(look_up(grad, sources))
         entries = blocks.pick(entries, blocks.positions(recv_counts, capacity))
     else:
         send, receive = torch.stack((send_counts, recv_counts)).tolist()
-        arrived = channel.exchange(take_rows(grad, perm[: sum(send)]), send, receive)
+        arrived = channel.exchange(look_up(grad, perm[: sum(send)]), send, receive)
     return merge_rows(arrived, entries[: len(arrived)], rows, size)
 
 

@@ -16,7 +16,7 @@ from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, Splits, channel_named, is_capturing
 from opreg.distributed.collective import define, runs_directly
 from opreg.operators.moe.functions import unpermute_backward, unpermute_rows
-from opreg.operators.table.functions import take_rows
+from opreg.operators.table.take_rows import look_up
 
 ROUTE = "Tensor? slots, Tensor? sources, Tensor? places, Tensor? origins, Tensor? counts"
 
@@ -57,14 +57,14 @@ def go_out(channel: Channel, route: Route, counts: Counts, rows: Tensor) -> Tens
     """From the order of `sources` to the experts' order."""
     if route.origins is None:
         return rows
-    return take_rows(channel.exchange(rows, counts.send, counts.receive), route.origins)
+    return look_up(channel.exchange(rows, counts.send, counts.receive), route.origins)
 
 
 def come_home(channel: Channel, route: Route, counts: Counts, rows: Tensor) -> Tensor:
     """From the experts' order to that of `sources`."""
     if route.places is None:
         return rows
-    return channel.exchange(take_rows(rows, route.places), counts.receive, counts.send)
+    return channel.exchange(look_up(rows, route.places), counts.receive, counts.send)
 
 
 def _agree(channel: Channel, name: str, route: Route, grad: Tensor, check: bool) -> Counts:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.blocks.references import FLOATS, INDICES
 from opreg.distributed.channel import is_capturing
 from opreg.operators.moe import reference
 from opreg.operators.moe.functions import unpermute_backward, unpermute_rows
-from opreg.runtime.direct.custom_op import FLOATS, INDICES
 from opreg.runtime.direct.dispatch import is_plain, needs_grad, run
 
 

@@ -12,7 +12,7 @@ from opreg.distributed.agreement import payload_is_sent
 from opreg.distributed.channel import Channel, is_capturing
 from opreg.distributed.route import Route
 from opreg.operators.moe.functions import unpermute_rows
-from opreg.operators.table.functions import take_rows
+from opreg.operators.table.take_rows import look_up
 
 TRANSPORTS = ("collective", "one_sided")
 
@@ -51,7 +51,7 @@ def put_and_sum(
     out = unpermute_rows(stored, slots, slots.new_empty(len(stored)), weights)
     if not keep:
         return out, rows.new_empty(0)
-    return out, take_rows(stored, blocks.pick(slots.view(-1), route.sources))
+    return out, look_up(stored, blocks.pick(slots.view(-1), route.sources))
 
 
 def check_punctual(channel: Channel, name: str, window: Any) -> None:

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opreg.blocks.references import adjacent
 from opreg.blocks.row_tiles import vector_of
 from opreg.core import torch_private
 from opreg.core.describe import specs_of
@@ -28,7 +29,6 @@ from opreg.core.plan import Launch
 from opreg.distributed import window_kernels as kernels
 from opreg.distributed.peer_access import check_atomics
 from opreg.runtime.detect import detect, known_backends
-from opreg.runtime.direct.custom_op import adjacent
 from opreg.runtime.profile import profile_for
 from opreg.runtime.variants import variants_of
 

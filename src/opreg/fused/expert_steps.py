@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from opreg.blocks.references import need_one_device, widened
 from opreg.fused.glu import geglu, plain_backward, swiglu
 from opreg.fused.grouped import grouped_mm, matrices_gradient
-from opreg.fused.plain import widened
 from opreg.operators.moe.functions import permute_rows, sort_slots, unpermute_rows
-from opreg.operators.table.functions import rows_or_zeros
-from opreg.runtime.direct.custom_op import custom_op, need_one_device
+from opreg.operators.table.take_rows import rows_or_zeros
+from opreg.runtime.direct.library import define
 
 # The arguments that tell each from SwiGLU.
 APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}
@@ -139,7 +139,7 @@ def plain_glu_backward(
     return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
 
 
-glu_backward = custom_op(
+glu_backward = define(
     "moe_glu_backward(Tensor grad, Tensor gate_up, Tensor slots, Tensor sources, Tensor weights,"
     " str activation) -> (Tensor, Tensor, Tensor)",
     plain_glu_backward,

@@ -9,19 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opreg.blocks.references import FLOATS, INDICES, matmul_dtype, need_one_device, need_tensor
 from opreg.core.torch_private import is_transforming
 from opreg.fused import expert_steps as steps
-from opreg.fused.plain import matmul_dtype
-from opreg.runtime.direct.custom_op import (
-    FLOATS,
-    INDICES,
-    OUTSIDE_GRAPHS,
-    custom_op,
-    need_one_device,
-    need_tensor,
-    register,
-)
 from opreg.runtime.direct.dispatch import needs_grad
+from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 from opreg.runtime.direct.shards import numbered, on_shards
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
@@ -178,7 +170,7 @@ def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
 _ARGUMENTS = (
     "(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, Tensor down, str activation)"
 )
-_decode = custom_op(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _decode_fake)
+_decode = define(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _decode_fake)
 
 # It has no kernel of its own, as its steps are registry ops.
 _SCHEMA = f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)"

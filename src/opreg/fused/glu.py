@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opreg.fused.plain import need_floats, need_shape, rounded, widened
-from opreg.runtime.direct.custom_op import custom_op
+from opreg.blocks.references import need_floats, need_shape, rounded, widened
+from opreg.runtime.direct.library import define
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -105,10 +105,10 @@ def _signature(gate: Tensor, up: Tensor | None, *_: str) -> str:
 def _define(name: str, arguments: str) -> tuple[Any, Any]:
     schema = f"{name}_backward(Tensor grad, {arguments}, bool with_product)"
     schema += " -> (Tensor, Tensor?, Tensor?)"
-    backward = custom_op(schema, plain_backward, _fake_backward)
+    backward = define(schema, plain_backward, _fake_backward)
     gradient = partial(_gradient, backward)
     schema = f"{name}({arguments}) -> Tensor"
-    return custom_op(schema, _plain, _fake, _save, gradient, _signature), backward
+    return define(schema, _plain, _fake, _save, gradient, _signature), backward
 
 
 _swiglu, swiglu_backward = _define("swiglu", "Tensor gate, Tensor? up")

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
-from opreg.runtime.direct.custom_op import OUTSIDE_GRAPHS, register
 from opreg.runtime.direct.dispatch import is_plain, needs_grad
+from opreg.runtime.direct.library import OUTSIDE_GRAPHS, register
 
 MAX_GROUPS = 1023  # of PyTorch's kernel
 ALIGNMENT = 16

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from opreg.blocks.references import matmul_dtype, need_floats, need_shape, rounded, widened
 from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
 from opreg.fused.loss import loss_on_shards, need_options, need_target, plain
 from opreg.fused.loss_chunks import Head, at_once, gradients_like, has_wide_matmul, walk
-from opreg.fused.plain import matmul_dtype, need_floats, need_shape, rounded, widened
-from opreg.runtime.direct.custom_op import custom_op, register
 from opreg.runtime.direct.dispatch import run
+from opreg.runtime.direct.library import define, register
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
 OP = "linear_cross_entropy"
@@ -184,7 +184,7 @@ def plain_rescale(
     return rounded(widened(x) * factor, dtype)
 
 
-rescale = custom_op(
+rescale = define(
     "rescale(Tensor x, Tensor factor, ScalarType dtype) -> Tensor",
     plain_rescale,
     lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype),

@@ -11,9 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from opreg.fused.plain import need_floats, need_shape, rounded, widened
-from opreg.runtime.direct.custom_op import INDICES, adjacent, custom_op, need_one_device
+from opreg.blocks.references import (
+    INDICES,
+    adjacent,
+    need_floats,
+    need_one_device,
+    need_shape,
+    rounded,
+    widened,
+)
 from opreg.runtime.direct.dispatch import run
+from opreg.runtime.direct.library import define
 from opreg.runtime.direct.shards import on_shards
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
@@ -184,7 +192,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     return function(logits, target, statistics, scale, ignore_index, softcap), *(None,) * 4
 
 
-summarise = custom_op(
+summarise = define(
     "cross_entropy(Tensor logits, Tensor target, int ignore_index, str reduction, float? softcap)"
     " -> (Tensor, Tensor, Tensor)",
     plain,
@@ -192,7 +200,7 @@ summarise = custom_op(
     _save,
     _backward,
 )
-gradient = custom_op(
+gradient = define(
     "cross_entropy_backward(Tensor logits, Tensor target, Tensor statistics, Tensor scale,"
     " int ignore_index, float? softcap) -> Tensor",
     plain_gradient,

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from opreg.blocks.references import widened
 from opreg.core.geometry import cdiv
 from opreg.fused.loss import overwrite_with_gradient, plain, plain_gradient, summarise
-from opreg.fused.plain import widened
 
 ALIGNMENT = 128  # of a chunk's tokens, and of its rows' stride
 # On an H100, a matmul over classes that are no multiple of this is up to seven times slower.

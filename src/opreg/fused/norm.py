@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.fused.plain import need_floats, need_numbers, need_shape, rounded, widened
-from opreg.runtime.direct.custom_op import FLOATS, custom_op
+from opreg.blocks.references import FLOATS, need_floats, need_numbers, need_shape, rounded, widened
+from opreg.runtime.direct.library import define
 
 Dtype = torch.dtype | None
 
@@ -162,7 +162,7 @@ def _add_gradient(
 
 
 _SETTINGS = "float eps, float offset, ScalarType? dtype"
-_rms_norm = custom_op(
+_rms_norm = define(
     f"fused_rms_norm(Tensor x, Tensor weight, {_SETTINGS}) -> Tensor",
     _plain,
     _fake,
@@ -170,7 +170,7 @@ _rms_norm = custom_op(
     _gradient,
     "*_ _ -> *_",
 )
-_add_rms_norm = custom_op(
+_add_rms_norm = define(
     f"add_rms_norm(Tensor x, Tensor residual, Tensor weight, {_SETTINGS}) -> (Tensor, Tensor)",
     _plain_add,
     _fake_add,
@@ -178,7 +178,7 @@ _add_rms_norm = custom_op(
     _add_gradient,
     "*_ *_ _ -> *_ *_",
 )
-rms_norm_backward = custom_op(
+rms_norm_backward = define(
     "fused_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor? passing, float eps,"
     " float offset, bool for_weight, ScalarType? also_as) -> (Tensor, Tensor?, Tensor?)",
     plain_backward,

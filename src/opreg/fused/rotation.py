@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.blocks.references import need_floats, need_numbers, need_shape, need_tensor, widened
 from opreg.fused.norm import normalized, normalized_backward
-from opreg.fused.plain import need_floats, need_numbers, need_shape, widened
-from opreg.runtime.direct.custom_op import custom_op, need_tensor
+from opreg.runtime.direct.library import define
 
 
 def rotary(
@@ -198,7 +198,7 @@ def _signature(q: Tensor, k: Tensor, cos: Any, *_: Any) -> str:
 
 
 _SHARED = "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
-_rotary = custom_op(
+_rotary = define(
     f"rotary(Tensor q, Tensor k, {_SHARED}, float eps, bool interleaved) -> (Tensor, Tensor)",
     _plain,
     _fake,
@@ -206,7 +206,7 @@ _rotary = custom_op(
     _gradient,
     _signature,
 )
-rotary_backward = custom_op(
+rotary_backward = define(
     f"rotary_backward(Tensor grad_q, Tensor grad_k, {_SHARED}, Tensor? q, Tensor? k, float eps,"
     " bool interleaved, bool for_weights) -> (Tensor, Tensor, Tensor?)",
     plain_backward,

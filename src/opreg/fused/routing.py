@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.fused.plain import widened
-from opreg.runtime.direct.custom_op import FLOATS, custom_op, need_one_device
+from opreg.blocks.references import FLOATS, need_one_device, widened
+from opreg.runtime.direct.library import define
 
 
 def moe_route(
@@ -80,7 +80,7 @@ def _gradient(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, 
     return backward(grad.contiguous(), logits, ids, ctx.normalize), None, None, None
 
 
-_route = custom_op(
+_route = define(
     "moe_route(Tensor logits, int top_k, bool normalize, ScalarType? dtype) -> (Tensor, Tensor)",
     _reference,
     _fake,
@@ -88,7 +88,7 @@ _route = custom_op(
     _gradient,
     "*_ -> *_ *_",
 )
-route_backward = custom_op(
+route_backward = define(
     "moe_route_backward(Tensor grad, Tensor logits, Tensor ids, bool normalize) -> Tensor",
     plain_backward,
     _backward_fake,

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 
+from opreg.blocks.references import matmul_dtype
 from opreg.core import torch_private
-from opreg.fused.plain import matmul_dtype
 from opreg.models.stock import is_own
 
 ALIGNMENT = 8  # in elements, of a head and of a row of the bias

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from transformers.integrations import moe
 
+from opreg.blocks.references import matmul_dtype
 from opreg.fused.expert_steps import any_experts
 from opreg.fused.experts import moe_experts
-from opreg.fused.plain import matmul_dtype
 from opreg.models.activation import activation_name
 from opreg.models.recompute import as_in_forward
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from opreg.blocks.references import matmul_dtype
 from opreg.core.torch_private import version_of
-from opreg.fused.plain import matmul_dtype
 
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 from opreg.core import torch_private
 from opreg.core.backend import Backend
@@ -59,12 +60,17 @@ def _declared_in(package: str) -> dict[str, Op]:
         raise ModuleNotFoundError(NO_TRITON, name="triton")
     ops = {}
     for module in modules_in(package):
-        for value in vars(module).values():
+        for value in map(op_behind, vars(module).values()):
             # A vendor's module also imports the portable op that it overrides.
             if isinstance(value, Op) and value.plan.__module__.startswith(f"{package}."):
                 refuse_composites(value)
                 ops[value.name] = value
     return ops
+
+
+def op_behind(value: Any) -> Any:
+    """A custom op is declared as its function."""
+    return vars(value).get("op") if type(value) is FunctionType else value
 
 
 def modules_in(package: str, with_samples: bool = False) -> Iterator[ModuleType]:

@@ -1,9 +1,11 @@
-"""A workload: how to build its arguments, the least it must move, and what is asked of it."""
+"""An op's sample calls, which serve `tune`, `check`, `bench` and the tests alike."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from inspect import signature
+from itertools import starmap
 from math import inf
 from typing import Any, NamedTuple
 
@@ -16,11 +18,14 @@ from opreg.core.plan import Plan
 from opreg.core.tensors import tensors_in, twin
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
+from opreg.runtime.custom_op import CustomOp
+from opreg.runtime.edges import Edge
 from opreg.runtime.planned import Planned, plan_specs
-from opreg.runtime.registry import modules_in, portable_ops
+from opreg.runtime.registry import modules_in, op_behind, portable_ops
 
 SECTOR_BYTES = 32
-SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+SHORT_NAMES = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}
 
 
 class Goal(NamedTuple):
@@ -76,23 +81,101 @@ class Case(NamedTuple):
 
 
 class Workloads(NamedTuple):
-    """What a module in `operators/` declares, as `WORKLOADS`, for one op or family."""
+    """Cases of one op or family. Any that a module in `operators/` holds are found."""
 
     benchmarks: Sequence[Case]
     # Cases with a result of about the given bytes. Their shapes are not the benchmarks'.
     samples: Sequence[Callable[[int], Case]]
     small: Sequence[Case]  # timed on the host
     growing: Callable[[int], Case]  # a small call, at another size for each number
+    edges: Sequence[Edge] = ()
+
+
+def samples(
+    op: Op | CustomOp,
+    *,
+    tune: Sequence[tuple[Any, ...]] = ((),),
+    bench: Sequence[tuple[Any, ...]] = (),
+    small: Sequence[tuple[Any, ...]] = ((4,),),
+    edges: Sequence[Edge] = (),
+    eager: Callable[..., Any] | None = None,
+    reads: Callable[..., int] | None = None,
+    **fields: Any,
+) -> Callable[[Callable[..., tuple[Any, ...]]], Workloads]:
+    """Declare the decorated function as one that makes valid arguments for the op.
+
+    Its first parameter is a length, such as the number of tokens, and the others have defaults.
+    It makes its tensors on the default device, which may be `meta`. Further keywords are fields
+    of `Case`, such as `goal`.
+
+    Keyword args:
+        tune: its other arguments, for each call that is tuned, checked and tested. The length is
+            chosen to give the size that these need. Together they reach every shape class.
+        bench: its arguments for each call that is timed on the device.
+        small: the same, for those that are timed on the host.
+        eager: how one would write the op in PyTorch. By default, the reference.
+        reads: the least bytes that a call reads, given its arguments. By default, all of them.
+    """
+    declared = op_behind(op)
+    function = eager or declared.reference
+    if function is None:
+        raise TypeError(f"the samples of {declared.name} need `eager`, PyTorch's function for it")
+    fields = {"ours": None if declared.overloads else declared.function} | fields
+
+    def declare(make: Callable[..., tuple[Any, ...]]) -> Workloads:
+        parameters = list(signature(make).parameters)
+
+        def case(*shape: Any) -> Case:
+            name = ", ".join(filter(None, map(_shown, parameters, shape)))
+            build = partial(make, *shape)
+            return Case(declared.name, name, function, build, reads or _all_bytes, **fields)
+
+        def sized(rest: tuple[Any, ...], size: int) -> Case:
+            return case(max(2, size // _growth(make, getattr(op, "fake", function), rest)), *rest)
+
+        tuned = [partial(sized, rest) for rest in tune]
+        return Workloads([*starmap(case, bench)], tuned, [*starmap(case, small)], case, edges)
+
+    return declare
+
+
+def _shown(parameter: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return parameter * value
+    return SHORT_NAMES[value] if isinstance(value, torch.dtype) else f"{parameter} {value}"
+
+
+def _all_bytes(*args: Any) -> int:
+    return sum(map(sector_bytes, tensors_in(args)))
+
+
+@cache
+def _growth(make: Callable[..., Any], function: Callable[..., Any], rest: tuple[Any, ...]) -> int:
+    """The most bytes that a unit of length adds to any tensor of the call."""
+
+    def sizes(length: int) -> list[int]:
+        with torch.device("meta"):
+            args = make(length, *rest)
+            return [tensor.nbytes for tensor in tensors_in([args, function(*args)])]
+
+    return max(1, *[(long - short) // 64 for short, long in zip(sizes(64), sizes(128))])
 
 
 @cache
 def all_workloads() -> dict[str, Workloads]:
     """By the name of their op or family."""
-    found = [vars(module).get("WORKLOADS") for module in modules_in("opreg.operators", True)]
-    named = {
-        portable_ops()[each.benchmarks[0].op].config_name: each for each in filter(None, found)
-    }
+    named: dict[str, Workloads] = {}
+    for module in modules_in("opreg.operators", True):
+        for found in [each for each in vars(module).values() if isinstance(each, Workloads)]:
+            name = portable_ops()[found.growing(1).op].config_name
+            named[name] = _joined(named[name], found) if name in named else found
     return dict(sorted(named.items()))
+
+
+def _joined(first: Workloads, second: Workloads) -> Workloads:
+    lists = [name for name in first._fields if name != "growing"]
+    joined: Any = {name: [*getattr(first, name), *getattr(second, name)] for name in lists}
+    return first._replace(**joined)
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -5,7 +5,8 @@ import torch
 from layouts import far_apart
 from rig import assert_identical
 
-from opreg.operators.table.functions import merge_rows, take_rows
+from opreg.operators.table.functions import merge_rows
+from opreg.operators.table.take_rows import look_up
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8], ids=str)
@@ -16,14 +17,14 @@ def test_take_gives_zeros_outside_the_table(rig, width, shape_class, dtype):
     table = rig.random(7, width + 16, dtype=dtype)[:, 16:]
     index = torch.cat([rig.indices(7, 18), torch.tensor([-1, 7, 2**32], device=rig.device)])
     expected = torch.cat([table[index[:18]], table.new_zeros(3, width)])
-    assert_identical(rig.run(lambda: take_rows(table, index), shape_class), expected)
-    assert_identical(take_rows(table.cpu(), index.cpu()), expected.cpu())
+    assert_identical(rig.run(lambda: look_up(table, index), shape_class), expected)
+    assert_identical(look_up(table.cpu(), index.cpu()), expected.cpu())
 
 
 @pytest.mark.parametrize(("rows", "count"), [(0, 3), (3, 0)])
 def test_take_of_nothing(rig, rows, count):
     table, index = rig.random(rows, 8), rig.indices(1, count)
-    assert_identical(rig.run(lambda: take_rows(table, index)), table.new_zeros(count, 8))
+    assert_identical(rig.run(lambda: look_up(table, index)), table.new_zeros(count, 8))
 
 
 def check_merge(rig, rows, ids, bound, size, shape_class=None, **options):
@@ -82,7 +83,7 @@ def test_a_bad_row_spoils_only_its_own_sum(rig):
 def test_offsets_past_int32_on_a_small_view(rig):
     rows, ids = whole_numbers(rig, 3, 8), torch.tensor([2, 0, 2], device=rig.device)
     far = far_apart(rows, 0)
-    assert_identical(rig.run(lambda: take_rows(far, ids)), rows[ids])
+    assert_identical(rig.run(lambda: look_up(far, ids)), rows[ids])
     check_merge(rig, far, ids, 3, 3)
 
 

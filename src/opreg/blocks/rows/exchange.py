@@ -6,20 +6,19 @@ finishes under any scheduling, with the same bits, and is fast when its peers ru
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 ABSENT = tl.constexpr(-1)  # as two floats, two NaNs
 
 
 # fmt: off
-@triton.jit
+@jit
 def clear_kernel(words: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
     position = tl.program_id(0).to(total.dtype) * BLOCK + tl.arange(0, BLOCK)
     tl.store(words + position, ABSENT, position < total)
 
 
-@triton.jit
+@jit
 def publish(words: tl.tensor, a: tl.tensor, b: tl.tensor) -> None:
     """One word carries both numbers and says that they are there, so no fence is needed."""
     word = a.to(tl.int32, bitcast=True).to(tl.int64) << 32
@@ -27,13 +26,13 @@ def publish(words: tl.tensor, a: tl.tensor, b: tl.tensor) -> None:
     tl.atomic_xchg(words, tl.where(word == ABSENT, ABSENT - 1, word), sem="relaxed")
 
 
-@triton.jit
+@jit
 def unpack(words: tl.tensor) -> tuple[tl.tensor, ...]:
     a, b = (words >> 32).to(tl.int32), words.to(tl.int32)
     return a.to(tl.float32, bitcast=True), b.to(tl.float32, bitcast=True)
 
 
-@triton.jit
+@jit
 def look(
     words: tl.tensor, slot: tl.tensor, needed: tl.tensor, parts: tl.tensor, patience: tl.tensor
 ) -> tuple[tl.tensor, ...]:

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import widen
 from opreg.blocks.rows.keys import beats, highest, key_of, value_of, worst
@@ -37,6 +35,7 @@ from opreg.blocks.rows.tiles import (
 )
 from opreg.core.geometry import Dim, next_power_of_two
 from opreg.core.kernel_names import shown_as
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -52,7 +51,7 @@ def _name(constants: dict[str, Any]) -> str:
 
 # fmt: off
 @shown_as(_name)
-@triton.jit
+@jit
 def fold_kernel(
     x: tl.tensor, x_places: tl.tensor, out: tl.tensor, out_places: tl.tensor,
     tasks: tl.tensor, parts: tl.tensor, steps: tl.tensor, terms: tl.tensor, row_places: tl.tensor,

@@ -11,20 +11,19 @@ A summary is two numbers, `a` and `b`. Those of a row's parts condense into that
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 INF = tl.constexpr(float("inf"))
 
 
 # fmt: off
-@triton.jit
+@jit
 def _exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """A part that is all -inf adds nothing to its row, where `-inf - -inf` would add NaN."""
     return tl.exp(x - tl.where(peak == -INF, 0.0, peak))
 
 
-@triton.jit
+@jit
 def _moments(
     x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
@@ -38,7 +37,7 @@ def _moments(
     return mean, tl.sum(tl.where(valid, gaps * counts * gaps, 0.0), AXIS, keep_dims=True)
 
 
-@triton.jit
+@jit
 def condense_tile(
     x: tl.tensor, y: tl.tensor, valid: tl.tensor, total: tl.tensor,
     KIND: tl.constexpr, SUMMARY: tl.constexpr, AXIS: tl.constexpr,
@@ -58,7 +57,7 @@ def condense_tile(
         return summed, summed
 
 
-@triton.jit
+@jit
 def condense(
     a: tl.tensor, b: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor,
     SUMMARY: tl.constexpr, AXIS: tl.constexpr,
@@ -75,7 +74,7 @@ def condense(
         return summed, summed
 
 
-@triton.jit
+@jit
 def join(
     a: tl.tensor, b: tl.tensor, count: tl.tensor,
     next_a: tl.tensor, next_b: tl.tensor, next_count: tl.tensor, SUMMARY: tl.constexpr,
@@ -92,7 +91,7 @@ def join(
         return a + next_a, b
 
 
-@triton.jit
+@jit
 def scale_of(
     a: tl.tensor, b: tl.tensor, length: tl.tensor, eps: tl.tensor, KIND: tl.constexpr
 ) -> tl.tensor:
@@ -106,7 +105,7 @@ def scale_of(
     return tl.rsqrt(a / length.to(a.dtype) + floor)
 
 
-@triton.jit
+@jit
 def rewrite(
     x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor,
     KIND: tl.constexpr, AXIS: tl.constexpr,

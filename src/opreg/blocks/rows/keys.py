@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+from opreg.core.language import jit, tl
 
 
-@triton.jit
+@jit
 def highest(like: tl.tensor) -> tl.tensor:
     if like.dtype == tl.int64:
         return tl.full([], 2**63 - 1, tl.int64)
@@ -14,18 +13,18 @@ def highest(like: tl.tensor) -> tl.tensor:
         return tl.full([], 2**31 - 1, tl.int32)
 
 
-@triton.jit
+@jit
 def lowest(like: tl.tensor) -> tl.tensor:
     return -highest(like) - 1
 
 
-@triton.jit
+@jit
 def _mirror(bits: tl.tensor) -> tl.tensor:
     """Negative floats count the wrong way. This is its own inverse."""
     return tl.where(bits < 0, bits ^ highest(bits), bits)
 
 
-@triton.jit
+@jit
 def key_of(x: tl.tensor, LEAST: tl.constexpr, NAN_WINS: tl.constexpr) -> tl.tensor:
     """`x` has 32 or 64 bits. NaN is the greatest value, or with `NAN_WINS` the least one too."""
     if x.dtype == tl.float32:
@@ -44,7 +43,7 @@ def key_of(x: tl.tensor, LEAST: tl.constexpr, NAN_WINS: tl.constexpr) -> tl.tens
     return key
 
 
-@triton.jit
+@jit
 def greatest_key(x: tl.tensor, valid: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
     """Of each row's valid values, with NaN as the greatest value. Floats are compared as they are,
     which takes half the instructions of making a key of each.
@@ -58,7 +57,7 @@ def greatest_key(x: tl.tensor, valid: tl.tensor, LEAST: tl.constexpr) -> tl.tens
         return key_of(tl.where(size == size, tl.max(x, 1), size), LEAST, False)
 
 
-@triton.jit
+@jit
 def value_of(key: tl.tensor, LEAST: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     if LEAST:
         key = key ^ -1
@@ -67,7 +66,7 @@ def value_of(key: tl.tensor, LEAST: tl.constexpr, ACC: tl.constexpr) -> tl.tenso
     return key
 
 
-@triton.jit
+@jit
 def worst(like: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
     """Zeros, turned into the value that `beats` no other."""
     if like.dtype == tl.int32:
@@ -80,7 +79,7 @@ def worst(like: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
         return like - float("inf")
 
 
-@triton.jit
+@jit
 def beats(x: tl.tensor, best: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
     """NaN beats every number, and nothing beats NaN. In a loop this is cheaper than keys."""
     if LEAST:

@@ -10,9 +10,6 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.prefetch import prefetch
 from opreg.blocks.rows.exchange import look, publish, unpack
@@ -38,10 +35,11 @@ from opreg.blocks.rows.tiles import (
     within,
 )
 from opreg.core.kernel_names import shown_as
+from opreg.core.language import jit, tl
 
 
 # fmt: off
-@triton.jit
+@jit
 def _read(
     x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
@@ -61,7 +59,7 @@ def _read(
     return xs, ys, valid
 
 
-@triton.jit
+@jit
 def _summarise(
     x: tl.tensor, y: tl.tensor, r: tl.tensor, c: tl.tensor, skew: tl.tensor, rows: tl.tensor,
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
@@ -86,7 +84,7 @@ def _summarise(
 
 
 @shown_as(lambda constants: "{KIND}_rowwise_{PHASE}".format(**constants).removesuffix("_whole"))
-@triton.jit
+@jit
 def rowwise_kernel(
     x: tl.tensor, y: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     out: tl.tensor, means: tl.tensor, scales: tl.tensor, summaries: tl.tensor,

@@ -8,17 +8,15 @@ a row if positive, rows if negative, nothing if 0. A run of more than 1 is an al
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.forks import load_unpadded
+from opreg.core.language import jit, tl
 
 CACHED = tl.constexpr("")  # the ordinary eviction policy
 
 
 # fmt: off
-@triton.jit
+@jit
 def my_tasks(tasks: tl.tensor, LOOPS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's range. A loop that is seen to run once vanishes, and costs no registers."""
     first = tl.program_id(0)
@@ -28,7 +26,7 @@ def my_tasks(tasks: tl.tensor, LOOPS: tl.constexpr) -> tuple[tl.tensor, ...]:
         return first, first + 1, 1
 
 
-@triton.jit
+@jit
 def lanes(
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
@@ -38,7 +36,7 @@ def lanes(
     return r, c
 
 
-@triton.jit
+@jit
 def locate(
     band: tl.tensor, bands: tl.tensor, batches: tl.tensor, ROWS: tl.constexpr, BATCHED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
@@ -51,7 +49,7 @@ def locate(
         return band * ROWS, 0, 0
 
 
-@triton.jit
+@jit
 def skew_of(origin: tl.tensor, r: tl.tensor, pitch: tl.tensor, SKEW: tl.constexpr) -> tl.tensor:
     """Elements by which each row starts past a vector's boundary. Its tiles start that early."""
     if SKEW > 0:
@@ -61,7 +59,7 @@ def skew_of(origin: tl.tensor, r: tl.tensor, pitch: tl.tensor, SKEW: tl.constexp
         return 0
 
 
-@triton.jit
+@jit
 def within(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.constexpr) -> tl.tensor:
     """Which columns of a tile that begins at `start` belong to the row."""
     if SKEW > 0:
@@ -72,7 +70,7 @@ def within(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.constexpr
         return c < length - start
 
 
-@triton.jit
+@jit
 def _pointers(
     origin: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     step: tl.tensor, pitch: tl.tensor, RUN: tl.constexpr,
@@ -89,7 +87,7 @@ def _pointers(
     return pointers
 
 
-@triton.jit
+@jit
 def _in_vectors(
     r: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor, RUN: tl.constexpr
 ) -> tl.tensor:
@@ -101,7 +99,7 @@ def _in_vectors(
     return (r < rows) & (c < columns)
 
 
-@triton.jit
+@jit
 def load(
     origin: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, step: tl.tensor, pitch: tl.tensor, RUN: tl.constexpr,
@@ -116,7 +114,7 @@ def load(
         return tl.load(pointers, mask, eviction_policy=EVICT)
 
 
-@triton.jit
+@jit
 def load_firsts(
     origin: tl.tensor, r: tl.tensor, rows: tl.tensor, pitch: tl.tensor, AXIS: tl.constexpr
 ) -> tl.tensor:
@@ -125,7 +123,7 @@ def load_firsts(
     return tl.expand_dims(load_unpadded(origin + row * pitch, row < rows), AXIS)
 
 
-@triton.jit
+@jit
 def load_row(
     origin: tl.tensor, start: tl.tensor, length: tl.tensor,
     COLS: tl.constexpr, AXIS: tl.constexpr, RUN: tl.constexpr,
@@ -139,7 +137,7 @@ def load_row(
         return load(origin, r, c, start, 1, length, 1, 0, RUN)
 
 
-@triton.jit
+@jit
 def store(
     origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     rows: tl.tensor, length: tl.tensor, step: tl.tensor, pitch: tl.tensor,
@@ -154,7 +152,7 @@ def store(
     tl.store(pointers, values.to(origin.dtype.element_ty), mask)
 
 
-@triton.jit
+@jit
 def store_ends(
     origin: tl.tensor, values: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     rows: tl.tensor, length: tl.tensor, pitch: tl.tensor, SKEW: tl.constexpr,
@@ -165,12 +163,12 @@ def store_ends(
     tl.store(pointers, values.to(origin.dtype.element_ty), mask)
 
 
-@triton.jit
+@jit
 def _is_whole(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.constexpr) -> tl.tensor:
     return (c >= (SKEW - 1 - start) // SKEW * SKEW) & (c < (length - start) // SKEW * SKEW)
 
 
-@triton.jit
+@jit
 def as_term(values: tl.tensor, TERM: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """Under `dtype=`, PyTorch rounds or wraps each value to that type before it accumulates.
 

@@ -9,13 +9,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from opreg.blocks import onchip
 from opreg.blocks.division import widen
 from opreg.core.faults import asserting, require
 from opreg.core.geometry import Dim, cdiv, merge_dims, next_power_of_two
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.tasks import as_float
 from opreg.operators.index.access import Access, Operand
@@ -37,7 +35,7 @@ ONCE: Dim = 1, (0, 0, 0)
 
 # fmt: off
 @asserting
-@triton.jit
+@jit
 def move_lines(
     table: tl.tensor, input: tl.tensor, values: tl.tensor, index: tl.tensor,
     parts: tl.tensor, bands: tl.tensor, lines: tl.tensor, size: tl.tensor, count: tl.tensor,

@@ -6,13 +6,12 @@ from itertools import chain
 from math import prod
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import divide, magic, widen
 from opreg.blocks.scratch import MAX_SCRATCH, need_room
 from opreg.core.faults import asserting_if, require
 from opreg.core.geometry import Dim, cdiv, dense_strides, gcd, merge_dims
+from opreg.core.language import jit, tl
 from opreg.core.plan import Decline
 from opreg.operators.index.access import Access, Operand, Pick, dims_of
 from opreg.operators.index.draft import (
@@ -59,7 +58,7 @@ EACH = tl.constexpr(2)
 
 # fmt: off
 @asserting_if(lambda given: given["INDICES"] != NONE.value and given["ACTION"] != KEEP.value)
-@triton.jit
+@jit
 def move_tiles(
     table: tl.tensor, values: tl.tensor, index: tl.tensor,
     tasks: tl.tensor, pieces: tl.tensor, rows: tl.tensor, width: tl.tensor,

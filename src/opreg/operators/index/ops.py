@@ -10,6 +10,7 @@ import torch
 from opreg.core.geometry import dense_like, is_integer, wrap_dim
 from opreg.core.op import Bound, Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec
+from opreg.core.values import along, below, distinct, fill_distinct
 from opreg.operators.index import races
 from opreg.operators.index.access import (
     Access,
@@ -24,6 +25,7 @@ from opreg.operators.index.access import (
     written,
 )
 from opreg.operators.index.planner import CLASSES, SETTINGS, add, put, take
+from opreg.operators.index.subscripts import fill_subscript
 
 indexing = partial(op, family="indexing", classes=CLASSES, settings=SETTINGS, bound=Bound.LOOK_UP)
 
@@ -35,6 +37,7 @@ indexing = partial(op, family="indexing", classes=CLASSES, settings=SETTINGS, bo
     matches="bits",
     bound=Bound.SELECT,
     falls_back_on="empty results",
+    valid={"index": below(along)},
 )
 def index_select(
     target: Target, input: TensorSpec, dim: int, index: TensorSpec, *, out: TensorSpec | None = None
@@ -50,6 +53,7 @@ def index_select(
     matches="bits",
     bound=Bound.SELECT,
     falls_back_on="masks, indices on the CPU, empty results",
+    valid={"indices": fill_subscript},
 )
 def index(
     target: Target,
@@ -69,6 +73,7 @@ def index(
     overloads=("_index_put_impl_",),
     ambiguous=races.of_index_put,
     falls_back_on="masks, indices or values on the CPU, deterministic writes",
+    valid={"indices": fill_subscript},
 )
 def index_put(
     target: Target,
@@ -95,6 +100,7 @@ def index_put(
     bound=Bound.UPDATE,
     ambiguous=races.of_index_copy,
     falls_back_on="deterministic mode",
+    valid={"index": distinct(along)},
 )
 def index_copy(
     target: Target,
@@ -119,6 +125,7 @@ def index_copy(
     overloads=("index_add", "index_add_", "index_add.out"),
     bound=Bound.UPDATE,
     falls_back_on="bool and complex tensors",
+    valid={"index": below(along)},
 )
 def index_add(
     target: Target,
@@ -148,6 +155,7 @@ def index_add(
     bound=Bound.UPDATE,
     ambiguous=races.of_scatter,
     falls_back_on="`reduce=`, a tensor `src` in deterministic mode",
+    valid={"index": lambda index, a: fill_distinct(index, along(a), a.dim)},
 )
 def scatter(
     target: Target,
@@ -175,6 +183,7 @@ def scatter(
     overloads=("scatter_add", "scatter_add_", "scatter_add.out"),
     bound=Bound.UPDATE,
     falls_back_on="bool and complex tensors",
+    valid={"index": below(along)},
 )
 def scatter_add(
     target: Target,
@@ -196,6 +205,7 @@ def scatter_add(
     overloads=("embedding_dense_backward",),
     aliases=("embedding_backward",),
     falls_back_on="`scale_grad_by_freq`",
+    valid={"indices": below(lambda a: a.num_weights)},
 )
 def embedding_dense_backward(
     target: Target,

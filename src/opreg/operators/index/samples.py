@@ -7,6 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.runtime.edges import (
+    DTYPES,
+    Edge,
+    Mover,
+    whole_numbers,
+)
 from opreg.runtime.samples import (
     NEAR_THE_FLOOR,
     SHORT_NAMES,
@@ -168,6 +174,10 @@ def _elements(method: str, line: int, dim: int, dtype: torch.dtype, size: int) -
     return by_element(method, (lines, line) if dim else (line, lines), dim, line, dtype)
 
 
+def _index_select(dtype: torch.dtype, to: Mover) -> Tensor:
+    return to(whole_numbers(67, 61, dtype=dtype)).index_select(0, to(torch.randint(67, (50,))))
+
+
 WORKLOADS = Workloads(
     benchmarks=[
         lookup("index_select", (128256, 2048), 16384, zipf),
@@ -230,4 +240,5 @@ WORKLOADS = Workloads(
         update("index_copy_", (1, 8, 512, 64), 1, even, dim=2),
     ],
     growing=lambda n: lookup("index_select", (64, 64), n),
+    edges=[Edge("index_select", f"{dtype}", partial(_index_select, dtype)) for dtype in DTYPES],
 )

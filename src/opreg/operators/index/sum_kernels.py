@@ -10,12 +10,10 @@ sorted position is, and `bounds` holds its run's end if it is the first, or else
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.sorting import count_below
 from opreg.core.faults import asserting, require
+from opreg.core.language import jit, tl
 from opreg.operators.index.tiles import cells, columns_from, down, most, number, rows_from
 
 # What a sum is added to.
@@ -25,7 +23,7 @@ ZERO = tl.constexpr(2)
 
 
 # fmt: off
-@triton.jit
+@jit
 def _add_rows(
     total: tl.tensor, values: tl.tensor, order: tl.tensor,
     start: tl.tensor, count: tl.tensor, longest: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
@@ -48,7 +46,7 @@ def _add_rows(
     return total
 
 
-@triton.jit
+@jit
 def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         return tl.zeros([COLUMNS], dtype)
@@ -56,7 +54,7 @@ def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr) -> tl
         return tl.zeros([ROWS, COLUMNS], dtype)
 
 
-@triton.jit
+@jit
 def _one_row(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         return total
@@ -65,7 +63,7 @@ def _one_row(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @asserting
-@triton.jit
+@jit
 def prepare_runs(
     values: tl.tensor, keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
     tasks: tl.tensor, searches: tl.tensor, strips: tl.tensor,
@@ -112,7 +110,7 @@ def prepare_runs(
                 tl.store(to, _one_row(total, DEPTH), across < width // VEC * VEC)
 
 
-@triton.jit
+@jit
 def _before(
     table: tl.tensor, input: tl.tensor, row: tl.tensor, column: tl.tensor, stride: tl.tensor,
     mask: tl.tensor,
@@ -124,7 +122,7 @@ def _before(
         return tl.load(cells(input, row, column, stride, TABLE, ROWS), mask)
 
 
-@triton.jit
+@jit
 def _run_at(
     keys: tl.tensor, bounds: tl.tensor, position: tl.tensor, size: tl.tensor, BY_KEY: tl.constexpr
 ) -> tl.tensor:
@@ -137,7 +135,7 @@ def _run_at(
         return key, start, tl.load(bounds + start)
 
 
-@triton.jit
+@jit
 def sum_runs(
     table: tl.tensor, input: tl.tensor, values: tl.tensor,
     keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, sums: tl.tensor,
@@ -207,7 +205,7 @@ def sum_runs(
                 )
 
 
-@triton.jit
+@jit
 def _sum_short_runs(
     table: tl.tensor, input: tl.tensor, values: tl.tensor,
     keys: tl.tensor, order: tl.tensor, bounds: tl.tensor, owner: tl.tensor, column: tl.tensor,

@@ -6,9 +6,7 @@ which chips with a few large cores need in order to move the row in one transfer
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
+from opreg.core.language import jit, tl
 from opreg.core.tasks import as_float
 
 # How the elements of a row lie in memory.
@@ -17,7 +15,7 @@ ADJACENT = tl.constexpr(1)
 ALIGNED = tl.constexpr(2)  # and each row starts on a 16-byte boundary
 
 
-@triton.jit
+@jit
 def rows_from(first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         return first
@@ -25,7 +23,7 @@ def rows_from(first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
         return first + tl.arange(0, ROWS)
 
 
-@triton.jit
+@jit
 def down(per_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Shaped to broadcast over a tile. Loaded in that shape, it would be once for each column."""
     if ROWS == 1:
@@ -34,7 +32,7 @@ def down(per_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
         return per_row[:, None]
 
 
-@triton.jit
+@jit
 def columns_from(first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         return first + tl.arange(0, COLUMNS)
@@ -42,7 +40,7 @@ def columns_from(first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) ->
         return first + tl.arange(0, COLUMNS)[None, :]
 
 
-@triton.jit
+@jit
 def most(per_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     if ROWS == 1:
         return per_row
@@ -50,7 +48,7 @@ def most(per_row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
         return tl.max(per_row)
 
 
-@triton.jit
+@jit
 def cells(
     pointer: tl.tensor,
     row: tl.tensor,
@@ -70,7 +68,7 @@ def cells(
         return tl.multiple_of(pointer + row + column, [16, 16])
 
 
-@triton.jit
+@jit
 def resolve(picks: tl.tensor, size: tl.tensor, wrap: tl.tensor) -> tl.tensor:
     """The indices, with `wrap` added to negative ones, and which of them are in range.
 
@@ -81,7 +79,7 @@ def resolve(picks: tl.tensor, size: tl.tensor, wrap: tl.tensor) -> tl.tensor:
     return tl.where(valid, picks, 0).to(size.dtype), valid
 
 
-@triton.jit
+@jit
 def number(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The value that `draft.halves` took apart."""
     if dtype == tl.float32:

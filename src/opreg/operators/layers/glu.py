@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import widen
 from opreg.blocks.rows.layout import is_wide
 from opreg.blocks.rows.tiles import lanes, load, locate, my_tasks, store
 from opreg.core.geometry import VECTOR_BYTES
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -33,7 +32,7 @@ GELUS = {
 
 
 # fmt: off
-@triton.jit
+@jit
 def glu_kernel(
     grad: tl.tensor, gate: tl.tensor, up: tl.tensor, out: tl.tensor, up_out: tl.tensor,
     product: tl.tensor, tasks: tl.tensor, tiles: tl.tensor,

@@ -5,12 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import widen
 from opreg.blocks.rows.layout import is_wide
 from opreg.blocks.rows.tiles import lanes, locate, my_tasks, store
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -30,7 +29,7 @@ FALLS_BACK_ON = "fp64; empty inputs; a strided weight"
 
 
 # fmt: off
-@triton.jit
+@jit
 def _read_sum(
     x: tl.tensor, residual: tl.tensor, total: tl.tensor, r: tl.tensor, c: tl.tensor,
     start: tl.tensor, rows: tl.tensor, length: tl.tensor,
@@ -45,7 +44,7 @@ def _read_sum(
     return xs
 
 
-@triton.jit
+@jit
 def rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
     tasks: tl.tensor, eps: tl.tensor, offset: tl.tensor,

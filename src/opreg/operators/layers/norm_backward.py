@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import widen
 from opreg.blocks.rows.layout import SETTINGS, is_wide, scratch
 from opreg.blocks.rows.tiles import lanes, load, load_firsts, locate, my_tasks, store
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
@@ -27,7 +26,7 @@ from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
 
 
 # fmt: off
-@triton.jit
+@jit
 def row_sums_kernel(
     grad: tl.tensor, x: tl.tensor, weight: tl.tensor, sums: tl.tensor,
     all_bands: tl.tensor, offset: tl.tensor,
@@ -60,7 +59,7 @@ def row_sums_kernel(
         tl.store(own + ROWS + r, products)
 
 
-@triton.jit
+@jit
 def rms_norm_backward_kernel(
     grad: tl.tensor, x: tl.tensor, weight: tl.tensor, sums: tl.tensor, passing: tl.tensor,
     out: tl.tensor, also: tl.tensor, shares: tl.tensor,

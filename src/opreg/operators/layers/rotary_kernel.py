@@ -6,17 +6,15 @@ of each pair that is rotated, and the `rest`, which is not.
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.rows.tiles import lanes, store
 from opreg.core.kernel_names import shown_as
+from opreg.core.language import jit, tl
 from opreg.operators.layers.tiles import inverse_rms, padded
 
 
 # fmt: off
-@triton.jit
+@jit
 def _read(
     origin: tl.tensor, r: tl.tensor, rows: tl.tensor, half: tl.tensor, dim: tl.tensor,
     step: tl.tensor, HALF: tl.constexpr, REST: tl.constexpr, PAIRS: tl.constexpr,
@@ -42,7 +40,7 @@ def _read(
     return a, b, rest
 
 
-@triton.jit
+@jit
 def _write(
     origin: tl.tensor, a: tl.tensor, b: tl.tensor, rest: tl.tensor, r: tl.tensor, rows: tl.tensor,
     half: tl.tensor, dim: tl.tensor, HALF: tl.constexpr, REST: tl.constexpr, PAIRS: tl.constexpr,
@@ -61,7 +59,7 @@ def _write(
         store(origin, rest, r, more, 2 * half, rows, dim, 1, 0, RUN, 0)
 
 
-@triton.jit
+@jit
 def _row_sum(pairs: tl.tensor, rest: tl.tensor, REST: tl.constexpr) -> tl.tensor:
     total = tl.sum(pairs, 1, keep_dims=True)
     if REST > 0:
@@ -69,7 +67,7 @@ def _row_sum(pairs: tl.tensor, rest: tl.tensor, REST: tl.constexpr) -> tl.tensor
     return total
 
 
-@triton.jit
+@jit
 def _locate(
     tile: tl.tensor, r: tl.tensor, batches: tl.tensor, heads: tl.tensor, seq: tl.tensor,
     PACKED: tl.constexpr, WIDE: tl.constexpr,
@@ -95,7 +93,7 @@ def _locate(
     return widen(batch, WIDE), widen(head, WIDE), widen(position, WIDE), rows
 
 
-@triton.jit
+@jit
 def _turn(
     source: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, share: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, first: tl.tensor, tiles: tl.tensor, tasks: tl.tensor,
@@ -170,7 +168,7 @@ def _turn(
 
 
 @shown_as(lambda constants: "rotary_backward" if constants["BACKWARD"] else "rotary")
-@triton.jit
+@jit
 def rotary_kernel(
     q: tl.tensor, k: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     q_weight: tl.tensor, k_weight: tl.tensor, xq: tl.tensor, xk: tl.tensor,

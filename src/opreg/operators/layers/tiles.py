@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.rows.tiles import _pointers
+from opreg.core.language import jit, tl
 from opreg.core.tasks import as_float
 
 
 # fmt: off
-@triton.jit
+@jit
 def padded(
     origin: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor, rows: tl.tensor,
     length: tl.tensor, step: tl.tensor, pitch: tl.tensor, RUN: tl.constexpr, EVICT: tl.constexpr,
@@ -21,7 +19,7 @@ def padded(
     return tl.load(pointers, mask, 0.0, eviction_policy=EVICT).to(tl.float32)
 
 
-@triton.jit
+@jit
 def read_weights(
     weight: tl.tensor, offset: tl.tensor, r: tl.tensor, c: tl.tensor, start: tl.tensor,
     length: tl.tensor, RUN: tl.constexpr,
@@ -33,6 +31,6 @@ def read_weights(
 # fmt: on
 
 
-@triton.jit
+@jit
 def inverse_rms(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return tl.rsqrt(squares / length.to(tl.float32) + as_float(eps))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.row_tiles import FLOATS, LANE_BYTES
 from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, is_aligned
+from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
 from opreg.core.tasks import task_launch
 
 
 # fmt: off
-@triton.jit
+@jit
 def rescale_kernel(
     x: tl.tensor, factor: tl.tensor, out: tl.tensor, tasks: tl.tensor, vectors: tl.tensor,
     MAY_SKIP: tl.constexpr, VEC: tl.constexpr, BLOCK: tl.constexpr,

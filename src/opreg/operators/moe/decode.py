@@ -9,15 +9,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import divide, magic
 from opreg.blocks.row_tiles import FLOATS, INDICES, at, need_dense, need_rows, vector_of
 from opreg.core.geometry import cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
+from opreg.core.values import distinct, scaled
 from opreg.operators.moe.glu_backward import activation_named
 from opreg.operators.moe.unpermute import MAX_UNROLLED
 
@@ -25,7 +25,7 @@ LANE_BYTES = 40  # of a core's buffer
 
 
 # fmt: off
-@triton.jit
+@jit
 def moe_decode_up_kernel(
     x: tl.tensor, ids: tl.tensor, gate_up: tl.tensor, gated: tl.tensor,
     tasks: tl.tensor, experts: tl.tensor, width: tl.tensor, height: tl.tensor,
@@ -55,7 +55,7 @@ def moe_decode_up_kernel(
         tl.store(gated + (slot * height + row), result.to(gated.dtype.element_ty), row < height)
 
 
-@triton.jit
+@jit
 def moe_decode_down_kernel(
     gated: tl.tensor, ids: tl.tensor, weights: tl.tensor, down: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, experts: tl.tensor, width: tl.tensor, height: tl.tensor,
@@ -88,6 +88,7 @@ def moe_decode_down_kernel(
 
 @op(
     "moe_decode",
+    valid={"topk_ids": distinct(lambda a: len(a.gate_up)), "gate_up": scaled, "down": scaled},
     classes=("any",),
     settings={
         "ROWS": powers_of_two(2, 256),

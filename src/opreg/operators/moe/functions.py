@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opreg.blocks.references import INDICES, adjacent, need_tensor
 from opreg.operators.moe import reference
-from opreg.runtime.direct.custom_op import INDICES, adjacent, custom_op, need_tensor
+from opreg.runtime.direct.library import define
 
 
 class Routing(NamedTuple):
@@ -121,12 +122,12 @@ def _second_gradient(ctx: Any, of_rows: Tensor, of_weights: Tensor) -> tuple[Ten
 
 
 _MAPS = "Tensor slots, Tensor sources"
-_sort = custom_op(
+_sort = define(
     "moe_sort(Tensor ids, SymInt buckets, SymInt width, bool checked) -> (Tensor, Tensor, Tensor)",
     reference.sort,
     reference.sort_fake,
 )
-_permute = custom_op(
+_permute = define(
     f"moe_permute(Tensor x, {_MAPS}) -> Tensor",
     reference.permute,
     reference.permute_fake,
@@ -134,14 +135,14 @@ _permute = custom_op(
     _permute_gradient,
     "_h -> _h",
 )
-_unpermute = custom_op(
+_unpermute = define(
     f"moe_unpermute(Tensor rows, {_MAPS}, Tensor? weights) -> Tensor",
     reference.unpermute,
     reference.unpermute_fake,
     _save_for_unpermute,
     _unpermute_gradient,
 )
-_unpermute_backward = custom_op(
+_unpermute_backward = define(
     f"moe_unpermute_backward(Tensor grad, Tensor rows, {_MAPS}, Tensor weights)"
     " -> (Tensor, Tensor)",
     reference.unpermute_backward,

@@ -8,9 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.row_tiles import (
     CLASSES,
     FLOATS,
@@ -23,9 +20,11 @@ from opreg.blocks.row_tiles import (
     tiling,
 )
 from opreg.core.geometry import cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.operators.layers.glu import GELUS, SILU
+from opreg.operators.moe.maps import VALID_MAPS
 from opreg.operators.moe.permute import need_maps
 
 ACTIVATIONS = {"silu": SILU, "gelu": GELUS["none"], "gelu_tanh": GELUS["tanh"]}
@@ -38,7 +37,7 @@ def activation_named(name: str) -> tuple[Any, Any]:
 
 
 # fmt: off
-@triton.jit
+@jit
 def moe_glu_backward_kernel(
     grad: tl.tensor, gate_up: tl.tensor, slots: tl.tensor, sources: tl.tensor, weights: tl.tensor,
     grad_gate_up: tl.tensor, weighted: tl.tensor, grad_weights: tl.tensor,
@@ -81,7 +80,7 @@ def moe_glu_backward_kernel(
 # fmt: on
 
 
-@op("moe_glu_backward", classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
+@op("moe_glu_backward", valid=VALID_MAPS, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
 def plan(
     target: Target,
     grad: TensorSpec,

@@ -6,8 +6,6 @@ A token is read once and written top-k times, since a gather would read it again
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.row_tiles import (
     CLASSES,
@@ -21,14 +19,16 @@ from opreg.blocks.row_tiles import (
     tiling,
 )
 from opreg.core.geometry import WORDS, cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec
+from opreg.operators.moe.maps import VALID_MAPS
 
 CLEARED_ROWS = tl.constexpr(32)  # that one task looks at
 
 
 # fmt: off
-@triton.jit
+@jit
 def clear_unfilled(
     out: tl.tensor, slots: tl.tensor, sources: tl.tensor,
     task: tl.tensor, rows: tl.tensor, slot_count: tl.tensor, width: tl.tensor,
@@ -48,7 +48,7 @@ def clear_unfilled(
             tl.store(at(out, row, width, column, VEC, WIDE), zeros, down(unfilled) & inside)
 
 
-@triton.jit
+@jit
 def moe_permute_kernel(
     x: tl.tensor, slots: tl.tensor, sources: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
@@ -82,7 +82,14 @@ def clearing_tasks(rows: int) -> int:
     return cdiv(rows, CLEARED_ROWS.value)
 
 
-@op("moe_permute", matches="bits", classes=CLASSES, settings=SETTINGS, falls_back_on="complex128")
+@op(
+    "moe_permute",
+    valid=VALID_MAPS,
+    matches="bits",
+    classes=CLASSES,
+    settings=SETTINGS,
+    falls_back_on="complex128",
+)
 def plan(target: Target, x: TensorSpec, slots: TensorSpec, sources: TensorSpec) -> Plan:
     need_rows(x, None)
     need_maps(slots, sources, x.shape[0])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opreg.operators.table.functions import rows_or_zeros
-from opreg.runtime.direct.custom_op import FLOATS, INDICES, need_one_device, need_tensor
+from opreg.blocks.references import FLOATS, INDICES, need_one_device, need_tensor
+from opreg.operators.table.take_rows import rows_or_zeros
 
 INT32 = torch.int32
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.row_tiles import FLOATS, at, vector_of
 from opreg.core.geometry import cdiv, dense_like, is_integer, next_power_of_two
+from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
+from opreg.core.values import distinct
 from opreg.operators.reduce.topk_kernels import greatest
 
 MAX_EXPERTS = 2048
@@ -26,7 +26,7 @@ ROUTER: dict[str, Any] = {
 
 
 # fmt: off
-@triton.jit
+@jit
 def moe_route_kernel(
     logits: tl.tensor, weights: tl.tensor, ids: tl.tensor,
     tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
@@ -55,7 +55,7 @@ def moe_route_kernel(
         tl.store(ids + slot, places.to(tl.int64), chosen)
 
 
-@triton.jit
+@jit
 def moe_route_backward_kernel(
     grad: tl.tensor, logits: tl.tensor, ids: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
@@ -146,7 +146,7 @@ def forward(
     return Plan(weights, launches, "any", logits.numel * logits.dtype.itemsize, None, (ids,), 1)
 
 
-@op("moe_route_backward", **ROUTER)
+@op("moe_route_backward", valid={"ids": distinct(lambda a: a.logits.shape[-1])}, **ROUTER)
 def backward(
     target: Target, grad: TensorSpec, logits: TensorSpec, ids: TensorSpec, normalize: bool
 ) -> Plan:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.counting import MAX_BUCKETS, counting_sort
 from opreg.blocks.row_tiles import INDICES, need_dense
 from opreg.blocks.scratch import Scratch
@@ -18,12 +15,14 @@ from opreg.blocks.sorting import (
 )
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
+from opreg.core.values import distinct
 
 
-@triton.jit
+@jit
 def tally_keys(
     keys: tl.tensor,
     tally: tl.tensor,
@@ -41,6 +40,7 @@ def tally_keys(
 
 @op(
     "moe_sort",
+    valid={"ids": distinct(lambda a: a.buckets * a.width)},
     matches="bits",
     classes=("few_experts", "any"),
     settings={"BLOCK": powers_of_two(32, 4096), "num_warps": WARPS},

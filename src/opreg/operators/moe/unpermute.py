@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import divide, magic
 from opreg.blocks.row_tiles import (
     CLASSES,
@@ -19,15 +16,17 @@ from opreg.blocks.row_tiles import (
     tiling,
 )
 from opreg.core.geometry import cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
+from opreg.operators.moe.maps import VALID_MAPS
 from opreg.operators.moe.permute import clear_unfilled, clearing_tasks, need_maps
 
 MAX_UNROLLED = 8
 
 
 # fmt: off
-@triton.jit
+@jit
 def moe_unpermute_kernel(
     y: tl.tensor, slots: tl.tensor, weights: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
@@ -54,7 +53,7 @@ def moe_unpermute_kernel(
         tl.store(result, total.to(out.dtype.element_ty), down(token < tokens) & inside)
 
 
-@triton.jit
+@jit
 def moe_unpermute_backward_kernel(
     grad: tl.tensor, y: tl.tensor, slots: tl.tensor, sources: tl.tensor, weights: tl.tensor,
     grad_y: tl.tensor, grad_weights: tl.tensor,
@@ -97,7 +96,7 @@ def _need_weights(weights: TensorSpec, slots: TensorSpec) -> None:
         raise Decline("the weights do not match the slots")
 
 
-@op("moe_unpermute", classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
+@op("moe_unpermute", valid=VALID_MAPS, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
 def forward(
     target: Target,
     y: TensorSpec,
@@ -126,7 +125,13 @@ def forward(
     return Plan(result, (launch,), tiles.shape_class, result.numel * y.dtype.itemsize)
 
 
-@op("moe_unpermute_backward", classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
+@op(
+    "moe_unpermute_backward",
+    valid=VALID_MAPS,
+    classes=CLASSES,
+    settings=SETTINGS,
+    falls_back_on="fp64",
+)
 def backward(
     target: Target,
     grad: TensorSpec,

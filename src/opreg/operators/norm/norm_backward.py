@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-import triton
-import triton.language as tl
+import torch
 
 from opreg.blocks.division import widen
 from opreg.blocks.rows.fold import Fold, Operand, fold_launches
@@ -15,14 +15,23 @@ from opreg.blocks.rows.tiles import lanes, load, load_firsts, locate, my_tasks, 
 from opreg.blocks.scratch import MAX_SCRATCH
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
+from opreg.core.values import positive
 from opreg.operators.norm.norm import rows_of
+from opreg.runtime.samples import (
+    NEAR_THE_FLOOR,
+    SHORT_NAMES,
+    Case,
+    Workloads,
+    random,
+)
 
 
 # fmt: off
-@triton.jit
+@jit
 def norm_backward_kernel(
     grad: tl.tensor, x: tl.tensor, means: tl.tensor, scales: tl.tensor, weight: tl.tensor,
     out: tl.tensor, weight_parts: tl.tensor, bias_parts: tl.tensor,
@@ -178,6 +187,7 @@ def _plan(
 _backward = partial(
     op,
     family="norm_backward",
+    valid={"rstd": positive},
     classes=("short", "long"),
     settings=SETTINGS,
     falls_back_on="as the forward op; rows too long for a tile; an input that needs no gradient",
@@ -210,3 +220,47 @@ def plan_rms_norm_backward(
     output_mask: Sequence[bool],
 ) -> Plan:
     return _plan(target, grad, input, normalized_shape, [rstd], [weight], output_mask)
+
+
+def backward(op: str, rows: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Case:
+    centred = op == "layer_norm"
+
+    def build() -> tuple[Any, ...]:
+        grad, input = random(rows, width, dtype=dtype), random(rows, width, dtype=dtype)
+        parameters = [random(width, dtype=dtype) for _ in range(1 + centred)]
+        forward = torch.ops.aten.native_layer_norm if centred else torch.ops.aten._fused_rms_norm
+        _, *statistics = forward(input, [width], *parameters, 1e-5)
+        return grad, input, [width], *statistics, *parameters, [True] * (2 + centred)
+
+    def function(*args: Any) -> Any:
+        return (
+            torch.ops.aten.native_layer_norm_backward
+            if centred
+            else torch.ops.aten._fused_rms_norm_backward
+        )(*args)
+
+    name = f"{rows}x{width} {SHORT_NAMES[dtype]}"
+    return Case(
+        f"{op}_backward", name, function, build, lambda grad, *_: 2 * grad.nbytes, NEAR_THE_FLOOR
+    )
+
+
+def _sample(width: int) -> Callable[[int], Case]:
+    return lambda size: backward("layer_norm", max(2, size // (2 * width)), width)
+
+
+# All the gradients of a norm, as a training step asks for them.
+WORKLOADS = Workloads(
+    benchmarks=[
+        backward("rms_norm", 262144, 128),
+        backward("rms_norm", 16384, 2048),
+        backward("rms_norm", 8192, 4096),
+        backward("rms_norm", 5001, 7168),
+        backward("layer_norm", 50432, 768, torch.float16),
+        backward("layer_norm", 8192, 2880, torch.float32),
+        backward("layer_norm", 6000, 5120),
+    ],
+    samples=[*map(_sample, (96, 640, 1536, 3072, 6144))],
+    small=[backward("layer_norm", 4, 768)],
+    growing=lambda n: backward("layer_norm", n, 64),
+)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.libdevice import libdevice
 from opreg.core.kernel_names import shown_as
+from opreg.core.language import jit, tl
 from opreg.core.op import Op
 from opreg.core.plan import Decline
 from opreg.operators.pointwise.declare import pointwise
@@ -63,7 +62,7 @@ def relu(input: Input) -> Formula:
 
 
 @shown_as("threshold")
-@triton.jit
+@jit
 def _above(x: tl.tensor, other: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return tl.where(x <= limit, 0, other)
 
@@ -76,12 +75,12 @@ def threshold_backward(grad: Input, input: Input, limit: Number) -> Formula:
     return Formula(_above, (input, grad), dtype, (rounded(limit, dtype),))
 
 
-@triton.jit
+@jit
 def _leaky(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, x * slope)
 
 
-@triton.jit
+@jit
 def _leaky_backward(x: tl.tensor, grad: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, grad, grad * slope)
 
@@ -96,12 +95,12 @@ def leaky_relu_backward(grad: Input, input: Input, slope: Number, is_result: boo
     return Formula(_leaky_backward, (input, grad), same_dtype(grad, input), (slope,))
 
 
-@triton.jit
+@jit
 def _sigmoid_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
     return times(times(grad, complement(y)), y)
 
 
-@triton.jit
+@jit
 def _tanh_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
     return times(grad, complement(times(y, y)))
 
@@ -118,12 +117,12 @@ sigmoid_backward = _backward_from_result("sigmoid_backward", _sigmoid_backward)
 tanh_backward = _backward_from_result("tanh_backward", _tanh_backward)
 
 
-@triton.jit
+@jit
 def _silu(x: tl.tensor) -> tl.tensor:
     return x / (1 + tl.exp(-x))
 
 
-@triton.jit
+@jit
 def _silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     gate = logistic(x)
     return grad * gate * (1 + x * (1 - gate))
@@ -133,23 +132,23 @@ silu = _activation("silu", _silu)
 silu_backward = _backward("silu_backward", _silu_backward)
 
 
-@triton.jit
+@jit
 def _gelu(x: tl.tensor) -> tl.tensor:
     return x * 0.5 * (1 + tl.erf(x * SQRT_HALF))
 
 
-@triton.jit
+@jit
 def _gelu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     density = tl.exp(-0.5 * x * x) * NORMAL_PEAK
     return grad * (0.5 * (1 + tl.erf(x * SQRT_HALF)) + x * density)
 
 
-@triton.jit
+@jit
 def _gelu_tanh(x: tl.tensor) -> tl.tensor:
     return x * logistic(x * (x * x * CUBIC + LINEAR))
 
 
-@triton.jit
+@jit
 def _gelu_tanh_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     gate = logistic(x * (x * x * CUBIC + LINEAR))
     return grad * (gate + x * gate * (1 - gate) * (x * x * CUBIC * 3 + LINEAR))
@@ -172,12 +171,12 @@ def _form(approximate: str, exact: object, tanh: object) -> object:
     return exact if approximate == "none" else tanh
 
 
-@triton.jit
+@jit
 def _softplus(x: tl.tensor, beta: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return tl.where(x * beta > limit, x, libdevice.log1p(tl.exp(x * beta)) / beta)
 
 
-@triton.jit
+@jit
 def _softplus_backward(
     grad: tl.tensor, x: tl.tensor, beta: tl.tensor, limit: tl.tensor
 ) -> tl.tensor:
@@ -189,12 +188,12 @@ softplus = _activation("softplus", _softplus, "softplus softplus.out")
 softplus_backward = _backward("softplus_backward", _softplus_backward)
 
 
-@triton.jit
+@jit
 def _elu(x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x * scale, libdevice.expm1(x * input_scale) * (alpha * scale))
 
 
-@triton.jit
+@jit
 def _elu_backward(
     grad: tl.tensor, x: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor
 ) -> tl.tensor:
@@ -202,7 +201,7 @@ def _elu_backward(
     return tl.where(x <= 0, below, grad * scale)
 
 
-@triton.jit
+@jit
 def _elu_backward_from_result(
     grad: tl.tensor, y: tl.tensor, alpha: tl.tensor, scale: tl.tensor, input_scale: tl.tensor
 ) -> tl.tensor:
@@ -222,12 +221,12 @@ def elu_backward(
     return Formula(function, (grad, x), same_dtype(grad, x), (alpha, scale, input_scale))
 
 
-@triton.jit
+@jit
 def _mish(x: tl.tensor) -> tl.tensor:
     return x * libdevice.tanh(libdevice.log1p(tl.exp(x)))
 
 
-@triton.jit
+@jit
 def _mish_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     gate = libdevice.tanh(libdevice.log1p(tl.exp(x)))
     return grad * (gate + x * logistic(x) * (1 - gate * gate))
@@ -237,27 +236,27 @@ mish = _activation("mish", _mish)
 mish_backward = _activation("mish_backward", _mish_backward, "mish_backward")
 
 
-@triton.jit
+@jit
 def _hardtanh_backward(grad: tl.tensor, x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where((x <= low) | (x >= high), 0, grad)
 
 
-@triton.jit
+@jit
 def _hardsigmoid(x: tl.tensor) -> tl.tensor:
     return smaller(larger(x + 3, 0), 6) * (1 / 6)
 
 
-@triton.jit
+@jit
 def _hardsigmoid_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where((x > -3) & (x < 3), grad * (1 / 6), 0)
 
 
-@triton.jit
+@jit
 def _hardswish(x: tl.tensor) -> tl.tensor:
     return x * smaller(larger(x + 3, 0), 6) * (1 / 6)
 
 
-@triton.jit
+@jit
 def _hardswish_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(x <= -3, 0, tl.where(x < 3, grad * (x / 3 + 0.5), grad))
 

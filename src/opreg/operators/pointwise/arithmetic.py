@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.libdevice import libdevice
 from opreg.core.geometry import is_integer
+from opreg.core.language import jit, tl
 from opreg.core.plan import Decline
 from opreg.operators.pointwise.declare import pointwise
 from opreg.operators.pointwise.formula import (
@@ -37,12 +36,12 @@ from opreg.operators.pointwise.functions import (
 )
 
 
-@triton.jit
+@jit
 def _add(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return a + alpha * b
 
 
-@triton.jit
+@jit
 def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
@@ -85,12 +84,12 @@ def _scaling(function: object, input: Operand, other: Operand, dtype: torch.dtyp
     return Formula(function, (input, other), dtype, casts=True, rounds_numbers=False)
 
 
-@triton.jit
+@jit
 def _trunc_floats(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return truncated(quotient(a, b))
 
 
-@triton.jit
+@jit
 def _floor_floats(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """From the exact remainder, since `a / b` may round up to a whole number."""
     rest = libdevice.fmod(a, b)
@@ -102,14 +101,14 @@ def _floor_floats(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(b == 0, plain, tl.where(near == 0, plain * 0, whole))
 
 
-@triton.jit
+@jit
 def _trunc_integers(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     # PyTorch raises only on the CPU, and only the interpreter keeps this check.
     tl.device_assert(b != 0, "a divisor is zero")
     return a // b
 
 
-@triton.jit
+@jit
 def _floor_integers(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     whole = _trunc_integers(a, b)
     return tl.where((whole * b != a) & ((a < 0) != (b < 0)), whole - 1, whole)
@@ -151,7 +150,7 @@ def _rounded_quotient(input: Operand, other: Operand, mode: str) -> Formula:
     return Formula(function, (input, other), dtype, casts=True, divides=True)
 
 
-@triton.jit
+@jit
 def _fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if (a.dtype == tl.float32) | (a.dtype == tl.float64):
         rest = libdevice.fmod(a, b)  # `%` is not exact
@@ -160,7 +159,7 @@ def _fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return rest
 
 
-@triton.jit
+@jit
 def _remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = _fmod(a, b)
     return tl.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest)
@@ -188,12 +187,12 @@ def minimum(input: Operand, other: Operand) -> Formula:
     return Formula(smaller, (input, other), promote(input, other), casts=True)
 
 
-@triton.jit
+@jit
 def _add_product(a: tl.tensor, b: tl.tensor, c: tl.tensor, value: tl.tensor) -> tl.tensor:
     return a + value * (b * c)
 
 
-@triton.jit
+@jit
 def _add_quotient(a: tl.tensor, b: tl.tensor, c: tl.tensor, value: tl.tensor) -> tl.tensor:
     return a + value * quotient(b, c)
 
@@ -212,7 +211,7 @@ def addcdiv(input: Input, first: Input, second: Input, *, value: Number = 1) -> 
     return Formula(_add_quotient, (input, first, second), dtype, (value,), casts=True)
 
 
-@triton.jit
+@jit
 def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """From the nearer end, so that both are met exactly."""
     gap = end - start
@@ -230,23 +229,23 @@ def lerp(input: Input, end: Input, weight: Operand) -> Formula:
     return Formula(_lerp, (input, end), same_dtype(input, end), (weight,))
 
 
-@triton.jit
+@jit
 def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     base, exponent = tl.broadcast(base, exponent)
     return libdevice.pow(base, exponent)
 
 
-@triton.jit
+@jit
 def _square(x: tl.tensor) -> tl.tensor:
     return times(x, x)
 
 
-@triton.jit
+@jit
 def _cube(x: tl.tensor) -> tl.tensor:
     return times(times(x, x), x)
 
 
-@triton.jit
+@jit
 def _inverse_square(x: tl.tensor) -> tl.tensor:
     return inverse(times(x, x))
 
@@ -275,7 +274,7 @@ def pow_(input: Operand, exponent: Operand) -> Formula:
     return Formula(_power, (input,), dtype, (rounded(exponent, dtype),), converts_first=True)
 
 
-@triton.jit
+@jit
 def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return smaller(larger(x, low), high)
 

@@ -10,12 +10,11 @@ from math import prod
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.division import widen
 from opreg.blocks.forks import load_unpadded
 from opreg.core.geometry import cdiv
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Launch
 from opreg.core.tasks import task_launch
@@ -43,7 +42,7 @@ APART = tl.constexpr(5)
 
 
 # fmt: off
-@triton.jit
+@jit
 def _argument(
     pointer: tl.tensor, column: tl.tensor, row: tl.tensor, columns: tl.tensor, rows: tl.tensor,
     across: tl.tensor, down: tl.tensor,
@@ -72,7 +71,7 @@ def _argument(
     return value
 
 
-@triton.jit
+@jit
 def pointwise_tasks(
     x: tl.tensor, y: tl.tensor, z: tl.tensor, out: tl.tensor, tasks: tl.tensor,
     width: tl.tensor, height: tl.tensor, size2: tl.tensor, size3: tl.tensor,

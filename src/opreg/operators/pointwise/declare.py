@@ -65,6 +65,7 @@ def pointwise(
             aliases,
             matches,
             family="pointwise",
+            valid=None,
             falls_back_on="; ".join(filter(None, (falls_back_on, RARE_DTYPES))),
         )
 

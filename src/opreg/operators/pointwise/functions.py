@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.core.kernel_names import shown_as
+from opreg.core.language import jit, tl
 from opreg.operators.pointwise.values import cast
 
 
-@triton.jit
+@jit
 def wide(x: tl.tensor) -> tl.tensor:
     if (x.dtype == tl.float16) | (x.dtype == tl.bfloat16):
         x = x.to(tl.float32)
     return x
 
 
-@triton.jit
+@jit
 def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """A product that is rounded to its operands' type, even if that has 16 bits."""
     return cast(wide(a) * wide(b), a.dtype)
 
 
-@triton.jit
+@jit
 def complement(x: tl.tensor) -> tl.tensor:
     """`1 - x`, rounded like `times`."""
     return cast(1 - wide(x), x.dtype)
 
 
 @shown_as("div")
-@triton.jit
+@jit
 def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is not in fp32."""
     if a.dtype == tl.float32:
@@ -41,14 +39,14 @@ def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @shown_as("reciprocal")
-@triton.jit
+@jit
 def inverse(x: tl.tensor) -> tl.tensor:
     x = wide(x)
     return quotient(tl.full((), 1, x.dtype), x)
 
 
 @shown_as("sqrt")
-@triton.jit
+@jit
 def root(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:
         result = tl.sqrt_rn(x)
@@ -58,31 +56,31 @@ def root(x: tl.tensor) -> tl.tensor:
 
 
 @shown_as("rsqrt")
-@triton.jit
+@jit
 def inverse_root(x: tl.tensor) -> tl.tensor:
     return tl.rsqrt(x)
 
 
-@triton.jit
+@jit
 def truncated(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, tl.ceil(x), tl.floor(x))
 
 
 @shown_as("maximum")
-@triton.jit
+@jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """NaN wins."""
     return tl.where((a >= b) | (a != a), a, b)
 
 
 @shown_as("minimum")
-@triton.jit
+@jit
 def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a <= b) | (a != a), a, b)
 
 
 @shown_as("sigmoid")
-@triton.jit
+@jit
 def logistic(x: tl.tensor) -> tl.tensor:
     """With the fast exponential, whose error shows only where the result is next to 0 or 1."""
     return 1 / (1 + tl.exp(-x))

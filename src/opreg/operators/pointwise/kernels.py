@@ -5,13 +5,11 @@ in `ACCESS`. A number's pointer is unused, and its bits stand in the place of it
 result comes last in `strides` and `ACCESS`.
 """
 
-# ruff: noqa: SIM300 - takes a constexpr for a constant
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
+# ruff: noqa: SIM300 - takes a constexpr for a constant
 from opreg.blocks.lanes import dot, elements, units, unravel
+from opreg.core.language import jit, tl
 from opreg.operators.pointwise.values import number, operand, stored
 
 NUMBER = tl.constexpr(0)
@@ -21,12 +19,12 @@ DENSE = tl.constexpr(3)  # aligned, and an element's offset is its flat position
 DOWN = tl.constexpr(4)  # adjacent down a tile's rows
 
 
-@triton.jit
+@jit
 def _typed(pointer: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
     return pointer.to(tl.pointer_type(tl.uint8 if SOURCE == tl.int1 else SOURCE))
 
 
-@triton.jit
+@jit
 def _locate(
     pointer: tl.tensor,
     position: tl.tensor,
@@ -43,7 +41,7 @@ def _locate(
         return pointer + dot(coordinates, strides)
 
 
-@triton.jit
+@jit
 def pointwise_flat(
     inputs: tl.tuple,
     out: tl.tensor,
@@ -85,7 +83,7 @@ def pointwise_flat(
             tl.store(result, stored(FUNCTION(*values), RESULT, OUT), mask)
 
 
-@triton.jit
+@jit
 def fill_masked(
     chosen: tl.tensor,
     out: tl.tensor,
@@ -111,7 +109,7 @@ def fill_masked(
         tl.store(result, value, fills)
 
 
-@triton.jit
+@jit
 def _tile(
     pointer: tl.tensor,
     corner: tl.tuple,
@@ -136,7 +134,7 @@ def _tile(
         return pointer + (column * strides[0] + row * strides[1]), mask
 
 
-@triton.jit
+@jit
 def pointwise_tiles(
     inputs: tl.tuple,
     out: tl.tensor,

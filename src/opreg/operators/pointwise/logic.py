@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
+from opreg.core.language import jit, tl
 from opreg.core.op import Op
 from opreg.operators.pointwise.declare import pointwise
 from opreg.operators.pointwise.formula import BITS, Formula, Input, Operand, promote
@@ -36,32 +35,32 @@ def _bitwise(name: str, function: object) -> Op:
     )
 
 
-@triton.jit
+@jit
 def _equal(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a == b
 
 
-@triton.jit
+@jit
 def _unequal(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a != b
 
 
-@triton.jit
+@jit
 def _less(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a < b
 
 
-@triton.jit
+@jit
 def _at_most(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a <= b
 
 
-@triton.jit
+@jit
 def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a > b
 
 
-@triton.jit
+@jit
 def _at_least(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a >= b
 
@@ -74,22 +73,22 @@ gt = _comparison("gt", _greater)
 ge = _comparison("ge", _at_least)
 
 
-@triton.jit
+@jit
 def _both(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return (a != 0) & (b != 0)
 
 
-@triton.jit
+@jit
 def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return (a != 0) | (b != 0)
 
 
-@triton.jit
+@jit
 def _just_one(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return (a != 0) ^ (b != 0)
 
 
-@triton.jit
+@jit
 def _is_zero(x: tl.tensor) -> tl.tensor:
     return x == 0
 
@@ -100,22 +99,22 @@ logical_xor = _logical("logical_xor", _just_one)
 logical_not = _logical("logical_not", _is_zero)
 
 
-@triton.jit
+@jit
 def _and(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a & b
 
 
-@triton.jit
+@jit
 def _or(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a | b
 
 
-@triton.jit
+@jit
 def _xor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a ^ b
 
 
-@triton.jit
+@jit
 def _invert(x: tl.tensor) -> tl.tensor:
     return ~x
 

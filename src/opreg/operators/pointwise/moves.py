@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.core.kernel_names import shown_as
+from opreg.core.language import jit, tl
 from opreg.core.plan import Decline
 from opreg.operators.pointwise.declare import pointwise
 from opreg.operators.pointwise.formula import Formula, Input, Number, Operand, promote, same_dtype
 
 
 @shown_as("copy")
-@triton.jit
+@jit
 def _same(x: tl.tensor) -> tl.tensor:
     return x
 
 
 @shown_as("where")
-@triton.jit
+@jit
 def _select(mask: tl.tensor, chosen: tl.tensor, other: tl.tensor) -> tl.tensor:
     return tl.where(mask != 0, chosen, other)
 

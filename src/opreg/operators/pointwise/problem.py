@@ -7,9 +7,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 
 from opreg.core.geometry import VECTOR_BYTES, WORDS, Dim, dense_strides, gcd, merge_dims
+from opreg.core.language import tl
 from opreg.core.plan import INT32_LIMIT, Decline, TensorSpec, destination
 from opreg.operators.pointwise import layout
 from opreg.operators.pointwise.formula import (

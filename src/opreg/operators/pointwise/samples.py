@@ -8,6 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opreg.runtime.edges import (
+    DTYPES,
+    Edge,
+    Mover,
+    edges_of_rows,
+    whole_numbers,
+)
 from opreg.runtime.samples import NEAR_THE_FLOOR, SHORT_NAMES, Case, Workloads, random, sector_bytes
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -192,6 +199,11 @@ SAMPLES: list[tuple[Callable[[int], Case], int]] = [
     (lambda n: permuted((1, 0), n + 1, 3071), 6142),
 ]
 
+
+def _transposing(dtype: torch.dtype, to: Mover) -> Tensor:
+    return to(whole_numbers(61, 67, dtype=dtype)).copy_(to(whole_numbers(67, 61, dtype=dtype)).t())
+
+
 WORKLOADS = Workloads(
     benchmarks=[
         same_shape("add", 2, 8192, 4096),
@@ -234,4 +246,11 @@ WORKLOADS = Workloads(
     samples=[partial(_rows, make, row_bytes) for make, row_bytes in SAMPLES],
     small=[same_shape("add", 2, 1, 2048), over_columns(1, 2048, FP32), cast(BF16, FP32, 1, 2048)],
     growing=lambda n: over_rows(n, 64),
+    edges=[
+        *(
+            Edge("copy_", f"{dtype} from a transpose", partial(_transposing, dtype))
+            for dtype in DTYPES
+        ),
+        *edges_of_rows("mul", lambda x: x * x[:, :1]),
+    ],
 )

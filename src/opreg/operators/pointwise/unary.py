@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.libdevice import libdevice, precise_exp
+from opreg.core.language import jit, tl
 from opreg.core.op import Op
 from opreg.operators.pointwise.declare import pointwise
 from opreg.operators.pointwise.formula import (
@@ -41,32 +40,32 @@ def _keeping_dtype(
     return pointwise(name, overloads, matches="ieee", falls_back_on=falls_back_on)(describe)
 
 
-@triton.jit
+@jit
 def _negate(x: tl.tensor) -> tl.tensor:
     return x * -1  # `-x` is `0 - x`, which loses the sign of a zero
 
 
-@triton.jit
+@jit
 def _abs(x: tl.tensor) -> tl.tensor:
     return tl.abs(x)
 
 
-@triton.jit
+@jit
 def _sign(x: tl.tensor) -> tl.tensor:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@triton.jit
+@jit
 def _floor(x: tl.tensor) -> tl.tensor:
     return tl.floor(x)
 
 
-@triton.jit
+@jit
 def _ceil(x: tl.tensor) -> tl.tensor:
     return tl.ceil(x)
 
 
-@triton.jit
+@jit
 def _round(x: tl.tensor) -> tl.tensor:
     """Ties go to the even number."""
     size = tl.abs(x)
@@ -85,52 +84,52 @@ trunc = _keeping_dtype("trunc", truncated, FLOATS)
 round_ = _keeping_dtype("round", _round, FLOATS)
 
 
-@triton.jit
+@jit
 def _exp2(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x)
 
 
-@triton.jit
+@jit
 def _log(x: tl.tensor) -> tl.tensor:
     return tl.log(x)
 
 
-@triton.jit
+@jit
 def _log2(x: tl.tensor) -> tl.tensor:
     return tl.log2(x)
 
 
-@triton.jit
+@jit
 def _sin(x: tl.tensor) -> tl.tensor:
     return tl.sin(x)
 
 
-@triton.jit
+@jit
 def _cos(x: tl.tensor) -> tl.tensor:
     return tl.cos(x)
 
 
-@triton.jit
+@jit
 def _erf(x: tl.tensor) -> tl.tensor:
     return tl.erf(x)
 
 
-@triton.jit
+@jit
 def _expm1(x: tl.tensor) -> tl.tensor:
     return libdevice.expm1(x)
 
 
-@triton.jit
+@jit
 def _log10(x: tl.tensor) -> tl.tensor:
     return libdevice.log10(x)
 
 
-@triton.jit
+@jit
 def _log1p(x: tl.tensor) -> tl.tensor:
     return libdevice.log1p(x)
 
 
-@triton.jit
+@jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     return libdevice.tanh(x)
 

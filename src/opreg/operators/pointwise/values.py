@@ -1,13 +1,12 @@
 """An element's way from memory to a formula's function, and back. All kernels share this."""
 
-# ruff: noqa: SIM300 - takes a constexpr for a constant
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+# ruff: noqa: SIM300 - takes a constexpr for a constant
+from opreg.core.language import jit, tl
 
 
-@triton.jit
+@jit
 def cast(value: tl.tensor, TO: tl.constexpr) -> tl.tensor:
     """Convert as PyTorch does, which takes some casts in two steps."""
     if value.dtype != TO:
@@ -28,14 +27,14 @@ def cast(value: tl.tensor, TO: tl.constexpr) -> tl.tensor:
     return value.to(TO)
 
 
-@triton.jit
+@jit
 def operand(
     loaded: tl.tensor, SOURCE: tl.constexpr, COMMON: tl.constexpr, WORKING: tl.constexpr
 ) -> tl.tensor:
     return cast(cast(loaded, SOURCE), COMMON).to(WORKING)
 
 
-@triton.jit
+@jit
 def number(bits: tl.tensor, WORKING: tl.constexpr) -> tl.tensor:
     """The value that `formula.bits_of` encoded."""
     if WORKING == tl.float64:
@@ -49,7 +48,7 @@ def number(bits: tl.tensor, WORKING: tl.constexpr) -> tl.tensor:
     return value
 
 
-@triton.jit
+@jit
 def stored(value: tl.tensor, RESULT: tl.constexpr, OUT: tl.constexpr) -> tl.tensor:
     value = cast(cast(value, RESULT), OUT)
     if OUT == tl.int1:

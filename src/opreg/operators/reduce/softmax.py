@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from opreg.blocks.rows.layout import CLASSES, FLOATS, require
 from opreg.blocks.rows.rowwise import SETTINGS, plan_along
 from opreg.core.op import Op, Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec
+from opreg.core.values import own
+from opreg.runtime.edges import (
+    edges_of_rows,
+)
+from opreg.runtime.samples import (
+    BF16,
+    FP16,
+    FP32,
+    NEAR_THE_FLOOR,
+    SHORT_NAMES,
+    Case,
+    Workloads,
+    random,
+)
 
 _softmax = partial(
     op,
@@ -62,10 +78,77 @@ def _backward(kind: str) -> Op:
             _check_half_to_float(input_dtype, grad)
         return plan_along(target, kind, [grad, output], dim, input_dtype, out, grad.dtype)
 
-    return _softmax(kind, overloads=(f"_{kind}_data", f"_{kind}_data.out"))(plan)
+    forward = getattr(torch, kind.removesuffix("_backward"))
+    valid = {"output": lambda output, a: own(output).copy_(forward(own(output), a.dim))}
+    return _softmax(kind, overloads=(f"_{kind}_data", f"_{kind}_data.out"), valid=valid)(plan)
 
 
 softmax = _forward("softmax")
 log_softmax = _forward("log_softmax")
 softmax_backward = _backward("softmax_backward")
 log_softmax_backward = _backward("log_softmax_backward")
+
+
+def _case(op: str, shape: tuple[int, ...], dim: int = -1, dtype: torch.dtype = BF16) -> Case:
+    name = f"{'x'.join(map(str, shape))} {SHORT_NAMES[dtype]}, dim {dim}"
+    forward = getattr(torch, op.removesuffix("_backward"))
+
+    def build() -> tuple[Tensor, int]:
+        return random(*shape, dtype=dtype), dim
+
+    if not op.endswith("_backward"):
+        return Case(op, name, forward, build, lambda input, _: input.nbytes, NEAR_THE_FLOOR)
+    return Case(
+        op,
+        name,
+        lambda grad, output, dim, _: getattr(torch, f"_{op}_data")(grad, output, dim, grad.dtype),
+        lambda: (random(*shape, dtype=dtype), forward(*build()), dim, dtype),
+        lambda grad, *_: 2 * grad.nbytes,
+        NEAR_THE_FLOOR,
+    )
+
+
+def _sample(
+    op: str, rest: tuple[int, ...], dim: int = -1, dtype: torch.dtype = BF16
+) -> Callable[[int], Case]:
+    row_bytes = torch.Size(rest).numel() * dtype.itemsize
+    return lambda size: _case(op, (max(1, size // row_bytes), *rest), dim, dtype)
+
+
+# Attention scores, routers and vocabularies, forward and backward.
+WORKLOADS = Workloads(
+    benchmarks=[
+        _case("softmax", (262144, 128), -1, FP32),
+        _case("softmax", (64, 12, 197, 197), -1, FP16),
+        _case("softmax", (32, 1024, 1024)),
+        _case("softmax", (8192, 4096)),
+        _case("softmax", (5000, 5001)),
+        _case("softmax", (1024, 32000)),
+        _case("softmax", (8, 151936), -1, FP32),
+        _case("softmax", (512, 128256)),
+        _case("softmax", (32, 21, 65536), 1, FP32),
+        _case("softmax", (4096, 8192), 0),
+        _case("log_softmax", (2048, 128256), -1, FP32),
+        _case("log_softmax", (1000, 151936)),
+        _case("log_softmax", (2048, 50257), -1, FP32),
+        _case("softmax_backward", (32, 1024, 1024)),
+        _case("softmax_backward", (8192, 4096), -1, FP32),
+        _case("log_softmax_backward", (2048, 128256), -1, FP32),
+        _case("log_softmax_backward", (2048, 50257)),
+    ],
+    samples=[
+        _sample("softmax", (96,)),
+        _sample("softmax_backward", (384,), -1, FP32),
+        _sample("softmax", (1536,)),
+        _sample("log_softmax", (6144,), -1, FP32),
+        _sample("softmax", (100352,)),
+        _sample("log_softmax", (65537,), -1, FP32),
+        _sample("log_softmax_backward", (100352,), -1, FP32),
+        _sample("softmax", (10, 1536), 1),
+        _sample("log_softmax", (600, 640), 1, FP32),
+        _sample("softmax", (12, 6), 1, FP32),
+    ],
+    small=[_case("softmax", (1, 128), -1, FP32), _case("softmax", (32, 1, 300))],
+    growing=lambda n: _case("softmax", (8, n)),
+    edges=edges_of_rows("softmax", lambda x: x.softmax(1)),
+)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.rows.keys import greatest_key, highest, key_of, lowest, value_of
 from opreg.blocks.rows.tiles import lanes, load, locate, my_tasks, skew_of, store, within
+from opreg.core.language import jit, tl
 
 # The key of a 16-bit float leaves at least these low bits unused.
 SPARE_BITS = tl.constexpr(2**13 - 1)
 
 
 # fmt: off
-@triton.jit
+@jit
 def greatest(
     loaded: tl.tensor, r: tl.tensor, c: tl.tensor, rank: tl.tensor, length: tl.tensor, k: tl.tensor,
     LEAST: tl.constexpr, PACKED: tl.constexpr, ACC: tl.constexpr,
@@ -53,7 +51,7 @@ def greatest(
     return value_of(chosen, LEAST, ACC), chosen_places
 
 
-@triton.jit
+@jit
 def extract_kernel(
     x: tl.tensor, values: tl.tensor, indices: tl.tensor, tasks: tl.tensor, k: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
@@ -80,7 +78,7 @@ def extract_kernel(
         store(indices + offset, places, r, rank, 0, rows, k, out_step, out_pitch, OUT_RUN, 0)
 
 
-@triton.jit
+@jit
 def peaks_kernel(
     x: tl.tensor, peaks: tl.tensor, first_band: tl.tensor, tiles: tl.tensor, groups: tl.tensor,
     bands: tl.tensor, batches: tl.tensor, count: tl.tensor, length: tl.tensor,
@@ -105,7 +103,7 @@ def peaks_kernel(
     tl.store(peaks + band * groups + group, peak, group < groups)
 
 
-@triton.jit
+@jit
 def _pick(
     picks: tl.tensor, step: tl.tensor, keys: tl.tensor, valid: tl.tensor,
     first: tl.tensor, stride: tl.tensor, k: tl.tensor, floor: tl.tensor, UNUSED_BITS: tl.constexpr,
@@ -143,7 +141,7 @@ def _pick(
     return bar << UNUSED_BITS
 
 
-@triton.jit
+@jit
 def select_kernel(
     x: tl.tensor, peaks: tl.tensor, values: tl.tensor, indices: tl.tensor,
     first_band: tl.tensor, k: tl.tensor, groups: tl.tensor,

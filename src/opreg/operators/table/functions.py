@@ -5,21 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opreg.runtime.direct.custom_op import (
-    FLOATS,
-    INDICES,
-    adjacent,
-    custom_op,
-    need_one_device,
-    need_tensor,
-)
-
-
-def take_rows(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`, with zeros for an index outside the table. It records no gradient."""
-    return _take_rows(
-        adjacent(table.detach() if table.requires_grad else table), index.contiguous()
-    )
+from opreg.blocks.references import FLOATS, INDICES, adjacent, need_one_device, need_tensor
+from opreg.runtime.direct.library import define
 
 
 def merge_rows(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,30 +17,6 @@ def merge_rows(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor
     """
     rows = adjacent(rows.detach() if rows.requires_grad else rows)
     return _merge_rows(rows, ids.contiguous(), bound, size)
-
-
-def rows_or_zeros(table: Tensor, index: Tensor) -> Tensor:
-    """`take_rows` in plain PyTorch, for an index of any shape."""
-    if table.is_floating_point() and table.itemsize == 1 and not table.requires_grad:
-        # Torch 2.7 cannot index fp8 on the CPU. Zero bits are a zero in it.
-        return rows_or_zeros(table.view(torch.uint8), index).view(table.dtype)
-    if table.shape[0] == 0:
-        return table.sum(0, dtype=table.dtype).expand(*index.shape, -1).clone()
-    live = (index >= 0) & (index < table.shape[0])
-    rows = table[torch.where(live, index, 0)]
-    return torch.where(live.unsqueeze(-1), rows, rows.new_zeros(())).contiguous()
-
-
-def _take_fake(table: Tensor, index: Tensor) -> Tensor:
-    need_tensor("take_rows", "table", table, ("rows", "width"))
-    need_tensor("take_rows", "index", index, ("count",), INDICES)
-    need_one_device("take_rows", table=table, index=index)
-    return table.new_empty(index.shape[0], table.shape[1])
-
-
-def _take_reference(table: Tensor, index: Tensor) -> Tensor:
-    _take_fake(table, index)
-    return rows_or_zeros(table, index)
 
 
 def _merge_fake(rows: Tensor, ids: Tensor, bound: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,10 +51,7 @@ def _merge_reference(
     return sums[:size].to(rows.dtype, copy=True), unique[:size].clone(), count
 
 
-_take_rows = custom_op(
-    "take_rows(Tensor table, Tensor index) -> Tensor", _take_reference, _take_fake
-)
-_merge_rows = custom_op(
+_merge_rows = define(
     "merge_rows(Tensor rows, Tensor ids, SymInt bound, SymInt size) -> (Tensor, Tensor, Tensor)",
     _merge_reference,
     _merge_fake,

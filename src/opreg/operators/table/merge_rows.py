@@ -8,8 +8,6 @@ rows, chunks of those partial sums are summed ahead in turn.
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.row_tiles import (
     CLASSES,
@@ -26,9 +24,11 @@ from opreg.blocks.scratch import Scratch
 from opreg.blocks.sorting import INT32, Keys, sort
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like
+from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
+from opreg.core.values import below
 
 FP32 = torch.float32
 NUMBERED = 1024  # keys in a task that counts or numbers runs
@@ -36,7 +36,7 @@ NO_FAR_SUMS = 30  # a shift past any number of rows
 
 
 # fmt: off
-@triton.jit
+@jit
 def _run_starts(
     keys: tl.tensor, position: tl.tensor, count: tl.tensor, dead: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -46,7 +46,7 @@ def _run_starts(
     return key, (key != previous) & (position <= count)
 
 
-@triton.jit
+@jit
 def count_runs(
     keys: tl.tensor, counts: tl.tensor,
     tasks: tl.tensor, count: tl.tensor, dead: tl.tensor, BLOCK: tl.constexpr,
@@ -56,7 +56,7 @@ def count_runs(
         tl.store(counts + task, tl.sum((starts & (key < dead)).to(tl.int32)))
 
 
-@triton.jit
+@jit
 def number_runs(
     keys: tl.tensor, counts: tl.tensor, firsts: tl.tensor, unique: tl.tensor, runs: tl.tensor,
     tasks: tl.tensor, blocks: tl.tensor, count: tl.tensor, dead: tl.tensor, size: tl.tensor,
@@ -81,7 +81,7 @@ def number_runs(
             tl.store(runs, total)
 
 
-@triton.jit
+@jit
 def _load_row(
     source: tl.tensor, order: tl.tensor, row: tl.tensor, end: tl.tensor,
     stride: tl.tensor, column: tl.tensor, inside: tl.tensor,
@@ -93,7 +93,7 @@ def _load_row(
     return tl.load(at(source, row, stride, column, VEC, WIDE), down(live) & inside, 0.0)
 
 
-@triton.jit
+@jit
 def _add_span(
     total: tl.tensor, source: tl.tensor, order: tl.tensor, first: tl.tensor, end: tl.tensor,
     stride: tl.tensor, column: tl.tensor, inside: tl.tensor,
@@ -116,7 +116,7 @@ def _add_span(
     return total
 
 
-@triton.jit
+@jit
 def sum_continuations(
     source: tl.tensor, keys: tl.tensor, order: tl.tensor, sums: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
@@ -144,7 +144,7 @@ def sum_continuations(
         tl.store(at(sums, chunk, width, column, VEC, WIDE), total, down(end > first) & inside)
 
 
-@triton.jit
+@jit
 def sum_runs(
     source: tl.tensor, order: tl.tensor, firsts: tl.tensor, runs: tl.tensor,
     near_sums: tl.tensor, far_sums: tl.tensor, out: tl.tensor,
@@ -206,6 +206,7 @@ def _numbering(
 
 @op(
     "merge_rows",
+    valid={"ids": below(lambda a: max(1, a.bound))},
     classes=CLASSES,
     settings=SETTINGS | {"CHUNK": (8, 16, 32, 64), "UNROLL": (4, 8, 16)},
     falls_back_on="fp64; over 2^26 rows",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
+import torch
+from torch import Tensor
 
+from opreg.blocks.references import adjacent, need_one_device, need_tensor
 from opreg.blocks.row_tiles import (
     CLASSES,
     INDICES,
@@ -17,12 +18,40 @@ from opreg.blocks.row_tiles import (
     tiling,
 )
 from opreg.core.geometry import WORDS, dense_like
-from opreg.core.op import Target, op
+from opreg.core.language import jit, tl
+from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Plan, TensorSpec
+from opreg.core.values import below
+from opreg.runtime.custom_op import custom_op
+from opreg.runtime.samples import random, samples
+
+
+def rows_or_zeros(table: Tensor, index: Tensor) -> Tensor:
+    """`take_rows` in plain PyTorch, for an index of any shape."""
+    if table.is_floating_point() and table.itemsize == 1 and not table.requires_grad:
+        # Torch 2.7 cannot index fp8 on the CPU. Zero bits are a zero in it.
+        return rows_or_zeros(table.view(torch.uint8), index).view(table.dtype)
+    if table.shape[0] == 0:
+        return table.sum(0, dtype=table.dtype).expand(*index.shape, -1).clone()
+    live = (index >= 0) & (index < table.shape[0])
+    rows = table[torch.where(live, index, 0)]
+    return torch.where(live.unsqueeze(-1), rows, rows.new_zeros(())).contiguous()
+
+
+def _fake(table: Tensor, index: Tensor) -> Tensor:
+    need_tensor("take_rows", "table", table, ("rows", "width"))
+    need_tensor("take_rows", "index", index, ("count",), INDICES)
+    need_one_device("take_rows", table=table, index=index)
+    return table.new_empty(index.shape[0], table.shape[1])
+
+
+def _reference(table: Tensor, index: Tensor) -> Tensor:
+    _fake(table, index)
+    return rows_or_zeros(table, index)
 
 
 # fmt: off
-@triton.jit
+@jit
 def take_rows_kernel(
     table: tl.tensor, index: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,
@@ -39,8 +68,16 @@ def take_rows_kernel(
 # fmt: on
 
 
-@op("take_rows", matches="bits", classes=CLASSES, settings=SETTINGS, falls_back_on="complex128")
-def plan(target: Target, table: TensorSpec, index: TensorSpec) -> Plan:
+@custom_op(
+    _reference,
+    _fake,
+    matches="bits",
+    classes=CLASSES,
+    settings=SETTINGS,
+    falls_back_on="complex128",
+    valid={"index": below(lambda a: max(1, len(a.table)))},
+)
+def take_rows(target: Target, table: TensorSpec, index: TensorSpec) -> Plan:
     need_rows(table, None)
     need_dense(index, 1, INDICES)
     if table.dtype.itemsize not in WORDS or table.shape[0] >= INT32_LIMIT:
@@ -57,3 +94,30 @@ def plan(target: Target, table: TensorSpec, index: TensorSpec) -> Plan:
         (count, table.shape[0], tiles.stride(table)),
     )
     return Plan(result, (launch,), tiles.shape_class, result.numel * table.dtype.itemsize)
+
+
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """`take_rows` of tensors in any layout. It records no gradient."""
+    return take_rows(adjacent(table.detach() if table.requires_grad else table), index.contiguous())
+
+
+def _eager(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.clamp(min=0)).masked_fill_(index[:, None] < 0, 0)
+
+
+def _bytes_read(table: Tensor, index: Tensor) -> int:
+    return len(index.unique()) * table[0].nbytes + index.nbytes
+
+
+@samples(
+    take_rows,
+    tune=[(80,), (256,), (1280,), (5120,), (333,)],
+    bench=[(512 * 24, 128, 2**19), (8192 * 24, 128, 2**19), (32768, 2048, 2**17)],
+    small=[(24, 128, 1000)],
+    eager=_eager,
+    reads=_bytes_read,
+)
+def lookups(count: int, width: int = 128, rows: int = 0) -> tuple[Tensor, Tensor]:
+    """In a shard of an Engram table."""
+    rows = rows or count
+    return random(rows, width), torch.randint(-1, rows, (count,), dtype=torch.int32)

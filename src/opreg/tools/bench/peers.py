@@ -23,9 +23,8 @@ _numbers = count()
 
 def entry_point(case: Case) -> Function:
     """What reaches the case's op inside a scope: PyTorch's function, or else opreg's own."""
-    if case.ours is not None:
-        return case.ours
-    return case.function if portable_ops()[case.op].overloads else getattr(opreg, case.op)
+    op = portable_ops()[case.op]
+    return case.ours or (None if op.overloads else op.function) or case.function
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,14 @@ from opreg.core.tensors import map_tensors, twin
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import Change
 from opreg.runtime.decide import DISABLED
+from opreg.runtime.edges import Edge, Mover
 from opreg.runtime.registry import portable_ops
+from opreg.runtime.samples import Case, all_workloads
+from opreg.tools.bench.peers import entry_point
 from opreg.tools.cli.card import card_or_simulation
-from opreg.tools.cli.conformance import Check, checks
 from opreg.tools.cli.info import info
+
+SAMPLE_BYTES = 2**18  # several blocks for every kernel
 
 # In a process of its own, since a failed assertion leaves a device unusable.
 _BAD_INDEX = """
@@ -72,6 +76,21 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
     return 1 if tally["FAILED"] else 0
 
 
+def checks(device: str) -> Iterator[Edge]:
+    """The samples, which reach every shape class, and then the edge cases."""
+    for workloads in all_workloads().values():
+        for case in (sample(SAMPLE_BYTES) for sample in workloads.samples):
+            # On the device, as the dtypes of what a forward pass saves depend on it.
+            arguments = cache(partial(case.arguments, device))
+            yield Edge(case.op, case.name, partial(_sample, case, arguments))
+    for workloads in all_workloads().values():
+        yield from workloads.edges
+
+
+def _sample(case: Case, arguments: Callable[[], Any], to: Mover) -> Any:
+    return entry_point(case)(*map_tensors(to, arguments()))
+
+
 def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
     try:
         result, detail = run()
@@ -81,7 +100,7 @@ def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
     return result, " ".join(detail.replace("|", "/").replace("`", "'").split())[:400]
 
 
-def _run(case: Check, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
+def _run(case: Edge, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
     inputs: list[Tensor] = []
 
     def call(where: str, change: Change | None = None) -> Any:

@@ -6,29 +6,35 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import opreg
+from opreg.blocks.references import FLOATS
 from opreg.core.memory import is_out_of_memory
 from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.core.plan import Decline
-from opreg.core.tensors import map_tensors, twin
+from opreg.core.tensors import map_tensors, tensors_in, twin
 from opreg.core.torch_private import aten_overload, exists, schema_of
 from opreg.formats.workload.calls import RecordedCall, RecordedTensor
 from opreg.runtime import gate
-from opreg.runtime.direct.custom_op import FLOATS, FUNCTIONS
 from opreg.runtime.direct.dispatch import run
+from opreg.runtime.direct.library import FUNCTIONS
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import is_inplace
-from opreg.tools.rebuild.values import make_valid
 
 # What a call from a file may raise, before anything has been launched for it.
 UNUSABLE = (Decline, RuntimeError, TypeError, ValueError, LookupError, AttributeError)
+
+
+# Arguments whose integers are only data. Any others need a rule.
+DATA = ("input", "tensors", "source", "src", "values", "x", "table", "out")
 
 
 class Runnable(NamedTuple):
@@ -60,7 +66,7 @@ def op_of(call: RecordedCall, ops: Mapping[str, Op]) -> Op:
         raise Decline(str(error).partition(" Valid names")[0]) from None
     if call.overload and not (call.overload in op.overloads and exists(call.overload)):
         raise Decline(f"{op.name} does not patch aten::{call.overload} here")
-    if not call.overload and op.overloads and op.name not in _PUBLIC:
+    if not call.overload and op.overloads and op.function is None:
         raise Decline(f"the call needs an overload, one of {', '.join(op.overloads)}")
     return op
 
@@ -74,8 +80,8 @@ def rebuild(call: RecordedCall, op: Op, device: torch.device) -> Runnable:
     """It reseeds PyTorch's generators. Run the result within `settings_of(call)`."""
     torch.manual_seed(0)
     args, kwargs = call.arguments(partial(_random, device))
-    make_valid(op, args, kwargs)
-    function = _aten(call.overload, args) if call.overload else _direct(op.name, bool(kwargs))
+    _make_valid(op, args, kwargs)
+    function = _aten(call.overload, args) if call.overload else _direct(op, bool(kwargs))
     return Runnable(layouts_of(call), function, args, kwargs, is_inplace(call.overload))
 
 
@@ -123,6 +129,21 @@ def cause(error: Exception) -> str:
     return (str(error) or type(error).__name__).splitlines()[0][:200]
 
 
+def _make_valid(op: Op, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Overwrite those of a call's random values that the op would reject."""
+    if op.valid is None:
+        return
+    bound = signature(op.plan).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    named, rules = bound.arguments, op.valid
+    for name in named.keys() - rules.keys() - set(DATA):
+        if not all(tensor.is_floating_point() for tensor in tensors_in(named[name])):
+            raise Decline(f"valid values for {op.name}'s {name} are not known")
+    for name, rule in rules.items():
+        if any(tensor.numel() for tensor in tensors_in(named[name])):
+            rule(named[name], SimpleNamespace(**named))
+
+
 def _random(device: torch.device, tensor: RecordedTensor) -> Tensor:
     spec, dtype = tensor.spec(device), tensor.dtype
     offset, odd_bytes = divmod(spec.misalignment, dtype.itemsize)
@@ -159,24 +180,12 @@ def _aten(overload: str, args: Sequence[Any]) -> Callable[..., Any]:
     return call
 
 
-def _direct(op: str, has_keywords: bool) -> Callable[..., Any]:
-    for package in ("opreg.operators.moe.functions", "opreg.fused"):
-        import_module(package)  # which defines its ops
-    if op in _PUBLIC:
-        return _PUBLIC[op]
-    function, reference = FUNCTIONS[op]
-    if has_keywords:  # which the op's schema lacks
-        return lambda *args, **kwargs: run(op, reference, args[0], *args, **kwargs)
+def _direct(op: Op, has_keywords: bool) -> Callable[..., Any]:
+    function, reference = op.function, op.reference
+    if function is None:
+        for package in ("opreg.operators.moe.functions", "opreg.fused"):
+            import_module(package)  # which defines its ops
+        function, reference = FUNCTIONS[op.name]
+    if has_keywords and reference is not None:  # the op's schema lacks them
+        return lambda *args, **kwargs: run(op.name, reference, args[0], *args, **kwargs)
     return function
-
-
-def _moe_sum(input: Tensor, *, out: Tensor | None = None, **routing: Tensor) -> Tensor:
-    return opreg.moe_sum(input, out, **routing)
-
-
-# The direct functions that are not made by `custom_op`.
-_PUBLIC: dict[str, Callable[..., Any]] = {
-    "cat": opreg.cat,
-    "gather": opreg.gather,
-    "moe_sum": _moe_sum,
-}

@@ -9,12 +9,10 @@ then a *body* of whole vectors, and the few elements at its *ends*, which its fi
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import divide
 from opreg.blocks.libdevice import libdevice
 from opreg.core.faults import asserting, require
+from opreg.core.language import jit, tl
 from opreg.core.tasks import as_float
 
 INF = tl.constexpr(float("inf"))
@@ -23,7 +21,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 # fmt: off
-@triton.jit
+@jit
 def _split(
     n: tl.tensor, size: tl.tensor, multiplier: tl.tensor, code: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -31,7 +29,7 @@ def _split(
     return quotient, tl.cast(n, tl.int32) - quotient * size.to(tl.int32)
 
 
-@triton.jit
+@jit
 def _body(
     offset: tl.tensor, classes: tl.tensor, VEC: tl.constexpr, SKEWED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -42,7 +40,7 @@ def _body(
     return head, (classes.to(tl.int32) - head) // VEC * VEC
 
 
-@triton.jit
+@jit
 def _ends(
     head: tl.tensor, body: tl.tensor, classes: tl.tensor, VEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -52,7 +50,7 @@ def _ends(
     return column, column < classes.to(tl.int32)
 
 
-@triton.jit
+@jit
 def _vectors(first: tl.tensor, column: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
     pointers = first + column
     if VEC > 1:
@@ -60,7 +58,7 @@ def _vectors(first: tl.tensor, column: tl.tensor, VEC: tl.constexpr) -> tl.tenso
     return pointers
 
 
-@triton.jit
+@jit
 def _logits(
     pointers: tl.tensor, mask: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tensor:
@@ -70,7 +68,7 @@ def _logits(
     return values
 
 
-@triton.jit
+@jit
 def _include(peak: tl.tensor, total: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     higher = tl.maximum(peak, tl.max(values, 0))
     added = tl.sum(tl.exp2((values - higher) * LOG2_E), 0)
@@ -78,7 +76,7 @@ def _include(peak: tl.tensor, total: tl.tensor, values: tl.tensor) -> tuple[tl.t
 
 
 @asserting
-@triton.jit
+@jit
 def cross_entropy_kernel(
     logits: tl.tensor, target: tl.tensor, picks: tl.tensor, summaries: tl.tensor,
     tasks: tl.tensor, rows: tl.tensor, classes: tl.tensor,
@@ -120,7 +118,7 @@ def cross_entropy_kernel(
         tl.store(summaries + ((2 * piece + 1) * rows + row), total)
 
 
-@triton.jit
+@jit
 def cross_entropy_finish_kernel(
     picks: tl.tensor, summaries: tl.tensor,
     loss: tl.tensor, statistics: tl.tensor, count: tl.tensor,
@@ -157,7 +155,7 @@ def cross_entropy_finish_kernel(
         tl.store(loss, tl.sum(losses, 0) / tl.where(averages != 0, how_many, 1.0))
 
 
-@triton.jit
+@jit
 def _gradient(
     values: tl.tensor, is_target: tl.tensor, peak: tl.tensor, log_total: tl.tensor,
     scale: tl.tensor, ignored: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr,
@@ -171,7 +169,7 @@ def _gradient(
     return tl.where(ignored, 0.0, tl.where(is_target, probability - 1, probability) * scale)
 
 
-@triton.jit
+@jit
 def cross_entropy_backward_kernel(
     logits: tl.tensor, target: tl.tensor, statistics: tl.tensor, scales: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, rows: tl.tensor, classes: tl.tensor,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import log
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, dense_like, is_integer,
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination, extra
 from opreg.core.tasks import task_launch
+from opreg.core.values import below, own
 from opreg.operators.loss.cross_entropy.kernels import (
     cross_entropy_backward_kernel,
     cross_entropy_finish_kernel,
@@ -139,7 +141,7 @@ def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: fl
         raise Decline("softcap is not a positive number that fp32 can divide by")
 
 
-@op("cross_entropy", **DECLARATION)
+@op("cross_entropy", valid={"labels": below(lambda a: a.logits.shape[-1])}, **DECLARATION)
 def forward(
     target: Target,
     logits: TensorSpec,
@@ -180,7 +182,14 @@ def forward(
     return Plan(loss, launches, rows.shape_class, size, extras=extras, returned=2)
 
 
-@op("cross_entropy_backward", **DECLARATION)
+@op(
+    "cross_entropy_backward",
+    valid={
+        "labels": below(lambda a: a.logits.shape[-1]),
+        "statistics": lambda both, a: own(both).fill_(log(a.logits.shape[-1]) / 2),  # sums near 1
+    },
+    **DECLARATION,
+)
 def backward(
     target: Target,
     logits: TensorSpec,

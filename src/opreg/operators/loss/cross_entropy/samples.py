@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opreg.blocks.references import widened
 from opreg.fused import loss
-from opreg.fused.plain import widened
 from opreg.runtime.samples import SHORT_NAMES, Case, Goal, Workloads, random
 
 IGNORED = -100

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.forks import load_unpadded
 from opreg.core.geometry import cdiv
+from opreg.core.language import jit, tl
 from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, Config, Launch, Plan, TensorSpec
@@ -23,7 +21,7 @@ SHORT_ROW = 128
 
 
 # fmt: off
-@triton.jit
+@jit
 def sum_tile(
     x: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, topk: tl.tensor,
     token_stride: tl.tensor, expert_stride: tl.tensor, x_step: tl.tensor,
@@ -52,7 +50,7 @@ def sum_tile(
 
 
 # fmt: off
-@triton.jit
+@jit
 def moe_sum_runs(
     x: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, pieces: tl.tensor, tokens: tl.tensor, hidden: tl.tensor, topk: tl.tensor,

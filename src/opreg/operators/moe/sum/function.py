@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from opreg.blocks.references import FLOATS, INDICES, need_one_device, need_tensor
 from opreg.core.torch_private import is_transforming
-from opreg.operators.table.functions import rows_or_zeros
-from opreg.runtime.direct.custom_op import FLOATS, INDICES, need_one_device, need_tensor, register
+from opreg.operators.table.take_rows import rows_or_zeros
 from opreg.runtime.direct.dispatch import is_plain, is_read_only, needs_grad, run, run_if_bare
+from opreg.runtime.direct.library import register
 from opreg.runtime.direct.shards import on_shards
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import torch
-import triton
-import triton.language as tl
+from torch import Tensor
 
 from opreg.blocks.lanes import dot, elements, units, unravel
 from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, dividers, is_aligned
+from opreg.core.language import jit, tl
 from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Config, Decline, Launch, Plan, TensorSpec, destination
+from opreg.core.values import below, distinct
 from opreg.operators.moe.sum import cores as moe_sum_cores
+from opreg.operators.moe.sum.function import moe_sum
 from opreg.operators.moe.sum.routed import ROUTED, plan_routed
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_UNROLLED = 8
 
 
-@triton.jit
+@jit
 def moe_sum_kernel(
     x: tl.tensor,
     out: tl.tensor,
@@ -102,11 +105,21 @@ def _routed_tile(target: Target, input: TensorSpec, result: TensorSpec) -> Confi
     return {"BLOCK": 8 * config["BLOCK"], "ROWS": 256, "num_warps": config["num_warps"]}
 
 
+def _moe_sum(input: Tensor, *, out: Tensor | None = None, **routing: Tensor) -> Tensor:
+    return moe_sum(input, out, **routing)
+
+
+def _experts(a: SimpleNamespace) -> int:
+    return a.input.shape[1] if a.expert_map is None else len(a.expert_map)
+
+
 @op(
     "moe_sum",
     classes=("top2", "top4", "top8", "any_k", "strided", ROUTED),
     falls_back_on="an output that overlaps the input; fp64 with topk_ids",
     settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
+    function=_moe_sum,
+    valid={"topk_ids": distinct(_experts), "expert_map": below(lambda a: len(a.expert_map))},
 )
 @planner(_routed_tile)
 def plan(target: Target, input: TensorSpec, result: TensorSpec) -> Plan:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.row_tiles import FLOATS, INDICES, at, cut, down, need_dense, tile, vector_of
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Plan, TensorSpec
 from opreg.operators.moe.unpermute import MAX_UNROLLED
@@ -15,7 +13,7 @@ ROUTED = "routed"
 
 
 # fmt: off
-@triton.jit
+@jit
 def routed_sum_kernel(
     x: tl.tensor, ids: tl.tensor, expert_map: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, pieces: tl.tensor, multiplier: tl.tensor, code: tl.tensor,

@@ -5,6 +5,12 @@ from functools import partial
 import torch
 
 from opreg.operators.moe.sum.function import moe_sum
+from opreg.runtime.edges import (
+    Edge,
+    far_apart,
+    into_a_slice,
+    whole_numbers,
+)
 from opreg.runtime.samples import SHORT_NAMES, Case, Goal, Workloads, random, sector_bytes
 
 
@@ -72,4 +78,15 @@ WORKLOADS = Workloads(
     + [lambda size: routed(max(1, size // (6 * 3584)), 6, 3584)],
     small=[experts(4, 2, 512), experts(4, 8, 512)],
     growing=lambda n: experts(n, 2, 64),
+    edges=[
+        Edge("moe_sum", "70,000 tokens", lambda to: moe_sum(to(whole_numbers(70000, 2, 4)))),
+        Edge("moe_sum", "no tokens", lambda to: moe_sum(to(whole_numbers(0, 2, 8)))),
+        Edge("moe_sum", "strided hidden dim", lambda to: moe_sum(to(whole_numbers(5, 999, 3).mT))),
+        Edge(
+            "moe_sum",
+            "moe_sum into a slice",
+            lambda to: into_a_slice(lambda out: moe_sum(to(whole_numbers(10, 4, 67)), out), to),
+        ),
+        Edge("moe_sum", "moe_sum past 2^31", lambda to: moe_sum(far_apart(to, 2, 64))),
+    ],
 )

@@ -12,13 +12,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, groupby
 from typing import Any
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import widen
 from opreg.blocks.forks import lanes_for, load_unpadded
 from opreg.blocks.lanes import convert
 from opreg.core.geometry import WORDS, cdiv
+from opreg.core.language import jit, tl
 from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, TABLE, Launch, Plan, PointerTable
@@ -27,17 +25,17 @@ from opreg.operators.move.cat.problem import Cat
 TILE_WIDTHS = (64, 256, 1024)  # or a whole block; few, since each is a compile
 
 
-@triton.jit
+@jit
 def address_of(table: tl.tensor, input: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.load(table + input).to(tl.pointer_type(like.dtype.element_ty))
 
 
-@triton.jit
+@jit
 def field(record: tl.tensor, number: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     return widen(tl.load(record + number), WIDE)
 
 
-@triton.jit
+@jit
 def cat_tiles(
     table: tl.tensor,
     like: tl.tensor,  # has the group's dtype; never read

@@ -8,10 +8,8 @@ upload and can be captured in a graph; more come in a table. Either way they lie
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.lanes import convert, dot, elements, locate, units, unravel
+from opreg.core.language import jit, tl
 
 START = tl.constexpr(0)
 KIND = tl.constexpr(1)
@@ -22,7 +20,7 @@ _ONE_INPUT = tl.constexpr(1)
 _FULL = tl.constexpr(2)
 
 
-@triton.jit
+@jit
 def _select(slots: tl.tuple, input: tl.tensor) -> tl.tensor:
     value = slots[0]
     for slot in tl.static_range(1, len(slots)):
@@ -30,7 +28,7 @@ def _select(slots: tl.tuple, input: tl.tensor) -> tl.tensor:
     return value
 
 
-@triton.jit
+@jit
 def _address(records: tl.tuple, input: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     if TABLE:
         address = tl.load(records[0] + input, eviction_policy="evict_last")
@@ -39,7 +37,7 @@ def _address(records: tl.tuple, input: tl.tensor, TABLE: tl.constexpr) -> tl.ten
         return _select(records[0], input)
 
 
-@triton.jit
+@jit
 def _field(
     records: tl.tuple, input: tl.tensor, FIELD: tl.constexpr, TABLE: tl.constexpr
 ) -> tl.tensor:
@@ -51,7 +49,7 @@ def _field(
         return _select(columns[FIELD], input)
 
 
-@triton.jit
+@jit
 def _owner(records: tl.tuple, place: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     """The input that holds one `place` along the joined dim."""
     input = place * 0
@@ -71,7 +69,7 @@ def _owner(records: tl.tuple, place: tl.tensor, TABLE: tl.constexpr) -> tl.tenso
     return input
 
 
-@triton.jit
+@jit
 def _bisect(records: tl.tuple, places: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     """The input from `first` to `last` that holds each lane's place. Only for a table."""
     input = first + places * 0
@@ -83,7 +81,7 @@ def _bisect(records: tl.tuple, places: tl.tensor, first: tl.tensor, last: tl.ten
     return input
 
 
-@triton.jit
+@jit
 def _source(
     records: tl.tuple,
     input: tl.tensor,
@@ -100,7 +98,7 @@ def _source(
     return _address(records, input, TABLE) + offset
 
 
-@triton.jit
+@jit
 def _between(records: tl.tuple, low: tl.tensor, high: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
     """The inputs that hold places `low` and `high`. Usually one input holds both."""
     first = _owner(records, low, TABLE)
@@ -115,7 +113,7 @@ def _between(records: tl.tuple, low: tl.tensor, high: tl.tensor, TABLE: tl.const
     return first, last
 
 
-@triton.jit
+@jit
 def _owners(
     records: tl.tuple, low: tl.tuple, high: tl.tuple, AXIS: tl.constexpr, TABLE: tl.constexpr
 ) -> tl.tuple:
@@ -130,7 +128,7 @@ def _owners(
     return first, last
 
 
-@triton.jit
+@jit
 def _trace(
     records: tl.tuple,
     coordinates: tl.tuple,
@@ -154,7 +152,7 @@ def _trace(
     return source, kind
 
 
-@triton.jit
+@jit
 def cat_flat(
     sources: tl.tuple,
     out: tl.tensor,
@@ -203,19 +201,19 @@ def cat_flat(
             tl.store(locate(out, position, coordinates, out_strides, VEC, DENSE), value, mask)
 
 
-@triton.jit
+@jit
 def _within(cell: tl.tensor, low: tl.tensor, high: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """`low <= cell < high`, telling the compiler that both bounds are multiples of `ALIGN`."""
     return (cell >= low // ALIGN * ALIGN) & (cell < high // ALIGN * ALIGN)
 
 
-@triton.jit
+@jit
 def _aligned(corner: tl.tensor, offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     BYTES: tl.constexpr = ALIGN * corner.dtype.element_ty.primitive_bitwidth // 8
     return tl.multiple_of(corner + offset, [BYTES, BYTES])
 
 
-@triton.jit
+@jit
 def cat_tiles(
     sources: tl.tuple,
     out: tl.tensor,

@@ -19,6 +19,7 @@ from opreg.core.geometry import (
 from opreg.core.op import FLAG, WARPS, Bound, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, Plan, TensorSpec
 from opreg.operators.move.cat import cores
+from opreg.operators.move.cat.function import cat
 from opreg.operators.move.cat.kernels import cat_flat, cat_tiles
 from opreg.operators.move.cat.problem import Cat, check
 from opreg.operators.move.cat.records import (
@@ -38,6 +39,7 @@ MIN_TILE_SIDE = 16
     matches="bits",
     bound=Bound.JOIN,
     needs_gate=False,
+    function=cat,
     falls_back_on="converting complex, fp8 or wide unsigned dtypes; over 8 inputs in a graph",
     classes=(
         *("aligned", "unaligned", "converted"),

@@ -6,6 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opreg.operators.move.cat.function import cat
+from opreg.runtime.edges import (
+    DTYPES,
+    Edge,
+    Mover,
+    far_apart,
+    into_a_slice,
+    whole_numbers,
+)
 from opreg.runtime.samples import SHORT_NAMES, Case, Goal, Workloads, random, sector_bytes
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -76,6 +85,10 @@ def _stack(layout: str, count: int, width: int, dtypes: list[torch.dtype], size:
     return vstack(layout, count, rows // 8 * 8 or rows, width, dtypes, ragged=width % 16 > 0)
 
 
+def _of_dtypes(first: torch.dtype, second: torch.dtype, to: Mover) -> Tensor:
+    return cat([to(whole_numbers(9, 67, dtype=first)), to(whole_numbers(9, 61, dtype=second))], 1)
+
+
 WORKLOADS = Workloads(
     benchmarks=[
         vstack("contiguous", 2, 2048, 4096),
@@ -135,4 +148,20 @@ WORKLOADS = Workloads(
         kv_cache(1, 8, 100, 64),
     ],
     growing=lambda n: kv_cache(1, 2, n, 64),
+    edges=[
+        *(Edge("cat", f"{dtype}", partial(_of_dtypes, dtype, dtype)) for dtype in DTYPES),
+        *(Edge("cat", f"{dtype} with bf16", partial(_of_dtypes, dtype, BF16)) for dtype in DTYPES),
+        Edge(
+            "cat",
+            "an empty input of another rank",
+            lambda to: cat([to(whole_numbers(0)), to(whole_numbers(1, 2, 3, 8))], -2),
+        ),
+        Edge("cat", "2,000 inputs", lambda to: cat(to(whole_numbers(4000, 8)).split(2))),
+        Edge(
+            "cat",
+            "cat into a slice",
+            lambda to: into_a_slice(lambda out: cat([to(whole_numbers(5, 67))] * 2, out=out), to),
+        ),
+        Edge("cat", "cat past 2^31", lambda to: cat([far_apart(to, 64)] * 2)),
+    ],
 )

@@ -11,13 +11,11 @@ from itertools import chain
 from math import prod
 from typing import Any
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.division import divide, magic, widen
 from opreg.blocks.forks import lanes_for, load_unpadded
 from opreg.core.faults import asserting, require
 from opreg.core.geometry import WORDS, Dim, cdiv, is_dense
+from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import OUT, TABLE, Launch, Plan, PointerTable, Scalars
 from opreg.operators.move.gather.problem import Gather
@@ -26,7 +24,7 @@ MAX_OUTER_DIMS = 3  # of the row kernels, which take their geometry as arguments
 MIN_ROW = 8
 
 
-@triton.jit
+@jit
 def _resolve(
     picks: tl.tensor, size: tl.tensor, faults: tl.tensor, WRAP: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tensor:
@@ -41,7 +39,7 @@ def _resolve(
 
 
 # fmt: off
-@triton.jit
+@jit
 def place_of(
     task: tl.tensor,
     n0: tl.tensor, m0: tl.tensor, code0: tl.tensor,
@@ -57,7 +55,7 @@ def place_of(
 
 
 @asserting
-@triton.jit
+@jit
 def gather_rows(
     x: tl.tensor, index: tl.tensor, out: tl.tensor,
     tasks: tl.tensor, width: tl.tensor, size: tl.tensor, step: tl.tensor,
@@ -84,7 +82,7 @@ def gather_rows(
 
 
 @asserting
-@triton.jit
+@jit
 def gather_elements(
     x: tl.tensor,
     index: tl.tensor,

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import triton
-import triton.language as tl
-
 from opreg.blocks.lanes import dot, elements, locate, units, unravel
 from opreg.core.faults import asserting, require
+from opreg.core.language import jit, tl
 
 
-@triton.jit
+@jit
 def _resolve(picks: tl.tensor, size: tl.tensor, WRAP: tl.constexpr) -> tl.tuple:
     """The indices in the kernel's offset type, and which of them are in range."""
     picks = picks.to(tl.int64)
@@ -19,7 +17,7 @@ def _resolve(picks: tl.tensor, size: tl.tensor, WRAP: tl.constexpr) -> tl.tuple:
 
 
 @asserting
-@triton.jit
+@jit
 def gather_flat(
     x: tl.tensor,
     index: tl.tensor,
@@ -55,7 +53,7 @@ def gather_flat(
             require(valid, faults, "gather: index out of bounds")
 
 
-@triton.jit
+@jit
 def _tile(
     corner: tl.tensor,
     cell: tl.tensor,
@@ -76,7 +74,7 @@ def _tile(
     return tl.multiple_of(corner + (row * stride + column), BYTES), mask
 
 
-@triton.jit
+@jit
 def _stage(
     x: tl.tensor,
     stride: tl.tensor,
@@ -100,7 +98,7 @@ def _stage(
         return low | (high << 16)
 
 
-@triton.jit
+@jit
 def _look_up(staged: tl.tensor, cell: tl.tensor, CELLS: tl.constexpr) -> tl.tensor:
     if staged.shape[0] == CELLS:
         return tl.gather(staged, cell, 0)
@@ -110,7 +108,7 @@ def _look_up(staged: tl.tensor, cell: tl.tensor, CELLS: tl.constexpr) -> tl.tens
 
 
 @asserting
-@triton.jit
+@jit
 def gather_tiles(
     x: tl.tensor,
     index: tl.tensor,

@@ -18,7 +18,9 @@ from opreg.core.geometry import (
 )
 from opreg.core.op import WARPS, Bound, Target, op, powers_of_two
 from opreg.core.plan import OUT, Config, Launch, Plan, TensorSpec
+from opreg.core.values import along, below
 from opreg.operators.move.gather import cores
+from opreg.operators.move.gather.function import gather
 from opreg.operators.move.gather.kernels import gather_flat, gather_tiles
 from opreg.operators.move.gather.problem import Gather, check
 
@@ -44,6 +46,8 @@ class Lines(NamedTuple):
     matches="bits",
     bound=Bound.LOOK_UP,
     needs_gate=False,
+    function=gather,
+    valid={"index": below(along)},
     classes=(
         "expanded",
         "sparse",

@@ -5,6 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opreg.operators.move.gather.function import gather
+from opreg.runtime.edges import (
+    DTYPES,
+    Edge,
+    Mover,
+    far_apart,
+    into_a_slice,
+    whole_numbers,
+)
 from opreg.runtime.samples import SHORT_NAMES, Case, Goal, Workloads, random, sector_bytes
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -63,6 +72,10 @@ def _dense(layout: str, line_bytes: int, dtype: torch.dtype, size: int) -> Case:
     return at_random((lines, line), 1, dtype=dtype, transposed=layout == "transposed")
 
 
+def _of_dtype(dtype: torch.dtype, dim: int, to: Mover) -> Tensor:
+    return gather(to(whole_numbers(67, 67, dtype=dtype)), dim, to(torch.randint(67, (50, 61))))
+
+
 WORKLOADS = Workloads(
     benchmarks=[
         at_random((8192, 32000), 1, picks=1),
@@ -110,4 +123,45 @@ WORKLOADS = Workloads(
     ],
     small=[at_random((8, 512), 1, picks=4), expanded((2, 64, 128), 8)],
     growing=lambda n: at_random((n, 64), 1, picks=4),
+    edges=[
+        *(
+            Edge("gather", f"{dtype} by {way}", partial(_of_dtype, dtype, dim))
+            for dtype in DTYPES
+            for dim, way in enumerate(("element", "line"))
+        ),
+        Edge(
+            "gather",
+            "negative int32 indices",
+            lambda to: gather(
+                to(whole_numbers(9, 67)),
+                1,
+                to(torch.randint(-67, 67, (9, 99), dtype=torch.int32)),
+                negative_indices=True,
+            ),
+        ),
+        Edge(
+            "gather",
+            "rank 5, permuted",
+            lambda to: gather(
+                to(whole_numbers(3, 5, 7, 6, 11).permute(4, 2, 0, 3, 1)),
+                2,
+                to(torch.randint(3, (10, 7, 19, 5, 3))),
+            ),
+        ),
+        Edge(
+            "gather",
+            "gather into a slice",
+            lambda to: into_a_slice(
+                lambda out: gather(
+                    to(whole_numbers(5, 67)), 0, to(torch.randint(5, (10, 67))), out=out
+                ),
+                to,
+            ),
+        ),
+        Edge(
+            "gather",
+            "gather past 2^31",
+            lambda to: gather(far_apart(to, 64), 0, to(torch.full((2, 1), 2).expand(2, 64))),
+        ),
+    ],
 )

@@ -1,4 +1,4 @@
-"""What the plain PyTorch forms of the fused ops share."""
+"""What the references of custom ops share: how they round, and how they check their arguments."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.runtime.direct.custom_op import FLOATS, need_one_device
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -26,6 +27,30 @@ def matmul_dtype(operand: Tensor) -> torch.dtype:
     device, dtype = operand.device.type, operand.dtype
     casts = device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64
     return torch.get_autocast_dtype(device) if casts else dtype
+
+
+def adjacent(rows: Tensor) -> Tensor:
+    """Rows may lie apart, but kernels need each to be dense. An expanded gradient's are not."""
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def need_tensor(
+    op: str, name: str, value: Any, dims: tuple[str, ...], dtypes: tuple[torch.dtype, ...] = ()
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, not {type(value).__name__}")
+    if value.dim() != len(dims):
+        shape = f"[{', '.join(dims)}]"
+        raise ValueError(f"{op}: {name} must have shape {shape}, not {list(value.shape)}")
+    if dtypes and value.dtype not in dtypes:
+        raise TypeError(f"{op}: {name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
+
+
+def need_one_device(op: str, **tensors: Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    if len(set(devices.values())) > 1:
+        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+        raise ValueError(f"{op}: the tensors must be on one device, but {places}")
 
 
 def need_floats(op: str, **tensors: Any) -> None:

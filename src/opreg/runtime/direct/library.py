@@ -1,4 +1,4 @@
-"""Make a registry op that PyTorch lacks into a function, and a custom op beneath it."""
+"""Define ops in `torch.ops.opreg`, and the functions that reach their kernels sooner."""
 
 from __future__ import annotations
 
@@ -27,8 +27,6 @@ LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
 # Each op's function and its reference, for calls that are rebuilt from a file.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-INDICES = (torch.int32, torch.int64)
 # Keeps an op out of Inductor's CUDA graphs. torch 2.7 has no such tag.
 OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
@@ -91,7 +89,7 @@ def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
     return tensors
 
 
-def custom_op(
+def define(
     schema: str,
     reference: Callable[..., Any],
     fake: Callable[..., Any],
@@ -144,27 +142,3 @@ def custom_op(
 
     FUNCTIONS[name] = call, reference
     return call
-
-
-def adjacent(rows: Tensor) -> Tensor:
-    """Rows may lie apart, but kernels need each to be dense. An expanded gradient's are not."""
-    return rows if rows.stride(-1) == 1 else rows.contiguous()
-
-
-def need_tensor(
-    op: str, name: str, value: Any, dims: tuple[str, ...], dtypes: tuple[torch.dtype, ...] = ()
-) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{op}: {name} must be a tensor, not {type(value).__name__}")
-    if value.dim() != len(dims):
-        shape = f"[{', '.join(dims)}]"
-        raise ValueError(f"{op}: {name} must have shape {shape}, not {list(value.shape)}")
-    if dtypes and value.dtype not in dtypes:
-        raise TypeError(f"{op}: {name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}")
-
-
-def need_one_device(op: str, **tensors: Tensor | None) -> None:
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    if len(set(devices.values())) > 1:
-        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise ValueError(f"{op}: the tensors must be on one device, but {places}")

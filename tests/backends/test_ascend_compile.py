@@ -135,7 +135,7 @@ def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
         # Either gives a scalar loop over a tile away. The one store of a 1 is for the fault flag.
         scalar_access = r"ExtractedLoadOrStore|memref\.store (?!%c1_i32,)"
         is_scalar = re.search(scalar_access, answer["ir"]) is not None
-        assert is_scalar == entry.measure_first, (launch.dtypes, launch.constants)
+        assert is_scalar == (shape_class == "elements"), (launch.dtypes, launch.constants)
 
 
 @pytest.mark.parametrize("family", SAMPLED)

@@ -36,17 +36,12 @@ def test_every_class_has_a_whole_config_on_any_card(backend, monkeypatch):
             assert entry.candidates, (op.name, shape_class)
 
 
-def test_the_h100_files_are_measured_and_cover_every_class():
+def test_the_h100_files_say_what_they_were_measured_with():
     profile = profile_for(known_backends()["nvidia"], True, True, None)
     files = [file for file in profile.files() if "H100" in str(file.devices)]
     assert all(file.measured.keys() >= {"torch", "triton", "date"} for file in files)
+    assert all(file.architectures == ("sm_90",) for file in files)
     tables = {name: classes for file in files for name, classes in file.entries.items()}
-    lacking = {
-        op.config_name
-        for op in profile.ops.values()
-        if set(op.classes) - {*tables.get(op.family, ()), *tables.get(op.name, ())}
-    }
-    assert not lacking
     assert config_used(backend="nvidia") == tables["cat"]["aligned"]["config"]
 
 
@@ -117,7 +112,7 @@ BOMB = "a: &a [1, 1]\n" + "".join(
         (CLEAN.replace("2048", "2000"), "config.BLOCK: 2000 is not allowed.*nearest.* 2048"),
         (CLEAN.replace("2048", "-1"), "config.BLOCK: expected a whole number"),
         (CLEAN.replace("true", "maybe"), "config.evict_first: unknown value 'maybe'"),
-        (CLEAN.replace("version: 1", "version: 2\nnew: 1"), "reads version 1, not 2"),
+        (CLEAN.replace("version: 1", "version: 3\nnew: 1"), "reads version 1 or 2, not 3"),
         (CLEAN.replace("version: 1", ""), "'version' is missing"),
         (CLEAN + "    Aligned: {}\n", "line 6: key 'Aligned' appears twice"),
         (CLEAN + "  vstack: {}\n", "cat appears twice"),

@@ -60,7 +60,7 @@ def test_info(capsys, config_file):
         "CUDA",
         torch.__version__,
         "aten::cat.out",
-        "h100.yaml",
+        "h100-move.yaml",
         "tuned.yaml",
     ):
         assert expected in printed

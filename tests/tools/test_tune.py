@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import opreg
+from opreg.core.op import Entry
 from opreg.formats.config.document import read_document
 from opreg.operators.moe.sum.samples import experts
 from opreg.runtime.detect import known_backends
@@ -13,7 +14,7 @@ from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import Case
 from opreg.tools.cli import main
-from opreg.tools.tune.race import ALWAYS, Race, crossovers
+from opreg.tools.tune.race import Race, crossovers
 from opreg.tools.tune.tune import tune
 
 SIMULATED = "Triton interpreter (simulated)"
@@ -112,7 +113,7 @@ def test_a_family_is_saved_under_its_name_and_goes_native_where_it_never_wins(tm
     assert not any("skipping" in line for line in said)
     tables = read_document(output)["ops"]
     assert list(tables) == ["pointwise", "add"]
-    assert [table["dense"]["native_below"] for table in tables.values()] == [ALWAYS] * 2
+    assert [table["dense"]["use"] for table in tables.values()] == ["native"] * 2
 
 
 def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path):
@@ -131,14 +132,15 @@ def test_does_not_overwrite_what_is_not_its_own(run_tune, config_file, tmp_path)
     [
         ((9, 9, 9), (0, None)),
         ((10, 10, 10), (0, None)),
-        ((11, 15, 11), (ALWAYS, None)),
+        ((11, 15, 11), None),
         ((15, 9, 9), (200, None)),
         ((9, 9, 15), (0, 800)),
         ((5, 5, 10.3), (0, None)),
     ],
 )
 def test_crossovers(ours, expected):
-    assert crossovers([Race(size, t, 10) for size, t in zip((100, 400, 1600), ours)]) == expected
+    entry = crossovers([Race(size, t, 10) for size, t in zip((100, 400, 1600), ours)])
+    assert entry == (Entry({}, *expected) if expected else Entry({}, use="native"))
 
 
 @pytest.mark.gpu

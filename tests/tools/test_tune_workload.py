@@ -14,6 +14,7 @@ from rig import CARD, python
 import opreg
 from opreg.core.op import Entry
 from opreg.formats.config.document import read_document
+from opreg.formats.config.value import Value
 from opreg.formats.config.writer import save
 from opreg.formats.workload.calls import RecordedCall
 from opreg.operators.moe.sum.samples import experts
@@ -63,7 +64,10 @@ def tune(monkeypatch, config_file):
 
 def chosen(entries):
     entry = entries["top2"]
-    return entry["config"]["BLOCK"], entry["native_below"], entry["native_above"]
+    if entry["use"] == "native":
+        return entry["config"]["BLOCK"], "native"
+    sizes = [Value(entry[key], Path()) for key in ("native_below", "native_above")]
+    return entry["config"]["BLOCK"], *[None if each.is_null() else each.size() for each in sizes]
 
 
 def wide_blocks_win(tokens, block):
@@ -83,7 +87,7 @@ def test_a_plain_scope_uses_the_result_and_a_users_file_goes_over_it(tune, cache
     never = ENTRY | {"native_below": 2**50}
     tune(lambda _, b: {None: 90, 2048: 40}.get(b, 50), moe_sum(16), entry=never, options=())
     assert row_of().config["BLOCK"] == 2048
-    assert str(2**50) not in next(cache.rglob("[!.]*.yaml")).read_text()
+    assert "use: native" not in next(cache.rglob("[!.]*.yaml")).read_text()
     own = config_file({"moe_sum": {"top2": {"config": {"BLOCK": 512}}}})
     assert row_of(configs=own).config["BLOCK"] == 512
     (file,) = cache.rglob("[!.]*.yaml")
@@ -104,7 +108,7 @@ def test_simulated_times_never_reach_a_card(tune, config_file, capsys):
     tune(wide_blocks_win, moe_sum(16))
     (file,) = profiles.user_files(known_backends()["portable"], Path("out.yaml"))
     card = known_backends()["portable"].simulate().name
-    assert not file.serves(card)
+    assert not file.match(card)
     assert row_of(configs="out.yaml").config["BLOCK"] == 2048
     assert "simulated ms" in capsys.readouterr().out
     before = config_file({}, "out.yaml", device=card).read_text()
@@ -149,7 +153,7 @@ def test_a_large_call_that_loses_leaves_smaller_ones_on_the_kernel(tune):
 @pytest.mark.parametrize("off", [{"native_below": 2**62}, {"measure_first": True}])
 @pytest.mark.parametrize(
     ("calls", "unseen", "expected"),
-    [(1000, 50, (1024, 6400)), (1000, 200, (1024, 1024)), (2, 50, (2**62, None))],
+    [(1000, 50, (1024, 6400)), (1000, 200, (1024, 1024)), (2, 50, ("native",))],
     ids=["between those seen", "not where a sample loses", "not to be planned for two calls"],
 )
 def test_a_native_class_is_opened_no_further_than_it_won(tune, off, calls, unseen, expected):

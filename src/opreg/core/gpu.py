@@ -20,6 +20,7 @@ class GpuDevice(Device):
         properties = torch.cuda.get_device_properties(device)
         super().__init__(device, properties.name, Limits(properties.multi_processor_count))
         self.compile_target = target
+        self.architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
         self._index = device.index
         self._make_launcher = make_launcher
         empty, self._current_index, self._stream_of = torch_private.cuda_shortcuts()

@@ -34,19 +34,22 @@ class Entry(NamedTuple):
     native_below: int = 0
     native_above: int | None = None
     candidates: tuple[Config, ...] = ()
-    measure_first: bool = False  # the class is likely to be slow, so it waits for a measurement
-    measured: bool = False
+    use: Literal["kernel", "native"] = "kernel"  # "native" holds at every size
+    measured: bool | Literal["config"] = False  # "config": the thresholds are estimates
 
     def threshold(self, tunes: bool = False) -> float:
-        """The size under which calls go native. With `tunes`, a call may bring the measurement."""
-        is_waiting = self.measure_first and not self.measured and not tunes
-        return inf if is_waiting else self.native_below
+        """The size under which calls go native. With `tunes`, a call may bring a measurement."""
+        is_open = self.use == "kernel" or (tunes and not self.measured)
+        return self.native_below if is_open else inf
 
     def why_native(self, size: int) -> str | None:
-        if self.threshold() == inf:
+        if self.use == "native":
+            if self.measured is True:
+                return "native is faster at every size"
             return "the kernel waits for force or a measurement"
         if size < self.native_below or (self.native_above is not None and size > self.native_above):
-            return f"native is {'' if self.measured else 'expected to be '}faster at this size"
+            verb = "is" if self.measured is True else "is expected to be"
+            return f"native {verb} faster at this size"
         return None
 
     def is_near(self, size: int, factor: int) -> bool:

@@ -68,11 +68,13 @@ def tune_class(planned: Planned, trial: Trial) -> Entry:
     best, config = min(times, key=lambda each: each[0])
     tuned = entry._replace(config=config, measured=True)
     if _time(target.device, trial.natively) * NOISE >= best:
-        return tuned._replace(native_below=min(entry.native_below, plan.size))
-    if not entry.measure_first:
+        # Without a threshold, a class that went native opens no lower than it was seen to win.
+        below = entry.native_below or (plan.size if entry.use == "native" else 0)
+        return tuned._replace(use="kernel", native_below=min(below, plan.size))
+    if entry.use == "kernel":
         return tuned._replace(native_below=max(entry.native_below, 2 * plan.size))
     # It was expected to lose at any size. Only a call that is more than its launch can agree.
-    return tuned._replace(native_below=2**62) if plan.size >= TELLING_BYTES else entry
+    return tuned if plan.size >= TELLING_BYTES else entry
 
 
 def _time(device: Device, call: Callable[[], object]) -> float:

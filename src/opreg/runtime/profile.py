@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from opreg.core.plan import Decline
 from opreg.core.triton_cache import pass_over_damaged_files
 from opreg.formats.config.document import ConfigError
 from opreg.formats.config.files import ConfigFile, load_file, yaml_files
-from opreg.formats.config.layers import cards_last, entries_for, fitted, shipped_folder
+from opreg.formats.config.layers import closest_last, entries_for, fitted, shipped_folder
 from opreg.runtime import autotune as autotuning
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import known_backends
@@ -61,17 +62,19 @@ class Profile:
 
     def files(self, op: Op | None = None, device: torch.device | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""
-        if op is not None and op.default is not None:
-            return list(self.user_files)
-        # The defaults of a portable op mean nothing to a planner with other settings.
-        shared = op and portable_ops().get(op.name)
-        own_settings = op is not None and (shared is None or shared.settings is not op.settings)
-        limits = self.device(device or torch.device(self.device_type, 0)).limits
-        defaults = [] if own_settings else _default_files()
-        if defaults and limits.has_few_cores:
-            defaults = [*defaults, *_few_core_files(limits.buffer_bytes)]
-        tuned = (*self._autotuned, *self.tuned_for_workloads)
-        return [*defaults, *_vendor_files(self.backend), *tuned, *self.user_files]
+        device = device or torch.device(self.device_type, 0)
+        opened, card = self.device(device), self.card_of(device)
+        layers: list[Sequence[ConfigFile]] = []
+        if op is None or op.default is None:
+            # The defaults of a portable op mean nothing to a planner with other settings.
+            shared = op and portable_ops().get(op.name)
+            if op is None or (shared is not None and shared.settings is op.settings):
+                layers.append(_default_files())
+                if opened.limits.has_few_cores:
+                    layers.append(_few_core_files(opened.limits.buffer_bytes))
+            layers += [_vendor_files(self.backend), self._autotuned, self.tuned_for_workloads]
+        layers.append(self.user_files)
+        return [file for each in layers for file in closest_last(each, card, opened.architecture)]
 
     @property
     def tuned_for_workloads(self) -> list[ConfigFile]:
@@ -94,12 +97,13 @@ class Profile:
             raise Decline(reason)
         self.planned_for = device
         card = self.card = self.card_of(device)
-        served = [file.serves(card) for file in self.user_files]
+        opened = self.device(device)
+        served = [file.match(card, opened.architecture) for file in self.user_files]
         if served and not any(served) and not self._warned_of_card:
             self._warned_of_card = True
-            named = ", ".join(f"{f.path} is for {' or '.join(f.devices)}" for f in self.user_files)
+            named = ", ".join(f"{f.path} is for {f.audience}" for f in self.user_files)
             warnings.warn(f"opreg: no config given applies to {card}: {named}", stacklevel=2)
-        return Target(self.device(device), entries_for(op, self.files(op, device), card))
+        return Target(opened, entries_for(op, self.files(op, device), card, opened.architecture))
 
 
 def profile_for(
@@ -133,7 +137,8 @@ def user_files(backend: Backend, location: Path | None) -> tuple[ConfigFile, ...
 
 def _load_all(location: Path, backend: str, ops: dict[str, Op]) -> list[ConfigFile]:
     names, declared = tuple(known_backends()), tuple(ops.values())
-    return cards_last(load_file(path, backend, names, declared) for path in yaml_files(location))
+    files = (load_file(path, backend, names, declared) for path in yaml_files(location))
+    return [file for file in files if file is not None]
 
 
 def _load_folder(folder: Path, backend: Backend) -> list[ConfigFile]:
@@ -153,7 +158,7 @@ def _load_cached(folder: Path, backend: Backend) -> list[ConfigFile]:
             files += _load_all(path, backend.name, shipped_ops(backend))
         except (ConfigError, OSError) as error:
             warnings.warn(f"opreg ignores what it had tuned; delete {error}", stacklevel=2)
-    return cards_last(file for file in files if autotuning.is_current(file))
+    return [file for file in files if autotuning.is_current(file)]
 
 
 @cache

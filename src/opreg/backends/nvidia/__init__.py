@@ -32,7 +32,9 @@ def _open(device: torch.device) -> Device:
 def _simulate() -> Device:
     from opreg.core.interpreter import SimulatedDevice
 
-    return SimulatedDevice("NVIDIA H100 80GB HBM3", Limits(cores=132))
+    simulated = SimulatedDevice("NVIDIA H100 80GB HBM3", Limits(cores=132))
+    simulated.architecture = "sm_90"
+    return simulated
 
 
 BACKEND = Backend("nvidia", __name__, "cuda", "CUDA", _probe, _open, _simulate, proven=True)

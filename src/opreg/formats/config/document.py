@@ -27,6 +27,7 @@ _HINTS = {
     "\t": "there is a tab: indent with spaces",
     "\xa0": "there is a no-break space: type a plain one",
     "```": "remove the Markdown fence",
+    " *:": 'write "*" in quotes',
 }
 
 

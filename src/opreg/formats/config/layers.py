@@ -1,4 +1,4 @@
-"""Find the config files, and lay them over each other: default, few cores, vendor, card, user."""
+"""Lay the config files over each other: default, vendor, architecture, card, user."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 from opreg.core.op import Entry, Op, Settings
 from opreg.core.plan import Config
-from opreg.formats.config.files import ConfigFile
+from opreg.formats.config.files import ConfigFile, Match
+from opreg.formats.config.version1 import upgraded
 
 # `configs/few_cores/` is written for a buffer of this size, which these settings follow.
 MODEL_BUFFER_BYTES = 192 * 1024
@@ -26,8 +27,8 @@ def shipped_folder() -> Path:
     raise FileNotFoundError(f"opreg's configs are missing from {package}; reinstall it")
 
 
-def cards_last(files: Iterable[ConfigFile | None]) -> list[ConfigFile]:
-    return sorted(filter(None, files), key=lambda file: bool(file.devices))
+def closest_last(files: Iterable[ConfigFile], card: str, architecture: str) -> list[ConfigFile]:
+    return sorted(files, key=lambda file: file.match(card, architecture))
 
 
 def fitted(file: ConfigFile, ops: Mapping[str, Op], buffer_bytes: int) -> ConfigFile:
@@ -57,18 +58,36 @@ def _scaled(fields: Mapping[str, Any], settings: Settings, scale: float) -> dict
     return scaled
 
 
-def entries_for(op: Op, files: Iterable[ConfigFile], device_name: str) -> dict[str, Entry]:
-    """The op's entry for each shape class. Setting by setting, a later file wins, and within a
-    file the op wins over its family.
-    """
+def entries_for(
+    op: Op, files: Iterable[ConfigFile], card: str, architecture: str = ""
+) -> dict[str, Entry]:
+    """The op's entry for each shape class. Setting by setting, a later file wins."""
     entries = {shape_class: op.default or Entry({}) for shape_class in op.classes}
     for file in files:
-        for name in (op.family, op.name) if file.serves(device_name) else ():
-            for shape_class, fields in file.entries.get(name, {}).items():
-                if (below := entries.get(shape_class)) is None:
-                    continue  # an override that shares the settings may have fewer classes
-                config = {**below.config, **fields.get("config", {})}
-                measured = below.measured or bool(file.measured)
-                changes = {**fields, "config": config, "measured": measured}
-                entries[shape_class] = below._replace(**changes)
+        match = file.match(card, architecture)
+        for shape_class in op.classes if match else ():
+            if (fields := file.fields_of(op, shape_class)) is not None:
+                below = entries[shape_class]
+                entry = _laid_over(below, fields, file)
+                entries[shape_class] = _borrowed(below, entry) if match is Match.SIBLING else entry
     return entries
+
+
+def _laid_over(below: Entry, fields: dict[str, Any], file: ConfigFile) -> Entry:
+    if file.version == 1:
+        fields = upgraded(fields, bool(file.measured), bool(below.measured))
+    measured = bool(file.measured) or below.measured
+    return below._replace(
+        **{"measured": measured, **fields, "config": {**below.config, **fields["config"]}}
+    )
+
+
+def _borrowed(below: Entry, sibling: Entry) -> Entry:
+    """Another card's settings. Its narrow wins may not hold here, so it opens no further calls."""
+    aboves = [each.native_above for each in (below, sibling) if each.native_above is not None]
+    return sibling._replace(
+        use="native" if below.use == "native" else sibling.use,
+        native_below=max(below.native_below, sibling.native_below),
+        native_above=min(aboves, default=None),
+        measured=below.measured,
+    )

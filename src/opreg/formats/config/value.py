@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ import torch
 from opreg.core.names import match_name, spelling_of
 from opreg.formats.config.document import ConfigError
 
+UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)} | {
     "bf16": torch.bfloat16,
@@ -73,14 +75,22 @@ class Value:
                 self.fail(f"the key {name!r} is missing")
         return found
 
-    def versioned_fields(
-        self, version: int, names: Collection[str], required: Collection[str] = ()
-    ) -> dict[str, Value]:
-        """A file's top level. The version comes first, as a later format's keys would mislead."""
+    def version(self, newest: int) -> int:
+        """Of a file. Read it before the other keys, as a later format's would mislead."""
         for key, data in self.mapping().items():
-            stated = self.child(key, data)
-            if spelling_of(key) == "version" and stated.count() != version:
-                stated.fail(f"this opreg reads version {version}, not {data}")
+            if spelling_of(key) == "version":
+                stated = self.child(key, data)
+                if not 1 <= stated.count() <= newest:
+                    known = " or ".join(map(str, range(1, newest + 1)))
+                    stated.fail(f"this opreg reads version {known}, not {data}")
+                return stated.count()
+        return newest  # `versioned_fields` names a misspelt or missing key
+
+    def versioned_fields(
+        self, newest: int, names: Collection[str], required: Collection[str] = ()
+    ) -> dict[str, Value]:
+        """A file's top level."""
+        self.version(newest)
         return self.fields(("version", *names), "key", ("version", *required))
 
     def items(self) -> list[Value]:
@@ -89,7 +99,7 @@ class Value:
             return [self]
         return [self.child(index, data) for index, data in enumerate(self.data)]
 
-    def count(self) -> int:
+    def count(self, what: str = "a whole number of 0 or more") -> int:
         if type(self.data) is int and 0 <= self.data < 10**20:
             return self.data
         if isinstance(self.data, str | float):
@@ -97,7 +107,17 @@ class Value:
                 number = Decimal(str(self.data))
                 if 0 <= number < 10**20 and number == int(number):
                     return int(number)
-        self.expected("a whole number of 0 or more")
+        self.expected(what)
+
+    def size(self) -> int:
+        """Bytes, from `4096`, `96 MiB` or `1.5 GiB`."""
+        typed = spelling_of(self.data) if isinstance(self.data, str) else ""
+        if not (found := re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?)\s*([a-z]+)", typed)):
+            return self.count("a whole number of 0 or more, or a size such as 96 MiB")
+        units = {name.casefold(): factor for name, factor in UNITS.items()}
+        if found[2] not in units:  # MB means 10^6 bytes to some, and 2^20 to others
+            self.expected(f"a size in {', '.join(UNITS)}")
+        return self.child("bytes", int(Decimal(found[1]) * units[found[2]])).count()
 
     def counts(self) -> tuple[int, ...]:
         """Such as a shape."""
@@ -119,7 +139,7 @@ class Value:
 
     def choice(self, allowed: Sequence[Any]) -> Any:
         if type(allowed[0]) is int:
-            number = self.count()
+            number = self.size()
             if number not in allowed:
                 nearest = min(allowed, key=lambda value: abs(value - number))
                 self.fail(f"{number} is not allowed; the nearest valid value is {nearest}")

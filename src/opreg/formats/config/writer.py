@@ -12,10 +12,13 @@ from typing import Any
 import torch
 import yaml
 
+from opreg.core.names import spelling_of
 from opreg.core.op import Entry
 from opreg.core.saving import replace_text
 from opreg.formats.config.document import read_document
 from opreg.formats.config.files import VERSION
+from opreg.formats.config.value import UNITS, Value
+from opreg.formats.config.version1 import upgraded
 
 HEADER = "# Written by `opreg tune`."
 NOTES = "workload"  # under `measured`: by op and class, a fingerprint of the calls it was tuned on
@@ -33,14 +36,15 @@ def save(
     path = path.resolve()
     with lock_of(path):
         earlier = _read(path)
-        ops = _under(earlier, "ops")
+        ops = _earlier_ops(earlier, path)
         classes = _under(ops, op)
         for shape_class, entry in entries.items():
-            _under(classes, shape_class).update(
-                config=dict(entry.config),
-                native_below=entry.native_below,
-                native_above=entry.native_above,
-            )
+            fields = _under(classes, shape_class)
+            fields.pop("measured", None)
+            fields.update(config=dict(entry.config), use=entry.use)
+            if entry.use == "kernel":
+                below, above = map(_size_text, (entry.native_below, entry.native_above))
+                fields.update(native_below=below, native_above=above)
         measured: dict[str, object] = {**versions(), "date": date.today().isoformat()}
         if all_notes := {**_notes(earlier), **(notes or {})}:
             measured[NOTES] = all_notes
@@ -49,6 +53,32 @@ def save(
             document | {"ops": ops}, sort_keys=False, default_flow_style=None, width=100
         )
         replace_text(path, f"{HEADER}\n{text}")
+
+
+def _earlier_ops(document: dict[str, object], path: Path) -> dict[str, object]:
+    """Reworded to mean the same in the file that replaces theirs, which is a measured one."""
+    is_old = Value(document, path).version(VERSION) == 1
+    is_measured, ops = bool(_under(document, "measured")), _under(document, "ops")
+    for classes in [_under(ops, name) for name in list(ops)]:
+        for fields in [_under(classes, name) for name in list(classes)]:
+            if is_old:
+                if "native_below" in fields:
+                    fields["native_below"] = Value(fields["native_below"], path).size()
+                if "measure_first" in fields:
+                    fields["measure_first"] = Value(fields["measure_first"], path).flag()
+                reworded = upgraded(fields, is_measured, was_measured=False)
+                fields.clear()
+                fields.update(reworded)
+            if not is_measured:
+                fields.setdefault("measured", False)
+    return ops
+
+
+def _size_text(size: int | None) -> str | int | None:
+    for unit, factor in reversed(UNITS.items()):
+        if size and factor > 1 and size % factor == 0:
+            return f"{size // factor} {unit}"
+    return size
 
 
 def lock_of(path: Path) -> AbstractContextManager[object]:
@@ -79,10 +109,10 @@ def _notes(document: dict[str, object]) -> dict[str, object]:
 
 def _under(parent: dict[str, object], name: str) -> dict[str, object]:
     """The mapping at `name`, in any letter case. It is a copy, since an alias may share it."""
-    key = next((key for key in parent if str(key).strip().casefold() == name.casefold()), name)
+    key = next((key for key in parent if spelling_of(key) == spelling_of(name)), name)
     found = parent.get(key)
     child = (
-        {str(k).lower() if k else k: v for k, v in found.items()} if isinstance(found, dict) else {}
+        {spelling_of(k) if k else k: v for k, v in found.items()} if isinstance(found, dict) else {}
     )
     parent[key] = child
     return child

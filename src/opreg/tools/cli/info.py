@@ -14,11 +14,20 @@ import torch
 
 import opreg
 from opreg.core.text import table
+from opreg.formats.config.files import Match
 from opreg.formats.config.writer import NOTES
 from opreg.runtime import environment, gate, registry
 from opreg.runtime.detect import detect, real_or_simulated, survey
 from opreg.runtime.profile import profile_for
 from opreg.runtime.scopes import describe_ops
+
+APPLIES = {
+    Match.NONE: "no, it is for {}",
+    Match.ANY_CARD: "yes, to any card",
+    Match.ARCHITECTURE: "yes, by architecture",
+    Match.SIBLING: "by architecture: its settings, where a kernel wins clearly",
+    Match.CARD: "yes, by name",
+}
 
 
 def versions() -> str:
@@ -60,8 +69,9 @@ def info(backend: str | None, configs: Path | None) -> int:
     option = environment.options().get
     chosen, simulate = real_or_simulated(backend or option("backend"))
     profile = profile_for(chosen, simulate, False, configs or option("configs"))
-    card = profile.card_of(torch.device(profile.device_type, 0))
-    print(f"\nOps of back end {chosen.name}, on {card}:\n")
+    device = torch.device(profile.device_type, 0)
+    card, architecture = profile.card_of(device), profile.device(device).architecture
+    print(f"\nOps of back end {chosen.name}, on {', '.join(filter(None, (card, architecture)))}:\n")
     ops = [
         row
         for name, op in sorted(describe_ops(chosen).items())
@@ -79,10 +89,10 @@ def info(backend: str | None, configs: Path | None) -> int:
     files = [
         (
             file.path,
-            "yes" if file.serves(card) else f"no, for {' or '.join(file.devices)}",
+            APPLIES[file.match(card, architecture)].format(file.audience),
             ", ".join(f"{k} {v}" for k, v in file.measured.items() if k != NOTES) or "not measured",
         )
-        for file in dict.fromkeys(f for op in profile.ops.values() for f in profile.files(op))
+        for file in profile.files()
     ]
     print(table(("file", "applies", "measured with"), files))
     return 0

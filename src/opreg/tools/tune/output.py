@@ -33,9 +33,7 @@ def check_output(
     if output.exists():
         files = () if output.is_dir() else user_files(profile.backend, output)
         # A simulated card reads the files of real ones, but must not write to them.
-        if not (
-            files and (card in files[0].devices if profile.simulate else files[0].serves(card))
-        ):
+        if not (files and (card in files[0].devices if profile.simulate else files[0].match(card))):
             raise ConfigError(f"{output} exists, and is not a config file for {card}")
         if renamed := sorted(files[0].entries.keys() - op_names_in(output)):
             raise ConfigError(f"{output} has an alias for {renamed[0]}; write that name instead")
@@ -54,7 +52,7 @@ def check_output(
 def _is_edited(text: bytes, file: ConfigFile, card: str) -> bool:
     """Whether the file holds something that writing it again would lose."""
     comments = [line.strip() for line in text.splitlines() if b"#" in line]
-    return comments != [HEADER.encode()] or file.devices != (" ".join(card.split()),)
+    return comments != [HEADER.encode()] or file.audience != " ".join(card.split())
 
 
 def only_candidates(file: ConfigFile) -> ConfigFile:

@@ -18,7 +18,6 @@ from opreg.tools.rebuild.calls import scope_of
 from opreg.tools.tune.search import Problem, Search
 
 LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
-ALWAYS = 2**62
 HOST_BOUND = 500  # µs of device time, past which no host is slower
 REPEATS = 5
 # The gate hands back for next to nothing, while a kernel is planned for each new size, and a model
@@ -54,7 +53,7 @@ def racing(
     profile, clock = search.profile, search.clock
     with tempfile.TemporaryDirectory() as folder:
         configs = Path(folder, "hand-back.yaml")
-        hand_back = {shape_class: Entry(e.config, ALWAYS) for shape_class, e in entries.items()}
+        hand_back = {each: Entry(e.config, use="native") for each, e in entries.items()}
         save(configs, profile.backend.name, profile.card_of(clock.device), name, hand_back)
 
         def race(problem: Problem) -> Costs:
@@ -75,12 +74,11 @@ def _costs(clock: Timer, call: Callable[[], object]) -> tuple[float, float]:
     return max(device_time, min(clock.wall_time([call] * 20) for _ in range(3))), device_time
 
 
-def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:
-    """The `native_below` and `native_above` that lose least over these races."""
+def crossovers(races: Sequence[Race]) -> Entry:
+    """The `use` and the thresholds that lose least over these races."""
     sizes = sorted({race.size for race in races})
 
-    def loss(bounds: tuple[int, int | None]) -> float:
-        entry = Entry({}, *bounds)
+    def loss(entry: Entry) -> float:
         return sum(log(race.native if entry.why_native(race.size) else race.ours) for race in races)
 
     # On a tie the first wins. A kernel that never won is not expected to at a size beyond these.
@@ -88,5 +86,7 @@ def crossovers(races: Sequence[Race]) -> tuple[int, int | None]:
     # An upper bound also hands back every larger call, so a near tie among the largest sets none.
     lost = max((race.size for race in races if race.ours > race.native * NOISE**2), default=0)
     aboves = [None, *[size // 2 for size in reversed(sizes[1:]) if size <= lost]]
-    ranges = [(low, high) for low, high in product(belows, aboves) if high is None or low <= high]
-    return min([(0, None), (ALWAYS, None), *ranges], key=loss)
+    pairs = [(low, high) for low, high in product(belows, aboves) if high is None or low <= high]
+    return min(
+        [Entry({}), Entry({}, use="native"), *[Entry({}, *each) for each in pairs]], key=loss
+    )

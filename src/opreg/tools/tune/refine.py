@@ -18,7 +18,7 @@ from opreg.formats.workload.calls import RecordedCall
 from opreg.runtime.autotune import NOISE
 from opreg.runtime.planned import Planned
 from opreg.tools.rebuild.calls import rebuild, settings_of
-from opreg.tools.tune.race import ALWAYS, Costs, racing
+from opreg.tools.tune.race import Costs, racing
 from opreg.tools.tune.search import Problem, Search, samples_of
 
 TICK = 0.5  # µs; events cannot tell times apart more finely
@@ -53,8 +53,6 @@ class Refinement:
         self.search, self.groups, self.ladder = search, groups, ladder
         first = groups[0].planned
         self.op, self.shape_class, self.old = first.op, first.plan.shape_class, first.entry
-        if self.old.is_waiting:  # which a measured file ends
-            self.old = self.old._replace(native_below=ALWAYS, measure_first=False)
 
     def run(self) -> Outcome:
         """Raises `Decline` if no candidate works."""
@@ -145,10 +143,10 @@ class Refinement:
     def _options(self, entry: Entry) -> list[Entry]:
         """The entry, and those with a threshold at the edge of a group."""
         edges = sorted({edge for g in self.groups for edge in (g.smallest, g.largest + 1)})
-        belows = [entry.native_below, *edges]
+        belows = [entry.native_below, *edges] if entry.use == "kernel" else edges
         aboves = [entry.native_above, *[edge - 1 for edge in reversed(edges)]]
-        return [
-            entry._replace(native_below=below, native_above=above)
+        return [entry] + [
+            entry._replace(use="kernel", native_below=below, native_above=above)
             for below, above in product(belows, aboves)
         ]
 

@@ -75,11 +75,11 @@ class Family:
                         races[name, plan.shape_class].append(result)
         tables = {self.name: dict(self.chosen)}
         for (name, shape_class), each in races.items():
-            config = self.chosen[shape_class].config
-            below, above = crossovers(each)
+            entry = crossovers(each)._replace(config=self.chosen[shape_class].config)
             if patched:  # nothing says that it wins on calls smaller than any that was raced
-                below = max(below, min(result.size for result in each) // 2)
-            tables.setdefault(name, {})[shape_class] = Entry(config, below, above)
+                least = min(result.size for result in each) // 2
+                entry = entry._replace(native_below=max(entry.native_below, least))
+            tables.setdefault(name, {})[shape_class] = entry
         return tables
 
     def _problems(self, sizes: Sequence[int]) -> Iterator[Problem]:

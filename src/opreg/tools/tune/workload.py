@@ -133,7 +133,7 @@ def _launches(tasks: Iterable[Task]) -> Iterator[Launch]:
 
 def _changes(old: Entry, new: Entry) -> str:
     changes = [f"{key}={value}" for key, value in new.config.items() if old.config[key] != value]
-    if new.native_below != old.native_below:
+    if (new.use, new.native_below) != (old.use, old.native_below):
         changes.append(f"native below {new.native_below:,} bytes")
     if new.native_above != old.native_above:
         changes.append(f"native above {new.native_above:,} bytes")

@@ -1,8 +1,0 @@
-# Nobody has measured these. A tile that would overflow a core's buffer is cut down to fit.
-version: 1
-ops:
-  norm_backward:
-    short: &rows
-      config: {BLOCK: 4096, WIDTH: 4096, TASKS_PER_CORE: 1}
-      candidates: [{BLOCK: [1024, 2048, 4096]}]
-    long: *rows

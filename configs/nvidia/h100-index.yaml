@@ -1,0 +1,68 @@
+# From sweeps of each class's configs over the benchmark cases. Thresholds are where about 5 µs
+# were saved in a sweep of sizes. `CELLS` and `TURNS` were also swept on other shapes.
+version: 2
+backend: nvidia
+device: NVIDIA H100 80GB HBM3
+architecture: sm_90
+measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-25'}
+ops:
+  indexing:
+    take_slices: &take_slices
+      config: {TILE_BYTES: 4096, ROW_BYTES: 4096, num_warps: 4, evict_first: true}
+      native_below: 8 MiB
+    take_rows:
+      use: kernel
+      config: {TILE_BYTES: 4096, ROW_BYTES: 4096, num_warps: 4, evict_first: true}
+      native_below: 96 MiB
+    put_rows: *take_slices
+    atomic_rows:
+      config: {TILE_BYTES: 4096, ROW_BYTES: 4096, num_warps: 4, evict_first: true}
+      native_below: 4 MiB
+    take_lines: &take_lines {use: kernel, config: {num_warps: 8, CELLS: 32768}, native_below: 4 MiB}
+    put_lines: *take_lines
+    add_lines: *take_lines
+    take_elements:
+      config: {TILE_BYTES: 8192, ROW_BYTES: 8192, num_warps: 16, evict_first: false}
+      native_below: 8 MiB
+    put_elements:
+      use: kernel
+      config: {TILE_BYTES: 1024, ROW_BYTES: 1024, num_warps: 4, evict_first: true}
+      native_below: 8 MiB
+    slabs:
+      config: {TILE_BYTES: 512, ROW_BYTES: 512, num_warps: 4, SLAB_BYTES: 16 MiB}
+      native_below: 8 MiB
+    atomic_elements: &atomic_elements
+      use: native
+      config: {TILE_BYTES: 1024, ROW_BYTES: 1024, num_warps: 4, evict_first: true}
+    slabs_inner: *atomic_elements
+    # It makes a pass for each index, and PyTorch makes one in all.
+    points:
+      use: native
+      config: {TILE_BYTES: 1024, ROW_BYTES: 1024, num_warps: 4, evict_first: true}
+      measured: false
+    sum_table: &sum_table
+      config: {TILE_BYTES: 4096, num_warps: 4, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 4, TURNS: 2}
+      native_below: 5 MiB
+    sum_rows: *sum_table
+    sum_elements:
+      use: kernel
+      config: {TILE_BYTES: 512, num_warps: 4, UNROLL: 2}
+      native_below: 32 KiB
+      native_above: 4 MiB
+    sum_sparse: {use: native, config: {TILE_BYTES: 512, num_warps: 4, UNROLL: 2}}
+  # The same kernels meet a different one of PyTorch's in each op.
+  embedding_dense_backward:
+    sum_table: &gradient {config: {UNROLL: 2}, native_below: 2 MiB}
+    sum_rows: *gradient
+  index_put:
+    sum_table: {native_below: 64 KiB}
+    sum_rows: {native_below: 64 KiB}
+  scatter_add:
+    sum_table: {native_below: 20 MiB}
+    sum_rows: {native_below: 20 MiB}
+  # These never sum, and the gate hands back only what is under all of an op's thresholds.
+  index: &index
+    sum_elements: {use: native}
+  index_select: *index
+  index_copy: *index
+  scatter: *index

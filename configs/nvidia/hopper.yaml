@@ -1,0 +1,12 @@
+# For any Hopper card: classes that win clearly on an H100, but only with its large shared memory.
+# Their settings come from the H100's files.
+version: 2
+backend: nvidia
+architecture: sm_90
+ops:
+  gather:
+    inner_64k: {use: kernel}
+  indexing:
+    take_lines: {use: kernel}
+    put_lines: {use: kernel}
+    add_lines: {use: kernel}

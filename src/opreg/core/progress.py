@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,12 +14,15 @@ def progress(doing: str) -> Iterator[None]:
     done = threading.Event()
 
     def show() -> None:
-        if not done.wait(1):
-            from tqdm import tqdm
+        if done.wait(1):
+            return
+        if not sys.stderr.isatty():  # a log gets one line
+            return print(f"opreg: {doing}...", file=sys.stderr)
+        from tqdm import tqdm
 
-            with tqdm(desc=f"opreg: {doing}", bar_format="{desc} ({n} s)", initial=1) as bar:
-                while not done.wait(1):
-                    bar.update()
+        with tqdm(desc=f"opreg: {doing}", bar_format="{desc} ({n} s)", initial=1) as bar:
+            while not done.wait(1):
+                bar.update()
 
     thread = threading.Thread(target=show, daemon=True)
     with suppress(RuntimeError):  # no thread starts while Python exits

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -30,20 +31,16 @@ def _tokens(batch: int, length: int) -> Tensor:
     return torch.randint(1000, 20_000, (batch, length))
 
 
-def text(batch: int, length: int) -> Callable[[int], Inputs]:
-    """Another length in each round, as a tokenizer pads a batch."""
-
-    def inputs(number: int) -> Inputs:
-        tokens = _tokens(batch, length + number * 89 % 211)
-        padding = torch.arange(batch)[:, None] * (length // batch // 2)
-        mask = torch.arange(tokens.shape[1]) < tokens.shape[1] - padding
-        return {"input_ids": tokens, "attention_mask": mask.long()}
-
-    return inputs
+def text(batch: int, length: int, number: int) -> Inputs:
+    """Another length in each round, padded as a tokenizer pads a batch."""
+    tokens = _tokens(batch, length + number * 89 % 211)
+    padding = torch.arange(batch)[:, None] * (length // batch // 2)
+    mask = torch.arange(tokens.shape[1]) < tokens.shape[1] - padding
+    return {"input_ids": tokens, "attention_mask": mask.long()}
 
 
 def translation(number: int) -> Inputs:
-    return text(8, 200)(number) | {"decoder_input_ids": _tokens(8, 60 + number * 37 % 67)}
+    return text(8, 200, number) | {"decoder_input_ids": _tokens(8, 60 + number * 37 % 67)}
 
 
 def speech(number: int) -> Inputs:
@@ -63,8 +60,8 @@ class Subject(NamedTuple):
 
 
 SUBJECTS = {
-    "BERT": Subject("bert", text(16, 200)),
-    "GPT-2": Subject("gpt2", text(8, 400)),
+    "BERT": Subject("bert", partial(text, 16, 200)),
+    "GPT-2": Subject("gpt2", partial(text, 8, 400)),
     "T5": Subject("t5", translation),
     "Whisper": Subject("whisper", speech),
     "ViT": Subject("vit", images),
@@ -72,7 +69,7 @@ SUBJECTS = {
     "ConvNeXt": Subject("convnext", images),
     "ResNet": Subject("resnet", images),
     "Qwen3-MoE": Subject(
-        "qwen3_moe", text(1, 500), ARCHITECTURES["Qwen3-30B-A3B"].config, torch.bfloat16
+        "qwen3_moe", partial(text, 1, 500), ARCHITECTURES["Qwen3-30B-A3B"].config, torch.bfloat16
     ),
 }
 

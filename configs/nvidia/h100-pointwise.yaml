@@ -7,8 +7,8 @@ architecture: sm_90
 measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-25'}
 ops:
   pointwise:
-    # PyTorch was ahead, or within 1%, in every case.
-    dense: {use: native, config: {BLOCK: 128, num_warps: 4, backwards: false}}
+    # On large calls PyTorch was ahead, or within 1%, in every case.
+    dense: {config: {BLOCK: 128, num_warps: 4, backwards: false}}
     converted: {config: {BLOCK: 256, num_warps: 4, backwards: true}, measured: config}
     strided: {config: {BLOCK: 256, num_warps: 4, backwards: false}, measured: config}
     unaligned: {config: {BLOCK: 128, num_warps: 4, backwards: false}, measured: config}

@@ -26,7 +26,7 @@ def cdiv(total: int, part: int) -> int:
     return (total + (part - 1)) // part
 
 
-def gcd(first: int, *others: int) -> int:
+def gcd(first: int = 0, *others: int) -> int:
     """`math.gcd`, which a trace can follow."""
     for other in others:
         if type(first) is int and type(other) is int:

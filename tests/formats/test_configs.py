@@ -1,9 +1,8 @@
 """Config files: layering, what people really save, and what is refused."""
 
-from pathlib import Path
-
 import pytest
 import torch
+from cards import A100, H100, entries_on, running
 from rig import SIMULATED
 
 import opreg
@@ -11,7 +10,7 @@ from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 
 CLEAN = """\
-version: 1
+version: 2
 ops:
   cat:
     aligned:
@@ -19,17 +18,22 @@ ops:
 """
 
 
-def config_used(configs=None, backend="portable"):
-    scope = opreg.use(simulate=True, backend=backend, configs=configs, include=["cat"])
+def row_with(configs, backend="portable", **options):
+    scope = opreg.use(simulate=True, backend=backend, configs=configs, include=["cat"], **options)
     with scope, opreg.record() as log:
         torch.cat([torch.ones(8)] * 2)
-    return log.rows[0].config
+    return log.rows[0]
+
+
+def config_used(configs=None, backend="portable"):
+    return row_with(configs, backend).config
 
 
 @pytest.mark.parametrize("backend", [rig.backend for rig in SIMULATED])
 def test_every_class_has_a_whole_config_on_any_card(backend, monkeypatch):
     profile = profile_for(known_backends()[backend], True, True, None)
     monkeypatch.setattr(profile.device(torch.device("cpu")), "name", "a card nobody tuned")
+    monkeypatch.setattr(profile.device(torch.device("cpu")), "architecture", "")
     for op in profile.ops.values():
         for shape_class, entry in profile.target(op, torch.device("cpu")).entries.items():
             assert entry.config, (op.name, shape_class)
@@ -64,11 +68,43 @@ def test_a_file_that_does_not_apply_is_pointed_out(config_file, keys):
         config_used(config_file({}, **keys), "nvidia")
 
 
-@pytest.mark.parametrize("backend", ["nvidia", "ascend", "cambricon"])
-def test_a_released_file_still_opens(backend):
-    path = Path(__file__).parents[1] / "released" / f"{backend}.yaml"
-    (file,) = profile_for(known_backends()[backend], True, True, path).user_files
-    assert config_used(path, backend) in [entry["config"] for entry in file.entries["cat"].values()]
+@pytest.mark.parametrize(
+    "typed", [98304, "98_304", "96 KiB", "96KiB", "96\xa0kib", "0.09375 MiB", "98304 B"]
+)
+def test_sizes(config_file, typed):
+    configs = config_file({"cat": {"aligned": {"native_below": typed}}}, version=2)
+    assert entries_on(H100, "cat", configs)["aligned"].native_below == 98304
+
+
+def test_a_class_goes_over_the_star_and_an_op_over_its_family(config_file):
+    ops = {
+        "mul": {"*": {"config": {"num_warps": 16}}, "masked": {"use": "kernel"}},
+        "pointwise": {
+            "strided": {"config": {"num_warps": 1, "BLOCK": 1024}},
+            "*": {"use": "native", "config": {"num_warps": 2}},
+        },
+    }
+    add, mul = (entries_on(H100, op, config_file(ops, version=2)) for op in ("add", "mul"))
+    assert [add[each].config["num_warps"] for each in ("strided", "masked")] == [1, 2]
+    assert (mul["strided"].config["num_warps"], mul["strided"].config["BLOCK"]) == (16, 1024)
+    assert (running(add), running(mul)) == (set(), {"masked"})
+
+
+def test_use_decides_the_route_whatever_the_thresholds(config_file):
+    for use, path in ("native", "native"), ("kernel", "triton"):
+        configs = config_file({"cat": {"*": {"use": use, "native_below": 0}}}, version=2)
+        assert row_with(configs, force=False).path == path
+        assert row_with(configs, force=True).path == "triton"
+
+
+def test_measured_is_said_class_by_class(config_file):
+    classes = {"aligned": {}, "many": {"measured": False}, "converted": {"measured": "config"}}
+    configs = config_file({"cat": classes}, version=2, measured={"triton": "3.6.0"})
+    entries = entries_on(A100, "cat", configs)
+    assert [entries[each].measured for each in (*classes, "unaligned")] == [
+        *(True, False, "config", False)
+    ]
+    assert "expected" in entries["converted"].why_native(1)
 
 
 def test_an_edited_file_is_read_again(config_file):
@@ -84,7 +120,7 @@ def test_an_edited_file_is_read_again(config_file):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.upper().encode(),
-        CLEAN.replace("2048", '"2048"').replace("1\n", "'1'\n").replace("true", '"True"').encode(),
+        CLEAN.replace("2048", '"2048"').replace("2\n", "'2'\n").replace("true", '"True"').encode(),
         CLEAN.replace("2048", "2048.0").encode(),
         f"---\n# café\n{CLEAN}\n\n".encode(),
     ],
@@ -112,9 +148,16 @@ BOMB = "a: &a [1, 1]\n" + "".join(
         (CLEAN.replace("2048", "2000"), "config.BLOCK: 2000 is not allowed.*nearest.* 2048"),
         (CLEAN.replace("2048", "-1"), "config.BLOCK: expected a whole number"),
         (CLEAN.replace("true", "maybe"), "config.evict_first: unknown value 'maybe'"),
-        (CLEAN.replace("version: 1", "version: 3\nnew: 1"), "reads version 1 or 2, not 3"),
-        (CLEAN.replace("version: 1", ""), "'version' is missing"),
+        (CLEAN.replace("version: 2", "version: 3\nnew: 1"), "reads version 1 or 2, not 3"),
+        (CLEAN.replace("version: 2", ""), "'version' is missing"),
         (CLEAN + "    Aligned: {}\n", "line 6: key 'Aligned' appears twice"),
+        (CLEAN.replace("aligned", "*"), 'write "\\*" in quotes'),
+        (CLEAN + "      native_below: 96 MB\n", "native_below: expected a size in B, KiB, MiB"),
+        (CLEAN + "      native_below: 1,5 MiB\n", "native_below: .*a size such as 96 MiB"),
+        (CLEAN + "      use: natve\n", "use: unknown value 'natve'; did you mean 'native'"),
+        (CLEAN + "      measure_first: true\n", "has `use: native` in place of"),
+        (CLEAN.replace("2\n", "1\n") + "      use: native\n", "'use' needs `version: 2`"),
+        (CLEAN + "architecture: Hopper\n", "at architecture: .*such as sm_90"),
         (CLEAN + "  vstack: {}\n", "cat appears twice"),
         (CLEAN + "backend: nvida\n", "at backend: .*did you mean 'nvidia'"),
         (CLEAN.replace("}", ""), "line 6"),

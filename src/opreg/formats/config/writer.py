@@ -18,7 +18,7 @@ from opreg.core.saving import replace_text
 from opreg.formats.config.document import read_document
 from opreg.formats.config.files import VERSION
 from opreg.formats.config.value import UNITS, Value
-from opreg.formats.config.version1 import upgraded
+from opreg.formats.config.version1 import NEVER, upgraded
 
 HEADER = "# Written by `opreg tune`."
 NOTES = "workload"  # under `measured`: by op and class, a fingerprint of the calls it was tuned on
@@ -40,8 +40,7 @@ def save(
         classes = _under(ops, op)
         for shape_class, entry in entries.items():
             fields = _under(classes, shape_class)
-            fields.pop("measured", None)
-            fields.update(config=dict(entry.config), use=entry.use)
+            fields.update(config=dict(entry.config), use=entry.use, measured=True)
             if entry.use == "kernel":
                 below, above = map(_size_text, (entry.native_below, entry.native_above))
                 fields.update(native_below=below, native_above=above)
@@ -57,20 +56,22 @@ def save(
 
 def _earlier_ops(document: dict[str, object], path: Path) -> dict[str, object]:
     """Reworded to mean the same in the file that replaces theirs, which is a measured one."""
-    is_old = Value(document, path).version(VERSION) == 1
     is_measured, ops = bool(_under(document, "measured")), _under(document, "ops")
-    for classes in [_under(ops, name) for name in list(ops)]:
-        for fields in [_under(classes, name) for name in list(classes)]:
-            if is_old:
-                if "native_below" in fields:
-                    fields["native_below"] = Value(fields["native_below"], path).size()
-                if "measure_first" in fields:
-                    fields["measure_first"] = Value(fields["measure_first"], path).flag()
-                reworded = upgraded(fields, is_measured, was_measured=False)
-                fields.clear()
-                fields.update(reworded)
-            if not is_measured:
-                fields.setdefault("measured", False)
+    tables = [_under(ops, name) for name in list(ops)]
+    entries = [(name, _under(table, name)) for table in tables for name in list(table)]
+    if Value(document, path).version(VERSION) == 1:
+        for _, fields in entries:
+            for key, read in ("native_below", Value.size), ("measure_first", Value.flag):
+                if key in fields:
+                    fields[key] = read(Value(fields[key], path))
+        # An op that only adds settings must not open a class that its family closed.
+        closed = {name for name, fields in entries if fields.get("native_below", 0) >= NEVER}
+        for name, fields in entries:
+            reworded = upgraded(fields, is_measured, is_measured and name in closed)
+            fields.clear()
+            fields.update(reworded)
+    for _, fields in () if is_measured else entries:
+        fields.setdefault("measured", False)
     return ops
 
 
@@ -107,7 +108,7 @@ def _notes(document: dict[str, object]) -> dict[str, object]:
     return _under(_under(document, "measured"), NOTES)
 
 
-def _under(parent: dict[str, object], name: str) -> dict[str, object]:
+def _under(parent: dict[str, Any], name: str) -> dict[str, Any]:
     """The mapping at `name`, in any letter case. It is a copy, since an alias may share it."""
     key = next((key for key in parent if spelling_of(key) == spelling_of(name)), name)
     found = parent.get(key)

@@ -1,10 +1,13 @@
 """Workloads for the commands that read them, and a clock whose times are scripted."""
 
+from types import SimpleNamespace
+
 import torch
 
 import opreg
 from opreg.formats.workload.calls import RecordedCall, RecordedTensor, Workload, row_major
 from opreg.formats.workload.file import save
+from opreg.tools.tune.search import Problem
 
 
 def tensor(*shape, dtype=torch.bfloat16, **layout):
@@ -21,6 +24,19 @@ def saved(path, *calls):
     return path
 
 
+def label_candidates(monkeypatch):
+    """Tuning launches a candidate past the router, so `record()` has no row for it. Give it one."""
+    runner = Problem.runner
+
+    def labelled(problem, config, *device):
+        run = runner(problem, config, *device)
+        shapes = [spec.shape for spec in problem.planned.tensors]
+        run.row = SimpleNamespace(path="triton", shapes=shapes, config=config)
+        return run
+
+    monkeypatch.setattr(Problem, "runner", labelled)
+
+
 class ScriptedClock:
     """`script` gives a call's time from its row in `record()`, which is `None` if it has none."""
 
@@ -33,7 +49,7 @@ class ScriptedClock:
         self.measurements += 1
         with opreg.record() as log:
             call()
-        return self.script(log.rows[0] if log.rows else None)
+        return self.script(log.rows[0] if log.rows else getattr(call, "row", None))
 
     def wall_time(self, calls):
         return 1

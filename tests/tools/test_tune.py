@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import pytest
 import torch
+from recorded import label_candidates
 
 import opreg
 from opreg.core.op import Entry
@@ -13,6 +14,7 @@ from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import Case
+from opreg.runtime.variants import variants_of
 from opreg.tools.cli import main
 from opreg.tools.tune.race import Race, crossovers
 from opreg.tools.tune.tune import tune
@@ -29,7 +31,7 @@ class ScriptedClock:
     def device_time(self, call, repeats):
         with opreg.record() as log:
             call()
-        (row,) = log.rows
+        (row,) = log.rows or [call.row]
         if row.path == "native":
             return 5 if row.shapes[0][0] <= 8 else 50
         return 10 if row.config["BLOCK"] == 2048 else 20
@@ -39,7 +41,8 @@ class ScriptedClock:
 
 
 @pytest.fixture
-def run_tune(config_file):
+def run_tune(config_file, monkeypatch):
+    label_candidates(monkeypatch)
     configs = config_file(CANDIDATES, "candidates.yaml")
     profile = profile_for(known_backends()["portable"], True, True, configs)
     samples = [lambda size: experts(size // 64, 2, 32)]
@@ -87,7 +90,7 @@ def test_skips_a_candidate_whose_result_is_wrong(run_tune, tmp_path, monkeypatch
 
     # As a caching allocator may: the memory still holds the last candidate's result.
     monkeypatch.setattr(device, "empty", cache(device.empty))
-    monkeypatch.setattr(device, "variants", {})
+    monkeypatch.setattr(variants_of(device), "loaded", {})
     monkeypatch.setattr(device, "load", load_broken)
     run_tune(tmp_path / "new" / "out.yaml", said.append)
     assert tuned_rows(tmp_path / "new")[1].config["BLOCK"] != 2048

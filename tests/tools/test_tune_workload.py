@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from recorded import ScriptedClock, moe_sum, saved, tensor
+from recorded import ScriptedClock, label_candidates, moe_sum, saved, tensor
 from rig import CARD, python
 
 import opreg
@@ -20,6 +20,7 @@ from opreg.formats.workload.calls import RecordedCall
 from opreg.operators.moe.sum.samples import experts
 from opreg.runtime import profile as profiles
 from opreg.runtime.detect import known_backends
+from opreg.runtime.variants import variants_of
 from opreg.tools.bench import budget
 from opreg.tools.cli import main
 from opreg.tools.rebuild.plans import plan_all
@@ -36,6 +37,7 @@ ENTRY = {"config": {"BLOCK": 1024}, "native_below": 512, "candidates": [{"BLOCK"
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+    label_candidates(monkeypatch)
     profiles._profile.cache_clear()
     yield tmp_path / "cache" / "opreg"
     profiles._profile.cache_clear()
@@ -177,7 +179,7 @@ def test_a_faulty_candidate_is_never_timed(tune, monkeypatch, capsys, fault):
         wrong = load(launch._replace(constants=launch.constants | {"TOPK": 1}))
         return wrong if fault == "is wrong" else lambda *_: None
 
-    monkeypatch.setattr(device, "variants", {})
+    monkeypatch.setattr(variants_of(device), "loaded", {})
     monkeypatch.setattr(device, "load", load_broken)
     assert chosen(tune(lambda _, block: {None: 90, 1024: 50}[block], moe_sum(16)))[0] == 1024
     assert "skipping" in capsys.readouterr().out
@@ -264,8 +266,8 @@ def test_after_a_warmup_the_calls_load_nothing(monkeypatch, force):
     profiles._profile.cache_clear()
     profile = profiles.profile_for(known_backends()["portable"], True, force, None)
     device, prepared = profile.device(CPU), []
-    monkeypatch.setattr(device, "variants", {})
-    monkeypatch.setattr(device, "prepare", prepared.extend)
+    monkeypatch.setattr(variants_of(device), "loaded", {})
+    monkeypatch.setattr(variants_of(device), "compile_all", prepared.extend)
     warmth = warm_up(device, plan_all(log.calls, profile, CPU).calls, force)
     assert warmth == (sum(call.path == "triton" for call in log.calls), [])
     assert len(prepared) == warmth.kernels > 0

@@ -62,8 +62,8 @@ def test_version_1_says_native_in_its_own_ways(config_file, shape_class, fields,
 
 
 def test_settings_alone_do_not_open_a_class_that_was_measured_to_lose(config_file):
-    configs = config_file({"add": {"dense": {"config": {"BLOCK": 256}}}}, **MEASURED)
-    assert "dense" not in running(entries_on(H100, "add", configs))
+    configs = config_file({"silu": {"dense": {"config": {"BLOCK": 256}}}}, **MEASURED)
+    assert "dense" not in running(entries_on(H100, "silu", configs))
 
 
 @pytest.mark.parametrize("keys", [{}, MEASURED])

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 import opreg
 from opreg import fused
-from opreg.operators.moe.functions import sort_slots
-from opreg.runtime.direct import custom_op
+from opreg.operators.moe.sort import sort_slots
+from opreg.runtime.direct import library
 
 F64 = torch.float64
 STEP = 1e-6
@@ -99,7 +99,7 @@ def by_duals(function, primals, tangents):
 
 
 def test_every_local_op_is_walked():
-    registered = {name.removeprefix("opreg::") for name in custom_op.LIBRARY._op_defs}
+    registered = {name.removeprefix("opreg::") for name in library.LIBRARY._op_defs}
     communicating = {name for name in registered if is_ordered(name)}
     assert registered - communicating - {"moe_sort", "without_plain_form"} == set(arguments())
 
@@ -167,7 +167,7 @@ def test_an_exported_program_transforms_as_its_source(trains):
 
 def test_an_op_without_a_plain_form_refuses_a_tangent():
     schema = "without_plain_form(Tensor[] xs) -> Tensor"
-    op = custom_op.register(schema, lambda xs: xs[0] * 2, lambda xs: torch.empty_like(xs[0]))
+    op = library.register(schema, lambda xs: xs[0] * 2, lambda xs: torch.empty_like(xs[0]))
     x = random(3)
     for differentiate in (by_jvp, by_duals):
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):

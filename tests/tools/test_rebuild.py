@@ -13,9 +13,9 @@ from opreg.core.describe import specs_of
 from opreg.core.plan import Decline
 from opreg.core.tensors import tensors_in
 from opreg.formats.workload.calls import RecordedCall
-from opreg.operators.moe.reference import permute, unpermute
+from opreg.operators.moe.permute import permute_rows
+from opreg.operators.moe.unpermute import unpermute_rows
 from opreg.runtime.detect import known_backends
-from opreg.runtime.direct.library import FUNCTIONS
 from opreg.runtime.planned import plan_specs
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import portable_ops
@@ -74,7 +74,7 @@ def test_every_op_can_be_rebuilt(profile, one_rig):
             return op.family
         parameters = signature(op.plan).parameters.values()
         tensors = tuple(each.name for each in parameters if "TensorSpec" in str(each.annotation))
-        can_be_called = bool(op.overloads) or op.name in FUNCTIONS
+        can_be_called = bool(op.overloads) or op.function is not None
         return op.config_name, tensors, bool(op.valid), can_be_called
 
     covered = {kind(profile.ops[name]) for name in cases}
@@ -131,7 +131,7 @@ def test_routing_maps_undo_each_other(rows):
     maps = tensor(6, 2, dtype=INT32), tensor(rows, dtype=INT32)
     x, slots, sources = arguments("moe_permute", "", tensor(6, 8), *maps)
     assert (slots >= 0).sum() == min(rows, 12)
-    back = unpermute(permute(x, slots, sources), slots, sources, None)
+    back = unpermute_rows(permute_rows(x, slots, sources), slots, sources, None)
     assert back.equal(x * (slots >= 0).sum(1, keepdim=True))
 
 

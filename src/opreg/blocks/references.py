@@ -22,6 +22,18 @@ def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).contiguous()
 
 
+def rows_or_zeros(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, with zeros for an index outside the table."""
+    if table.is_floating_point() and table.itemsize == 1 and not table.requires_grad:
+        # Torch 2.7 cannot index fp8 on the CPU. Zero bits are a zero in it.
+        return rows_or_zeros(table.view(torch.uint8), index).view(table.dtype)
+    if table.shape[0] == 0:
+        return table.sum(0, dtype=table.dtype).expand(*index.shape, -1).clone()
+    live = (index >= 0) & (index < table.shape[0])
+    rows = table[torch.where(live, index, 0)]
+    return torch.where(live.unsqueeze(-1), rows, rows.new_zeros(())).contiguous()
+
+
 def matmul_dtype(operand: Tensor) -> torch.dtype:
     """What a linear layer would cast it to. Autocast does not reach inside a registered op."""
     device, dtype = operand.device.type, operand.dtype

@@ -17,8 +17,7 @@ from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, TensorSpec
 from opreg.core.tasks import task_launch
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-INDICES = (torch.int32, torch.int64)
+KERNEL_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 CLASSES = ("short_rows", "long_rows", "unaligned")
 SHORT_ROW_BYTES = 1024
@@ -154,7 +153,7 @@ def cut(target: Target, shape_class: str, config: Config, vec: int, *tensors: Te
     return Tiling(target, shape_class, config, width, vec, rows, columns, wide)
 
 
-def need_rows(tensor: TensorSpec, dtypes: Sequence[torch.dtype] | None = FLOATS) -> None:
+def need_rows(tensor: TensorSpec, dtypes: Sequence[torch.dtype] | None = KERNEL_FLOATS) -> None:
     if len(tensor.shape) != 2 or (dtypes is not None and tensor.dtype not in dtypes):
         raise Decline("the rows are not a matrix of a dtype that the kernel takes")
     if tensor.shape[1] > 1 and tensor.strides[1] != 1 and tensor.numel:

@@ -6,7 +6,7 @@ from opreg.distributed.engram import EngramBuffer
 from opreg.distributed.experts import DispatchHandle, ExpertParallel
 from opreg.distributed.fetch import PendingFetch
 from opreg.distributed.fetch_grad import FetchContext, engram_fetch_grad
-from opreg.operators.moe.functions import Routing, moe_permute, moe_sort, moe_unpermute
+from opreg.distributed.steps import Routing, moe_permute, moe_sort, moe_unpermute
 
 __all__ = [
     "DispatchHandle",

@@ -22,7 +22,8 @@ from opreg.distributed.checks import (
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of, wants_grad
 from opreg.distributed.route import Counts, Route, combine_backward, come_home, save_for_combine
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
-from opreg.operators.moe.functions import sort_slots, unpermute_rows
+from opreg.operators.moe.sort import sort_slots
+from opreg.operators.moe.unpermute import unpermute_rows
 
 _ARGUMENTS = {
     "expand_x": (("rows", "hidden"), UP_TO_FP32),

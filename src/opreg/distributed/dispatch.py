@@ -21,7 +21,8 @@ from opreg.distributed.checks import (
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
 from opreg.distributed.route import Counts, Route, dispatch_backward, go_out
-from opreg.operators.moe.functions import permute_rows, sort_slots
+from opreg.operators.moe.permute import permute_rows
+from opreg.operators.moe.sort import sort_slots
 
 BAD_IDS = ("topk_ids has an id that is out of range", "topk_ids repeats an expert within a token")
 

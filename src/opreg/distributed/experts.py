@@ -34,7 +34,7 @@ from opreg.distributed.route import (
 )
 from opreg.distributed.transport import TRANSPORTS, check_punctual, put_and_sum, window_for
 from opreg.distributed.wrappers import check_untouched
-from opreg.operators.moe.functions import unpermute_rows
+from opreg.operators.moe.unpermute import unpermute_rows
 from opreg.operators.table.take_rows import look_up
 
 Experts = TypeVar("Experts", bound=nn.Module)

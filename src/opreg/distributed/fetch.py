@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opreg.blocks.references import INDICES
+from opreg.blocks.references import INDICES, rows_or_zeros
 from opreg.core.torch_private import is_transforming
 from opreg.distributed import blocks
 from opreg.distributed.agreement import Call, carries_payload
@@ -16,8 +16,8 @@ from opreg.distributed.channel import channel_named, is_capturing
 from opreg.distributed.checks import check_device, check_sendable, check_tensor
 from opreg.distributed.collective import define, like, size_of
 from opreg.distributed.endpoint import endpoints
-from opreg.operators.moe.functions import sort_slots
-from opreg.operators.table.take_rows import look_up, rows_or_zeros
+from opreg.operators.moe.sort import sort_slots
+from opreg.operators.table.take_rows import look_up
 
 BAD_INDEX = "an index is out of range"
 REQUEST = (

@@ -13,7 +13,7 @@ from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Group, channel_named, is_capturing, is_one_rank, name_of
 from opreg.distributed.checks import check_device, check_shape, check_tensor
 from opreg.distributed.collective import define, dense, like, runs_directly, size_of
-from opreg.operators.table.functions import merge_rows
+from opreg.operators.table.merge_rows.ops import sum_by_id
 from opreg.operators.table.take_rows import look_up
 
 
@@ -97,7 +97,7 @@ def _fetch_grad(
             call.terms = {"the number of the context's fetch": int(receipt)}
     size = entries.shape[0]
     if not group:
-        return merge_rows(grad, receipt, rows, size)
+        return sum_by_id(grad, receipt, rows, size)
     if static or capturing:
         capacity = size // channel.ranks
         sources = blocks.pick(perm, blocks.positions(send_counts, capacity))
@@ -106,7 +106,7 @@ def _fetch_grad(
     else:
         send, receive = torch.stack((send_counts, recv_counts)).tolist()
         arrived = channel.exchange(look_up(grad, perm[: sum(send)]), send, receive)
-    return merge_rows(arrived, entries[: len(arrived)], rows, size)
+    return sum_by_id(arrived, entries[: len(arrived)], rows, size)
 
 
 def _fake(grad: Any, *context: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from opreg.distributed.agreement import Call, carries_payload
 from opreg.distributed.channel import Channel, Splits, channel_named, is_capturing
 from opreg.distributed.collective import define, runs_directly
-from opreg.operators.moe.functions import unpermute_backward, unpermute_rows
+from opreg.operators.moe.unpermute import unpermute_backward, unpermute_rows
 from opreg.operators.table.take_rows import look_up
 
 ROUTE = "Tensor? slots, Tensor? sources, Tensor? places, Tensor? origins, Tensor? counts"

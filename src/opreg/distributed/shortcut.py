@@ -15,9 +15,11 @@ from torch import Tensor
 
 from opreg.blocks.references import FLOATS, INDICES
 from opreg.distributed.channel import is_capturing
-from opreg.operators.moe import reference
-from opreg.operators.moe.functions import unpermute_backward, unpermute_rows
-from opreg.runtime.direct.dispatch import is_plain, needs_grad, run
+from opreg.operators.moe.permute import moe_permute
+from opreg.operators.moe.sort import moe_sort
+from opreg.operators.moe.unpermute import moe_unpermute, unpermute_backward, unpermute_rows
+from opreg.runtime.custom_op import run_plainly
+from opreg.runtime.direct.dispatch import is_plain, needs_grad
 
 
 def dispatch(x: Any, ids: Any, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
@@ -35,8 +37,7 @@ def dispatch(x: Any, ids: Any, experts: int) -> tuple[Tensor, Tensor, Tensor, Te
     ):
         return None
     x, ids = x.contiguous(), ids.contiguous()
-    sort: Any = reference.sort
-    sources, slots, tally = run("moe_sort", sort, ids, ids, experts, 1, True)
+    sources, slots, tally = run_plainly(moe_sort, ids, experts, 1, True)
     permute = _Permute.apply if needs_grad((x,)) else _permute
     if x.is_cuda:
         # The tally travels while the rows are launched, which saves 8 µs on an H100.
@@ -80,11 +81,11 @@ def _mailbox(thread: int, device: torch.device, experts: int) -> tuple[Tensor, A
 
 
 def _permute(x: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
-    return run("moe_permute", reference.permute, x, x, slots, sources)
+    return run_plainly(moe_permute, x, slots, sources)
 
 
 def _unpermute(y: Tensor, slots: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
-    return run("moe_unpermute", reference.unpermute, y, y, slots, sources, weights)
+    return run_plainly(moe_unpermute, y, slots, sources, weights)
 
 
 # The custom ops have these gradients too, at 80 µs a call.

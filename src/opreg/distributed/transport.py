@@ -11,7 +11,7 @@ from opreg.distributed import blocks
 from opreg.distributed.agreement import payload_is_sent
 from opreg.distributed.channel import Channel, is_capturing
 from opreg.distributed.route import Route
-from opreg.operators.moe.functions import unpermute_rows
+from opreg.operators.moe.unpermute import unpermute_rows
 from opreg.operators.table.take_rows import look_up
 
 TRANSPORTS = ("collective", "one_sided")

@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from opreg.blocks.references import need_one_device, widened
-from opreg.fused.glu import geglu, plain_backward, swiglu
+from opreg.blocks.references import widened
 from opreg.fused.grouped import grouped_mm, matrices_gradient
-from opreg.operators.moe.functions import permute_rows, sort_slots, unpermute_rows
-from opreg.operators.table.take_rows import rows_or_zeros
-from opreg.runtime.direct.library import define
-
-# The arguments that tell each from SwiGLU.
-APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}
+from opreg.fused.layers import geglu, swiglu
+from opreg.operators.moe.glu_backward import APPROXIMATIONS, moe_glu_backward
+from opreg.operators.moe.permute import permute_rows
+from opreg.operators.moe.sort import sort_slots
+from opreg.operators.moe.unpermute import unpermute_rows
 
 
 def gated(activation: str) -> Callable[[Tensor], Tensor]:
@@ -52,7 +50,7 @@ def backward(
     for_x, _, for_weights, for_gate_up, for_down = needed[:5]
     grad_x = grad_gate_up = grad_down = None
     rows = permute_rows(grad, slots, sources)
-    grad_projected, weighted, grad_weights = glu_backward(
+    grad_projected, weighted, grad_weights = moe_glu_backward(
         grouped_mm(rows, down, ends), projected, slots, sources, weights.contiguous(), activation
     )
     if for_down:
@@ -112,36 +110,3 @@ def every_expert(
         rows = linear(gated(activation)(rows), down[number])
         total = total + torch.where(is_live, widened(rows), 0) * widened(share).sum(1, keepdim=True)
     return total.to(x.dtype)
-
-
-def _glu_backward_fake(
-    grad: Tensor, gate_up: Tensor, slots: Tensor, sources: Tensor, weights: Tensor, activation: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    need_one_device("moe_experts", grad=grad, gate_up=gate_up, slots=slots, weights=weights)
-    if gate_up.shape != (slots.numel(), 2 * grad.shape[1]) or weights.shape != slots.shape:
-        raise ValueError("moe_experts: the gradient does not match the routing")
-    return grad.new_empty(gate_up.shape), grad.new_empty(grad.shape), weights.new_empty(slots.shape)
-
-
-def plain_glu_backward(
-    grad: Tensor, gate_up: Tensor, slots: Tensor, sources: Tensor, weights: Tensor, activation: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`gate_up`'s gradient, the activations times their weights, and the weights' gradient."""
-    _glu_backward_fake(grad, gate_up, slots, sources, weights, activation)
-    live = (slots.flatten()[sources] >= 0).unsqueeze(1)
-    weight = weights.reshape(-1, 1)[sources]
-    upstream, both, weight = (torch.where(live, widened(t), 0) for t in (grad, gate_up, weight))
-    approximate = APPROXIMATIONS[activation]
-    grad_both, _, active = plain_backward(upstream * weight, both, None, *approximate, True)
-    assert grad_both is not None
-    assert active is not None
-    dots = rows_or_zeros((upstream * active).sum(1, keepdim=True), slots).squeeze(2)
-    return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
-
-
-glu_backward = define(
-    "moe_glu_backward(Tensor grad, Tensor gate_up, Tensor slots, Tensor sources, Tensor weights,"
-    " str activation) -> (Tensor, Tensor, Tensor)",
-    plain_glu_backward,
-    _glu_backward_fake,
-)

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from opreg.blocks.references import FLOATS, INDICES, matmul_dtype, need_one_device, need_tensor
 from opreg.core.torch_private import is_transforming
 from opreg.fused import expert_steps as steps
+from opreg.operators.moe.glu_backward import APPROXIMATIONS
 from opreg.runtime.direct.dispatch import needs_grad
 from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 from opreg.runtime.direct.shards import numbered, on_shards
@@ -49,7 +50,7 @@ def moe_experts(
     except (AttributeError, ValueError):
         trains = is_few = False  # the check names the bad argument
     if is_few:
-        return _decode(*tensors, activation)
+        return decode(*tensors, activation)
     _check(*tensors, activation)
     dtype = matmul_dtype(down)
     cast = (x.to(dtype), topk_ids, topk_weights, gate_up.to(dtype), down.to(dtype))
@@ -121,8 +122,8 @@ def _check(
             raise ValueError(
                 f"{op}: {name} must have shape {list(shape)}, not {list(tensor.shape)}"
             )
-    if activation not in steps.APPROXIMATIONS:
-        known = ", ".join(map(repr, steps.APPROXIMATIONS))
+    if activation not in APPROXIMATIONS:
+        known = ", ".join(map(repr, APPROXIMATIONS))
         raise ValueError(f"{op}: activation must be one of {known}, not {activation!r}")
 
 
@@ -170,7 +171,7 @@ def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
 _ARGUMENTS = (
     "(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, Tensor down, str activation)"
 )
-_decode = define(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _decode_fake)
+decode = define(f"moe_decode{_ARGUMENTS} -> Tensor", _decode_by_steps, _decode_fake)
 
 # It has no kernel of its own, as its steps are registry ops.
 _SCHEMA = f"moe_experts{_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor, Tensor)"

@@ -15,12 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from opreg.blocks.references import matmul_dtype, need_floats, need_shape, rounded, widened
+from opreg.blocks.references import matmul_dtype, need_floats, need_shape
 from opreg.core.torch_private import can_bypass_dispatcher, is_transforming
-from opreg.fused.loss import loss_on_shards, need_options, need_target, plain
+from opreg.fused.loss import loss_on_shards
 from opreg.fused.loss_chunks import Head, at_once, gradients_like, has_wide_matmul, walk
-from opreg.runtime.direct.dispatch import run
-from opreg.runtime.direct.library import define, register
+from opreg.operators.loss.cross_entropy import reference
+from opreg.operators.loss.cross_entropy.reference import need_options, need_target
+from opreg.operators.loss.rescale import rescale
+from opreg.runtime.custom_op import run_plainly
+from opreg.runtime.direct.library import register
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
 OP = "linear_cross_entropy"
@@ -77,7 +80,7 @@ def _check(
 def _plain(head: Head, reduction: str) -> Tensor:
     """With all the logits, for derivatives that the op lacks."""
     logits = linear(*head.operands())
-    return plain(logits, head.target, head.ignore_index, reduction, head.softcap)[0]
+    return reference.forward(logits, head.target, head.ignore_index, reduction, head.softcap)[0]
 
 
 def _gradient_dtypes(head: Head, wanted: Sequence[bool], ahead: bool) -> list[torch.dtype | None]:
@@ -172,23 +175,9 @@ def _differentiable_gradients(
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In place where it can be: the weight's gradient is as large as a chunk of logits."""
     if grad.dtype == dtype and can_bypass_dispatcher((grad, factor)):
-        return run("rescale", plain_rescale, grad, grad, factor, dtype, out=grad)
+        return run_plainly(rescale, grad, factor, dtype, out=grad)
     return rescale(grad, factor, dtype)
 
-
-def plain_rescale(
-    x: Tensor, factor: Tensor, dtype: torch.dtype, out: Tensor | None = None
-) -> Tensor:
-    if out is not None:
-        return torch.mul(x, factor[None], out=out)  # with a dim, the factor keeps its precision
-    return rounded(widened(x) * factor, dtype)
-
-
-rescale = define(
-    "rescale(Tensor x, Tensor factor, ScalarType dtype) -> Tensor",
-    plain_rescale,
-    lambda x, factor, dtype: x.new_empty(x.shape, dtype=dtype),
-)
 
 # These two are made of other ops, and so have no planners.
 _HEAD = (

@@ -14,7 +14,8 @@ from torch.nn.functional import linear
 
 from opreg.blocks.references import widened
 from opreg.core.geometry import cdiv
-from opreg.fused.loss import overwrite_with_gradient, plain, plain_gradient, summarise
+from opreg.operators.loss.cross_entropy import ops, reference
+from opreg.runtime.custom_op import run_plainly
 
 ALIGNMENT = 128  # of a chunk's tokens, and of its rows' stride
 # On an H100, a matmul over classes that are no multiple of this is up to seven times slower.
@@ -88,10 +89,12 @@ def at_once(
     """`walk` in plain PyTorch, which holds all the logits."""
     hidden, weight, bias = head.operands()
     logits, target = linear(hidden, weight, bias), head.target
-    losses, statistics, _ = plain(logits, target, head.ignore_index, "none", head.softcap)
+    losses, statistics, _ = reference.forward(
+        logits, target, head.ignore_index, "none", head.softcap
+    )
     if scale is None:
         return losses, [None] * 3
-    grad = plain_gradient(logits, target, statistics, scale, head.ignore_index, head.softcap)
+    grad = reference.backward(logits, target, statistics, scale, head.ignore_index, head.softcap)
     rows = widened(grad).reshape(target.numel(), weight.shape[0])
     of_weight = rows.t() @ widened(hidden).reshape(target.numel(), weight.shape[1])
     grads = (rows @ widened(weight)).view(hidden.shape), of_weight, rows.sum(0)
@@ -132,12 +135,23 @@ def _visit_chunks(
                 torch.mm(x, weight[part].t(), out=logits[:, part])
             else:
                 torch.addmm(bias[part], x, weight[part].t(), out=logits[:, part])
-        each, statistics, _ = summarise(logits, labels, head.ignore_index, "none", head.softcap)
+        each, statistics, _ = ops.cross_entropy(
+            logits, labels, head.ignore_index, "none", head.softcap
+        )
         losses.view(tokens)[chunk] = each
         if scale is None:
             continue
         scales = scale.flatten()[chunk] if scale.dim() else scale
-        overwrite_with_gradient(logits, labels, statistics, scales, head.ignore_index, head.softcap)
+        run_plainly(
+            ops.cross_entropy_backward,
+            logits,
+            labels,
+            statistics,
+            scales,
+            head.ignore_index,
+            head.softcap,
+            out=logits,
+        )
         for part in parts:
             if grad_hidden is not None:
                 rows = grad_hidden.view(tokens, width)[chunk]

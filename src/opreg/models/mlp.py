@@ -12,24 +12,25 @@ from torch.nn import functional
 
 from opreg import fused
 from opreg.core.torch_private import children_of, is_transforming
-from opreg.fused import glu
 from opreg.models.activation import activation_name
 from opreg.models.recompute import as_in_forward
 from opreg.models.swap import Swap, autocast_dtype, linear_terms, odd_projections, parts_of, project
+from opreg.operators.layers.glu.ops import geglu_backward, swiglu_backward
+from opreg.runtime.custom_op import CustomOp, for_backward
 
 
 class Gate(NamedTuple):
     product: Callable[[Tensor, Tensor], Tensor]
-    backward: Callable[..., Any]
+    backward: CustomOp
     options: tuple[str, ...] = ()  # of `backward`
 
 
 def _geglu(approximate: str) -> Gate:
-    return Gate(partial(fused.geglu, approximate=approximate), glu.geglu_backward, (approximate,))
+    return Gate(partial(fused.geglu, approximate=approximate), geglu_backward, (approximate,))
 
 
 _GATES: dict[str | None, Gate] = {
-    "silu": Gate(fused.swiglu, glu.swiglu_backward),
+    "silu": Gate(fused.swiglu, swiglu_backward),
     "gelu": _geglu("none"),
     "gelu_tanh": _geglu("tanh"),
 }
@@ -99,6 +100,6 @@ class _GatedProjection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        backward: Any = glu.plain_backward if torch.is_grad_enabled() else ctx.gated.backward
+        backward = for_backward(ctx.gated.backward)
         *grads, product = backward(grad @ weight, gate, up, *ctx.gated.options, True)
         return None, *grads, grad.reshape(-1, grad.shape[-1]).T @ product.view(-1, gate.shape[-1])

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from opreg import fused
 from opreg.core.torch_private import is_transforming
-from opreg.fused.norm import plain_backward, rms_norm_backward
 from opreg.models.recompute import as_in_forward
 from opreg.models.swap import Swap, inlined, weight_of
+from opreg.operators.layers.rms_norm.backward import fused_rms_norm_backward
+from opreg.runtime.custom_op import for_backward
 
 
 class Norm(Swap):
@@ -91,7 +92,7 @@ class _NormAndPass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, passing: Tensor) -> tuple[Tensor | None, ...]:
-        backward: Any = plain_backward if torch.is_grad_enabled() else rms_norm_backward
+        backward = for_backward(fused_rms_norm_backward)
         for_weight = ctx.needs_input_grad[1]
         grads = backward(grad, *ctx.saved_tensors, passing, *ctx.settings, for_weight, None)
         return *grads[:2], None, None, None

@@ -36,6 +36,7 @@ class Goal(NamedTuple):
 
 
 NEAR_THE_FLOOR = Goal(inf)  # its floor counts only in the geometric mean
+AT_BANDWIDTH = Goal(1.15)
 THRICE_EAGER = Goal(1.15, over_eager=3)
 THRICE_EAGER_AND_AHEAD = Goal(1.15, over_eager=3, ahead=True)
 
@@ -98,8 +99,10 @@ def samples(
     bench: Sequence[tuple[Any, ...]] = (),
     small: Sequence[tuple[Any, ...]] = ((4,),),
     edges: Sequence[Edge] = (),
+    cost: int = 1,
     eager: Callable[..., Any] | None = None,
     reads: Callable[..., int] | None = None,
+    liger_lacks: Sequence[str] = (),
     **fields: Any,
 ) -> Callable[[Callable[..., tuple[Any, ...]]], Workloads]:
     """Declare the decorated function as one that makes valid arguments for the op.
@@ -113,8 +116,10 @@ def samples(
             chosen to give the size that these need. Together they reach every shape class.
         bench: its arguments for each call that is timed on the device.
         small: the same, for those that are timed on the host.
+        cost: by how much those calls are made smaller, if the op is slow for its bytes.
         eager: how one would write the op in PyTorch. By default, the reference.
         reads: the least bytes that a call reads, given its arguments. By default, all of them.
+        liger_lacks: words in the names of the cases that `liger` cannot run.
     """
     declared = op_behind(op)
     function = eager or declared.reference
@@ -128,10 +133,12 @@ def samples(
         def case(*shape: Any) -> Case:
             name = ", ".join(filter(None, map(_shown, parameters, shape)))
             build = partial(make, *shape)
-            return Case(declared.name, name, function, build, reads or _all_bytes, **fields)
+            made = Case(declared.name, name, function, build, reads or _all_bytes, **fields)
+            return made._replace(liger=None) if any(word in name for word in liger_lacks) else made
 
         def sized(rest: tuple[Any, ...], size: int) -> Case:
-            return case(max(2, size // _growth(make, getattr(op, "fake", function), rest)), *rest)
+            growth = _growth(make, getattr(op, "fake", function), rest)
+            return case(max(2, size // (cost * growth)), *rest)
 
         tuned = [partial(sized, rest) for rest in tune]
         return Workloads([*starmap(case, bench)], tuned, [*starmap(case, small)], case, edges)
@@ -142,6 +149,8 @@ def samples(
 def _shown(parameter: str, value: Any) -> str:
     if isinstance(value, bool):
         return parameter * value
+    if isinstance(value, str):
+        return value
     return SHORT_NAMES[value] if isinstance(value, torch.dtype) else f"{parameter} {value}"
 
 

@@ -14,7 +14,7 @@ from torch.nn.functional import gelu, silu
 import opreg
 from opreg import fused
 from opreg.core.describe import specs_of
-from opreg.fused.glu import swiglu_backward
+from opreg.operators.layers.glu.ops import swiglu_backward
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 pytestmark = pytest.mark.only("fused_norm", "fused_norm_backward", "glu", "rotation")

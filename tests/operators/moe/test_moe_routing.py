@@ -9,15 +9,10 @@ from rig import CARD, assert_identical
 
 import opreg
 from opreg.blocks import counting, sorting
-from opreg.operators.moe.functions import (
-    Routing,
-    moe_permute,
-    moe_sort,
-    moe_unpermute,
-    permute_rows,
-    sort_slots,
-    unpermute_rows,
-)
+from opreg.distributed.steps import Routing, moe_permute, moe_sort, moe_unpermute
+from opreg.operators.moe.permute import permute_rows
+from opreg.operators.moe.sort import sort_slots
+from opreg.operators.moe.unpermute import unpermute_rows
 
 NAN = float("nan")
 

@@ -5,7 +5,7 @@ import torch
 from layouts import far_apart
 from rig import assert_identical
 
-from opreg.operators.table.functions import merge_rows
+from opreg.operators.table.merge_rows.ops import sum_by_id
 from opreg.operators.table.take_rows import look_up
 
 
@@ -34,8 +34,8 @@ def check_merge(rig, rows, ids, bound, size, shape_class=None, **options):
     sums.index_add_(0, inverse, rows[live].double())
     padded = torch.cat([unique, unique.new_full((size - len(unique),), -1)])
     expected = sums.to(rows.dtype).cpu(), padded.int().cpu(), torch.tensor([len(unique)]).int()
-    ours = rig.run(lambda: merge_rows(rows, ids, bound, size), shape_class, **options)
-    for found in (ours, merge_rows(rows.cpu(), ids.cpu(), bound, size)):
+    ours = rig.run(lambda: sum_by_id(rows, ids, bound, size), shape_class, **options)
+    for found in (ours, sum_by_id(rows.cpu(), ids.cpu(), bound, size)):
         torch.testing.assert_close([each.cpu() for each in found], expected, rtol=0, atol=0)
     return ours
 
@@ -76,7 +76,7 @@ def test_merge_of_nothing(rig, count, bound, size):
 def test_a_bad_row_spoils_only_its_own_sum(rig):
     rows, ids = torch.ones(40, 8, device=rig.device), torch.arange(40, device=rig.device) % 3
     rows[4] = float("inf")
-    sums = rig.run(lambda: merge_rows(rows, ids, 3, 3))[0]
+    sums = rig.run(lambda: sum_by_id(rows, ids, 3, 3))[0]
     assert sums[:, 0].tolist() == [14, float("inf"), 13]
 
 
@@ -93,7 +93,7 @@ def test_merge_at_size_repeats_its_bits(card, count):
     ids = (500_000 ** torch.rand(count, device=card.device)).int()
     check_merge(card, card.indices(9, count, 128).bfloat16(), ids, 400_000, count)
     rows = card.random(count, 128)
-    first, second = (card.run(lambda: merge_rows(rows, ids, 400_000, count)) for _ in range(2))
+    first, second = (card.run(lambda: sum_by_id(rows, ids, 400_000, count)) for _ in range(2))
     assert_identical(first[0], second[0])
 
 
@@ -106,4 +106,4 @@ def test_are_well_formed_custom_ops(one_rig):
 def test_a_size_that_could_overflow_is_refused(one_rig):
     rows, ids = one_rig.random(5, 8), one_rig.indices(6, 5)
     with one_rig.use(), pytest.raises(ValueError, match="5 ids below 6 do not fit a size of 4"):
-        merge_rows(rows, ids, 6, 4)
+        sum_by_id(rows, ids, 6, 4)

@@ -14,7 +14,7 @@ from toy_ops import ADD, add, aminmax, register
 
 import opreg
 from opreg.core.cuda import LaunchConfig, argument_bits
-from opreg.operators.moe.functions import moe_sort
+from opreg.distributed.steps import moe_sort
 from opreg.runtime import scopes
 from opreg.runtime.direct import dispatch
 from opreg.runtime.variants import variants_of

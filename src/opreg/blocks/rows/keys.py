@@ -86,3 +86,48 @@ def beats(x: tl.tensor, best: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
         return ~(x >= best) & (best == best)
     else:
         return ~(x <= best) & (best == best)
+
+
+# The key of a 16-bit float leaves at least these low bits unused.
+SPARE_BITS = tl.constexpr(2**13 - 1)
+
+
+# fmt: off
+@jit
+def greatest(
+    loaded: tl.tensor, r: tl.tensor, c: tl.tensor, rank: tl.tensor, length: tl.tensor, k: tl.tensor,
+    LEAST: tl.constexpr, PACKED: tl.constexpr, ACC: tl.constexpr,
+    COLS: tl.constexpr, AXIS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Take the maximum out of short rows, `k` times. `PACKED` keys carry their own column.
+
+    Returns the values and their columns by `rank`. Of equal values, the first goes first.
+    """
+    keys = key_of(loaded.to(ACC), LEAST, False)
+    places = (r * 0 + c).to(tl.int32)
+    if PACKED:
+        keys = (keys | SPARE_BITS) - places
+    keys = tl.where(c < length, keys, lowest(keys))
+
+    chosen = tl.zeros((r + rank).shape, keys.dtype)
+    chosen_places = tl.zeros((r + rank).shape, tl.int32)
+    shift = tl.zeros(r.shape, keys.dtype)
+    for turn in range(k):
+        if PACKED:
+            # No two are equal, so a shift can make those already taken wrap round to the bottom.
+            best = tl.max(keys - shift, AXIS, keep_dims=True) + shift
+            shift = best ^ lowest(best)
+        else:
+            best = tl.max(keys, AXIS, keep_dims=True)
+            taken = keys == best
+            place = tl.min(tl.where(taken, places, COLS), AXIS, keep_dims=True)
+            taken = places == place
+            places = tl.where(taken, COLS, places)
+            chosen_places = tl.where(rank == turn, place, chosen_places)
+            keys = tl.where(taken, lowest(keys), keys)
+        chosen = tl.where(rank == turn, best, chosen)
+    if PACKED:
+        chosen_places = SPARE_BITS - (chosen & SPARE_BITS)
+        chosen = tl.where(chosen < 0, chosen | SPARE_BITS, (chosen | SPARE_BITS) - SPARE_BITS)
+    return value_of(chosen, LEAST, ACC), chosen_places
+# fmt: on

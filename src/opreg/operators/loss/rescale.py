@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Any
 
-from opreg.blocks.row_tiles import FLOATS, LANE_BYTES
+import torch
+from torch import Tensor
+
+from opreg.blocks.references import (
+    rounded,
+    widened,
+)
+from opreg.blocks.row_tiles import KERNEL_FLOATS, LANE_BYTES
 from opreg.core.geometry import VECTOR_BYTES, cdiv, dense_like, is_aligned
 from opreg.core.language import jit, tl
-from opreg.core.op import WARPS, Target, op, powers_of_two
+from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
 from opreg.core.tasks import task_launch
+from opreg.runtime.custom_op import custom_op
+from opreg.runtime.samples import (
+    AT_BANDWIDTH,
+    BF16,
+    FP32,
+    random,
+    samples,
+)
+
+
+def _reference(
+    x: Tensor, factor: Tensor, dtype: torch.dtype, *, out: Tensor | None = None
+) -> Tensor:
+    if out is not None:
+        return torch.mul(x, factor[None], out=out)  # with a dim, the factor keeps its precision
+    return rounded(widened(x) * factor, dtype)
+
+
+def _fake(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
 
 
 # fmt: off
@@ -32,10 +59,10 @@ def rescale_kernel(
 # fmt: on
 
 
-@op(
-    "rescale",
+@custom_op(
+    _reference,
+    _fake,
     aliases=("linear_cross_entropy",),
-    classes=("any",),
     settings={"BLOCK": powers_of_two(64, 2**17), "num_warps": WARPS},
     falls_back_on="fp64",
 )
@@ -48,7 +75,7 @@ def rescale(
 ) -> Plan:
     """`x * factor` in fp32, rounded to `dtype`. Into `x` itself, a factor of 1 moves nothing."""
     result = destination(dense_like(x._replace(dtype=dtype), x.shape), out)
-    if x.dtype not in FLOATS or dtype not in FLOATS or result.dtype != dtype:
+    if x.dtype not in KERNEL_FLOATS or dtype not in KERNEL_FLOATS or result.dtype != dtype:
         raise Decline("a dtype is not one that the kernel takes")
     if not (x.contiguous and result.contiguous) or factor.shape or factor.dtype != torch.float32:
         raise Decline("a tensor is not dense, or the factor is not one fp32 number")
@@ -71,3 +98,15 @@ def rescale(
         buffer_bytes=config["BLOCK"] * LANE_BYTES,
     )
     return Plan(result, (launch,), "any", x.numel * dtype.itemsize, elementwise=True)
+
+
+@samples(
+    rescale,
+    tune=[(1024,)],
+    bench=[(128256, 2048), (50257, 768, FP32)],
+    small=[(4, 768)],
+    goal=AT_BANDWIDTH,
+)
+def gradients(rows: int, width: int = 64, source: torch.dtype = BF16) -> tuple[Any, ...]:
+    """Those that `linear_cross_entropy` has computed ahead."""
+    return random(rows, width, dtype=source), torch.rand(()), BF16

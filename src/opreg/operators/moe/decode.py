@@ -6,12 +6,18 @@ share comes from the cache.
 
 from __future__ import annotations
 
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opreg.blocks.division import divide, magic
-from opreg.blocks.row_tiles import FLOATS, INDICES, at, need_dense, need_rows, vector_of
+from opreg.blocks.references import (
+    INDICES,
+)
+from opreg.blocks.row_tiles import KERNEL_FLOATS, at, need_dense, need_rows, vector_of
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, op, powers_of_two
@@ -19,7 +25,13 @@ from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec,
 from opreg.core.tasks import task_launch
 from opreg.core.values import distinct, scaled
 from opreg.operators.moe.glu_backward import activation_named
-from opreg.operators.moe.unpermute import MAX_UNROLLED
+from opreg.operators.moe.maps import MAX_UNROLLED, choices
+from opreg.runtime.samples import (
+    AT_BANDWIDTH,
+    Case,
+    Workloads,
+    random,
+)
 
 LANE_BYTES = 40  # of a core's buffer
 
@@ -86,10 +98,15 @@ def moe_decode_down_kernel(
 # fmt: on
 
 
+def _through_the_layer(*args: Any) -> Tensor:
+    """The op's reference is a whole layer of other ops, so `fused.experts` defines its function."""
+    return import_module("opreg.fused.experts").decode(*args)
+
+
 @op(
     "moe_decode",
     valid={"topk_ids": distinct(lambda a: len(a.gate_up)), "gate_up": scaled, "down": scaled},
-    classes=("any",),
+    function=_through_the_layer,
     settings={
         "ROWS": powers_of_two(2, 256),
         "COLUMNS": powers_of_two(64, 4096),
@@ -108,7 +125,7 @@ def plan(
 ) -> Plan:
     need_rows(x)
     need_dense(topk_ids, 2, INDICES)
-    need_dense(topk_weights, 2, FLOATS)
+    need_dense(topk_weights, 2, KERNEL_FLOATS)
     if any(len(w.shape) != 3 or w.dtype != x.dtype or not w.contiguous for w in (gate_up, down)):
         raise Decline("the experts' weights are not dense, or not of the tokens' dtype")
     (tokens, topk), (experts, hidden, inner) = topk_ids.shape, down.shape
@@ -163,3 +180,52 @@ def plan(
     )
     result, gated = dense_like(x, x.shape), dense_like(x, (slots, inner))
     return Plan(result, launches, "any", result.numel * x.dtype.itemsize, None, (gated,))
+
+
+# Tokens, top-k, experts, hidden size and intermediate size.
+LAYERS = [(1, 8, 128, 2048, 768), (8, 8, 128, 2048, 768), (1, 2, 8, 4096, 14336)]
+
+
+def _eager(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, _: str
+) -> Tensor:
+    """The batched matmul that `transformers` uses in generation."""
+    gate, up = (gate_up[ids] @ x[:, None, :, None]).chunk(2, 2)
+    outputs = down[ids] @ (torch.nn.functional.silu(gate) * up)
+    return (outputs[..., 0] * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _inputs(tokens: int, topk: int, experts: int, hidden: int, inner: int) -> tuple[Any, ...]:
+    gate_up = random(experts, 2 * inner, hidden).mul_(hidden**-0.5)
+    down = random(experts, hidden, inner).mul_(inner**-0.5)
+    routing = (choices(tokens, topk, experts), torch.rand(tokens, topk))
+    return random(tokens, hidden), *routing, gate_up, down, "silu"
+
+
+def _bytes_read(x: Tensor, ids: Tensor, _: Tensor, gate_up: Tensor, down: Tensor, __: str) -> int:
+    return x.nbytes + len(ids.unique()) * (gate_up[0].nbytes + down[0].nbytes)
+
+
+def layer(tokens: int, topk: int, experts: int, hidden: int, inner: int) -> Case:
+    return Case(
+        "moe_decode",
+        f"top-{topk} of {experts}, {tokens}x{hidden}x{inner} bf16",
+        _eager,
+        partial(_inputs, tokens, topk, experts, hidden, inner),
+        _bytes_read,
+        AT_BANDWIDTH,
+    )
+
+
+def _sample(tokens: int, topk: int, hidden: int, size: int) -> Case:
+    """Here the size is that of the weights read."""
+    inner = 8 * max(1, size // (48 * tokens * topk * hidden))
+    return layer(tokens, topk, 2 * tokens * topk, hidden, inner)
+
+
+WORKLOADS = Workloads(
+    benchmarks=[layer(*each) for each in LAYERS],
+    samples=[partial(_sample, 1, 4, 2880), partial(_sample, 2, 6, 1024)],
+    small=[layer(1, 8, 128, 128, 64)],
+    growing=lambda n: layer(n, 1, 256, 64, 32),
+)

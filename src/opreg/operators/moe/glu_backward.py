@@ -8,9 +8,18 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from opreg.blocks.activations import GELUS, SILU, activate, slope
+from opreg.blocks.references import (
+    need_one_device,
+    rows_or_zeros,
+    widened,
+)
 from opreg.blocks.row_tiles import (
     CLASSES,
-    FLOATS,
+    KERNEL_FLOATS,
     SETTINGS,
     at,
     band_rows,
@@ -21,19 +30,58 @@ from opreg.blocks.row_tiles import (
 )
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.language import jit, tl
-from opreg.core.op import Target, op
+from opreg.core.op import Target
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
-from opreg.operators.layers.glu import GELUS, SILU
-from opreg.operators.moe.maps import VALID_MAPS
-from opreg.operators.moe.permute import need_maps
+from opreg.operators.moe.maps import (
+    SMALL,
+    VALID_MAPS,
+    need_maps,
+    random_maps,
+)
+from opreg.runtime.custom_op import custom_op
+from opreg.runtime.samples import (
+    AT_BANDWIDTH,
+    random,
+    samples,
+)
 
 ACTIVATIONS = {"silu": SILU, "gelu": GELUS["none"], "gelu_tanh": GELUS["tanh"]}
+
+
+# The arguments that tell each from SwiGLU.
+APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}
 
 
 def activation_named(name: str) -> tuple[Any, Any]:
     if name not in ACTIVATIONS:
         raise Decline("the activation is unknown")
     return ACTIVATIONS[name]
+
+
+def _fake(
+    grad: Tensor, gate_up: Tensor, slots: Tensor, sources: Tensor, weights: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    need_one_device("moe_experts", grad=grad, gate_up=gate_up, slots=slots, weights=weights)
+    if gate_up.shape != (slots.numel(), 2 * grad.shape[1]) or weights.shape != slots.shape:
+        raise ValueError("moe_experts: the gradient does not match the routing")
+    return grad.new_empty(gate_up.shape), grad.new_empty(grad.shape), weights.new_empty(slots.shape)
+
+
+def _reference(
+    grad: Tensor, gate_up: Tensor, slots: Tensor, sources: Tensor, weights: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`gate_up`'s gradient, the activations times their weights, and the weights' gradient."""
+    _fake(grad, gate_up, slots, sources, weights, activation)
+    live = (slots.flatten()[sources] >= 0).unsqueeze(1)
+    weight = weights.reshape(-1, 1)[sources]
+    upstream, both, weight = (torch.where(live, widened(t), 0) for t in (grad, gate_up, weight))
+    approximate = APPROXIMATIONS[activation]
+    gate, up, scaled = both[:, : grad.shape[1]], both[:, grad.shape[1] :], upstream * weight
+    activated = activate(gate, *approximate)
+    grad_both = torch.cat((slope(gate, *approximate) * up * scaled, activated * scaled), -1)
+    active = activated * up
+    dots = rows_or_zeros((upstream * active).sum(1, keepdim=True), slots).squeeze(2)
+    return grad_both.to(grad.dtype), (active * weight).to(grad.dtype), dots.to(weights.dtype)
 
 
 # fmt: off
@@ -80,8 +128,10 @@ def moe_glu_backward_kernel(
 # fmt: on
 
 
-@op("moe_glu_backward", valid=VALID_MAPS, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64")
-def plan(
+@custom_op(
+    _reference, _fake, valid=VALID_MAPS, classes=CLASSES, settings=SETTINGS, falls_back_on="fp64"
+)
+def moe_glu_backward(
     target: Target,
     grad: TensorSpec,
     gate_up: TensorSpec,
@@ -94,7 +144,7 @@ def plan(
     need_rows(gate_up, (grad.dtype,))
     rows, width = grad.shape
     need_maps(slots, sources, rows=rows)
-    need_dense(weights, 2, FLOATS)
+    need_dense(weights, 2, KERNEL_FLOATS)
     if (gate_up.shape, weights.shape, slots.numel) != ((rows, 2 * width), slots.shape, rows):
         raise Decline("the shapes do not match")
     function, backward = activation_named(activation)
@@ -115,3 +165,15 @@ def plan(
     return Plan(
         result, (launch,), tiles.shape_class, result.numel * dtype.itemsize, None, extras, 2
     )
+
+
+@samples(
+    moe_glu_backward,
+    tune=[(10, 64, 512), (8, 64, 1536), (2, 64, 6400), (4, 64, 1531)],
+    bench=[(8192, 8, 128, 768), (4096, 8, 256, 2048), (3001, 4, 60, 1408), (4096, 2, 8, 14336)],
+    small=SMALL,
+    goal=AT_BANDWIDTH,
+)
+def gradients(tokens: int, topk: int = 2, experts: int = 8, width: int = 64) -> tuple[Any, ...]:
+    rows = random(tokens * topk, width), random(tokens * topk, 2 * width)
+    return *rows, *random_maps(tokens, topk, experts), torch.rand(tokens, topk), "silu"

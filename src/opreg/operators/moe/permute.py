@@ -5,49 +5,65 @@ A token is read once and written top-k times, since a gather would read it again
 
 from __future__ import annotations
 
-import torch
+from typing import Any
 
+from torch import Tensor
+
+from opreg.blocks.references import (
+    adjacent,
+    need_tensor,
+    rows_or_zeros,
+)
 from opreg.blocks.row_tiles import (
     CLASSES,
     SETTINGS,
     at,
-    band_rows,
     down,
-    need_dense,
     need_rows,
     tile,
     tiling,
 )
-from opreg.core.geometry import WORDS, cdiv, dense_like
+from opreg.core.geometry import WORDS, dense_like
 from opreg.core.language import jit, tl
-from opreg.core.op import Target, op
+from opreg.core.op import Target
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec
-from opreg.operators.moe.maps import VALID_MAPS
+from opreg.operators.moe import unpermute  # each is the other's gradient
+from opreg.operators.moe.maps import (
+    LAYERS,
+    SMALL,
+    TUNED,
+    VALID_MAPS,
+    check_maps,
+    clear_unfilled,
+    clearing_tasks,
+    filling,
+    need_maps,
+    random_maps,
+)
+from opreg.runtime.custom_op import custom_op
+from opreg.runtime.samples import (
+    AT_BANDWIDTH,
+    random,
+    samples,
+)
 
-CLEARED_ROWS = tl.constexpr(32)  # that one task looks at
+
+def _fake(x: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
+    need_tensor("moe_permute", "x", x, ("tokens", "hidden"))
+    check_maps("moe_permute", x, slots, sources)
+    if x.shape[0] != slots.shape[0]:
+        raise ValueError(
+            f"moe_permute: x has {x.shape[0]} tokens, but the routing is for {slots.shape[0]}"
+        )
+    return x.new_empty(sources.shape[0], x.shape[1])
+
+
+def _reference(x: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
+    _fake(x, slots, sources)
+    return rows_or_zeros(x, filling(slots, sources) // max(slots.shape[1], 1))
 
 
 # fmt: off
-@jit
-def clear_unfilled(
-    out: tl.tensor, slots: tl.tensor, sources: tl.tensor,
-    task: tl.tensor, rows: tl.tensor, slot_count: tl.tensor, width: tl.tensor,
-    VEC: tl.constexpr, WIDE: tl.constexpr,
-) -> None:
-    """Zero those of the task's rows that no slot points to."""
-    COLUMNS: tl.constexpr = 16 * VEC
-    row = band_rows(task, CLEARED_ROWS)
-    source = tl.load(sources + row, row < rows.to(tl.int32), -1)
-    claimed = tl.load(slots + source, (source >= 0) & (source < slot_count.to(tl.int32)), -1)
-    unfilled = (claimed != row) & (row < rows.to(tl.int32))
-    if tl.max(unfilled.to(tl.int32)) > 0:
-        zeros = tl.zeros([CLEARED_ROWS, COLUMNS], out.dtype.element_ty)
-        for start in range(0, width.to(tl.int32) * VEC, COLUMNS):
-            column = start + tl.arange(0, COLUMNS)[None, :]
-            inside = column < width.to(tl.int32) * VEC
-            tl.store(at(out, row, width, column, VEC, WIDE), zeros, down(unfilled) & inside)
-
-
 @jit
 def moe_permute_kernel(
     x: tl.tensor, slots: tl.tensor, sources: tl.tensor, out: tl.tensor,
@@ -69,28 +85,27 @@ def moe_permute_kernel(
 # fmt: on
 
 
-def need_maps(
-    slots: TensorSpec, sources: TensorSpec, tokens: int | None = None, rows: int | None = None
-) -> None:
-    need_dense(slots, 2, (torch.int32,))
-    need_dense(sources, 1, (torch.int32,))
-    if tokens not in (None, slots.shape[0]) or rows not in (None, sources.shape[0]):
-        raise Decline("the routing is for another number of tokens or rows")
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
 
 
-def clearing_tasks(rows: int) -> int:
-    return cdiv(rows, CLEARED_ROWS.value)
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return unpermute.unpermute_rows(grad, *ctx.saved_tensors), None, None
 
 
-@op(
-    "moe_permute",
+@custom_op(
+    _reference,
+    _fake,
+    save=_save,
+    gradient=_gradient,
+    shards="_h -> _h",
     valid=VALID_MAPS,
     matches="bits",
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on="complex128",
 )
-def plan(target: Target, x: TensorSpec, slots: TensorSpec, sources: TensorSpec) -> Plan:
+def moe_permute(target: Target, x: TensorSpec, slots: TensorSpec, sources: TensorSpec) -> Plan:
     need_rows(x, None)
     need_maps(slots, sources, x.shape[0])
     if x.dtype.itemsize not in WORDS:
@@ -107,3 +122,21 @@ def plan(target: Target, x: TensorSpec, slots: TensorSpec, sources: TensorSpec) 
         (clearing, tokens, topk, rows, tiles.stride(x)),
     )
     return Plan(result, (launch,), tiles.shape_class, result.numel * x.dtype.itemsize)
+
+
+def permute_rows(x: Tensor, slots: Tensor, sources: Tensor) -> Tensor:
+    """One row for each source: its token if that slot points back to the row, or else zeros."""
+    return moe_permute(adjacent(x), slots.contiguous(), sources.contiguous())
+
+
+@samples(
+    moe_permute,
+    tune=TUNED,
+    bench=LAYERS,
+    small=SMALL,
+    eager=lambda x, slots, sources: x.index_select(0, sources // slots.shape[1]),
+    reads=lambda x, slots, _: x.nbytes + slots.nbytes,
+    goal=AT_BANDWIDTH,
+)
+def packed(tokens: int, topk: int = 2, experts: int = 8, hidden: int = 64) -> tuple[Tensor, ...]:
+    return random(tokens, hidden), *random_maps(tokens, topk, experts)

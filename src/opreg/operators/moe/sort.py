@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+from torch import Tensor
+
 from opreg.blocks.counting import MAX_BUCKETS, counting_sort
-from opreg.blocks.row_tiles import INDICES, need_dense
+from opreg.blocks.references import (
+    INDICES,
+    need_tensor,
+)
+from opreg.blocks.row_tiles import need_dense
 from opreg.blocks.scratch import Scratch
 from opreg.blocks.sorting import (
     INT32,
@@ -16,10 +25,42 @@ from opreg.blocks.sorting import (
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.language import jit, tl
-from opreg.core.op import WARPS, Target, op, powers_of_two
+from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import OUT, Config, Decline, Launch, Plan, TensorSpec
 from opreg.core.tasks import task_launch
 from opreg.core.values import distinct
+from opreg.operators.moe.maps import (
+    choices,
+)
+from opreg.runtime.custom_op import custom_op
+from opreg.runtime.samples import (
+    samples,
+)
+
+
+def _fake(ids: Tensor, buckets: int, width: int, checked: bool) -> tuple[Tensor, ...]:
+    need_tensor("moe_sort", "topk_ids", ids, ("tokens", "top_k"), INDICES)
+    if buckets < 1 or width < 1 or buckets * width >= 2**31:
+        raise ValueError(f"moe_sort: num_experts must be from 1 to 2^31 - 1, not {buckets * width}")
+    shapes = ((ids.numel(),), ids.shape, (buckets + (3 if checked else 1),))
+    return tuple(ids.new_empty(shape, dtype=INT32) for shape in shapes)
+
+
+def _reference(
+    ids: Tensor, buckets: int, width: int, checked: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    kinds = _fake(ids, buckets, width, checked)[2].shape[0]
+    valid = (ids >= 0) & (ids < buckets * width)
+    keys = torch.where(valid, ids.long() // width, buckets)
+    if checked:
+        repeats = (ids.unsqueeze(2) == ids.unsqueeze(1)).tril(-1).any(2)
+        keys = torch.where(valid & repeats, buckets + 2, keys)
+        keys = torch.where(valid | (ids == -1), keys, buckets + 1)
+    keys, order = keys.flatten().sort(stable=True)
+    rows = torch.where(keys < buckets, torch.arange(len(keys), device=ids.device), -1)
+    slots = torch.empty_like(rows).scatter(0, order, rows).view(ids.shape)
+    edges = torch.searchsorted(keys, torch.arange(kinds + 1, device=ids.device))
+    return order.to(INT32), slots.to(INT32), edges.diff().to(INT32)
 
 
 @jit
@@ -38,15 +79,16 @@ def tally_keys(
         tl.store(tally + key, upper - count_below(keys, 0, count, key, shift), key < kinds)
 
 
-@op(
-    "moe_sort",
+@custom_op(
+    _reference,
+    _fake,
     valid={"ids": distinct(lambda a: a.buckets * a.width)},
     matches="bits",
     classes=("few_experts", "any"),
     settings={"BLOCK": powers_of_two(32, 4096), "num_warps": WARPS},
     falls_back_on="over 2^26 slots",
 )
-def plan(
+def moe_sort(
     target: Target, ids: TensorSpec, buckets: int, width: int = 1, checked: bool = False
 ) -> Plan:
     need_dense(ids, 2, INDICES)
@@ -78,3 +120,33 @@ def _tallying(target: Target, config: Config, of: Keys, keys: int, tally: int) -
     return task_launch(
         target, tally_keys, tasks, (keys, tally), (INT32,) * 2, scalars, {**config}, False
     )
+
+
+def sort_slots(
+    ids: Tensor, buckets: int, width: int = 1, checked: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sources and the slots for the key `id // width`, and the count in each bucket.
+
+    One more count follows, of the ids outside the buckets. If `checked` there are three: ids of -1,
+    other ids outside, and ids that repeat one of their token's, which are left unrouted too.
+    """
+    return moe_sort(ids.contiguous(), buckets, width, checked)
+
+
+def _eager(ids: Tensor, experts: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    keys, order = ids.flatten().sort(stable=True)
+    slots = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
+    counts = torch.searchsorted(keys, torch.arange(experts + 2, device=ids.device)).diff()
+    return order.int(), slots.view(ids.shape).int(), counts.int()
+
+
+@samples(
+    moe_sort,
+    tune=[(6, 160), (4, 60), (8, 1000)],
+    bench=[(128, 8, 256), (4096, 8, 256), (8192, 8, 128)],
+    small=[(4, 8, 128)],
+    cost=256,
+    eager=_eager,
+)
+def routings(tokens: int, topk: int = 2, experts: int = 8) -> tuple[Any, ...]:
+    return choices(tokens, topk, experts), experts, 1, False

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from opreg.blocks import activations
+from opreg.blocks.activations import logistic
 from opreg.blocks.libdevice import libdevice
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
@@ -20,13 +22,7 @@ from opreg.operators.pointwise.formula import (
     rounds_each_step,
     same_dtype,
 )
-from opreg.operators.pointwise.functions import complement, larger, logistic, smaller, times
-
-SQRT_HALF = tl.constexpr(0.7071067811865476)
-NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
-# GELU's tanh form is x * logistic(LINEAR * x + CUBIC * x**3).
-LINEAR = tl.constexpr(1.5957691216057308)
-CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+from opreg.operators.pointwise.functions import complement, larger, smaller, times
 
 FLOATS_ONLY = "integers and mixed dtypes"
 # For ops that multiply by a sixth, which some of PyTorch's fp64 kernels hold in fp32.
@@ -117,51 +113,20 @@ sigmoid_backward = _backward_from_result("sigmoid_backward", _sigmoid_backward)
 tanh_backward = _backward_from_result("tanh_backward", _tanh_backward)
 
 
-@jit
-def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
-
-
-@jit
-def _silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
-    gate = logistic(x)
-    return grad * gate * (1 + x * (1 - gate))
-
-
-silu = _activation("silu", _silu)
-silu_backward = _backward("silu_backward", _silu_backward)
-
-
-@jit
-def _gelu(x: tl.tensor) -> tl.tensor:
-    return x * 0.5 * (1 + tl.erf(x * SQRT_HALF))
-
-
-@jit
-def _gelu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
-    density = tl.exp(-0.5 * x * x) * NORMAL_PEAK
-    return grad * (0.5 * (1 + tl.erf(x * SQRT_HALF)) + x * density)
-
-
-@jit
-def _gelu_tanh(x: tl.tensor) -> tl.tensor:
-    return x * logistic(x * (x * x * CUBIC + LINEAR))
-
-
-@jit
-def _gelu_tanh_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
-    gate = logistic(x * (x * x * CUBIC + LINEAR))
-    return grad * (gate + x * gate * (1 - gate) * (x * x * CUBIC * 3 + LINEAR))
+silu = _activation("silu", activations.silu)
+silu_backward = _backward("silu_backward", activations.silu_backward)
 
 
 @pointwise("gelu", falls_back_on=FLOATS_ONLY)
 def gelu(input: Input, *, approximate: str = "none") -> Formula:
-    return Formula(_form(approximate, _gelu, _gelu_tanh), (input,), same_dtype(input))
+    return Formula(
+        _form(approximate, activations.gelu, activations.gelu_tanh), (input,), same_dtype(input)
+    )
 
 
 @pointwise("gelu_backward", _with_out("gelu_backward"), falls_back_on=FLOATS_ONLY)
 def gelu_backward(grad: Input, input: Input, *, approximate: str = "none") -> Formula:
-    function = _form(approximate, _gelu_backward, _gelu_tanh_backward)
+    function = _form(approximate, activations.gelu_backward, activations.gelu_tanh_backward)
     return Formula(function, (grad, input), same_dtype(grad, input))
 
 

@@ -77,10 +77,3 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @jit
 def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a <= b) | (a != a), a, b)
-
-
-@shown_as("sigmoid")
-@jit
-def logistic(x: tl.tensor) -> tl.tensor:
-    """With the fast exponential, whose error shows only where the result is next to 0 or 1."""
-    return 1 / (1 + tl.exp(-x))

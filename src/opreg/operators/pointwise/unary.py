@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import torch
 
+from opreg.blocks.activations import logistic
 from opreg.blocks.libdevice import libdevice, precise_exp
 from opreg.core.language import jit, tl
 from opreg.core.op import Op
@@ -18,7 +19,7 @@ from opreg.operators.pointwise.formula import (
     promote,
     promote_to_float,
 )
-from opreg.operators.pointwise.functions import inverse, inverse_root, logistic, root, truncated
+from opreg.operators.pointwise.functions import inverse, inverse_root, root, truncated
 
 
 def _to_float(name: str, function: object) -> Op:

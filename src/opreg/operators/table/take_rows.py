@@ -5,18 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opreg.blocks.references import adjacent, need_one_device, need_tensor
-from opreg.blocks.row_tiles import (
-    CLASSES,
-    INDICES,
-    SETTINGS,
-    at,
-    down,
-    need_dense,
-    need_rows,
-    tile,
-    tiling,
-)
+from opreg.blocks.references import INDICES, adjacent, need_one_device, need_tensor, rows_or_zeros
+from opreg.blocks.row_tiles import CLASSES, SETTINGS, at, down, need_dense, need_rows, tile, tiling
 from opreg.core.geometry import WORDS, dense_like
 from opreg.core.language import jit, tl
 from opreg.core.op import Target
@@ -24,18 +14,6 @@ from opreg.core.plan import INT32_LIMIT, OUT, Decline, Plan, TensorSpec
 from opreg.core.values import below
 from opreg.runtime.custom_op import custom_op
 from opreg.runtime.samples import random, samples
-
-
-def rows_or_zeros(table: Tensor, index: Tensor) -> Tensor:
-    """`take_rows` in plain PyTorch, for an index of any shape."""
-    if table.is_floating_point() and table.itemsize == 1 and not table.requires_grad:
-        # Torch 2.7 cannot index fp8 on the CPU. Zero bits are a zero in it.
-        return rows_or_zeros(table.view(torch.uint8), index).view(table.dtype)
-    if table.shape[0] == 0:
-        return table.sum(0, dtype=table.dtype).expand(*index.shape, -1).clone()
-    live = (index >= 0) & (index < table.shape[0])
-    rows = table[torch.where(live, index, 0)]
-    return torch.where(live.unsqueeze(-1), rows, rows.new_zeros(())).contiguous()
 
 
 def _fake(table: Tensor, index: Tensor) -> Tensor:

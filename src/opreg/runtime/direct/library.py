@@ -24,8 +24,6 @@ from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 # `torch.library.custom_op` would add 20 µs to each call.
 LIBRARY: Any = torch.library.Library("opreg", "FRAGMENT")
 
-# Each op's function and its reference, for calls that are rebuilt from a file.
-FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 # Keeps an op out of Inductor's CUDA graphs. torch 2.7 has no such tag.
 OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
@@ -140,5 +138,4 @@ def define(
             return reference(*args)
         return registered(*args)
 
-    FUNCTIONS[name] = call, reference
     return call

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +24,6 @@ from opreg.core.torch_private import aten_overload, exists, schema_of
 from opreg.formats.workload.calls import RecordedCall, RecordedTensor
 from opreg.runtime import gate
 from opreg.runtime.direct.dispatch import run
-from opreg.runtime.direct.library import FUNCTIONS
 from opreg.runtime.profile import Profile
 from opreg.runtime.router import is_inplace
 
@@ -183,9 +181,7 @@ def _aten(overload: str, args: Sequence[Any]) -> Callable[..., Any]:
 def _direct(op: Op, has_keywords: bool) -> Callable[..., Any]:
     function, reference = op.function, op.reference
     if function is None:
-        for package in ("opreg.operators.moe.functions", "opreg.fused"):
-            import_module(package)  # which defines its ops
-        function, reference = FUNCTIONS[op.name]
+        raise Decline(f"{op.name} has no function")
     if has_keywords and reference is not None:  # the op's schema lacks them
         return lambda *args, **kwargs: run(op.name, reference, args[0], *args, **kwargs)
     return function

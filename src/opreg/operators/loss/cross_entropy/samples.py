@@ -7,9 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opreg.blocks.references import widened
-from opreg.fused import loss
-from opreg.runtime.samples import SHORT_NAMES, Case, Goal, Workloads, random
+from opreg.blocks.references import (
+    widened,
+)
+from opreg.operators.loss.cross_entropy import ops, reference
+from opreg.runtime.samples import (
+    AT_BANDWIDTH,
+    BF16,
+    FP16,
+    FP32,
+    random,
+    samples,
+)
 
 IGNORED = -100
 
@@ -19,10 +28,6 @@ def _inputs(rows: int, classes: int, dtype: torch.dtype, sliced: bool) -> tuple[
     leading = (2, rows // 2 + 1) if sliced else (rows,)
     logits, target = random(*leading, classes, dtype=dtype), torch.randint(classes, leading)
     return (logits[:, :-1], target[:, 1:]) if sliced else (logits, target)
-
-
-def _name(rows: int, classes: int, dtype: torch.dtype, sliced: bool) -> str:
-    return f"{rows}x{classes} {SHORT_NAMES[dtype]}{', sliced' * sliced}"
 
 
 def _loss(logits: Tensor, target: Tensor, *_: Any) -> Tensor:
@@ -44,60 +49,39 @@ def _liger(logits: Tensor, target: Tensor, with_gradient: bool) -> Any:
     return result[-1].detach().view(logits.shape) if with_gradient else result[0]
 
 
-def forward(
-    rows: int, classes: int, dtype: torch.dtype = torch.bfloat16, sliced: bool = False
-) -> Case:
-    return Case(
-        "cross_entropy",
-        _name(rows, classes, dtype, sliced),
-        _loss,
-        lambda: (*_inputs(rows, classes, dtype, sliced), IGNORED, "mean", None),
-        lambda logits, target, *_: logits.nbytes + target.nbytes,
-        Goal(1.15),
-        loss.summarise,
-        compared=lambda result: result[0] if isinstance(result, tuple) else result,
-        liger=lambda logits, target, *_: _liger(logits, target, False),
-    )
-
-
-def backward(
-    rows: int, classes: int, dtype: torch.dtype = torch.bfloat16, sliced: bool = False
-) -> Case:
-    def build() -> tuple[Any, ...]:
-        logits, target = _inputs(rows, classes, dtype, sliced)
-        _, statistics, count = loss.plain(logits, target, IGNORED, "mean", None)
-        return logits, target, statistics, 1 / count, IGNORED, None
-
-    return Case(
-        "cross_entropy_backward",
-        _name(rows, classes, dtype, sliced),
-        _gradient,
-        build,
-        lambda logits, target, statistics, *_: logits.nbytes + target.nbytes + statistics.nbytes,
-        Goal(1.15),
-        loss.gradient,
-        liger=lambda logits, target, *_: _liger(logits, target, True),
-    )
-
-
-def _sample(direction: Any, classes: int, sliced: bool, size: int) -> Case:
-    return direction(max(4, size // (2 * classes)), classes, sliced=sliced)
-
-
 SHAPES = [
-    (2048, 128256, torch.bfloat16, False),
-    (1000, 151936, torch.bfloat16, False),
-    (4096, 32000, torch.float16, False),
-    (500, 262144, torch.bfloat16, False),
-    (4096, 50257, torch.bfloat16, False),
-    (4094, 50257, torch.bfloat16, True),
-    (2046, 49152, torch.float32, True),
+    (2048, 128256, BF16, False),
+    (1000, 151936, BF16, False),
+    (4096, 32000, FP16, False),
+    (500, 262144, BF16, False),
+    (4096, 50257, BF16, False),
+    (4094, 50257, BF16, True),
+    (2046, 49152, FP32, True),
 ]
-SAMPLES = [(1000, False), (65536, False), (64001, False), (64001, True)]
+TUNED = [(1000,), (65536,), (64001,), (64001, BF16, True)]
+_samples = partial(samples, tune=TUNED, bench=SHAPES, small=[(4, 1000)], goal=AT_BANDWIDTH)
 
-WORKLOADS = Workloads(
-    benchmarks=[direction(*shape) for direction in (forward, backward) for shape in SHAPES],
-    samples=[partial(_sample, way, *each) for way in (forward, backward) for each in SAMPLES],
-    small=[forward(4, 1000), backward(4, 1000)],
-    growing=lambda n: forward(n, 64),
+
+@_samples(
+    ops.cross_entropy,
+    eager=_loss,
+    compared=lambda result: result[0] if isinstance(result, tuple) else result,
+    liger=lambda logits, target, *_: _liger(logits, target, False),
 )
+def losses(
+    rows: int, classes: int = 64, dtype: torch.dtype = BF16, sliced: bool = False
+) -> tuple[Any, ...]:
+    return *_inputs(rows, classes, dtype, sliced), IGNORED, "mean", None
+
+
+@_samples(
+    ops.cross_entropy_backward,
+    eager=_gradient,
+    liger=lambda logits, target, *_: _liger(logits, target, True),
+)
+def gradients(
+    rows: int, classes: int = 64, dtype: torch.dtype = BF16, sliced: bool = False
+) -> tuple[Any, ...]:
+    logits, target = _inputs(rows, classes, dtype, sliced)
+    _, statistics, count = reference.forward(logits, target, IGNORED, "mean", None)
+    return logits, target, statistics, 1 / count, IGNORED, None

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from opreg.blocks.references import FLOATS, INDICES, need_one_device, need_tensor
+from opreg.blocks.references import FLOATS, INDICES, need_one_device, need_tensor, rows_or_zeros
 from opreg.core.torch_private import is_transforming
-from opreg.operators.table.take_rows import rows_or_zeros
 from opreg.runtime.direct.dispatch import is_plain, is_read_only, needs_grad, run, run_if_bare
 from opreg.runtime.direct.library import register
 from opreg.runtime.direct.shards import on_shards

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from opreg.blocks.division import widen
-from opreg.blocks.row_tiles import FLOATS, INDICES, at, cut, down, need_dense, tile, vector_of
+from opreg.blocks.references import INDICES
+from opreg.blocks.row_tiles import KERNEL_FLOATS, at, cut, down, need_dense, tile, vector_of
 from opreg.core.language import jit, tl
 from opreg.core.op import Target
 from opreg.core.plan import OUT, Config, Decline, Plan, TensorSpec
-from opreg.operators.moe.unpermute import MAX_UNROLLED
+from opreg.operators.moe.maps import MAX_UNROLLED
 
 ROUTED = "routed"
 
@@ -53,7 +54,7 @@ def plan_routed(
     config: Config,
 ) -> Plan:
     """`config` has the settings of `row_tiles`."""
-    if topk_ids is None or topk_ids.shape != input.shape[:2] or input.dtype not in FLOATS:
+    if topk_ids is None or topk_ids.shape != input.shape[:2] or input.dtype not in KERNEL_FLOATS:
         raise Decline("topk_ids does not match input, or input is fp64")
     need_dense(topk_ids, 2, INDICES)
     if expert_map is not None:

@@ -10,19 +10,32 @@ from opreg.blocks.rows.tiles import lanes, load, load_firsts, locate, my_tasks, 
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv
 from opreg.core.language import jit, tl
-from opreg.core.op import Target, op
+from opreg.core.op import Target
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
-from opreg.operators.layers.norm import CLASSES, FALLS_BACK_ON, class_of
+from opreg.operators.layers.rms_norm import reference
 from opreg.operators.layers.rows import (
     Tiled,
+    inverse_rms,
+    need_alike,
     need_weight,
     number_bits,
+    padded,
+    read_weights,
     result_like,
     stages_for,
     sum_shares,
 )
-from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
+from opreg.runtime.custom_op import custom_op
+
+CLASSES = ("short", "long")
+SHORT = 1024  # the longest row of that class
+FALLS_BACK_ON = "fp64; empty inputs; a strided weight"
+
+
+def class_of(x: TensorSpec) -> str:
+    need_alike(x)
+    return "short" if x.shape[-1] <= SHORT else "long"
 
 
 # fmt: off
@@ -132,14 +145,15 @@ def rms_norm_backward_kernel(
 WEIGHT_GRADIENT, ALSO, SHARES, SUMS = range(4)  # the plan's extras
 
 
-@op(
-    "fused_rms_norm_backward",
+@custom_op(
+    reference.backward,
+    reference.fake_backward,
     family="fused_norm_backward",
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on=FALLS_BACK_ON,
 )
-def plan_fused_rms_norm_backward(
+def fused_rms_norm_backward(
     target: Target,
     grad: TensorSpec,
     x: TensorSpec,

@@ -1,38 +1,9 @@
-"""Sum the rows that share an id, in fp32 and in a fixed order, without atomics.
-
-Sorted, equal ids form runs. One program summing a whole run would stall on a hot id, so the sorted
-rows are cut into chunks, and the part of a chunk that continues a run is summed ahead. For many
-rows, chunks of those partial sums are summed ahead in turn.
-"""
+"""Number the runs of equal keys, and sum their rows."""
 
 from __future__ import annotations
 
-import torch
-
-from opreg.blocks.row_tiles import (
-    CLASSES,
-    INDICES,
-    SETTINGS,
-    at,
-    down,
-    need_dense,
-    need_rows,
-    tile,
-    tiling,
-)
-from opreg.blocks.scratch import Scratch
-from opreg.blocks.sorting import INT32, Keys, sort
-from opreg.core.chain import chained
-from opreg.core.geometry import cdiv, dense_like
+from opreg.blocks.row_tiles import at, down, tile
 from opreg.core.language import jit, tl
-from opreg.core.op import Target, op
-from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec
-from opreg.core.tasks import task_launch
-from opreg.core.values import below
-
-FP32 = torch.float32
-NUMBERED = 1024  # keys in a task that counts or numbers runs
-NO_FAR_SUMS = 30  # a shift past any number of rows
 
 
 # fmt: off
@@ -183,79 +154,3 @@ def sum_runs(
         result = at(out, run, width, column, VEC, WIDE)
         tl.store(result, total.to(out.dtype.element_ty), down(run < size) & inside)
 # fmt: on
-
-
-def _numbering(
-    target: Target,
-    keys: int,
-    count: int,
-    bound: int,
-    size: int,
-    outputs: tuple[int, ...],
-    counts: int,
-) -> tuple[Launch, Launch]:
-    blocks, tasks = cdiv(count + 1, NUMBERED), cdiv(max(count + 1, size), NUMBERED)
-    constants = {"BLOCK": NUMBERED, "num_warps": 8}
-    counting = (blocks, (keys, counts), (INT32,) * 2, (blocks, count, bound))
-    numbering = (tasks, (keys, counts, *outputs), (INT32,) * 5, (tasks, blocks, count, bound, size))
-    return (
-        task_launch(target, count_runs, *counting, constants, False),
-        task_launch(target, number_runs, *numbering, constants, False),
-    )
-
-
-@op(
-    "merge_rows",
-    valid={"ids": below(lambda a: max(1, a.bound))},
-    classes=CLASSES,
-    settings=SETTINGS | {"CHUNK": (8, 16, 32, 64), "UNROLL": (4, 8, 16)},
-    falls_back_on="fp64; over 2^26 rows",
-)
-def plan(target: Target, rows: TensorSpec, ids: TensorSpec, bound: int, size: int) -> Plan:
-    need_rows(rows)
-    need_dense(ids, 1, INDICES)
-    count, width = rows.shape
-    if ids.shape[0] != count or not 0 <= min(count, bound) <= size < INT32_LIMIT:
-        raise Decline("the ids or the size do not fit the rows")
-    result, scratch = dense_like(rows, (size, width)), Scratch(rows.device)
-    unique, runs = scratch.vector(size), scratch.vector(1)
-    done = sort(target, Keys(1, ids.dtype, count, bound), scratch)
-    firsts, counts = scratch.vector(count + 1), scratch.vector(cdiv(count + 1, NUMBERED))
-    outputs = (firsts, unique, runs)
-    launches = [*done.launches, *_numbering(target, done.keys, count, bound, size, outputs, counts)]
-
-    tiles = tiling(target, rows, result)
-    # The sums are dense, whatever the rows' strides.
-    tiles = tiles._replace(wide=tiles.wide or count * width >= INT32_LIMIT)
-    chunk = tiles.config["CHUNK"]
-    constants = {"SHIFT": chunk.bit_length() - 1, "UNROLL": tiles.config["UNROLL"]}
-    has_far_sums = count > 16 * chunk**2
-    levels = [(0, rows.dtype)]
-    for every in (1, chunk) if has_far_sums else (1,):
-        chunks = cdiv(count, every * chunk)
-        sums = scratch.add(dense_like(rows._replace(dtype=FP32), (chunks, width)))
-        launches.append(
-            tiles.launch(
-                sum_continuations,
-                tiles.tasks(chunks),
-                [levels[-1], (done.keys, INT32), (done.order, INT32), (sums, FP32)],
-                (cdiv(count, every), count, bound, tiles.stride(rows if every == 1 else result)),
-                EVERY=every,
-                **constants,
-            )
-        )
-        levels.append((sums, FP32))
-    maps = [(done.order, INT32), (firsts, INT32), (runs, INT32)]
-    launches.append(
-        tiles.launch(
-            sum_runs,
-            tiles.tasks(size),
-            [levels[0], *maps, levels[1], levels[-1], (OUT, rows.dtype)],
-            (size, 2 * constants["SHIFT"] if has_far_sums else NO_FAR_SUMS, tiles.stride(rows)),
-            **constants,
-        )
-    )
-    needed = chained(target, [launch for launch in launches if launch.programs])
-    return Plan(
-        result, needed, tiles.shape_class, rows.numel * rows.dtype.itemsize, None, (*scratch,), 2
-    )

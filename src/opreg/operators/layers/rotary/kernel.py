@@ -10,7 +10,7 @@ from opreg.blocks.division import widen
 from opreg.blocks.rows.tiles import lanes, store
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
-from opreg.operators.layers.tiles import inverse_rms, padded
+from opreg.operators.layers.rows import inverse_rms, padded
 
 
 # fmt: off

@@ -1,31 +1,39 @@
-"""RMSNorm in any mix of float dtypes, alone or after the residual add."""
+"""One pass over the rows, or two where a tile does not hold one."""
 
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from opreg.blocks.division import widen
 from opreg.blocks.rows.layout import is_wide
 from opreg.blocks.rows.tiles import lanes, locate, my_tasks, store
 from opreg.core.language import jit, tl
-from opreg.core.op import Target, op
+from opreg.core.op import Target
 from opreg.core.plan import OUT, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
+from opreg.operators.layers.rms_norm import reference
+from opreg.operators.layers.rms_norm.backward import (
+    CLASSES,
+    FALLS_BACK_ON,
+    class_of,
+    fused_rms_norm_backward,
+)
 from opreg.operators.layers.rows import (
     SETTINGS,
     Tiled,
+    inverse_rms,
     need_alike,
     need_weight,
     number_bits,
+    padded,
+    read_weights,
     result_like,
 )
-from opreg.operators.layers.tiles import inverse_rms, padded, read_weights
-
-CLASSES = ("short", "long")
-SHORT = 1024  # the longest row of that class
-FALLS_BACK_ON = "fp64; empty inputs; a strided weight"
+from opreg.runtime.custom_op import custom_op, for_backward
 
 
 # fmt: off
@@ -98,11 +106,6 @@ def rms_norm_kernel(
 # fmt: on
 
 
-def class_of(x: TensorSpec) -> str:
-    need_alike(x)
-    return "short" if x.shape[-1] <= SHORT else "long"
-
-
 def _plan(
     target: Target,
     terms: list[TensorSpec],
@@ -145,8 +148,46 @@ def _plan(
     return Plan(result, (launch,), shape_class, size, extras=extras, returned=len(extras))
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps, ctx.offset, _ = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    backward = for_backward(fused_rms_norm_backward)
+    grad_x, grad_weight, _ = backward(
+        grad, x, weight, None, ctx.eps, ctx.offset, ctx.needs_input_grad[1], None
+    )
+    return grad_x, grad_weight, None, None, None
+
+
+def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, residual, weight, ctx.eps, ctx.offset, _ = inputs
+    ctx.dtypes = x.dtype, residual.dtype
+    ctx.save_for_backward(output[1], weight)
+    ctx.set_materialize_grads(False)
+
+
+def _add_gradient(
+    ctx: Any, grad: Tensor | None, passing: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return passing, passing, None, None, None, None
+    total, weight = ctx.saved_tensors
+    of_x, of_residual = ctx.dtypes
+    # Under autocast one term is narrower than the sum. Autograd would cast in a pass of its own.
+    also_as = of_x if of_x != total.dtype else of_residual if of_residual != total.dtype else None
+    backward = for_backward(fused_rms_norm_backward)
+    wide, grad_weight, narrow = backward(
+        grad, total, weight, passing, ctx.eps, ctx.offset, ctx.needs_input_grad[2], also_as
+    )
+    grad_x, grad_residual = (narrow if each == also_as else wide for each in ctx.dtypes)
+    return grad_x, grad_residual, grad_weight, None, None, None
+
+
 _norm = partial(
-    op,
+    custom_op,
     family="fused_norm",
     classes=CLASSES,
     settings=SETTINGS,
@@ -154,8 +195,8 @@ _norm = partial(
 )
 
 
-@_norm("fused_rms_norm")
-def plan_fused_rms_norm(
+@_norm(reference.rms_norm, reference.fake, save=_save, gradient=_gradient, shards="*_ _ -> *_")
+def fused_rms_norm(
     target: Target,
     x: TensorSpec,
     weight: TensorSpec,
@@ -166,8 +207,14 @@ def plan_fused_rms_norm(
     return _plan(target, [x], weight, eps, offset, dtype)
 
 
-@_norm("add_rms_norm")
-def plan_add_rms_norm(
+@_norm(
+    reference.add_rms_norm,
+    reference.fake_add,
+    save=_save_sum,
+    gradient=_add_gradient,
+    shards="*_ *_ _ -> *_ *_",
+)
+def add_rms_norm(
     target: Target,
     x: TensorSpec,
     residual: TensorSpec,

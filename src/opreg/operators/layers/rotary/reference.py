@@ -1,4 +1,4 @@
-"""Rotary position embedding of queries and keys, after an optional RMSNorm of each head."""
+"""The rotation and its gradients in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -7,29 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.blocks.references import need_floats, need_numbers, need_shape, need_tensor, widened
-from opreg.fused.norm import normalized, normalized_backward
-from opreg.runtime.direct.library import define
-
-
-def rotary(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = False,
-    q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None,
-    eps: float = 1e-6,
-) -> tuple[Tensor, Tensor]:
-    """Rotate the first `rot` features of `q` and `k`, which are `[batch, heads, seq, dim]`.
-
-    `cos` and `sin` are `[batch or 1, seq, rot]`. Feature `i` pairs with `i + rot / 2`. If
-    `interleaved`, `2i` pairs with `2i + 1`, and they go to `i` and `i + rot / 2`. With the weights,
-    each head first goes through `rms_norm`. Results lie in memory as `[batch, seq, heads, dim]`.
-    """
-    return _rotary(q, k, cos, sin, q_weight, k_weight, eps, interleaved)
+from opreg.blocks.references import (
+    need_floats,
+    need_numbers,
+    need_shape,
+    need_tensor,
+    widened,
+)
+from opreg.operators.layers.normalizing import normalized, normalized_backward
 
 
 def _check(
@@ -77,11 +62,11 @@ def _halves(table: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     return first, first if interleaved else second
 
 
-def _source(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def source_of(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return widened(x) if weight is None else normalized(x, weight, eps)
 
 
-def _plain(
+def rotary(
     q: Tensor,
     k: Tensor,
     cos: Tensor,
@@ -97,7 +82,7 @@ def _plain(
     (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
 
     def rotate(x: Tensor, weight: Tensor | None) -> Tensor:
-        source = _source(x, weight, eps)
+        source = source_of(x, weight, eps)
         a, b = _pairs(source, rot, interleaved)
         parts = a * cos_a - b * sin_a, b * cos_b + a * sin_b, source[..., rot:]
         return _by_token(torch.cat(parts, -1), x.dtype)
@@ -105,12 +90,12 @@ def _plain(
     return rotate(q, q_weight), rotate(k, k_weight)
 
 
-def _fake(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def fake(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     _check(q, k, *rest[:4])
     return _empty_by_token(q, q.dtype), _empty_by_token(k, k.dtype)
 
 
-def plain_backward(
+def backward(
     grad_q: Tensor,
     grad_k: Tensor,
     cos: Tensor,
@@ -122,7 +107,7 @@ def plain_backward(
     eps: float,
     interleaved: bool,
     for_weights: bool,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of `q`, of `k` and of the stacked weights. Only a norm reads `q` and `k`."""
     rot = cos.shape[2]
     (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
@@ -137,16 +122,16 @@ def plain_backward(
             grad_x, grad_weight = normalized_backward(grad_x, x, weight, eps)
             of_weights.append(grad_weight.to(weight.dtype))
         grads.append(_by_token(grad_x, grad.dtype))
-    return *grads, torch.stack(of_weights) if for_weights else None
+    return grads[0], grads[1], torch.stack(of_weights) if for_weights else None
 
 
-def _fake_backward(grad_q: Tensor, grad_k: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+def fake_backward(grad_q: Tensor, grad_k: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     weights, for_weights = rest[2:4], rest[-1]
     grads = (_empty_by_token(each, each.dtype) for each in (grad_q, grad_k))
     return *grads, torch.stack(weights) if for_weights else None
 
 
-def _table_gradients(
+def table_gradients(
     grad: Tensor, source: Tensor, shape: torch.Size, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
     """What `source` adds to the gradients of `cos` and `sin`, which are seldom learnt."""
@@ -157,58 +142,3 @@ def _table_gradients(
         return torch.cat(halves, -1).sum(1).sum_to_size(shape)
 
     return summed(grad_a * a, grad_b * b), summed(-grad_a * b, grad_b * a)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, cos, sin, q_weight, k_weight, ctx.eps, ctx.interleaved = inputs
-    if q_weight is None and not (cos.requires_grad or sin.requires_grad):
-        q = k = None
-    ctx.save_for_backward(cos, sin, q_weight, k_weight, q, k)
-
-
-def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
-    cos, sin, q_weight, k_weight, q, k = ctx.saved_tensors
-    needs = ctx.needs_input_grad
-    backward = plain_backward if torch.is_grad_enabled() else rotary_backward
-    grads = backward(
-        grad_q,
-        grad_k,
-        cos,
-        sin,
-        q_weight,
-        k_weight,
-        q,
-        k,
-        ctx.eps,
-        ctx.interleaved,
-        needs[4] or needs[5],
-    )
-    grad_cos = grad_sin = None
-    if needs[2] or needs[3]:
-        of_q = _table_gradients(grad_q, _source(q, q_weight, ctx.eps), cos.shape, ctx.interleaved)
-        of_k = _table_gradients(grad_k, _source(k, k_weight, ctx.eps), cos.shape, ctx.interleaved)
-        grad_cos, grad_sin = of_q[0] + of_k[0], of_q[1] + of_k[1]
-    of_weights = (None, None) if grads[2] is None else grads[2].unbind()
-    return *grads[:2], grad_cos, grad_sin, *of_weights, None, None
-
-
-def _signature(q: Tensor, k: Tensor, cos: Any, *_: Any) -> str:
-    table = "_s_" if isinstance(cos, Tensor) and cos.shape[:1] == (1,) else "bs_"
-    return f"bhs_ bhs_ {table} {table} -> bhs_ bhs_"
-
-
-_SHARED = "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight"
-_rotary = define(
-    f"rotary(Tensor q, Tensor k, {_SHARED}, float eps, bool interleaved) -> (Tensor, Tensor)",
-    _plain,
-    _fake,
-    _save,
-    _gradient,
-    _signature,
-)
-rotary_backward = define(
-    f"rotary_backward(Tensor grad_q, Tensor grad_k, {_SHARED}, Tensor? q, Tensor? k, float eps,"
-    " bool interleaved, bool for_weights) -> (Tensor, Tensor, Tensor?)",
-    plain_backward,
-    _fake_backward,
-)

@@ -1,4 +1,4 @@
-"""SwiGLU and GeGLU, and both their gradients from one pass over their inputs."""
+"""One kernel gives the product, the gradients, or both."""
 
 from __future__ import annotations
 
@@ -6,29 +6,25 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from opreg.blocks.activations import GELUS, SILU
 from opreg.blocks.division import widen
 from opreg.blocks.rows.layout import is_wide
 from opreg.blocks.rows.tiles import lanes, load, locate, my_tasks, store
 from opreg.core.geometry import VECTOR_BYTES
 from opreg.core.language import jit, tl
-from opreg.core.op import Target, op
+from opreg.core.op import Target
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
+from opreg.operators.layers.glu import reference
 from opreg.operators.layers.rows import (
     SETTINGS,
     Tiled,
     need_alike,
     result_like,
 )
-from opreg.operators.pointwise import activations
-
-# Each activation with its backward.
-SILU = (activations._silu, activations._silu_backward)
-GELUS = {
-    "none": (activations._gelu, activations._gelu_backward),
-    "tanh": (activations._gelu_tanh, activations._gelu_tanh_backward),
-}
+from opreg.runtime.custom_op import custom_op, for_backward
 
 
 # fmt: off
@@ -142,34 +138,43 @@ def _plan(
     return Plan(result, (launch,), "any", size, extras=extras, returned=len(extras))
 
 
-_glu = partial(
-    op,
-    family="glu",
-    classes=("any",),
-    settings=SETTINGS,
-    falls_back_on="fp64; empty inputs",
-)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.approximate = inputs[2:]
 
 
-@_glu("swiglu")
-def plan_swiglu(target: Target, gate: TensorSpec, up: TensorSpec | None) -> Plan:
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    backward = for_backward(geglu_backward if ctx.approximate else swiglu_backward)
+    grads = backward(grad, *ctx.saved_tensors, *ctx.approximate, False)
+    return *grads[:2], *[None] * len(ctx.approximate)
+
+
+def _shards(gate: Tensor, up: Tensor | None, *_: str) -> str:
+    return "*_ -> *_" if up is None else "* * -> *"
+
+
+_glu = partial(custom_op, family="glu", settings=SETTINGS, falls_back_on="fp64; empty inputs")
+
+
+@_glu(reference.swiglu, reference.fake, save=_save, gradient=_gradient, shards=_shards)
+def swiglu(target: Target, gate: TensorSpec, up: TensorSpec | None) -> Plan:
     return _plan(target, SILU, None, gate, up)
 
 
-@_glu("swiglu_backward")
-def plan_swiglu_backward(
+@_glu(reference.geglu, reference.fake, save=_save, gradient=_gradient, shards=_shards)
+def geglu(target: Target, gate: TensorSpec, up: TensorSpec | None, approximate: str) -> Plan:
+    return _plan(target, GELUS.get(approximate), None, gate, up)
+
+
+@_glu(reference.swiglu_backward, reference.fake_backward)
+def swiglu_backward(
     target: Target, grad: TensorSpec, gate: TensorSpec, up: TensorSpec | None, with_product: bool
 ) -> Plan:
     return _plan(target, SILU, grad, gate, up, with_product)
 
 
-@_glu("geglu")
-def plan_geglu(target: Target, gate: TensorSpec, up: TensorSpec | None, approximate: str) -> Plan:
-    return _plan(target, GELUS.get(approximate), None, gate, up)
-
-
-@_glu("geglu_backward")
-def plan_geglu_backward(
+@_glu(reference.geglu_backward, reference.fake_backward)
+def geglu_backward(
     target: Target,
     grad: TensorSpec,
     gate: TensorSpec,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from opreg.blocks.rows import layout
 from opreg.blocks.rows.layout import TRANSFER_BYTES, is_wide, scratch
@@ -18,11 +20,13 @@ from opreg.core.geometry import (
     gcd,
     next_power_of_two,
 )
-from opreg.core.op import Target, op
+from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
-from opreg.operators.layers.rotary_kernel import rotary_kernel
+from opreg.operators.layers.rotary import reference
+from opreg.operators.layers.rotary.kernel import rotary_kernel
 from opreg.operators.layers.rows import need_alike, need_weight, number_bits, stages_for, sum_shares
+from opreg.runtime.custom_op import custom_op, for_backward
 
 SETTINGS = {name: values for name, values in layout.SETTINGS.items() if name != "WIDTH"}
 MAX_DIM = 1024
@@ -173,8 +177,50 @@ def _plan(
     return Plan(q_out, launches, shape_class, size, None, tuple(extras), 1 + backward)
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, cos, sin, q_weight, k_weight, ctx.eps, ctx.interleaved = inputs
+    if q_weight is None and not (cos.requires_grad or sin.requires_grad):
+        q = k = None
+    ctx.save_for_backward(cos, sin, q_weight, k_weight, q, k)
+
+
+def _gradient(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
+    cos, sin, q_weight, k_weight, q, k = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    backward = for_backward(rotary_backward)
+    grads = backward(
+        grad_q,
+        grad_k,
+        cos,
+        sin,
+        q_weight,
+        k_weight,
+        q,
+        k,
+        ctx.eps,
+        ctx.interleaved,
+        needs[4] or needs[5],
+    )
+    grad_cos = grad_sin = None
+    if needs[2] or needs[3]:
+        of_q = reference.table_gradients(
+            grad_q, reference.source_of(q, q_weight, ctx.eps), cos.shape, ctx.interleaved
+        )
+        of_k = reference.table_gradients(
+            grad_k, reference.source_of(k, k_weight, ctx.eps), cos.shape, ctx.interleaved
+        )
+        grad_cos, grad_sin = of_q[0] + of_k[0], of_q[1] + of_k[1]
+    of_weights = (None, None) if grads[2] is None else grads[2].unbind()
+    return *grads[:2], grad_cos, grad_sin, *of_weights, None, None
+
+
+def _shards(q: Tensor, k: Tensor, cos: Any, *_: Any) -> str:
+    table = "_s_" if isinstance(cos, Tensor) and cos.shape[:1] == (1,) else "bs_"
+    return f"bhs_ bhs_ {table} {table} -> bhs_ bhs_"
+
+
 _rotary = partial(
-    op,
+    custom_op,
     family="rotation",
     classes=("plain", "normed", "summing"),
     settings=SETTINGS,
@@ -182,8 +228,8 @@ _rotary = partial(
 )
 
 
-@_rotary("rotary")
-def plan_rotary(
+@_rotary(reference.rotary, reference.fake, save=_save, gradient=_gradient, shards=_shards)
+def rotary(
     target: Target,
     q: TensorSpec,
     k: TensorSpec,
@@ -197,8 +243,8 @@ def plan_rotary(
     return _plan(target, (q, k), (cos, sin), _pair(q_weight, k_weight), (), eps, interleaved)
 
 
-@_rotary("rotary_backward")
-def plan_rotary_backward(
+@_rotary(reference.backward, reference.fake_backward)
+def rotary_backward(
     target: Target,
     grad_q: TensorSpec,
     grad_k: TensorSpec,

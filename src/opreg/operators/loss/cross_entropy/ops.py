@@ -6,20 +6,26 @@ from math import log
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from opreg.blocks.division import magic
-from opreg.blocks.row_tiles import FLOATS, INDICES, LANE_BYTES
+from opreg.blocks.references import (
+    INDICES,
+)
+from opreg.blocks.row_tiles import KERNEL_FLOATS, LANE_BYTES
 from opreg.core.floats import float_bits
 from opreg.core.geometry import VECTOR_BYTES, Dim, cdiv, dense_like, is_integer, merge_dims
-from opreg.core.op import FLAG, WARPS, Target, op, powers_of_two
+from opreg.core.op import FLAG, WARPS, Target, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, destination, extra
 from opreg.core.tasks import task_launch
 from opreg.core.values import below, own
+from opreg.operators.loss.cross_entropy import reference
 from opreg.operators.loss.cross_entropy.kernels import (
     cross_entropy_backward_kernel,
     cross_entropy_finish_kernel,
     cross_entropy_kernel,
 )
+from opreg.runtime.custom_op import custom_op
 
 FP32 = torch.float32
 SHORT_ROW = 2048
@@ -129,7 +135,7 @@ def _rows(target: Target, logits: TensorSpec, *others: TensorSpec, out: bool = F
 
 
 def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: float | None) -> None:
-    if logits.dtype not in FLOATS or labels.dtype not in INDICES:
+    if logits.dtype not in KERNEL_FLOATS or labels.dtype not in INDICES:
         raise Decline("the logits or the targets are of a dtype that the kernel does not take")
     if not logits.shape or logits.numel == 0 or logits.shape[:-1] != labels.shape:
         raise Decline("the logits are empty, or do not match the targets")
@@ -141,8 +147,39 @@ def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: fl
         raise Decline("softcap is not a positive number that fp32 can divide by")
 
 
-@op("cross_entropy", valid={"labels": below(lambda a: a.logits.shape[-1])}, **DECLARATION)
-def forward(
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    logits, target, *ctx.options = inputs
+    ctx.save_for_backward(logits, target, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    logits, target, statistics, count = ctx.saved_tensors
+    ignore_index, reduction, softcap = ctx.options
+    if grad is None:
+        return (None,) * 5
+    scale, function = (
+        (grad / count.clamp(min=1) if reduction == "mean" else grad),
+        cross_entropy_backward,
+    )
+    if torch.is_grad_enabled():  # for a second derivative, which also runs through the statistics
+        statistics, function = (
+            reference.forward(logits, target, *ctx.options)[1],
+            reference.backward,
+        )
+    return function(logits, target, statistics, scale, ignore_index, softcap), *(None,) * 4
+
+
+@custom_op(
+    reference.forward,
+    reference.fake,
+    save=_save,
+    gradient=_gradient,
+    valid={"labels": below(lambda a: a.logits.shape[-1])},
+    **DECLARATION,
+)
+def cross_entropy(
     target: Target,
     logits: TensorSpec,
     labels: TensorSpec,
@@ -182,15 +219,16 @@ def forward(
     return Plan(loss, launches, rows.shape_class, size, extras=extras, returned=2)
 
 
-@op(
-    "cross_entropy_backward",
+@custom_op(
+    reference.backward,
+    reference.fake_backward,
     valid={
         "labels": below(lambda a: a.logits.shape[-1]),
         "statistics": lambda both, a: own(both).fill_(log(a.logits.shape[-1]) / 2),  # sums near 1
     },
     **DECLARATION,
 )
-def backward(
+def cross_entropy_backward(
     target: Target,
     logits: TensorSpec,
     labels: TensorSpec,

@@ -80,3 +80,5 @@ ops:
   softmax: *norm
   topk:
     "*": {config: {BLOCK: 16384}}
+  matmul:
+    "*": {config: {COLUMNS: 256, DEPTH: 256}}

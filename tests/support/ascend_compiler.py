@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -67,9 +68,22 @@ def answer(job):
         return {"error": f"{error!r}\n{error.__cause__}"[-3000:]}
 
 
+class MockTorch:
+    """Finds and loads a mock for any module of torch."""
+
+    def find_spec(self, name, *_):
+        return ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "torch" else None
+
+    def create_module(self, spec):
+        return MagicMock(__path__=[], __version__="2.7.1")
+
+    def exec_module(self, module):
+        pass
+
+
 if __name__ == "__main__":
     # The kernels' modules import torch for their planners, which do not run here.
     package = Path(__file__).parents[2] / "src" / "opreg"
-    sys.modules["torch"] = MagicMock()
+    sys.meta_path.insert(0, MockTorch())
     sys.modules["opreg"] = MagicMock(__path__=[str(package)], __spec__=None)
     print("\n" + json.dumps([answer(job) for job in json.load(sys.stdin, object_hook=resolved)]))

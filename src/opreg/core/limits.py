@@ -29,9 +29,11 @@ class Limits:
     asserts: bool = True  # whether `tl.device_assert` ends in an error
     contiguous_results: bool = False  # whatever the inputs' layout, as the native kernels' are
     unsure_layout: Set[str] = frozenset()  # the ops for which that may not hold
+    matrix_cores: int = 0  # where matmuls run on cores of their own; by default, `cores`
 
     def __post_init__(self) -> None:
-        for name, least in ("cores", 1), ("buffer_bytes", LEAST_BUFFER_BYTES), ("max_programs", 1):
+        counts = {"cores": 1, "matrix_cores": 0, "max_programs": 1}
+        for name, least in (counts | {"buffer_bytes": LEAST_BUFFER_BYTES}).items():
             if type(value := getattr(self, name)) is not int:
                 raise TypeError(f"Limits.{name} must be an int, not {value!r}")
             if value < least:
@@ -41,6 +43,7 @@ class Limits:
                 raise TypeError(f"Limits.{name} must be True or False, not {value!r}")
         settled = {
             "cores": min(self.cores, self.max_programs),  # any others would get no program
+            "matrix_cores": min(self.matrix_cores or self.cores, self.max_programs),
             "lacks": _set_of(torch.dtype, "lacks", self.lacks),
             "unsure_layout": _set_of(str, "unsure_layout", self.unsure_layout),
             "launch_options": _pairs(self.launch_options),

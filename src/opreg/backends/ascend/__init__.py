@@ -25,6 +25,7 @@ def _limits(vector_cores: int) -> Limits:
         contiguous_results=True,
         # Some releases of torch_npu have only their `out=` forms, and PyTorch then allocates.
         unsure_layout={"gelu", "softplus_backward"},
+        matrix_cores=max(1, vector_cores // 2),  # two vector cores serve each cube core
     )
 
 

@@ -1,0 +1,138 @@
+"""`mm`, `addmm`, `bmm` and the other products that `linear` and `matmul` come down to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opreg.core.geometry import cdiv, dense_like
+from opreg.core.op import Bound, Op, Target, op
+from opreg.core.plan import Decline, Plan, TensorSpec, destination
+from opreg.operators.matmul import operands, thin
+from opreg.operators.matmul.operands import Matrices, need_floats
+from opreg.operators.matmul.tiled import Product, tiled_launch
+
+CLASSES = ("one_row", "thin", "few_rows", "small", "medium", "large", "unaligned", "fp32")
+SETTINGS = operands.SETTINGS | thin.SETTINGS
+FEW_ROWS = 32
+LARGEST_SCALE = torch.finfo(torch.float32).max
+
+
+def _shape_class(target: Target, product: Product) -> str:
+    if product.a.tensor.dtype == torch.float32:
+        return "fp32"
+    if thin.is_thin(product):
+        return "one_row" if product.height == 1 else "thin"
+    if not (product.a.is_aligned and product.b.is_aligned):
+        return "unaligned"
+    if product.height <= FEW_ROWS:
+        return "few_rows"
+    tiles = product.batches * cdiv(product.height, 128) * cdiv(product.width, 128)
+    return "small" if tiles <= 64 else "medium" if tiles <= 132 else "large"
+
+
+def _plan(
+    target: Target,
+    ranks: tuple[int, int],
+    a: TensorSpec,
+    b: TensorSpec,
+    out: TensorSpec | None,
+    bias: TensorSpec | None = None,
+    beta: Any = 0,
+    alpha: Any = 1,
+) -> Plan:
+    need_floats(a, b, bias, out)
+    if (len(a.shape), len(b.shape)) != ranks:
+        raise Decline("a factor has the wrong number of dims")
+    shape = a.shape[:-1] + b.shape[-1:] * (ranks[1] > 1)
+    # A vector goes first, as a row: `a @ b` is then `b @ a.T`, which is a linear layer.
+    left, right = Matrices.of(a), Matrices.of(b)
+    if ranks[1] == 1:
+        left, right = right, left.transposed
+    (batches, height, depth), width = left.shape, right.shape[2]
+    if right.shape[:2] != (batches, depth):
+        raise Decline("the factors' shapes do not match")
+    result = destination(dense_like(a, shape), out)
+    term = bias and _broadcast(bias, shape)
+    alpha, beta = _scale(alpha), _scale(beta)
+    if 0 in shape:
+        return Plan(result)
+    if depth == 0 or alpha == 0:  # as in BLAS, NaN in a factor then does not show
+        depth, alpha = 0, 0.0
+    product = Product(
+        *(batches, height, width, depth, left.stored(), right.stored()),
+        *(term if beta != 0 else None, Matrices.of(result).stored(False), alpha, beta),
+    )
+    shape_class = _shape_class(target, product)
+    is_thin = shape_class in CLASSES[:2] and not target.device.limits.has_few_cores
+    make = thin.thin_launch if is_thin else tiled_launch
+    launch = make(target, target.config(shape_class), product)
+    return Plan(result, (launch,), shape_class, (a.numel + b.numel) * a.dtype.itemsize)
+
+
+def _broadcast(bias: TensorSpec, shape: tuple[int, ...]) -> operands.Stored:
+    if len(bias.shape) > len(shape):
+        raise Decline("the bias has more dims than the result")
+    own, whole = Matrices.of(bias), (1,) * (3 - len(shape)) + shape
+    if any([size != 1 and size != due for size, due in zip(own.shape, whole)]):
+        raise Decline("the bias does not broadcast to the result")
+    strides = tuple([0 if size == 1 else stride for size, stride in zip(own.shape, own.strides)])
+    stored = Matrices(bias, whole, strides).stored(False)
+    return stored._replace(pitch=strides[1])
+
+
+def _scale(value: Any) -> float:
+    if isinstance(value, complex) or not -LARGEST_SCALE <= value <= LARGEST_SCALE:
+        raise Decline("alpha or beta is not a finite fp32")
+    return value if isinstance(value, float) else float(value)
+
+
+def _declare(name: str, plan: Callable[..., Plan], *more: str) -> Op:
+    return op(
+        name,
+        overloads=(name, f"{name}.out", *more),
+        family="matmul",
+        classes=CLASSES,
+        settings=SETTINGS,
+        bound=Bound.REDUCE,
+        falls_back_on="fp64, integers and complex numbers",
+    )(plan)
+
+
+def _product(name: str, ranks: tuple[int, int]) -> Op:
+    def plan(
+        target: Target, input: TensorSpec, other: TensorSpec, *, out: TensorSpec | None = None
+    ) -> Plan:
+        return _plan(target, ranks, input, other, out)
+
+    return _declare(name, plan)
+
+
+def _added_product(name: str, ranks: tuple[int, int]) -> Op:
+    def plan(
+        target: Target,
+        input: TensorSpec,
+        a: TensorSpec,
+        b: TensorSpec,
+        *,
+        beta: Any = 1,
+        alpha: Any = 1,
+        out: TensorSpec | None = None,
+        inplace: bool = False,
+    ) -> Plan:
+        if inplace and not input.numel:
+            raise Decline("the result is empty: nothing to launch")
+        return _plan(target, ranks, a, b, input if inplace else out, input, beta, alpha)
+
+    return _declare(name, plan, f"{name}_")
+
+
+dot = _product("dot", (1, 1))
+mv = _product("mv", (2, 1))
+mm = _product("mm", (2, 2))
+bmm = _product("bmm", (3, 3))
+addmv = _added_product("addmv", (2, 1))
+addmm = _added_product("addmm", (2, 2))
+baddbmm = _added_product("baddbmm", (3, 3))

@@ -1,0 +1,109 @@
+"""`alpha * a @ b + beta * bias` for batches of matrices in any layout, tile by tile."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from opreg.core.geometry import cdiv
+from opreg.core.language import tl
+from opreg.core.op import Target
+from opreg.core.plan import Config, Launch
+from opreg.operators.matmul.operands import Stored, Tiling
+from opreg.operators.matmul.tiles import (
+    for_any_size,
+    multiply,
+    part_of,
+    read,
+    source_of,
+    steps_of,
+    with_bias,
+    write,
+)
+
+# Tasks go down so many tiles before they move right, so that those which run together share both
+# factors in the cache.
+STACK = tl.constexpr(16)
+
+
+class Product(NamedTuple):
+    batches: int
+    height: int
+    width: int
+    depth: int
+    a: Stored
+    b: Stored
+    bias: Stored | None
+    out: Stored
+    alpha: float
+    beta: float
+
+
+# fmt: off
+@for_any_size
+def matmul_kernel(
+    a: tl.tensor, b: tl.tensor, bias: tl.tensor, out: tl.tensor, alpha: float, beta: float,
+    tasks: int, batches: int, height: int, width: int, depth: int,
+    a_stride: int, a_pitch: int, a_step: int, b_stride: int, b_pitch: int, b_step: int,
+    bias_stride: int, bias_pitch: int, bias_step: int,
+    out_stride: int, out_pitch: int, out_step: int,
+    A_RUN: tl.constexpr, A_FLIPPED: tl.constexpr, B_RUN: tl.constexpr, B_FLIPPED: tl.constexpr,
+    BIAS_RUN: tl.constexpr, BIAS_ROWS: tl.constexpr, OUT_RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
+    FLATTEN: tl.constexpr, TF32: tl.constexpr,
+) -> None:
+    PART: tl.constexpr = COLUMNS // PARTS
+    left = source_of(a, batches, height, depth, a_stride, a_pitch, ROWS, DEPTH, A_RUN, A_FLIPPED)
+    right = source_of(
+        b, batches, depth, width, b_stride, b_pitch, DEPTH, COLUMNS, B_RUN, B_FLIPPED
+    )
+    result = source_of(
+        out, batches, height, width, out_stride, out_pitch, ROWS, PART, OUT_RUN, False
+    )
+    down, across, steps = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS), steps_of(depth, DEPTH)
+    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
+        batch, tile = task // (down * across), task % (down * across)
+        top, within = tile // (STACK * across) * STACK, tile % (STACK * across)
+        stacked = tl.minimum(down - top, STACK)
+        row, column = (top + within % stacked) * ROWS, within // stacked * COLUMNS
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for k in range(steps):
+            x = read(
+                left, batch, row, k * DEPTH, height, depth,
+                a_stride, a_pitch, a_step, ROWS, DEPTH, A_RUN, A_FLIPPED,
+            )
+            y = read(
+                right, batch, k * DEPTH, column, depth, width,
+                b_stride, b_pitch, b_step, DEPTH, COLUMNS, B_RUN, B_FLIPPED,
+            )
+            total = multiply(x, y, total, TF32)
+        for part in tl.static_range(PARTS):
+            first, values = column + part * PART, part_of(total, part, PARTS) * alpha
+            if bias is not None:
+                term = read(
+                    bias, batch, row, first, height, width,
+                    bias_stride, bias_pitch, bias_step, BIAS_ROWS, PART, BIAS_RUN, False,
+                )
+                values = with_bias(values, tl.broadcast_to(term, [ROWS, PART]), beta)
+            write(
+                result, values, batch, row, first, height, width,
+                out_stride, out_pitch, out_step, OUT_RUN,
+            )
+# fmt: on
+
+
+def tiled_launch(target: Target, config: Config, product: Product) -> Launch:
+    a, b, bias, out = product.a, product.b, product.bias, product.out
+    tiling = Tiling.of(target, config, a, b, bias or out, out)
+    describes = product.depth > 0 and tiling.describes("inputs")
+    arguments = (
+        product._asdict()
+        | a.described(describes).named("a")
+        | b.described(describes).named("b")
+        | out.described(tiling.describes("all")).named("out")
+        | (bias.named("bias") if bias else dict.fromkeys(out.named("bias")))
+    )
+    tiles = cdiv(product.height, tiling.rows) * cdiv(product.width, tiling.columns)
+    bias_rows = tiling.rows if bias and bias.pitch != 0 else 1
+    return tiling.launch(
+        matmul_kernel, product.batches * tiles, a.tensor.dtype, **arguments, BIAS_ROWS=bias_rows
+    )

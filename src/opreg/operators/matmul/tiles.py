@@ -1,0 +1,186 @@
+"""How the matmul kernels read, multiply and write tiles. `operands.py` is the host's half.
+
+A matrix is stored as rows that lie `pitch` apart, whose elements lie `step` apart. If it is
+`FLIPPED`, the kernel wants its transpose. Its `RUN` says how it is reached: 0 for any step, else
+the number of adjacent elements that are aligned together, or one of the kinds of descriptor below.
+
+Every kernel adds a row's products in the order of the inner dim, in fp32, whatever its tiles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opreg.core.language import jit, tl
+
+DESCRIBED = tl.constexpr(-1)  # the chip copies whole tiles, and checks their bounds
+RAGGED = tl.constexpr(-2)  # the same, but each access says where the rows end
+
+
+def for_any_size(kernel: Callable[..., None]) -> Any:
+    """`jit`, with no further variant for any value of a parameter that is declared an `int`."""
+    sizes = [name for name, kind in kernel.__annotations__.items() if kind == "int"]
+    return jit(kernel, do_not_specialize=sizes)
+
+
+# fmt: off
+@jit
+def source_of(
+    base: tl.tensor, batches: int, height: int, width: int, stride: int, pitch: int,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, FLIPPED: tl.constexpr,
+) -> tl.tensor:
+    """What `read` and `write` take for `[batches, height, width]`, in tiles of one shape."""
+    if RUN == RAGGED:
+        # Matrix `n` of these is the tile's worth of rows that ends just before row `n`.
+        shape, first = [height + 1, HEIGHT, width], base - tl.cast(pitch, tl.int64) * HEIGHT
+        return tl.make_tensor_descriptor(first, shape, [pitch, pitch, 1], [1, HEIGHT, WIDTH])
+    elif RUN != DESCRIBED:
+        return base
+    elif FLIPPED:
+        shape = [batches, width, height]
+        return tl.make_tensor_descriptor(base, shape, [stride, pitch, 1], [1, WIDTH, HEIGHT])
+    else:
+        shape = [batches, height, width]
+        return tl.make_tensor_descriptor(base, shape, [stride, pitch, 1], [1, HEIGHT, WIDTH])
+
+
+@jit
+def read(
+    source: tl.tensor, batch: int, row: int, column: int, height: int, width: int,
+    stride: int, pitch: int, step: int,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, FLIPPED: tl.constexpr,
+) -> tl.tensor:
+    """The tile that begins at `row` and `column`, with zeros past `height` and `width`."""
+    if FLIPPED:
+        return tl.trans(_read(
+            source, batch, column, row, width, height, stride, pitch, step, WIDTH, HEIGHT, RUN
+        ))
+    else:
+        return _read(
+            source, batch, row, column, height, width, stride, pitch, step, HEIGHT, WIDTH, RUN
+        )
+
+
+@jit
+def _read(
+    source: tl.tensor, batch: int, row: int, column: int, height: int, width: int,
+    stride: int, pitch: int, step: int,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:
+    if RUN < 0:
+        batch, row = _corner(batch, row, height, HEIGHT, RUN)
+        return tl.reshape(source.load([batch, row, tl.cast(column, tl.int32)]), [HEIGHT, WIDTH])
+    else:
+        rows = row + tl.arange(0, HEIGHT)
+        matrix = source + batch * whole_runs(stride, RUN)
+        return read_rows(matrix, rows, rows < height, column, width, pitch, step, WIDTH, RUN)
+
+
+@jit
+def read_rows(
+    matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, column: int, width: int,
+    pitch: int, step: int, WIDTH: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:
+    places, inside = _places(matrix, rows, column, width, pitch, step, WIDTH, RUN)
+    return tl.load(places, live[:, None] & inside, 0.0)
+
+
+@jit
+def write(
+    source: tl.tensor, tile: tl.tensor, batch: int, row: int, column: int, height: int, width: int,
+    stride: int, pitch: int, step: int, RUN: tl.constexpr,
+) -> None:
+    HEIGHT: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1]
+    if RUN < 0:
+        batch, row = _corner(batch, row, height, HEIGHT, RUN)
+        tile = tl.reshape(tile.to(source.dtype), [1, HEIGHT, WIDTH])
+        source.store([batch, row, tl.cast(column, tl.int32)], tile)
+    else:
+        rows, matrix = row + tl.arange(0, HEIGHT), source + batch * whole_runs(stride, RUN)
+        places, inside = _places(matrix, rows, column, width, pitch, step, WIDTH, RUN)
+        tl.store(places, tile.to(source.dtype.element_ty), (rows < height)[:, None] & inside)
+
+
+@jit
+def _corner(
+    batch: int, row: int, end: int, HEIGHT: tl.constexpr, RUN: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    if RUN == RAGGED:
+        batch = tl.minimum(row + HEIGHT, end)
+        row = row + HEIGHT - batch
+    return tl.cast(batch, tl.int32), tl.cast(row, tl.int32)
+
+
+@jit
+def _places(
+    matrix: tl.tensor, rows: tl.tensor, column: int, width: int, pitch: int, step: int,
+    WIDTH: tl.constexpr, RUN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    lanes = tl.arange(0, WIDTH)[None, :]
+    inside = lanes < whole_runs(width - column, RUN)
+    if RUN == 0:
+        column, lanes = column * step, lanes * step
+    offsets = rows[:, None] * whole_runs(pitch, RUN) + lanes
+    return matrix + whole_runs(column, RUN) + offsets, inside
+
+
+@jit
+def whole_runs(count: int, RUN: tl.constexpr) -> tl.tensor:
+    """`count` itself, in a form that shows the compiler that it is a multiple of the run."""
+    if RUN > 1:
+        return count // RUN * RUN
+    else:
+        return count
+
+
+@jit
+def steps_of(depth: int, DEPTH: tl.constexpr) -> tl.tensor:
+    """At least one, so that the compiler can join the loop to the one over tasks."""
+    steps = tl.maximum(tl.cdiv(depth, DEPTH), 1)
+    tl.assume(steps > 0)
+    return steps
+
+
+@jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:
+        return tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
+    else:
+        return tl.dot(a, b, total, input_precision="ieee")
+
+
+@jit
+def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low 13 bits, which alone would shrink every product."""
+    raised = (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, raised, x)
+
+
+@jit
+def part_of(tile: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """One of 1, 2 or 4 runs of the tile's columns. Finishing each in turn takes less memory."""
+    if PARTS == 4:
+        return _half(_half(tile, PART // 2), PART % 2)
+    elif PARTS == 2:
+        return _half(tile, PART)
+    else:
+        return tile
+
+
+@jit
+def _half(tile: tl.tensor, RIGHT: tl.constexpr) -> tl.tensor:
+    halves = tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2])
+    left, right = tl.split(tl.permute(halves, [0, 2, 1]))
+    if RIGHT:
+        return right
+    else:
+        return left
+
+
+@jit
+def with_bias(result: tl.tensor, bias: tl.tensor, beta: float) -> tl.tensor:
+    """With its rounding spelled out, so that no two kernels' compiles can differ."""
+    return tl.fma(bias.to(tl.float32), beta, result)
+# fmt: on

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opreg.blocks.row_tiles import FLOATS
+from opreg.blocks.row_tiles import KERNEL_FLOATS
 from opreg.core.flags import flags
 from opreg.core.geometry import VECTOR_BYTES, is_aligned
 from opreg.core.launching import launch
@@ -77,7 +77,7 @@ class Stored(NamedTuple):
     def described(self, wanted: bool, ragged: bool = False) -> Stored:
         """Through a descriptor, if that is wanted and can be."""
         if wanted and self.is_aligned and self.pitch > 0 and self.stride > 0:
-            if 0 < min(self.tensor.shape) and max(self.tensor.shape) < INT32_LIMIT:
+            if min(self.tensor.shape) > 0 and max(self.tensor.shape) < INT32_LIMIT:
                 return self._replace(run=(RAGGED if ragged else DESCRIBED).value)
         return self
 
@@ -89,7 +89,7 @@ class Stored(NamedTuple):
 
 
 def need_floats(first: TensorSpec, *others: TensorSpec | None) -> None:
-    if first.dtype not in FLOATS:
+    if first.dtype not in KERNEL_FLOATS:
         raise Decline(f"there is no kernel for {first.dtype}")
     if any([each is not None and each.dtype != first.dtype for each in others]):
         raise Decline("the tensors differ in dtype")

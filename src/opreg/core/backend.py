@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -32,6 +32,9 @@ class Backend:
     # Why a tensor must go native, for what its metadata does not show. Asked on every call.
     refuse: Callable[[torch.Tensor], str | None] | None = None
     configs: Path | None = None  # a plug-in's YAML folder
+    # Whether the chip lacks PyTorch's kernels, so that opreg must serve every call: `runtime/bare`.
+    bare: bool = False
+    set_aside: Container[str] = ()  # aten overloads for which a bare chip's own kernel is not used
 
 
 def probe_extension(package: str, device_type: str) -> Evidence:

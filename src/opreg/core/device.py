@@ -27,6 +27,15 @@ TRITON_LOCK = fork_safe_lock()
 MAX_OUTER_PROGRAMS = 65535
 
 
+# The types of the bare chips that are in use. Their results follow the CPU's.
+BARE_TYPES: set[str] = set()
+
+
+def follows_cpu(device: torch.device) -> bool:
+    """For what PyTorch does in one way on the CPU, and in another on a card."""
+    return device.type == "cpu" or device.type in BARE_TYPES
+
+
 class CompileError(RuntimeError):
     """A kernel did not compile or load."""
 

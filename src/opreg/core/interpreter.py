@@ -36,7 +36,29 @@ _rewritten: dict[Any, Any] = {}
 
 # The interpreter has no libdevice. These are NumPy's functions under its names.
 _LIBDEVICE = {"pow": np.power} | {
-    name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "log10", "tanh", "fmod")
+    name: getattr(np, name)
+    for name in [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log10",
+        "tanh",
+        "fmod",
+        "tan",
+        "sinh",
+        "cosh",
+        "hypot",
+        "copysign",
+    ]
+}
+_LIBDEVICE |= {
+    f"a{name}": getattr(np, f"arc{name}")
+    for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]
+}
+_LIBDEVICE |= {  # which NumPy lacks
+    name: lambda x, name=name: getattr(torch, name)(torch.tensor(x, device="cpu")).numpy()
+    for name in ("erfinv", "lgamma")
 }
 
 

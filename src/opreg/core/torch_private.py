@@ -88,6 +88,46 @@ def has_native_kernel(overload: str, key: str) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{overload}", key))
 
 
+def aten_overloads() -> list[str]:
+    names = _C._dispatch_get_all_op_names()
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def has_own_kernel(overload: str, key: str) -> bool:
+    """Whether one was registered for this very key, and not for all devices."""
+    return _has_kernel(overload, key)
+
+
+def varies_by_device(overload: str) -> bool:
+    """Whether each device needs a kernel of its own for the overload."""
+    if _has_kernel(overload, "CompositeExplicitAutograd") or decomposes(overload):
+        return False
+    return _has_kernel(overload, "CPU") or _has_kernel(overload, "CUDA")
+
+
+def pytorchs_decomposition(overload: str) -> Callable[..., Any] | None:
+    """The overload in terms of others, as written for PyTorch's compilers."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(aten_overload(overload))
+
+
+def opinfos() -> list[Any]:
+    """PyTorch's own test cases for its ops. The import needs `expecttest`, and sets the seed."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
+
+
+def shares_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(one, other))
+
+
+def override(library: Any, overload: str, kernel: Callable[..., Any], key: str) -> None:
+    """`library.impl`, even where Python code has registered a kernel. Torch 2.7 cannot ask that."""
+    library.m.impl(overload, key, kernel, False)
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

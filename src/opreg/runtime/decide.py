@@ -31,6 +31,7 @@ from opreg.runtime.checks.trial import Trial, subject_of
 from opreg.runtime.decision import Decision
 from opreg.runtime.planned import Planned, plan_call
 from opreg.runtime.prepared import Prepared
+from opreg.runtime.registry import is_bare
 from opreg.runtime.variants import variants_of
 
 COMPILING = "the kernel is still compiling, and PyTorch's gives the same bits"
@@ -66,7 +67,8 @@ class Decider:
         """`keep_tuned` turns on autotuning."""
         self.op = op
         self.backend = backend
-        self.force = force
+        self.is_bare = not simulate and is_bare(backend)  # so there is no native kernel
+        self.force = force or self.is_bare
         self.target = cache(target)
         self.refuse = None if simulate else backend.refuse
         self.checks_first_use = not (simulate or backend.proven)
@@ -162,6 +164,8 @@ class Decider:
         if subject not in checked:
             count = self._inconclusive[subject] = self._inconclusive[subject] + 1
             if self.gives_native_bits and count > INCONCLUSIVE_CHECKS and count & (count - 1):
+                if self.is_bare:
+                    return False
                 raise NotNow("the kernel waits for a call that it can be checked on")
             with _trial(call, planned, "checked") as trial:
                 fault = trial.fault(plan)

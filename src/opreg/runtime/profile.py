@@ -22,7 +22,7 @@ from opreg.formats.config.layers import closest_last, entries_for, fitted, shipp
 from opreg.runtime import autotune as autotuning
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import known_backends
-from opreg.runtime.registry import ops_of, portable_ops, shipped_ops, users_ops
+from opreg.runtime.registry import bare_ops, is_bare, ops_of, portable_ops, shipped_ops, users_ops
 
 
 class Profile:
@@ -40,6 +40,7 @@ class Profile:
         self.device_type = "cpu" if simulate else backend.device_type
         self.dispatch_key = "CPU" if simulate else backend.dispatch_key
         self.is_unproven = not (simulate or backend.proven)
+        self.is_bare = not simulate and is_bare(backend)
         self.ops = ops_of(backend)
         if simulate:
             _open(backend, None)  # a Triton that cannot simulate fails now, not in the first call
@@ -67,7 +68,7 @@ class Profile:
         layers: list[Sequence[ConfigFile]] = []
         if op is None or op.default is None:
             # The defaults of a portable op mean nothing to a planner with other settings.
-            shared = op and portable_ops().get(op.name)
+            shared = op and (portable_ops().get(op.name) or bare_ops().get(op.name))
             if op is None or (shared is not None and shared.settings is op.settings):
                 layers.append(_default_files())
                 if opened.limits.has_few_cores:

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 from opreg.core import torch_private
 from opreg.core.backend import Backend
 from opreg.core.names import match_name
@@ -20,6 +22,7 @@ NO_TRITON = (
     "pip install 'opreg[triton]'"
 )
 
+BARE_PACKAGE = "opreg.operators.bare"
 
 # What users have registered, by its name and its back end's, which is `None` for all.
 registered_ops: dict[tuple[str, str | None], Op] = {}
@@ -36,8 +39,25 @@ def portable_ops() -> dict[str, Op]:
 
 
 @cache
+def bare_ops() -> dict[str, Op]:
+    return _declared_in(BARE_PACKAGE, declared_by="opreg.operators")
+
+
+@cache  # so that the answer is from before any patch
+def is_bare(backend: Backend) -> bool:
+    """A device that is loaded and has a kernel for none of our ops need not say so."""
+    if backend.bare or not hasattr(torch, backend.device_type):
+        return backend.bare
+    overloads = (each for op in portable_ops().values() for each in op.overloads)
+    return backend.dispatch_key == "PrivateUse1" and not any(
+        torch_private.has_own_kernel(each, backend.dispatch_key)
+        for each in filter(torch_private.exists, overloads)
+    )
+
+
+@cache
 def shipped_ops(backend: Backend) -> dict[str, Op]:
-    return portable_ops() | _declared_in(backend.package)
+    return portable_ops() | (bare_ops() if is_bare(backend) else {}) | _declared_in(backend.package)
 
 
 def users_ops(backend: Backend) -> tuple[Op, ...]:
@@ -55,14 +75,14 @@ def ops_of(backend: Backend) -> dict[str, Op]:
     return ops
 
 
-def _declared_in(package: str) -> dict[str, Op]:
+def _declared_in(package: str, declared_by: str = "") -> dict[str, Op]:
     if not has_triton():
         raise ModuleNotFoundError(NO_TRITON, name="triton")
-    ops = {}
+    ops, home = {}, f"{declared_by or package}."
     for module in modules_in(package):
         for value in map(op_behind, vars(module).values()):
             # A vendor's module also imports the portable op that it overrides.
-            if isinstance(value, Op) and value.plan.__module__.startswith(f"{package}."):
+            if isinstance(value, Op) and value.plan.__module__.startswith(home):
                 refuse_composites(value)
                 ops[value.name] = value
     return ops
@@ -76,6 +96,8 @@ def op_behind(value: Any) -> Any:
 def modules_in(package: str, with_samples: bool = False) -> Iterator[ModuleType]:
     """At any depth. Those that hold only samples are not worth importing for a program."""
     for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
+        if module.name.startswith(f"{BARE_PACKAGE}.") and package != BARE_PACKAGE:
+            continue
         if with_samples or not module.name.endswith("samples"):
             yield import_module(module.name)
 

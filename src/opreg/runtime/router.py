@@ -43,6 +43,11 @@ class Router:
     ) -> None:
         self.decider = decider
         self.native = native
+        self._reference = native  # what checks compare with
+        if decider.is_bare:
+            from opreg.runtime.bare.reference import through_cpu
+
+            self._reference = through_cpu(native, overload)
         self.overload = overload  # empty for opreg's own functions
         self.inplace = inplace or is_inplace(overload)
         self.decisions: dict[Hashable, Decision] = {}
@@ -58,14 +63,16 @@ class Router:
     def route(self, *args: Any, **kwargs: Any) -> Any:
         was_inside = gate.exchange_inside(True)
         try:
-            result = self._run(Call(args, kwargs, self.native, self.inplace))
-            return self.native(*args, **kwargs) if result is None else result
+            result = self._run(Call(args, kwargs, self._reference, self.inplace))
+            return self.natively(*args, **kwargs) if result is None else result
         finally:
             gate.exchange_inside(was_inside)
 
     def natively(self, *args: Any, **kwargs: Any) -> Any:
-        """For one of opreg's own functions. What its plain form calls is not patched."""
-        was_inside = gate.exchange_inside(True)
+        """For one of opreg's own functions. What its plain form calls is not patched, where
+        there are native kernels to call.
+        """
+        was_inside = gate.exchange_inside(not self.decider.is_bare)
         try:
             return self.native(*args, **kwargs)
         finally:
@@ -126,7 +133,7 @@ class Router:
             values = values[: len(values) - len(names)]
         split = len(values) - len(names)
         kwargs = dict(zip(names, values[split:]))
-        return Call(tuple(values[:split]), kwargs, self.native, self.inplace)
+        return Call(tuple(values[:split]), kwargs, self._reference, self.inplace)
 
     def _run(self, call: Call, decision: Decision | None = None) -> Any:
         """The kernel's result, or `None` for native."""
@@ -141,7 +148,7 @@ class Router:
             if decision.prepared is not None and report.verifier:
                 routed = Routed(call, decision.prepared, addresses)
                 report.verifier.check(self.decider.op, self.overload, routed)
-            elif decision.prepared is not None:
+            if decision.prepared is not None and (self.decider.is_bare or not report.verifier):
                 result = decision.prepared.run(addresses, call.written)
         except Decline as decline:
             decision = Decision(str(decline))

@@ -261,7 +261,11 @@ def _resolve(options: dict[str, Any]) -> Scope:
     profile = profile_for(backend, simulate, force, configs, autotune)
     verifier = Verifier(options) if options.get("verify") else None
     scope = Scope(options, profile, registry.select(profile.ops, include, exclude), verifier)
-    if profile.is_unproven and not autotune:
+    if profile.is_bare:
+        from opreg.runtime.bare import fallback
+
+        fallback.install(backend)
+    elif profile.is_unproven and not autotune:
         if not any(file.measured for file in (*profile.user_files, *profile.tuned_for_workloads)):
             _say_unmeasured(backend.name)
     if any(profile.ops[name].needs_gate for name in scope.selected) and (

@@ -18,6 +18,7 @@ from opreg.blocks.rows.layout import (
     require,
 )
 from opreg.blocks.rows.rowwise import SETTINGS, Norm, plan_rowwise
+from opreg.core.device import follows_cpu
 from opreg.core.geometry import dense_like, merge_dims
 from opreg.core.op import Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec
@@ -78,7 +79,7 @@ def plan_layer_norm(
     result = dense_like(input, input.shape)
     layout = rows_of([input, result], normalized_shape, weight, bias)
     # PyTorch's CPU kernels, alone, keep their statistics as narrow as the input.
-    dtype = input.dtype if input.device.type == "cpu" else accumulator(input.dtype)
+    dtype = input.dtype if follows_cpu(input.device) else accumulator(input.dtype)
     norm = Norm(eps, weight, bias, (statistic_of(input, normalized_shape, dtype),) * 2)
     return plan_rowwise(target, "layer_norm", [input], result, layout, input.dtype, norm)
 

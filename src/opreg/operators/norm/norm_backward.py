@@ -14,6 +14,7 @@ from opreg.blocks.rows.layout import SETTINGS, accumulator, is_wide, scratch, ti
 from opreg.blocks.rows.tiles import lanes, load, load_firsts, locate, my_tasks, store
 from opreg.blocks.scratch import MAX_SCRATCH
 from opreg.core.chain import chained
+from opreg.core.device import follows_cpu
 from opreg.core.geometry import cdiv, dense_like
 from opreg.core.language import jit, tl
 from opreg.core.op import Target, op
@@ -112,7 +113,7 @@ def _plan(
     result = dense_like(input, input.shape)
     layout = rows_of([grad, input, result], shape, *parameters)
     length, acc = layout.length, accumulator(input.dtype)
-    dtype = input.dtype if input.device.type == "cpu" and len(statistics) == 2 else acc
+    dtype = input.dtype if follows_cpu(input.device) and len(statistics) == 2 else acc
     for each in statistics:
         if (each.numel * length, each.dtype, each.contiguous) != (input.numel, dtype, True):
             raise Decline("the statistics are not those of the forward op")

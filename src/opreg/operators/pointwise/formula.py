@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.core import floats
+from opreg.core.device import follows_cpu
 from opreg.core.plan import Decline, TensorSpec
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
@@ -144,4 +145,4 @@ def bits_of(number: Number, dtype: torch.dtype) -> int:
 
 def rounds_each_step(operand: Operand) -> bool:
     """Whether this is a device on which a few of PyTorch's kernels do not widen 16-bit floats."""
-    return isinstance(operand, Input) and operand.spec.device.type != "cpu"
+    return isinstance(operand, Input) and not follows_cpu(operand.spec.device)

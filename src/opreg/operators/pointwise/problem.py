@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opreg.core.device import follows_cpu
 from opreg.core.geometry import VECTOR_BYTES, WORDS, Dim, dense_strides, gcd, merge_dims
 from opreg.core.language import tl
 from opreg.core.plan import INT32_LIMIT, Decline, TensorSpec, destination
@@ -104,7 +105,7 @@ def _new_result(
     device = inputs[0].device
     if formula.clones_first:
         return TensorSpec(shape, dense_strides(shape), dtype, device, 0, True)
-    if formula.converts_first or device.type == "cpu":  # where no kernel converts as it loads
+    if formula.converts_first or follows_cpu(device):  # where no kernel converts as it loads
         for n in range(formula.selects, len(inputs)):
             if inputs[n].dtype != formula.dtype:
                 inputs[n] = layout.copy_of(inputs[n])

@@ -22,6 +22,7 @@ from opreg.blocks.rows.layout import (
 )
 from opreg.blocks.scratch import need_room
 from opreg.core.chain import chained
+from opreg.core.device import follows_cpu
 from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
 from opreg.core.op import Bound, Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
@@ -135,7 +136,7 @@ def plan_mean(
 ) -> Plan:
     if (dtype or input.dtype) not in FLOATS:
         raise Decline("the result is not a real floating-point tensor")
-    if input.device.type == "cpu" and dtype in HALVES and dtype != input.dtype:
+    if follows_cpu(input.device) and dtype in HALVES and dtype != input.dtype:
         raise Decline("on the CPU, PyTorch does not round the terms to dtype")
     return _plan(target, "mean", input, dim, keepdim, dtype or input.dtype, out)
 

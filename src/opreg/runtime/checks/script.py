@@ -114,7 +114,7 @@ def _moved_as(tensor: Tensor) -> str:
 def _random_like(tensor: Tensor) -> str:
     (spec,) = specs_of([tensor], [])
     offset = spec.misalignment // tensor.itemsize
-    values = _random_values(tensor, offset + spec.span, spec.contiguous and not offset)
+    values = _random_values(tensor.cpu(), offset + spec.span, spec.contiguous and not offset)
     layout = f"{list(spec.shape)}, {list(spec.strides)}, {offset}"
     return f"{values}{_moved_as(tensor)}.as_strided({layout})"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core.device import CompileError, Device
+from opreg.core.device import BARE_TYPES, CompileError, Device
 from opreg.core.memory import is_out_of_memory
 from opreg.core.op import Op
 from opreg.core.plan import Decline, Plan, TensorSpec
@@ -87,7 +87,8 @@ class Trial:
             if wrong := call.mismatch(self._op, ours, self._expected):
                 return wrong
         # An op of opreg's own promises no strides, and its reference has whichever come about.
-        return stride_mismatch(found, self._layouts) if self._op.overloads else None
+        promises_strides = self._op.overloads and self._device.device.type not in BARE_TYPES
+        return stride_mismatch(found, self._layouts) if promises_strides else None
 
     def _raise_if_invalid(self) -> None:
         """The error that the CPU has for the call, which then is no fault of the kernel's."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opreg.core.device import BARE_TYPES
 from opreg.core.memory import is_out_of_memory
 from opreg.core.op import Op
 from opreg.core.plan import Decline
@@ -74,6 +75,6 @@ def _error_of(op: Op, routed: Routed) -> str | None:
         if isinstance(error, Decline) or is_out_of_memory(error):
             raise
         return f"the kernel raised {type(error).__name__}: {error}"
-    if torch.float64 in routed.device.limits.lacks:
+    if torch.float64 in routed.device.limits.lacks or routed.device.device.type in BARE_TYPES:
         return routed.call.on_host(routed.device).mismatch(op, on_host(found), on_host(expected))
     return routed.call.mismatch(op, found, expected)

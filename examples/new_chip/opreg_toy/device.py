@@ -1,0 +1,56 @@
+"""Adds `torch.toy`, with an allocator and a copy. The chip's memory is borrowed from the host.
+
+A real chip does the same in a C++ extension, with its runtime's malloc and memcpy. PyTorch's way
+to do it in Python, used here, is experimental and needs torch 2.10.
+"""
+
+from contextlib import nullcontext
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+_setup_privateuseone_for_python_backend("toy")
+torch.toy.device = lambda index: nullcontext()  # makes a card the current one; there is only one
+torch.toy.synchronize = lambda device=None: None
+
+CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def relabel(tensor, device):
+    """The same memory, as a tensor of another device."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), torch.device(device), storage.nbytes()
+    )
+    alias.owner = storage
+    if device == "cpu":
+        blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    else:
+        blank = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    torch.ops.aten.set_.source_Storage_storage_offset.redispatch(CPU, blank, alias, *layout)
+    torch._C._set_conj(blank, tensor.is_conj())
+    torch._C._set_neg(blank, tensor.is_neg())
+    return blank
+
+
+def empty(size, dtype=None, memory_format=None, **_):
+    memory = torch.empty(size, dtype=dtype, memory_format=memory_format, device="cpu")
+    return relabel(memory, "toy:0")
+
+
+def empty_strided(size, stride, dtype=None, **_):
+    return relabel(torch.empty_strided(size, stride, dtype=dtype, device="cpu"), "toy:0")
+
+
+def copy(source, target, non_blocking=False):
+    """To the chip, from it, or within it. The source may be a Python number."""
+    is_on_chip = isinstance(source, torch.Tensor) and not source.is_cpu
+    relabel(target, "cpu").copy_(relabel(source, "cpu") if is_on_chip else source)
+    return target
+
+
+library = torch.library.Library("aten", "IMPL", "PrivateUse1")
+library.impl("empty.memory_format", empty)
+library.impl("empty_strided", empty_strided)
+library.impl("_copy_from", copy)

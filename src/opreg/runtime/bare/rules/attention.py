@@ -1,0 +1,11 @@
+"""`scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def attend(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""For `opreg check`: which of the ops that PyTorch tests by OpInfo are right on a bare chip."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.tensors import map_tensors, tensors_in, twin
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import rerunning
+
+SAMPLES = 12  # at most, of an op's: some have thousands
+DTYPES = (torch.float32, torch.int64, torch.bool, torch.complex64)  # the first that an op takes
+
+
+def fault_of(info: Any, device: str) -> str | None:
+    """Why the op does not give the CPU's results on the device, for which opreg is enabled."""
+    dtype = next(filter(info.supported_dtypes("cpu").__contains__, DTYPES), None)
+    if dtype is None:
+        return "the CPU has no kernel to compare with"
+    if info.has_nondeterministic_output:
+        return "its results cannot be compared"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        samples = list(info.sample_inputs_func(info, "cpu", dtype, False))
+        for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
+            if fault := _fault_in(info.op, (sample.input, *sample.args), sample.kwargs, device):
+                return fault
+    return None if samples else "it has no samples"
+
+
+def _fault_in(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: str) -> str | None:
+    def call(where: str) -> Any:
+        def place(value: Any) -> Any:
+            is_device = isinstance(value, str | torch.device) and str(value) == "cpu"
+            return where if is_device else map_tensors(partial(twin, device=where), value)
+
+        return op(*map(place, args), **{name: place(each) for name, each in kwargs.items()})
+
+    if any(each.layout != torch.strided for each in tensors_in([args, *kwargs.values()])):
+        return "it takes sparse tensors"
+    expected, result = call("cpu"), call(device)
+    if not tensors_in(expected):
+        return None if result == expected else f"{result} is not {expected}"
+    if any(each.device.type != device for each in tensors_in(result)):
+        return "a result is not on the device"
+    found = map_tensors(Tensor.cpu, result)
+    return mismatch(found, expected, args, rerunning(op, args, kwargs), exact=False)

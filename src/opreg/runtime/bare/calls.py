@@ -33,7 +33,7 @@ def on_meta(overload: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     if tensors_in([args, *kwargs.values()]):
         with suppress(NotImplementedError):
-            return call(overload, *map_tensors(hollow, (tuple(args), kwargs)))
+            return call(overload, map_tensors(hollow, args), map_tensors(hollow, kwargs))
     return None
 
 

@@ -26,7 +26,7 @@ def through_cpu(native: Callable[..., Any], overload: str) -> Callable[..., Any]
     def reference(*args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([args, *kwargs.values()])
         copies = {id(each): each.detach().to("cpu", copy=True) for each in tensors}
-        args, kwargs = map_tensors(lambda each: copies[id(each)], (args, kwargs))
+        args, kwargs = (map_tensors(lambda each: copies[id(each)], it) for it in (args, kwargs))
         result = on_cpu(*args, **kwargs)
         for each in tensors:
             if not _is_unchanged(copy := copies[id(each)], each.detach().cpu()):

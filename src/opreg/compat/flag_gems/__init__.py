@@ -1,22 +1,24 @@
-"""FlagGems' switches and `moe_sum`, served by opreg. `docs/migrating.md` has the differences."""
+"""FlagGems' interface, served by opreg. `docs/migrating.md` has the differences."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
 from typing import Any
 
-from opreg.compat.gems_log import Location, call_log
-from opreg.compat.gems_names import Names, all_but, only
-from opreg.operators.moe.sum.function import moe_sum
+from opreg.compat.flag_gems import fused, ops, runtime, testing
+from opreg.compat.flag_gems.log import Location, call_log
+from opreg.compat.flag_gems.names import Names, all_but, only
 from opreg.runtime import scopes
-from opreg.runtime.detect import real_or_simulated
 
 __all__ = [
     "all_registered_keys",
     "all_registered_ops",
     "enable",
-    "moe_sum",
+    "fused",
     "only_enable",
+    "ops",
+    "runtime",
+    "testing",
     "use_gems",
 ]
 
@@ -104,11 +106,5 @@ def _refuse_names_as(lib: object, keyword: str) -> None:
 
 def __getattr__(name: str) -> Any:
     if name in ("device", "vendor_name"):
-        backend, is_absent = real_or_simulated(None)
-        return (
-            backend.name if name == "vendor_name" else "cpu" if is_absent else backend.device_type
-        )
-    raise AttributeError(
-        f"opreg's stand-in for flag_gems has no {name!r}. It has device, vendor_name, "
-        f"{', '.join(__all__)}; for an op, call PyTorch's function, which is patched"
-    )
+        return runtime.device.name if name == "device" else runtime.device.vendor_name
+    return getattr(fused if name in fused.__all__ else ops, name)

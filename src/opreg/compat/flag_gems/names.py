@@ -16,12 +16,13 @@ from opreg.core.names import spelling_of
 from opreg.formats.config.document import read_document
 from opreg.formats.config.value import Value
 from opreg.runtime import scopes
-from opreg.runtime.registry import OneOp, has_triton
+from opreg.runtime.registry import OneOp as OneOp
+from opreg.runtime.registry import has_triton
 
 Names = Iterable[str] | str | os.PathLike[str] | None
 
 # FlagGems has a function for each form of an op: `add_`, `sum_dim_out`, `pow_tensor_scalar`.
-_FORMS = re.compile(r"(_(out|scalar|tensor|dim|self|mode))+$")
+_FORMS = re.compile(r"(_(out|scalar|tensor|dim|self|mode|stable))+$")
 _ONE_NAME = re.compile(r"(aten::)?\w+(\.(?!ya?ml$|txt$|json$)\w+)?", re.IGNORECASE)  # and no file's
 
 # Functions that PyTorch runs as the op on the right.
@@ -72,6 +73,19 @@ def only(include: Names) -> list[str]:
     return [OneOp(name) for name, op in ops.items() if name in wanted or not op.overloads]
 
 
+def op_called(function: str) -> str | None:
+    """The op with aten overloads that one of FlagGems' functions is a form of."""
+    stem, ops = _stem(function), _registered()
+    meanings = _meanings({name: op for name, op in ops.items() if op.overloads})
+    return meanings.get(stem) or meanings.get(_SYNONYMS.get(stem, ""))
+
+
+def function_of(form: str) -> str:
+    """PyTorch's name: `sum` for `sum_dim_out`, and `pow_` for `pow_tensor_scalar_`."""
+    name = _FORMS.sub("", form.removesuffix("_"))
+    return ("bitwise_xor" if name == "xor" else name) + "_" * form.endswith("_")
+
+
 def _registered() -> dict[str, scopes.OpInfo]:
     return scopes.ops() if has_triton() else {}
 
@@ -104,16 +118,19 @@ def _stem(name: str) -> str:
     return _FORMS.sub("", function.strip("_"))
 
 
-def _translate(names: list[str], ops: Mapping[str, scopes.OpInfo]) -> tuple[set[str], list[str]]:
-    """The ops that the names mean, and the names that mean none."""
-    if not names:
-        return set(), []
-    meanings = {
+def _meanings(ops: Mapping[str, scopes.OpInfo]) -> dict[str, str]:
+    return {
         _stem(name): op.name
         for op in ops.values()
         for name in (*op.overloads, *op.aliases, op.name)
     }
-    found, lacking = set(), []
+
+
+def _translate(names: list[str], ops: Mapping[str, scopes.OpInfo]) -> tuple[set[str], list[str]]:
+    """The ops that the names mean, and the names that mean none."""
+    if not names:
+        return set(), []
+    meanings, found, lacking = _meanings(ops), set(), []
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"ops are given by name, not as {name!r}")

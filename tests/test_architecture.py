@@ -54,7 +54,7 @@ def test_no_back_end_imports_another_and_no_op_names_one():
         ),
         (r"triton\.runtime\.cache", "core/triton_cache.py"),
         (r"threading\.R?Lock\(", "core/locks.py runtime/checks/findings.py"),
-        (r'Library\("aten"', "runtime/patch.py"),
+        (r'Library\("aten"', "runtime/patch.py runtime/bare/fallback.py"),
     ],
 )
 def test_private_apis_have_one_home(pattern, home):

@@ -2,9 +2,11 @@
 
 import inspect
 import warnings
+from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
 import opreg
 from opreg.compat import flag_gems
@@ -74,12 +76,12 @@ def test_flaggems_names_select_our_ops():
 
 
 def test_ops_that_opreg_lacks_do_not_break_a_list():
-    lacking = ["mm", "tan", "logit", "flash_attention_forward", "scaled_softmax_backward"]
+    lacking = ["svd", "tan", "logit", "flash_attention_forward", "scaled_softmax_backward"]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         flag_gems.enable(unused=[*lacking, "add"])
     assert patched() == everything() - {"add"}
-    with pytest.warns(UserWarning, match="leaves these to PyTorch: mm, tan"):
+    with pytest.warns(UserWarning, match="leaves these to PyTorch: svd, tan"):
         flag_gems.only_enable(include=[*lacking, "add"])
     assert patched() == {"add"}
     with pytest.warns(UserWarning, match="'sofmax'; did you mean 'softmax'"):
@@ -140,8 +142,8 @@ def test_mistaken_calls_say_what_to_do():
         flag_gems.enable(["add"])
     with pytest.raises(TypeError, match="by name"):
         flag_gems.enable(unused=[torch.add])
-    with pytest.raises(AttributeError, match=r"no 'mm'.*call PyTorch's function"):
-        _ = flag_gems.mm
+    with pytest.raises(AttributeError, match=r"no 'svd'.*call PyTorch's function"):
+        _ = flag_gems.svd
 
 
 @pytest.mark.parametrize("once", [False, True])
@@ -172,3 +174,95 @@ def test_moe_sum_fills_its_output_whatever_the_lists_say(one_rig):
     assert [(row.op, row.path) for row in log.rows] == [("moe_sum", "triton")]
     assert flag_gems.vendor_name == one_rig.backend
     torch.testing.assert_close(output, x.sum(1))
+
+
+def kernels_in(call):
+    with opreg.record() as log:
+        result = call()
+    return result, {row.op for row in log.rows if row.path == "triton"}
+
+
+def test_direct_functions_take_flaggems_arguments_and_run_a_kernel(one_rig):
+    x, y = one_rig.random(4, 8), one_rig.random(4, 8)
+    index = one_rig.indices(4, 4)
+    for name, op, args, kwargs, expected in [
+        ("add", "add", (x, y), {"alpha": 2}, x + 2 * y),
+        ("true_divide_out", "div", (x, y, torch.empty_like(x)), {}, x / y),
+        ("div_mode", "div", (x, y, "floor"), {}, x // y),
+        ("pow_tensor_scalar_", "pow", (x.clone(), 2), {}, x * x),
+        ("clamp", "clamp", (x,), {"maxi": 0.5}, x.clamp(max=0.5)),
+        ("xor", "bitwise_xor", (index, index + 1), {}, index ^ (index + 1)),
+        ("sum_dim", "sum", (x, 1, True), {}, x.sum(1, True)),
+        ("cumsum", "cumsum", (x,), {}, x.cumsum(1)),
+        ("softmax", "softmax", (x, 1, False), {}, x.softmax(1)),
+        ("gelu", "gelu", (x,), {}, functional.gelu(x)),
+        ("silu_", "silu", (x.clone(),), {}, functional.silu(x)),
+        ("tanh_backward", "tanh_backward", (x, y), {}, x * (1 - y * y)),
+        ("index_add", "index_add", (x, 0, index, y, 2), {}, x.index_add(0, index, y, alpha=2)),
+        ("fill_scalar_", "fill_", (x.clone(), 3), {}, torch.full_like(x, 3)),
+        ("where_self", "where", (x > 0, x, y), {}, x.where(x > 0, y)),
+    ]:
+        found, ran = kernels_in(partial(getattr(flag_gems, name), *args, **kwargs))
+        assert ran == {op}, name
+        torch.testing.assert_close(found, expected)
+        assert not patched()
+    assert len(flag_gems.ops.layer_norm(x, [8])) == 3  # with the mean and the deviation
+
+
+def test_fused_functions_take_flaggems_arguments(one_rig):
+    x, y, weight = one_rig.random(4, 8), one_rig.random(4, 8), one_rig.random(8)
+    target, normalized = one_rig.indices(8, 4), functional.rms_norm(x + y, [8], weight, 1e-5)
+    gate, up = x.chunk(2, 1)
+    into = x.clone(), y.clone()
+    for name, args, expected in [
+        ("silu_and_mul", (x, y[0]), functional.silu(x) * y[0]),
+        ("gelu_and_mul", (x, y), functional.gelu(x) * y),
+        ("swiglu", (x,), functional.silu(gate) * up),
+        ("geglu", (x,), functional.gelu(gate, approximate="tanh") * up),
+        ("add_rms_norm", (x, y, [8], weight), normalized),
+        ("fused_add_rms_norm", (*into, [8], weight), (normalized, x + y)),
+        ("cross_entropy_loss", (x, target), functional.cross_entropy(x, target)),
+    ]:
+        with flag_gems.use_gems(include=["neg"]):
+            found, ran = kernels_in(partial(getattr(flag_gems, name), *args))
+        assert ran, name
+        torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(into, (normalized, x + y))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embedding_keeps_flaggems_layout(one_rig, interleaved):
+    q, k, angles = one_rig.random(2, 3, 4, 8), one_rig.random(2, 3, 2, 8), one_rig.random(9, 4)
+    positions = one_rig.indices(9, 2, 3) if interleaved else None
+    turns = torch.polar(torch.ones_like(angles), angles)[positions if interleaved else slice(3)]
+
+    def rotated(x):
+        pairs = x.unflatten(-1, (4, 2)) if interleaved else x.unflatten(-1, (2, 4)).mT
+        pairs = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * turns.unsqueeze(-2))
+        return (pairs if interleaved else pairs.mT).flatten(-2)
+
+    call = partial(flag_gems.apply_rotary_pos_emb, q, k, angles.cos(), angles.sin(), positions)
+    with flag_gems.use_gems(include=["neg"]):
+        found, ran = kernels_in(partial(call, interleaved))
+    assert ran == {"rotary"}
+    torch.testing.assert_close(found, (rotated(q), rotated(k)))
+
+
+def test_what_flaggems_test_helpers_import(ones):
+    from opreg.compat.flag_gems.runtime import device, torch_device_fn
+    from opreg.compat.flag_gems.testing import RESOLUTION, assert_close, assert_equal
+
+    assert (device.name, torch_device_fn) == (
+        ones.device.type,
+        torch.get_device_module(ones.device),
+    )
+    assert device.support_bf16 and device.support_int64 and device.device_count > 0  # noqa: PT018
+    assert RESOLUTION[torch.bfloat16] == 0.016
+    assert_close(ones, ones.double() + 3e-4, torch.float32, reduce_dim=4)
+    for wrong in (
+        partial(assert_close, ones, ones + 3e-4, torch.float32),
+        partial(assert_close, ones, ones, torch.float16),
+        partial(assert_equal, ones, ones + 1e-6),
+    ):
+        with pytest.raises(AssertionError):
+            wrong()

@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Container, Iterable
 from datetime import timedelta
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from operator import or_
 from typing import Any, TypeVar
 
@@ -100,9 +100,16 @@ def has_own_kernel(overload: str, key: str) -> bool:
 
 def varies_by_device(overload: str) -> bool:
     """Whether each device needs a kernel of its own for the overload."""
-    if _has_kernel(overload, "CompositeExplicitAutograd") or decomposes(overload):
-        return False
-    return _has_kernel(overload, "CPU") or _has_kernel(overload, "CUDA")
+    has_some = _has_kernel(overload, "CPU") or _has_kernel(overload, "CUDA")
+    return has_some and kernel_for_all_devices(overload) is None
+
+
+def kernel_for_all_devices(overload: str) -> Callable[..., Any] | None:
+    """What runs on a device that has no kernel of its own for the overload."""
+    for key in ("CompositeExplicitAutograd", "CompositeImplicitAutograd"):
+        if _has_kernel(overload, key):
+            return partial(aten_overload(overload)._op_dk, getattr(_C.DispatchKey, key))
+    return None
 
 
 def pytorchs_decomposition(overload: str) -> Callable[..., Any] | None:

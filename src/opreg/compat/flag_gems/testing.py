@@ -29,7 +29,7 @@ def assert_close(
     reduce_dim: int = 1,
     atol: float = 1e-4,
 ) -> None:
-    """`res` must have `dtype`, to which `ref` is rounded. `reduce_dim` counts the terms of a sum."""
+    """`res` must have `dtype`, to which `ref` is rounded. `reduce_dim` is a sum's length."""
     dtype = dtype or torch.float32
     if res.dtype != dtype:
         raise AssertionError(f"the result is {res.dtype}, not {dtype}")

@@ -16,13 +16,13 @@ from opreg.runtime import gate
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
-def call(overload: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(overload: str, args: Sequence[Any], kwargs: dict[str, Any], kernel: Any = None) -> Any:
     def as_given(parameter: Any, value: Any) -> Any:
         is_wrapped = isinstance(value, int | float) and "Tensor" in str(parameter.type)
         return gate.as_number(value) if is_wrapped else value
 
     args, kwargs = _changed(overload, as_given, args, kwargs)
-    return aten_overload(overload)(*args, **kwargs)
+    return (kernel or aten_overload(overload))(*args, **kwargs)
 
 
 def on_meta(overload: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

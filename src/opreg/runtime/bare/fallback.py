@@ -50,8 +50,7 @@ def install(backend: Backend) -> None:
     served = [
         overload
         for overload in torch_private.aten_overloads()
-        if overload in RULES or torch_private.varies_by_device(overload)
-        if overload in backend.set_aside or not torch_private.has_own_kernel(overload, key)
+        if overload in backend.set_aside or _is_missing(overload, key)
     ]
     fallback = Fallback(backend, frozenset(served))
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
@@ -62,6 +61,11 @@ def install(backend: Backend) -> None:
         # PyTorch chooses an attention kernel above autograd, and only C++ can add to its choices.
         for level in (key, f"Autograd{key}"):
             torch_private.override(library, "scaled_dot_product_attention", attend, level)
+
+
+def _is_missing(overload: str, key: str) -> bool:
+    is_due = overload in RULES or torch_private.varies_by_device(overload)
+    return is_due and not torch_private.has_own_kernel(overload, key)
 
 
 class Fallback:
@@ -87,6 +91,8 @@ class Fallback:
     def _take_apart(self, overload: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if _progress.overloads.count(overload) > REENTRIES:
             raise Decline
+        if overload not in RULES and (shared := torch_private.kernel_for_all_devices(overload)):
+            return calls.call(overload, args, kwargs, shared)  # the chip's own is set aside
         tensors = tensors_in([args, *kwargs.values()])
         if any(each.device.type != self._device_type for each in tensors):
             return calls.call(overload, *calls.on_one_device(overload, args, kwargs))

@@ -22,9 +22,10 @@ from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import Change
 from opreg.runtime.decide import DISABLED
 from opreg.runtime.edges import Edge, Mover
-from opreg.runtime.registry import portable_ops
+from opreg.runtime.registry import is_bare, portable_ops
 from opreg.runtime.samples import Case, all_workloads
 from opreg.tools.bench.peers import entry_point
+from opreg.tools.cli import opinfo
 from opreg.tools.cli.card import card_or_simulation
 from opreg.tools.cli.info import info
 
@@ -47,10 +48,13 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
     chosen, simulate = card_or_simulation(backend)
     device = "cpu" if simulate else chosen.device_type
     scope = partial(opreg.use, backend=chosen.name, simulate=simulate, force=True, configs=configs)
-    cases = {(each.op, each.name): partial(_run, each, device, scope) for each in checks(device)}
+    bare = not simulate and is_bare(chosen)
+    native = "cpu" if bare else device  # where PyTorch has kernels
+    cases = {(it.op, it.name): partial(_run, it, device, native, scope) for it in checks(native)}
     cases["gather", "an index out of range"] = partial(_bad_index, chosen.name, device)
     cases = {key: run for key, run in cases.items() if match in " ".join(key)}
-    if not cases:
+    infos = opinfo.matching(match) if bare else []
+    if not cases and not infos:
         raise ValueError(f"no case has {match!r} in its name")
 
     tally: Counter[str] = Counter()
@@ -72,6 +76,9 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
             f"{tally['passed']} passed, {tally['native']} went native, {tally['FAILED']} failed"
         )
         print(f"\n{summary}{', simulated' * simulate}.", file=report)
+        if infos:
+            with scope():
+                print(opinfo.count(infos, device, report))
     print(f"{summary}{', simulated' * simulate}. The report is in {output}.")
     return 1 if tally["FAILED"] else 0
 
@@ -100,7 +107,7 @@ def _attempt(run: Callable[[], tuple[str, str]]) -> tuple[str, str]:
     return result, " ".join(detail.replace("|", "/").replace("`", "'").split())[:400]
 
 
-def _run(case: Edge, device: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
+def _run(case: Edge, device: str, native: str, scope: Callable[..., opreg.use]) -> tuple[str, str]:
     inputs: list[Tensor] = []
 
     def call(where: str, change: Change | None = None) -> Any:
@@ -114,16 +121,16 @@ def _run(case: Edge, device: str, scope: Callable[..., opreg.use]) -> tuple[str,
     op, references = portable_ops()[case.op], []
     # The CPU lacks some of the engines' ops and rounds others its own way, so they may also
     # follow PyTorch on the card.
-    for where in dict.fromkeys(["cpu", device] if op.needs_gate else ["cpu"]):
+    for where in dict.fromkeys(["cpu", native] if op.needs_gate else ["cpu"]):
         try:
             references.append((_on_host(call(where)), partial(call, where)))
         except RuntimeError:
-            if where == device or not op.needs_gate:
+            if where == native or not op.needs_gate:
                 raise
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "opreg")  # the report says the same
-        with scope(include=[case.op]), opreg.record() as log:
+        with scope(include=[case.op] if native == device else None), opreg.record() as log:
             result = call(device)
     if not (rows := [row for row in log.rows if row.op == case.op]):
         return "native", "the op is not patched"
@@ -131,8 +138,8 @@ def _run(case: Edge, device: str, scope: Callable[..., opreg.use]) -> tuple[str,
     if row.reason == DISABLED:
         return "FAILED", row.reason
     result, source = _on_host(result), inputs[0].cpu()
-    for native, rerun in references:
-        if not (wrong := mismatch(result, native, [source], rerun, op.exact)):
+    for expected, rerun in references:
+        if not (wrong := mismatch(result, expected, [source], rerun, op.exact)):
             break
     else:
         return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"

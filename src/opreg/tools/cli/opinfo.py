@@ -6,17 +6,51 @@ import random
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from opreg.core.tensors import map_tensors, tensors_in, twin
+from opreg.core.torch_private import opinfos
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
 
 SAMPLES = 12  # at most, of an op's: some have thousands
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.complex64)  # the first that an op takes
+
+
+def matching(text: str) -> list[Any]:
+    """Those that `--match` selects."""
+    try:
+        return [info for info in opinfos() if text in f"OpInfo {info.full_name}"]
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"PyTorch's OpInfo tests need a package: pip install {error.name}"
+        ) from None
+
+
+def count(infos: Sequence[Any], device: str, report: TextIO) -> str:
+    """List in the report the ops that are not right, and return the summary."""
+    report.write("\nPyTorch's OpInfo ops that do not give the CPU's results:\n\n")
+    report.write("| op | why |\n|---|---|\n")
+    others = []
+    for info in tqdm(infos, desc="OpInfo", leave=False, disable=None):
+        try:
+            fault = fault_of(info, device)
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault:
+            others.append(info.full_name)
+            line = " ".join(fault.replace("|", "/").replace("`", "'").split())[:400]
+            print(f"| {info.full_name} | `{line}` |", file=report)
+    summary = (
+        f"{len(infos) - len(others)} of {len(infos)} OpInfo ops are right on {device}, "
+        f"on up to {SAMPLES} samples each."
+    )
+    print(f"\n{summary}", file=report)
+    return summary + (f" The rest: {', '.join(others)}." if others else "")
 
 
 def fault_of(info: Any, device: str) -> str | None:

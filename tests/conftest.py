@@ -6,9 +6,11 @@ import pytest
 import torch
 import yaml
 from hypothesis import HealthCheck, settings
+from replanning import Replanning
 
 import opreg
-from opreg.runtime import gate, registry, scopes
+from opreg.core.flags import flags
+from opreg.runtime import gate, profile, registry, scopes
 
 pytest.register_assert_rewrite("rig")
 
@@ -58,9 +60,11 @@ def pytest_runtest_setup(item):
 def _isolate():
     torch.manual_seed(0)
     registry.registered_ops = {}
+    before = flags()
     yield
     opreg.disable()
     assert scopes.active() is None
+    assert flags() == before, "the test left a global flag of PyTorch changed"
     if CARD:
         torch.get_device_module(CARD.device).empty_cache()  # other workers share the card
 
@@ -97,6 +101,14 @@ def config_file(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def planners(monkeypatch):
+    """For a test that changes a planner's constants, or watches its steps."""
+    profile._profile.cache_clear()
+    yield Replanning(monkeypatch)
+    profile._profile.cache_clear()
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def test_no_back_end_imports_another_and_no_op_names_one():
         if path.parts[0] == "backends":
             assert set(re.findall(r"opreg\.backends\.(\w+)", text)) <= {path.parts[1]}, path
         if path.parts[0] == "operators":
-            assert not re.search(r"(?i)nvidia|cuda|ascend|cambricon|\bamd\b", text), path
+            assert not re.search(r"(?i)nvidia|cuda|ascend(?!ing)|cambricon|\bamd\b", text), path
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_no_back_end_imports_another_and_no_op_names_one():
             r"triton\.runtime import|triton\.runtime\.jit",
             "core/interpreter.py core/interpreter_memos.py",
         ),
-        (r"triton\.runtime\.cache", "core/triton_cache.py"),
+        (r"triton\.runtime\.cache", "core/compiler.py core/triton_cache.py"),
         (r"threading\.R?Lock\(", "core/locks.py runtime/checks/findings.py"),
         (r'Library\("aten"', "runtime/patch.py runtime/bare/fallback.py"),
     ],

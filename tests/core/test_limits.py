@@ -110,7 +110,7 @@ def test_every_launch_gets_the_chips_options(chip, monkeypatch, buffer):
     limits = Limits(8, launch_options={"num_warps": 1, "acme_mode": "fast"}, **buffer)
     plans, _ = every_plan(chip(limits), CPU)
     loaded = []
-    monkeypatch.setattr(compiler, "load_through_driver", lambda each, _: loaded.append(each))
+    monkeypatch.setattr(compiler, "load_through_driver", lambda each, *_: loaded.append(each))
     for plan in plans.values():
         for launch in plan.launches:
             JitDevice(CPU, "Acme One", limits).load(launch)

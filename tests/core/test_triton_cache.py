@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.runtime.build import compile_module_from_src
 
 from opreg.core import compiler
 from opreg.core.plan import OUT, Launch
@@ -43,7 +44,7 @@ def is_rebuilt(file, kept, build):
 @pytest.mark.parametrize("kept", [0, 0.3])
 def test_a_c_module(cache, kept):
     def build():
-        assert compiler.build_extension(SOURCE, "tiny").__doc__ == "whole"
+        assert compile_module_from_src(SOURCE, "tiny").__doc__ == "whole"
 
     build()
     (file,) = cache.rglob("*.so")

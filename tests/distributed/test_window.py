@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from opreg.core.compiler import compile_launch
 from opreg.distributed.window import Window
 from opreg.operators.table.take_rows import look_up
+from opreg.runtime.variants import variants_of
 
 pytestmark = pytest.mark.skipif(CARD and CARD.backend != "nvidia", reason="needs NVIDIA or a CPU")
 
@@ -108,11 +109,12 @@ def test_compiles_with_ordering_across_the_system(tmp_path, monkeypatch):
         dist.destroy_process_group()
     ptx = {}
 
-    def launcher(launch):
+    def load(launch):
         ptx[launch.kernel.__name__] = compile_launch(launch, GPUTarget("cuda", 90, 32)).asm["ptx"]
         return lambda *_: None
 
-    monkeypatch.setattr(window._device, "launcher", launcher)
+    monkeypatch.setattr(window._device, "load", load)
+    monkeypatch.setattr(variants_of(window._device), "loaded", {})
     ints = torch.zeros(4, dtype=torch.int32)
     window.exchange(torch.zeros(4, 8), ints, ints, ints.bool())
     assert "st.global.v4" in ptx["put"]

@@ -107,14 +107,10 @@ def test_what_cannot_be_cut_goes_native_by_its_metadata(call):
 
 
 @pytest.fixture
-def short_passes(monkeypatch):
-    """How many rows each pass of the test's sums had."""
-    counts, add = [], passes.add_in_order
-    monkeypatch.setattr(passes, "PASS_ROWS", 40)
-    monkeypatch.setattr(
-        passes, "add_in_order", lambda *args: counts.append(args[1].number) or add(*args)
-    )
-    return counts
+def short_passes(planners):
+    """The arguments of each pass of the test's sums."""
+    planners.set(passes, PASS_ROWS=40)
+    return planners.watch(passes, "add_in_order")
 
 
 @pytest.mark.only("indexing")
@@ -124,12 +120,12 @@ def test_passes_over_the_ids_add_exactly(rig, short_passes, dtype):
     table, values = terms(rig, 7, 72, dtype=dtype), terms(rig, 101, 72, dtype=dtype)
     check_sum(rig, lambda t, v: t.index_add_(0, index, v, alpha=2), table, values)
     check_sum(rig, lambda t, v: t.index_add(0, index, v), table, values.t().contiguous().t())
-    assert short_passes == [34, 34, 33] * 2
+    assert [args[1].number for args in short_passes] == [34, 34, 33] * 2
 
 
 @pytest.mark.only("indexing")
-def test_a_table_too_large_to_widen_is_rounded_after_each_pass(rig, short_passes, monkeypatch):
-    monkeypatch.setattr(passes, "WIDENED", 0)
+def test_a_table_too_large_to_widen_is_rounded_after_each_pass(rig, short_passes, planners):
+    planners.set(passes, WIDENED=0)
     index, table, values = rig.indices(50, 119), terms(rig, 50, 65), terms(rig, 119, 65)
     expected = table
     for part in (slice(40), slice(40, 80), slice(80, None)):
@@ -138,8 +134,8 @@ def test_a_table_too_large_to_widen_is_rounded_after_each_pass(rig, short_passes
 
 
 @pytest.mark.only("indexing")
-def test_passes_of_a_sum_in_order_round_once(rig, short_passes, monkeypatch):
-    monkeypatch.setattr(passes, "WIDENED", 0)
+def test_passes_of_a_sum_in_order_round_once(rig, short_passes, planners):
+    planners.set(passes, WIDENED=0)
     index, table = rig.indices(10, 45) - 5, terms(rig, 3, 5, 9)
 
     def put(table, values):
@@ -152,20 +148,20 @@ def test_passes_of_a_sum_in_order_round_once(rig, short_passes, monkeypatch):
         return torch.ops.aten.index_put_(table, [None, rows, columns], values, True)
 
     check_sum(rig, put_pairs, terms(rig, 2, 3, 4), terms(rig, 2, 21))
-    assert short_passes[:3] == [45] * 3
+    assert [args[1].number for args in short_passes[:3]] == [45] * 3
 
 
 @pytest.mark.only("indexing")
 @pytest.mark.parametrize("window_bytes", [0, 1024])
-def test_a_hot_id_with_little_room_for_windows(rig, monkeypatch, window_bytes):
-    monkeypatch.setattr(passes, "WINDOW_BYTES", window_bytes)
+def test_a_hot_id_with_little_room_for_windows(rig, planners, window_bytes):
+    planners.set(passes, WINDOW_BYTES=window_bytes)
     index = (rig.indices(40, 700) == 0).long()
     check_sum(rig, lambda t, v: t.index_add_(0, index, v), terms(rig, 2, 64), terms(rig, 700, 64))
 
 
 @pytest.mark.only("topk")
-def test_topk_in_passes(one_rig, monkeypatch):
-    monkeypatch.setattr(topk, "MAX_SCRATCH", 1024)
+def test_topk_in_passes(one_rig, planners):
+    planners.set(topk, MAX_SCRATCH=1024)
     x = one_rig.random(2, 4, 2200)[:, :3]
     assert len(plan_for(CARDS[0], "topk", x, 3).launches) > 2
     torch.testing.assert_close(one_rig.run(lambda: x.topk(3)), x.topk(3), rtol=0, atol=0)

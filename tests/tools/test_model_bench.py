@@ -18,13 +18,16 @@ SMALL = models.ARCHITECTURES["Llama-3.2-1B"].changed(
 
 
 @pytest.mark.filterwarnings("ignore:opreg found no accelerator")
-def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch):
+def test_a_rival_that_is_wrong_or_fails_is_shown_so(monkeypatch, request):
     def wrong(model, dynamic):
         model.lm_head.register_forward_hook(lambda module, args, logits: -logits)
 
     def broken(model):
         raise ImportError("no Liger here")
 
+    # A stage takes its process for its own.
+    cuda = torch.backends.cuda
+    request.addfinalizer(partial(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled()))
     thread = ThreadPoolExecutor(1)
     monkeypatch.setattr(thread, "shutdown", lambda wait: None)
     monkeypatch.setattr(model_run, "new_process", lambda: thread)

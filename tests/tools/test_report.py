@@ -67,16 +67,18 @@ def test_the_gain_is_each_calls_times_its_count():
     assert Parsed(page(summary, "work.yaml", "")).tags.count("svg") == 2
 
 
-def test_calls_that_the_gate_leaves_native_gain_nothing(config_file):
-    configs = config_file({"cat": {"aligned": {"native_below": 0}}})
+def test_a_call_gains_by_its_size_however_seldom_it_comes(config_file):
+    configs = config_file({"cat": {"aligned": {"native_below": 256}}})
     calls = [
         RecordedCall("cat", "cat", [[tensor(size)] * 2, 0], count=count)
-        for size, count in ((32, 2000), (64, 5), (128, 1000))  # the first is planned at once
+        for size, count in ((32, 2000), (256, 1000), (512, 5))
     ]
-    _, often, seldom = replayed(calls, configs).timed
-    assert (seldom.on_kernels, seldom.ours) == (0, seldom.native)
-    assert 800 < often.on_kernels < 1000
-    assert often.native.device - often.ours.device == 30 * often.on_kernels
+    result = replayed(calls, configs)
+    small, often, seldom = result.timed
+    assert (small.on_kernels, small.ours) == (0, small.native)
+    for each, count in ((often, 1000), (seldom, 5)):
+        assert (each.on_kernels, each.native.device - each.ours.device) == (count, 30 * count)
+    assert "2,000 calls that took a kernel when recorded" in str(measured(Workload(calls), result))
 
 
 def test_what_the_budget_does_not_reach_is_said():

@@ -155,8 +155,8 @@ def test_a_large_call_that_loses_leaves_smaller_ones_on_the_kernel(tune):
 @pytest.mark.parametrize("off", [{"native_below": 2**62}, {"measure_first": True}])
 @pytest.mark.parametrize(
     ("calls", "unseen", "expected"),
-    [(1000, 50, (1024, 6400)), (1000, 200, (1024, 1024)), (2, 50, ("native",))],
-    ids=["between those seen", "not where a sample loses", "not to be planned for two calls"],
+    [(1000, 50, (1024, 6400)), (1000, 200, (1024, 1024)), (2, 50, (1024, 6400))],
+    ids=["between those seen", "not where a sample loses", "however few its calls"],
 )
 def test_a_native_class_is_opened_no_further_than_it_won(tune, off, calls, unseen, expected):
     def script(tokens, block):

@@ -1,4 +1,4 @@
-"""Shape and stride arithmetic for planners. It runs at every new size, so it is kept lean."""
+"""Shape and stride arithmetic for planners."""
 
 from __future__ import annotations
 

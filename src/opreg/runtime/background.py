@@ -149,7 +149,7 @@ def serve(descriptor: int) -> None:
     from opreg.core import compiler
     from opreg.runtime.registry import portable_ops
 
-    connection, sending = Connection(descriptor), threading.Lock()
+    connection, sending = Connection(descriptor), fork_safe_lock()
 
     def report(number: int | None) -> None:
         with sending:

@@ -294,19 +294,18 @@ def test_a_bad_index_fails_an_assertion_on_the_card(card, name):
     assert "Assertion `index out of bounds`" in done.stdout + done.stderr
 
 
-def test_slices_that_are_replaced_are_not_copied_first(one_rig, monkeypatch):
-    rig, actions, move = one_rig, [], moves.move
-    monkeypatch.setattr(moves, "MARKED_BYTES", 0)
-    monkeypatch.setattr(moves, "move", lambda *a, **k: actions.append(a[1]) or move(*a, **k))
+def test_slices_that_are_replaced_are_not_copied_first(one_rig, planners):
+    rig, moved = one_rig, planners.watch(moves, "move")
+    planners.set(moves, MARKED_BYTES=0)
     table, values = rig.random(3, 13, 67), rig.random(3, 5, 67)
     ids = torch.randperm(13, device=rig.device)[:5]
     rig.check(lambda: table.index_copy(1, ids, values))
     rig.check(lambda: table.scatter(1, ids[:, None].expand(3, 5, 67), 2.5))
     rig.check(lambda: table.scatter(1, ids[:, None].expand(3, 5, 66), values))  # not whole slices
-    assert sum(action is moves.KEEP for action in actions) == 2
+    assert sum(args[1] is moves.KEEP for args in moved) == 2
 
 
-def test_rows_that_are_taken_often_are_read_in_strips(one_rig, monkeypatch):
-    monkeypatch.setattr(moves, "CACHED_BYTES", 2**13)
+def test_rows_that_are_taken_often_are_read_in_strips(one_rig, planners):
+    planners.set(moves, CACHED_BYTES=2**13)
     table, ids = one_rig.random(9, 604), one_rig.indices(9, 77)
     one_rig.check(lambda: table[ids])

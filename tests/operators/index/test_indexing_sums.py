@@ -184,8 +184,8 @@ def test_one_value_a_line_needs_no_sort(one_rig, dim):
     check_sum(one_rig, lambda x, v: x.scatter_add(dim, index, v), table, src, "put_elements")
 
 
-def test_a_task_that_takes_several_turns(one_rig, config_file, monkeypatch):
-    monkeypatch.setattr(sums, "MANY_TASKS", 1)
+def test_a_task_that_takes_several_turns(one_rig, config_file, planners):
+    planners.set(sums, MANY_TASKS=1)
     small = {"config": {"TILE_BYTES": 1024, "ROW_BYTES": 1024, "TURNS": 3}}
     configs = config_file({"indexing": {"sum_table": small, "sum_rows": small}})
     count = 5000 if CARD else 50

@@ -76,9 +76,9 @@ def test_sort_through_several_merges(one_rig, count, monkeypatch):
 @pytest.mark.parametrize(
     ("count", "experts"), [(0, 4), (333, 64), (70, 512), *[(2**20 + 5, 160)] * bool(CARD)]
 )
-def test_sort_by_counting(one_rig, count, experts, monkeypatch):
+def test_sort_by_counting(one_rig, count, experts, planners):
     if not CARD:
-        monkeypatch.setattr(counting, "MAX_CHUNKS", 3)  # so that a chunk has several blocks
+        planners.set(counting, MAX_CHUNKS=3)  # so that a chunk has several blocks
     ids = some_ids(one_rig, count, 1, experts)
     routing = one_rig.run(lambda: moe_sort(ids, experts), "few_experts")
     for ours, expected in zip(routing, moe_sort(ids.cpu(), experts)):

@@ -153,8 +153,8 @@ def test_masked_fill_takes_one_pass_and_leaves_a_value_on_the_device(rig):
     assert_same_writes(rig, lambda x: x.masked_fill_(mask, value), x)
 
 
-def test_a_large_broadcast_tensor_is_reused_while_it_is_in_cache(one_rig, monkeypatch):
-    monkeypatch.setattr(problem, "CACHED_BYTES", 2**13)
+def test_a_large_broadcast_tensor_is_reused_while_it_is_in_cache(one_rig, planners):
+    planners.set(problem, CACHED_BYTES=2**13)
     scores, mask = one_rig.random(2, 3, 5, 1024), one_rig.random(2, 1, 5, 1024)
     dims = problem._dims(specs_of([scores, mask, scores], []))
     assert [size for size, _ in dims] == [1024, 3, 5, 2]

@@ -144,6 +144,10 @@ def test_special_values(rig, name, call, operands, dtypes):
         if name in ("hardswish_backward", "hardtanh_backward", "elu_backward") and not CARD:
             # The CPU's vector and scalar code disagree on NaN.
             tensors[1] = tensors[1].nan_to_num(0, inf, -inf)
+        if name == "gelu" and not CARD:  # some CPUs overflow on the way, and give NaN for infinity
+            is_huge = tensors[0] >= torch.finfo(dtype).max
+            huge, tensors[0] = tensors[0][is_huge], tensors[0][~is_huge]
+            assert_identical(run(rig, name, partial(call, huge)), huge)
         check(rig, name, call, *tensors)
 
 

@@ -151,15 +151,9 @@ def test_rewriting_rows_in_parts(one_rig, small_tiles, shape, dim, offset, patie
 
 
 @pytest.mark.parametrize("function", [torch.log_softmax, torch.cumsum])
-def test_a_large_result_lends_its_first_rows_as_scratch(
-    one_rig, small_tiles, monkeypatch, function
-):
-    monkeypatch.setattr(rowwise, "BORROW_ROWS", 3)
-    monkeypatch.setattr(rowwise, "BORROW_BYTES", 0)
-    launched, launch = [], rowwise.task_launch
-    monkeypatch.setattr(
-        rowwise, "task_launch", lambda *args: launched.append(args) or launch(*args)
-    )
+def test_a_large_result_lends_its_first_rows_as_scratch(one_rig, small_tiles, planners, function):
+    planners.set(rowwise, BORROW_ROWS=3, BORROW_BYTES=0)
+    launched = planners.watch(rowwise, "task_launch")
     check(one_rig, function, one_rig.random(3, 515), 1, configs=small_tiles(1))
     assert [args[6]["PHASE"] for args in launched] == ["shared", "alone"]
 

@@ -41,12 +41,16 @@ class Timed(NamedTuple):
     call: RecordedCall
     native: Cost  # of all its `count` calls
     ours: Cost
-    on_kernels: float  # how many of them
+    takes_a_kernel: bool
+
+    @property
+    def on_kernels(self) -> int:
+        return self.call.count * self.takes_a_kernel
 
     def share_of(self, part: RecordedCall) -> Timed:
         share = part.count / self.call.count
         native, ours = (Cost(c.device * share, c.host * share) for c in (self.native, self.ours))
-        return Timed(part, native, ours, self.on_kernels * share)
+        return Timed(part, native, ours, self.takes_a_kernel)
 
 
 class Replay(NamedTuple):
@@ -127,9 +131,8 @@ class _Timer:
 
         loop, hosts = [call] * max(2, min(20, int(HOST_CALLS_US / native_device))), [inf, inf]
         if not _could_take_a_kernel(recorded) and self._is_supported(recorded):
-            patched = (
-                natively  # the reason, such as overlap or `exclude`, is not in the rebuilt call
-            )
+            # The reason, such as overlap or `exclude`, is not in the rebuilt call.
+            patched = natively
         for _ in range(ROUNDS):  # by turns, as the host's speed drifts
             for side, scope in enumerate((natively, patched)):
                 with scope():
@@ -138,7 +141,7 @@ class _Timer:
         count = recorded.count
         native = Cost(count * native_device, count * hosts[0])
         ours = Cost(count * our_device, count * hosts[1])
-        return Timed(recorded, native, ours, count * takes_a_kernel)
+        return Timed(recorded, native, ours, takes_a_kernel)
 
     def _is_supported(self, call: RecordedCall) -> bool:
         return bool(plan_all([call], self.profile, self.clock.device).calls)

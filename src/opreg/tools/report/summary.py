@@ -128,8 +128,7 @@ def _notes(workload: Workload, replay: Replay) -> Iterator[str]:
     )
     yield (
         "Each distinct call was rebuilt with random values, timed alone with a cold L2, and "
-        "multiplied by its count. Host time includes planning the calls that take a kernel, and "
-        "leaves out compiling."
+        "multiplied by its count. Host time leaves out compiling, and an op's first plan."
     )
     if not all(each.call.overload for each in replay.timed):
         yield (
@@ -137,12 +136,9 @@ def _notes(workload: Workload, replay: Replay) -> Iterator[str]:
             "which compute in fp32, and may be much slower than the layers that they replaced."
         )
     if taken := sum(each.on_kernels for each in replay.timed if each.call.path == "native"):
-        yield f"{taken:,.0f} calls that fell back when recorded take a kernel with today's configs."
-    if late := sum(e.call.count - e.on_kernels for e in replay.timed if e.call.path == "triton"):
-        yield (
-            f"{late:,.0f} calls that were recorded on a kernel run natively here: a small call is "
-            "planned only once it has come often enough, and configs may have changed."
-        )
+        yield f"{taken:,} calls that fell back when recorded take a kernel with today's configs."
+    if closed := sum(e.call.count - e.on_kernels for e in replay.timed if e.call.path == "triton"):
+        yield f"{closed:,} calls that took a kernel when recorded fall back with today's configs."
     if similar := sum(call.similar for call in workload.calls):
         yield f"{_share(similar, total)} of the calls were recorded as others of a similar size."
     if missing := sum(replay.left_out.values()):
@@ -213,7 +209,7 @@ def _marked(timed: Timed) -> str:
     return printable(timed.call.op) + "*" * (not timed.call.overload)
 
 
-def _calls_headline(calls: Sequence[RecordedCall], on_kernels: float) -> Headline:
+def _calls_headline(calls: Sequence[RecordedCall], on_kernels: int) -> Headline:
     detail = f"of {_count(calls):,}; the rest ran in PyTorch"
     return Headline("Calls on kernels", _share(on_kernels, _count(calls)), detail)
 

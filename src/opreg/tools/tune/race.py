@@ -20,10 +20,9 @@ from opreg.tools.tune.search import Problem, Search
 LADDER = tuple(4**n for n in range(6, 15))  # 4 KiB to 256 MiB
 HOST_BOUND = 500  # µs of device time, past which no host is slower
 REPEATS = 5
-# The gate hands back for next to nothing, while a kernel is planned for each new size, and a model
-# calls it only a few dozen times at that size. So it must save this share of native's device time,
-# and these µs besides.
-PATCH_MARGIN, PATCH_HANDICAP = 0.99, 5.0
+# A program that keeps the card busy gains nothing from a faster host. So a patched op must take
+# under this share of native's time on the device alone.
+PATCH_MARGIN = 0.99
 
 
 class Race(NamedTuple):
@@ -39,9 +38,9 @@ class Costs(NamedTuple):
     native: float
     native_on_device: float
 
-    def handicapped(self, size: int, patched: bool) -> Race:
+    def as_race(self, size: int, patched: bool) -> Race:
         if patched:
-            return Race(size, self.ours + PATCH_HANDICAP, self.native_on_device * PATCH_MARGIN)
+            return Race(size, self.ours, self.native_on_device * PATCH_MARGIN)
         return Race(size, self.ours, self.native * NOISE)
 
 

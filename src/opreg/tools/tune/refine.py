@@ -25,7 +25,6 @@ TICK = 0.5  # µs; events cannot tell times apart more finely
 ROUNDS = 3  # a change must be better in each
 CHALLENGERS = 3
 SAMPLES_AT_A_SIZE = 4
-PLANNING = 300  # µs that a call at new metadata costs the host
 
 
 class Group(NamedTuple):
@@ -109,7 +108,7 @@ class Refinement:
                 with self._problem(group) as problem:
                     rounds.append([race(problem) for _ in range(ROUNDS)])
             savings = [
-                (size := g.planned.plan.size, g.weight * self._saving(size, each, g.call.count))
+                (size := g.planned.plan.size, g.weight * self._saving(size, each))
                 for g, each in zip(self.groups, rounds)
             ]
             if not any(saving for _, saving in savings):
@@ -131,13 +130,13 @@ class Refinement:
 
         return min(options, key=rank), rounds
 
-    def _saving(self, size: int, rounds: Sequence[Costs], count: int) -> float:
+    def _saving(self, size: int, rounds: Sequence[Costs]) -> float:
         """µs that a call gains on the other path; 0 unless every round shows a clear gain."""
         if not self.old.why_native(size):
             gains = [c.ours - c.native * NOISE - TICK for c in rounds]
         else:
-            races = [c.handicapped(size, bool(self.op.overloads)) for c in rounds]
-            gains = [r.native / NOISE - r.ours * NOISE - PLANNING / count for r in races]
+            races = [c.as_race(size, bool(self.op.overloads)) for c in rounds]
+            gains = [r.native / NOISE - r.ours * NOISE - TICK for r in races]
         return max(0, min(gains))
 
     def _options(self, entry: Entry) -> list[Entry]:

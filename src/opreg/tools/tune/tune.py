@@ -70,7 +70,7 @@ class Family:
         with racing(self.search, self.name, self.chosen) as race:
             for problem in self._problems(ladder):
                 if (plan := problem.planned.plan).shape_class in self.chosen:
-                    result = race(problem).handicapped(plan.size, patched)
+                    result = race(problem).as_race(plan.size, patched)
                     for name in dict.fromkeys([self.name, problem.planned.op.name]):
                         races[name, plan.shape_class].append(result)
         tables = {self.name: dict(self.chosen)}

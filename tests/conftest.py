@@ -1,19 +1,20 @@
 import gc
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from hypothesis import HealthCheck, settings
-from replanning import Replanning
 
 import opreg
 from opreg.core.flags import flags
 from opreg.runtime import gate, profile, registry, scopes
 
-pytest.register_assert_rewrite("rig")
+pytest.register_assert_rewrite(*[it.stem for it in Path(__file__).parent.glob("support/*.py")])
 
+from replanning import Replanning  # noqa: E402
 from rig import CARD, RIGS, SIMULATED  # noqa: E402
 
 # One build of the gate serves the tests and scripts that move the cache folder.

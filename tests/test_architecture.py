@@ -67,3 +67,9 @@ def test_no_subpackage_hides_a_public_name():
 
 def test_completion_and_help_find_every_public_name():
     assert set(opreg.__all__) <= set(dir(opreg))
+
+
+def test_tests_share_code_only_through_support():
+    files = Path(__file__).parent.rglob("*.py")
+    pattern = re.compile(r"^\s*(from|import) (tests\b|test_|conftest)", re.MULTILINE)
+    assert [path.name for path in files if pattern.search(path.read_text())] == []

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from ascend_offline import PYTHON
 from every_op import NEVER_ON_FEW_CORES
-from test_ascend_compile import PYTHON
 
 import opreg
 

@@ -1,34 +1,20 @@
-"""Every Ascend kernel, at every shipped config, through Huawei's own compiler.
+"""Every Ascend kernel, at every shipped config, through Huawei's own compiler."""
 
-Set OPREG_ASCEND_PYTHON to a Python with `triton-ascend` and `ascendnpu-ir`, as `.ci/run` does.
-"""
-
-import json
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import triton.language as tl
-from sampled import distinct, meta, profile_of, sample_plans
+from ascend_offline import PYTHON, compile_all
+from sampled import distinct, index, meta, profile_of, sample_plans
 
-from opreg.core.compiler import signature_of
 from opreg.core.describe import specs_of
-from opreg.core.faults import can_fault
 from opreg.core.op import Entry, Target
 from opreg.formats.config.layers import entries_for
 
-PYTHON = os.environ.get("OPREG_ASCEND_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="OPREG_ASCEND_PYTHON is not set")
 
 BF16, FP32, INT64 = torch.bfloat16, torch.float32, torch.int64
 HUGE = 2**20
-
-
-def index(*shape, dtype=INT64):
-    return meta(*shape, dtype=dtype)
 
 
 # For each class, the call that needs most buffer comes first, and is compiled at every candidate.
@@ -92,26 +78,6 @@ def launches_of(name, shape_class, args, config, **keywords):
         .plan(Target(device, {shape_class: Entry(config)}), *specs_of(args, []), **keywords)
     )
     return device, plan
-
-
-def by_name(value):
-    """For a constexpr that JSON cannot carry: a dtype or a kernel's helper."""
-    if isinstance(value, tl.dtype):
-        return {"import": ("triton.language", repr(value).rpartition(".")[2])}
-    return {"import": (value.fn.__module__, value.__name__)}
-
-
-def compile_all(launches):
-    jobs = [
-        (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each, can_fault(each)))
-        for each in launches
-    ]
-    command = [PYTHON, Path(__file__).parents[1] / "support" / "ascend_compiler.py"]
-    done = subprocess.run(
-        command, input=json.dumps(jobs, default=by_name), capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize(("name", "shape_class"), CALLS)

@@ -5,15 +5,12 @@ from math import prod
 
 import pytest
 import torch
-from sampled import FAMILIES, distinct, meta, profile_of, sample_plans, target_of, unreached
+from offline import plan_for, ptx_of
+from sampled import FAMILIES, distinct, meta, sample_plans, unreached
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
-from opreg.core.cuda import argument_bits, scratch_pointers
-from opreg.core.describe import specs_of
 
-SM_90 = GPUTarget("cuda", 90, 32)
-SHARED_MEMORY = 227 * 1024
 # Back end, target, and bytes of shared memory. No file is tuned for these, so defaults apply.
 OTHER_GPUS = {
     "sm_80": ("nvidia", GPUTarget("cuda", 80, 32), 163 * 1024),
@@ -26,21 +23,6 @@ BF16 = torch.bfloat16
 # These find every index by multiplying and shifting. Others divide once a program, which is cheap.
 NEVER_DIVIDE = ("cat", "gather", "moe_sum")
 VECTORISED = ("aligned", "many", "transposed", "expanded", "top2", "top8")
-
-
-def plan_for(name, *args, **kwargs):
-    op = profile_of("nvidia").ops[name]
-    return op.plan(target_of("nvidia", op), *specs_of(args, []), **kwargs)
-
-
-def ptx_of(launch, may_divide=False):
-    compiled = compile_launch(launch, SM_90)
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= SHARED_MEMORY
-    ptx = compiled.asm["ptx"]
-    assert may_divide or not re.search(r"\b(div|rem)\.[su]\d\d", ptx), "an integer division"
-    assert scratch_pointers(ptx, argument_bits(launch)) == 2
-    return ptx
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -84,7 +84,7 @@ def test_the_launcher_for_other_triton_versions(card, count):
 
 
 def test_an_op_is_kept_in_order():
-    """`test_distributed_compile.py` checks the order under Inductor, across ranks."""
+    """`test_whole_graphs.py` checks the order under Inductor, across ranks."""
     calls = []
     with torch.library._scoped_library("opreg_test", "FRAGMENT") as library:
         library.define("mark(Tensor x) -> Tensor")

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pytest
 import torch
+from index_checks import check_sum, terms
 from rig import assert_identical
 from sampled import meta, profile_of, target_of
-from test_indexing_sums import check_sum, terms
 
 import opreg
 from opreg.core.describe import specs_of

@@ -21,6 +21,10 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def index(*shape, dtype=torch.int64):
+    return meta(*shape, dtype=dtype)
+
+
 def profile_of(backend):
     return profile_for(known_backends()[backend], True, True, None)
 

@@ -3,6 +3,7 @@
 import torch
 from ranks import place
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 from opreg.distributed import EngramEmbedding, ExpertParallel
@@ -53,6 +54,14 @@ def loaded(group=None, **options):
     model = Spread(group, **options)
     model.load_state_dict(Whole().state_dict())
     return model
+
+
+def fsdp(model, shape=None, **options):
+    from torch.distributed.fsdp import fully_shard  # slow, and most ranks do without
+
+    shape = shape or (place()[1],)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def batch(step, whole=False):

@@ -1,4 +1,4 @@
-"""Every private PyTorch API that opreg uses. `tests/test_private_apis.py` pins each down."""
+"""Every private PyTorch API that opreg uses. `test_private_apis.py` pins each down."""
 
 from __future__ import annotations
 

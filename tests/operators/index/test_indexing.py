@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from layouts import far_apart, shapes, strided, twin, whole_storage
+from index_checks import check_update, distinct, examples, shapes_for
+from layouts import far_apart, strided
 from rig import CARD, STANDARD_DTYPES, assert_identical, python
 
 import opreg
@@ -14,38 +15,10 @@ from opreg.operators.index import moves
 pytestmark = pytest.mark.only("indexing")
 
 
-def examples(test):
-    """Cambricon's plans are Ascend's, on fewer cores."""
-    return pytest.mark.backends("portable", "ascend")(
-        settings(max_examples=20 if CARD else 12)(test)
-    )
-
-
 BF16 = torch.bfloat16
 index_types = st.sampled_from([torch.int64, torch.int32])
 # On a card each is a compile.
 dtypes = st.sampled_from([BF16] if CARD else [torch.int8, BF16, torch.float32, torch.int64])
-
-
-def shapes_for(rig, max_rank, on_few_cores=300):
-    """A chip with few cores takes a task for each row, and the interpreter a while for each."""
-    most = on_few_cores if rig.has_own_kernels else 20_000
-    return shapes(max_rank=max_rank).filter(lambda shape: torch.Size(shape).numel() <= most)
-
-
-def distinct(rig, bound, *shape, dim=-1):
-    """Indices that differ along `dim`."""
-    full = list(shape)
-    full[dim] = bound
-    return torch.rand(full, device=rig.device).argsort(dim).narrow(dim, 0, shape[dim]).contiguous()
-
-
-def check_update(rig, table, call, shape_class=None):
-    """`call` changes `table`, and the memory around it, as it does natively."""
-    ours, native = twin(table), twin(table)
-    call(native)
-    rig.run(lambda: call(ours), shape_class)
-    assert_identical(whole_storage(ours), whole_storage(native))
 
 
 def reason_for(rig, call):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from sampled import distinct, profile_of, target_of
-from test_ascend_compile import PYTHON, compile_all, index, meta
+from ascend_offline import PYTHON, compile_all
+from sampled import distinct, index, meta, profile_of, target_of
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch

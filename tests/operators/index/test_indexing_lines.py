@@ -6,9 +6,8 @@ import torch
 import triton.language as tl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from index_checks import check_sum, check_update, distinct, terms
 from rig import CARD
-from test_indexing import check_update, distinct
-from test_indexing_sums import check_sum, terms
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import TensorHandle
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from layouts import far_apart, strided, twin, whole_storage
+from index_checks import check_sum, examples, precisely, shapes_for, terms
+from layouts import far_apart, strided
 from rig import CARD, assert_identical
-from test_indexing import examples, shapes_for
 
 import opreg
 from opreg.operators.index import sums
@@ -24,27 +24,6 @@ backward = torch.ops.aten.embedding_dense_backward
 def _leave_deterministic_mode():
     yield
     torch.use_deterministic_algorithms(False)
-
-
-def terms(rig, *shape, dtype=BF16):
-    """Values that fp32 adds exactly in any order, and 16 bits do not."""
-    whole = torch.randint(-127, 128, shape, device=rig.device)
-    return (whole / 8 if dtype.is_floating_point else whole).to(dtype)
-
-
-def precisely(call, *tensors):
-    wider = torch.float64 if tensors[0].is_floating_point() else torch.int64
-    return call(*[tensor.to(wider, copy=True) for tensor in tensors]).to(tensors[0].dtype)
-
-
-def check_sum(rig, call, table, values, shape_class=None, **options):
-    """`call(table, values)` is exact, has the native layout, and changes nothing else."""
-    ours, expected = twin(table), twin(table)
-    native = call(expected, values).copy_(precisely(call, table, values))
-    result = rig.run(lambda: call(ours, values), shape_class, **options)
-    assert (result.dtype, result.stride()) == (native.dtype, native.stride())
-    assert torch.equal(result, native)
-    assert torch.equal(whole_storage(ours), whole_storage(expected))
 
 
 @examples

@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
+from ascend_offline import PYTHON, compile_all
 from sampled import profile_of
-from test_ascend_compile import PYTHON, compile_all
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch

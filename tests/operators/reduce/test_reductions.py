@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import far_apart, shapes, strided, twin, whole_storage
 from rig import CARD, assert_identical
+from row_checks import assert_close, check, widened
 
 from opreg.blocks.rows import rowwise
 
@@ -18,35 +19,6 @@ aten = torch.ops.aten
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 NAN, INF = float("nan"), float("inf")
 some = settings(max_examples=25 if CARD else 12)
-
-
-def widened(value):
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-    return value.double() if is_float else FP64 if isinstance(value, torch.dtype) else value
-
-
-def assert_close(result, native, precise):
-    """Laid out as `native`, and within rounding of `precise`."""
-    assert (result.dtype, result.shape) == (native.dtype, native.shape)
-    assert result.stride() == native.stride()
-    if not result.is_floating_point():
-        assert torch.equal(result, native)
-        return
-    scale = precise.nan_to_num(0, 0, 0).abs().max().item()
-    slack = 1e-12 if result.dtype == FP64 else 2e-5
-    rtol, atol = (
-        torch.finfo(result.dtype).eps + slack,
-        slack * scale + torch.finfo(result.dtype).tiny,
-    )
-    torch.testing.assert_close(result.double(), precise, rtol=rtol, atol=atol, equal_nan=True)
-
-
-def check(rig, function, *args, shape_class=None, **options):
-    ours = rig.run(lambda: function(*args), shape_class, **options)
-    answers = ours, function(*args), function(*map(widened, args))
-    for each in zip(*answers, strict=True) if isinstance(ours, tuple) else [answers]:
-        assert_close(*each)
-    return ours
 
 
 def check_topk(rig, x, k, dim=-1, largest=True, **options):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from test_offline_compile import meta, plan_for, ptx_of
+from offline import plan_for, ptx_of
+from sampled import meta
 
 from opreg.core.device import Device
 

@@ -1,11 +1,11 @@
 """What the gate lets through to Python, and what it remembers."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
+from gate_entries import entries
 from rig import assert_identical, python
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,7 +16,6 @@ from opreg.core.geometry import dense_like
 from opreg.core.op import Bound
 from opreg.core.plan import Decline, Plan, TensorSpec, destination
 from opreg.runtime import patch, registry, scopes
-from opreg.runtime.router import Router
 
 aten = torch.ops.aten
 
@@ -32,17 +31,6 @@ def use(one_rig):
     return lambda **options: one_rig.use(
         include=[name for name, _ in registry.registered_ops], **options
     )
-
-
-def entries(call, entrance=Router.answer):
-    """How often `call` gets from the gate into Python."""
-    frames = []
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return frames.count(entrance.__code__)
 
 
 def test_every_form_of_a_call_runs_the_kernel(one_rig, use):

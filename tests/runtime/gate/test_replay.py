@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+from gate_entries import entries
 from rig import CARD, assert_identical
-from test_gate import entries
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from toy_ops import ADD, add, aminmax, register

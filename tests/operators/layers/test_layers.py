@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+import ascend_offline as ascend
 import pytest
-import test_ascend_compile as ascend
 import torch
+from offline import plan_for, ptx_of
 from rig import CARD, WIDE_CORES, assert_kernels_ran
-from sampled import profile_of, target_of
-from test_offline_compile import meta, plan_for, ptx_of
+from sampled import meta, profile_of, target_of
 from torch.nn.functional import gelu, silu
 
 import opreg

@@ -5,11 +5,11 @@ from math import inf, nan
 
 import pytest
 import torch
+from ascend_offline import PYTHON, compile_all
+from offline import plan_for, ptx_of
 from rig import CARD, python
 from sampled import meta, profile_of, target_of
-from test_ascend_compile import PYTHON, compile_all
-from test_offline_compile import plan_for, ptx_of
-from torch.nn import functional
+from stock_loss import stock
 
 import opreg
 from opreg.core.describe import specs_of
@@ -18,14 +18,6 @@ from opreg.fused import cross_entropy
 pytestmark = pytest.mark.only("cross_entropy")
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def stock(logits, target, softcap=None, **options):
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    rows = logits.reshape(target.numel(), logits.shape[-1])
-    loss = functional.cross_entropy(rows, target.flatten().long(), **options)
-    return loss.view(target.shape) if loss.dim() else loss
 
 
 def with_gradient(function, logits, target, **options):

@@ -9,10 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import all_raise, on_ranks, place
-from sharded import Experts, Spread, Whole, assert_same, batch, loaded
+from sharded import Experts, Spread, Whole, assert_same, batch, fsdp, loaded
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils import clip_grad_norm_
@@ -20,12 +19,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from opreg.distributed import EngramEmbedding, ExpertParallel, replicas
-
-
-def fsdp(model, shape=None, **options):
-    shape = shape or (place()[1],)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
-    return fully_shard(model, mesh=mesh, **options)
 
 
 def check_training(model, wrapped):

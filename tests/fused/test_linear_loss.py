@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from rig import CARD
-from test_fused_loss import stock
+from stock_loss import stock
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint

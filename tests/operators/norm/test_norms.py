@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from test_reductions import BF16, FP16, FP32, FP64, assert_close, check
+from row_checks import assert_close, check
 
 import opreg
 from opreg.runtime import scopes
 from opreg.runtime.router import Router
 
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 pytestmark = pytest.mark.only("norm", "norm_backward")
 
 aten = torch.ops.aten

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from compiled_ranks import check_compiled_layer, check_compiled_table
 from dense import (
     LOCAL_OPS,
     MAX_TOKENS,
@@ -18,7 +19,6 @@ from dense import (
     scale_by_expert,
 )
 from ranks import all_raise, on_ranks, place, run
-from test_distributed_compile import check_compiled_layer, check_compiled_table
 
 from opreg.distributed import EngramBuffer, ExpertParallel
 

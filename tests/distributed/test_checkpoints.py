@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, place, run
-from sharded import Spread, Whole, assert_same, loaded, train
+from sharded import Spread, Whole, assert_same, fsdp, loaded, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -50,8 +50,6 @@ def trained(make, steps):
 def wrapped_for(model, kind):
     if not dist.is_initialized():
         return model
-    from test_distributed_wrappers import fsdp
-
     return (DDP, fsdp)[kind % 2](model)
 
 

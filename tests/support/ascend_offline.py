@@ -1,0 +1,36 @@
+"""Send launches to Huawei's compiler, which `ascend_compiler.py` runs in another Python.
+
+Set OPREG_ASCEND_PYTHON to one with `triton-ascend` and `ascendnpu-ir`, as `.ci/run` does.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import triton.language as tl
+
+from opreg.core.compiler import signature_of
+from opreg.core.faults import can_fault
+
+PYTHON = os.environ.get("OPREG_ASCEND_PYTHON")
+
+
+def by_name(value):
+    """For a constexpr that JSON cannot carry: a dtype or a kernel's helper."""
+    if isinstance(value, tl.dtype):
+        return {"import": ("triton.language", repr(value).rpartition(".")[2])}
+    return {"import": (value.fn.__module__, value.__name__)}
+
+
+def compile_all(launches):
+    jobs = [
+        (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each, can_fault(each)))
+        for each in launches
+    ]
+    command = [PYTHON, Path(__file__).with_name("ascend_compiler.py")]
+    done = subprocess.run(
+        command, input=json.dumps(jobs, default=by_name), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])

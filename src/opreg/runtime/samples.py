@@ -35,6 +35,14 @@ class Goal(NamedTuple):
     ahead: bool = False  # of the best peer, however low the floor
 
 
+class Pace(NamedTuple):
+    """The goal of a case that arithmetic bounds, and whose floor therefore says nothing."""
+
+    ratio: float  # at least so many times as fast...
+    of: str = "eager"  # ...as this peer
+    forced: bool = False  # else under a plain `enable()`
+
+
 NEAR_THE_FLOOR = Goal(inf)  # its floor counts only in the geometric mean
 AT_BANDWIDTH = Goal(1.15)
 THRICE_EAGER = Goal(1.15, over_eager=3)
@@ -47,12 +55,13 @@ class Case(NamedTuple):
     function: Callable[..., Any]  # in plain PyTorch; it takes the planner's arguments
     build: Callable[[], tuple[Any, ...]]  # on the default device
     bytes_read: Callable[..., int]  # and written, if in place: that may touch only some rows
-    goal: Goal | None = None
+    goal: Goal | Pace | None = None
     ours: Callable[..., Any] | None = None  # opreg's function, for an op that PyTorch lacks
     keywords: Mapping[str, Any] = {}  # for the planner alone; `function` has them built in
     inplace: bool = False
     compared: Callable[[Any], Any] = lambda result: result  # the part that `function` returns too
     liger: Callable[..., Any] | None = None  # Liger-Kernel's `function`; it may overwrite inputs
+    without: tuple[str, ...] = ()  # the ops that the peer "opreg without" leaves out
 
     def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
         torch.manual_seed(0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import inf
 from statistics import geometric_mean
 
-from opreg.runtime.samples import Case
+from opreg.runtime.samples import Case, Pace
 from opreg.tools.bench.jobs import Result
 from opreg.tools.bench.peers import RIVALS
 
@@ -22,6 +22,8 @@ HAND_BACK_COST = 0.3  # µs
 def verdict(case: Case, floor: float, results: Results) -> str:
     """Whether opreg meets the case's goal, and stays level with the best peer that worked."""
     goal, ours = case.goal, _our_time(results)
+    if isinstance(goal, Pace):
+        return _pace_verdict(goal, results)
     if goal is None or ours is None or (floor < MIN_FLOOR and not (goal.over_eager or goal.ahead)):
         return ""
     times = {peer: results[peer]["time"] for peer in RIVALS if "time" in results.get(peer, {})}
@@ -41,6 +43,15 @@ def verdict(case: Case, floor: float, results: Results) -> str:
     elif best is not None and floor >= MIN_FLOOR and ours > best * PEER_MARGIN:
         misses.append("level with best peer")
     return f"MISSED {', '.join(misses)}" if misses else "met"
+
+
+def _pace_verdict(goal: Pace, results: Results) -> str:
+    ours = results.get("opreg" if goal.forced else "opreg unforced")
+    if ours is None or "time" not in results.get(goal.of, {}):
+        return ""
+    ratio = results[goal.of]["time"] / ours.get("time", inf)
+    outcome = "met" if ratio >= goal.ratio else f"MISSED {goal.ratio}"
+    return f"{outcome} ({ratio:.2f} × {goal.of})"
 
 
 def mean_verdict(cases: Sequence[tuple[float, Results]]) -> str:

@@ -34,6 +34,12 @@ def _opreg(case: Case, force: bool) -> Iterator[Function]:
 
 
 @contextmanager
+def _opreg_without(case: Case) -> Iterator[Function]:
+    with opreg.use(exclude=case.without):
+        yield entry_point(case)
+
+
+@contextmanager
 def _eager(case: Case) -> Iterator[Function]:
     yield case.function
 
@@ -75,7 +81,9 @@ def _liger(case: Case) -> Iterator[Function]:
 
 
 def takes_part(peer: str, case: Case) -> bool:
-    """Liger has only some layers. The others run any case."""
+    """Liger has only some layers, and few cases leave ops out. The others run any case."""
+    if peer == "opreg without":
+        return bool(case.without)
     return peer != "liger" or case.liger is not None
 
 
@@ -87,6 +95,7 @@ def own_arguments(peer: str, case: Case, args: Sequence[Any]) -> Sequence[Any]:
 PEERS: dict[str, Callable[[Case], AbstractContextManager[Function]]] = {
     "opreg": partial(_opreg, force=True),
     "opreg unforced": partial(_opreg, force=False),
+    "opreg without": _opreg_without,
     "eager": _eager,
     "compile": _compile,
     "flaggems": _flag_gems,

@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 from opreg.core.text import table
 from opreg.runtime.registry import portable_ops
+from opreg.runtime.samples import Pace
 from opreg.tools.bench.goals import MIN_FLOOR, Results, hand_back_verdict, mean_verdict, verdict
 from opreg.tools.bench.jobs import Job, Result, case_of
 from opreg.tools.bench.peers import takes_part
@@ -26,7 +27,7 @@ def large_cases(results: dict[Job, Results], rate: float) -> dict[str, Cases]:
     """By their workloads' name, and then all together."""
     groups: dict[str, Cases] = {}
     for job, floor in floors_of(results, rate).items():
-        if floor >= MIN_FLOOR:
+        if floor >= MIN_FLOOR and not isinstance(case_of(job).goal, Pace):
             groups.setdefault(job.workloads, []).append((floor, results[job]))
     if len(groups) > 1:
         groups["all"] = [case for cases in groups.values() for case in cases]

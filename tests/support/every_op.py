@@ -15,6 +15,10 @@ from opreg.runtime.variants import variants_of
 X, ROW = meta(4096, 128), meta(128)
 # Of the ops that have no sample, and are not pointwise.
 CALLS = {
+    "addmv": (meta(4096), X, ROW),
+    "baddbmm": (ROW, X[None], X[None, :128]),
+    "dot": (ROW, ROW),
+    "mv": (X, ROW),
     "geglu": (X, X, "tanh"),
     "geglu_backward": (X, X, X, "none", True),
     "rms_norm": (X, [128], ROW, 1e-6),

@@ -122,8 +122,6 @@ def _added_product(name: str, ranks: tuple[int, int]) -> Op:
         out: TensorSpec | None = None,
         inplace: bool = False,
     ) -> Plan:
-        if inplace and not input.numel:
-            raise Decline("the result is empty: nothing to launch")
         return _plan(target, ranks, a, b, input if inplace else out, input, beta, alpha)
 
     return _declare(name, plan, f"{name}_")

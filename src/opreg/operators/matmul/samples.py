@@ -2,56 +2,118 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from opreg.operators.matmul import dense
-from opreg.runtime.samples import BF16, FP32, random, samples
+from opreg.runtime.edges import Edge, Mover, edges_of_rows, whole_numbers
+from opreg.runtime.samples import (
+    BF16,
+    FP32,
+    NEAR_THE_FLOOR,
+    Case,
+    Goal,
+    Pace,
+    Workloads,
+    random,
+    samples,
+)
+
+FORCED = Pace(0.85, forced=True)
+# Hidden size, width of the keys, and intermediate size.
+MODELS = {
+    "Llama-8B": (4096, 1024, 14336),
+    "Qwen2.5-7B": (3584, 512, 18944),
+    "Llama-1B": (2048, 512, 8192),
+}
+
+
+def _squared(x: Tensor) -> Tensor:
+    return x @ x.t()
+
+
+def _dot(to: Mover) -> Tensor:
+    return to(whole_numbers(300))[::3] @ to(whole_numbers(100))
 
 
 @samples(
     dense.mm,
     tune=[(1, 3072), (12, 2560), (24, 2560), (192, 1536, FP32), (200, 1531)],
-    bench=[(4096, 4096, 4096)],
-    small=[(512, 1, 512)],
+    bench=[
+        (14336, 4096, 4096),
+        (4096, 3001, 14336),
+        (4096, 16384, 4096),
+        (8192, 1280, 2048),
+        (28672, 2048, 8192),
+        (128256, 1500, 2048),
+        (4096, 512, 4096),
+    ],
+    small=[(512, 1, 512), (512, 300, 512)],
+    edges=[*edges_of_rows("mm", _squared), Edge("dot", "strided", _dot)],
     eager=torch.mm,
+    goal=FORCED,
 )
 def layer(
     width: int, rows: int = 4, depth: int = 256, dtype: torch.dtype = BF16
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     return random(rows, depth, dtype=dtype), random(width, depth, dtype=dtype).t()
 
 
-@samples(dense.mm, tune=[(768, 768), (1024, 1536), (2048, 2048)], small=[], eager=torch.mm)
-def weight_gradient(tokens: int, width: int = 64, depth: int = 64) -> tuple[Tensor, Tensor]:
-    return random(tokens, width).t(), random(tokens, depth)
+@samples(
+    dense.mm,
+    tune=[(768, 768), (1024, 1536), (2048, 2048)],
+    bench=[(3001, 14336, 4096), (8192, 2048, 8192)],
+    small=[],
+    eager=torch.mm,
+    goal=FORCED,
+)
+def weight_gradient(tokens: int, height: int = 64, width: int = 64) -> tuple[Tensor, ...]:
+    return random(tokens, height).t(), random(tokens, width)
 
 
-@samples(dense.addmm, tune=[(4, 1280), (160, 1280)], small=[(512, 1, 512)], eager=torch.addmm)
+@samples(dense.addmm, tune=[(160, 1280)], small=[(512, 1, 512)], eager=torch.addmm)
 def biased_layer(width: int, rows: int = 4, depth: int = 256) -> tuple[Tensor, ...]:
     return random(width), random(rows, depth), random(width, depth).t()
 
 
-@samples(dense.bmm, small=[], eager=torch.bmm)
+@samples(dense.bmm, bench=[(256, 1024, 128)], small=[], eager=torch.bmm, goal=FORCED)
 def scores(heads: int, tokens: int = 192, size: int = 64) -> tuple[Tensor, ...]:
     return random(heads, tokens, size), random(heads, tokens, size).mT
 
 
-@samples(dense.baddbmm, small=[], eager=torch.baddbmm)
-def biased_scores(heads: int, tokens: int = 192, size: int = 64) -> tuple[Tensor, ...]:
-    return random(heads, 1, tokens), random(heads, tokens, size), random(heads, tokens, size).mT
+def _projections(model: str, rows: int) -> tuple[list[Tensor], ...]:
+    hidden, keys, inner = MODELS[model]
+    widths = (hidden, keys, keys, hidden, inner, inner)
+    shapes = [*[(width, hidden) for width in widths], (hidden, inner)] * 2
+    return [random(rows, depth) for _, depth in shapes], [random(*shape) for shape in shapes]
 
 
-@samples(dense.mv, small=[], eager=torch.mv)
-def one_token(width: int, depth: int = 2048) -> tuple[Tensor, ...]:
-    return random(width, depth), random(depth)
+def _in_a_row(inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    """Each waits for the one before, as in a model, but none inherits its rounding."""
+    return [linear(x, weight) for x, weight in zip(inputs, weights)]
 
 
-@samples(dense.addmv, small=[], eager=torch.addmv)
-def one_biased_token(width: int, depth: int = 2048) -> tuple[Tensor, ...]:
-    return random(width), random(width, depth), random(depth)
+def chain(model: str, rows: int, goal: Goal) -> Case:
+    return Case(
+        "mm",
+        f"two layers of {model} in a chain, rows {rows}",
+        _in_a_row,
+        partial(_projections, model, rows),
+        lambda inputs, weights: sum(each.nbytes for each in (*inputs, *weights)),
+        goal,
+    )
 
 
-@samples(dense.dot, small=[], eager=torch.dot)
-def vectors(blocks: int) -> tuple[Tensor, ...]:
-    return random(8 * blocks), random(8 * blocks)
+CHAINS = Workloads(
+    benchmarks=[
+        *(chain("Llama-8B", rows, Goal(1.1)) for rows in (1, 4, 16)),
+        chain("Qwen2.5-7B", 8, Goal(1.1)),
+        *(chain("Llama-1B", rows, NEAR_THE_FLOOR) for rows in (1, 16)),
+    ],
+    samples=[],
+    small=[],
+    growing=layer.growing,
+)

@@ -175,9 +175,10 @@ def test_an_op_without_a_plain_form_refuses_a_tangent():
         assert_close(differentiate(lambda y: (op([x]) * y,), (x,), (x,))[1][0], 2 * x * x)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="AOTAutograd may hide that it is compiling")
-def test_forward_mode_that_begins_inside_compiled_code():
-    x, tangent, weight = random(3, 8), random(3, 8), random(8)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_that_begins_inside_compiled_code(backend, monkeypatch):
+    monkeypatch.setattr(library, "_has_compiled_transforms", False)
+    x, tangent, weight = torch.randn(3, 8), torch.randn(3, 8), torch.randn(8)
 
     def residual(x):
         return torch.ops.opreg.fused_rms_norm(x, weight, 1e-6, 0.0, None) + x
@@ -186,5 +187,6 @@ def test_forward_mode_that_begins_inside_compiled_code():
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(residual(forward_ad.make_dual(x, tangent))).tangent
 
-    compiled = torch.compile(differentiate, backend="aot_eager", fullgraph=True)
-    assert_close(compiled(x, tangent), jvp(residual, (x,), (tangent,))[1])
+    compiled = torch.compile(differentiate, backend=backend, fullgraph=True)
+    with opreg.use(simulate=True, include=["fused_rms_norm"]):
+        assert_close(compiled(x, tangent), jvp(residual, (x,), (tangent,))[1])

@@ -15,6 +15,7 @@ from opreg.core.torch_private import (
     ends_at_device,
     has_batched_gradient,
     hide_from_dynamo,
+    is_compiler_looking,
     is_transforming,
 )
 from opreg.runtime.direct.dispatch import is_plain, needs_grad, run, run_if_bare
@@ -69,9 +70,18 @@ def register(
     return op
 
 
+_has_compiled_transforms = False
+
+
 def _has_tangent(tensors: Sequence[Tensor]) -> bool:
-    """A graph from Dynamo enters forward mode, which has one level, unseen by `is_transforming`."""
-    if not (is_transforming() or is_compiling()):
+    """A graph from Dynamo enters forward mode, which has one level, unseen by `is_transforming`.
+
+    Looking takes microseconds, so it is done only once such a graph has been traced.
+    """
+    global _has_compiled_transforms
+    if is_transforming():
+        _has_compiled_transforms |= is_compiler_looking()
+    elif not _has_compiled_transforms:
         return False
     floats = (each for each in tensors if each.is_floating_point())
     return any(unpack_dual(each, level=0).tangent is not None for each in floats)

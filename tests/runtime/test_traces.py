@@ -132,7 +132,7 @@ STEPS = {
     "moe_sort": lambda n: (ids(n, 8), 128),
     "fused_rms_norm": lambda n: (empty(1, n, 2048), empty(2048), 1e-6, 0.0, None),
     "swiglu": lambda n: (empty(1, n, 8192), empty(1, n, 8192)),
-    "cross_entropy": lambda n: (empty(n, 32000), ids(n), -100, "mean", None),
+    "cross_entropy": lambda n: (empty(n, 32000), ids(n), -100, "mean", 30.0),
 }
 
 

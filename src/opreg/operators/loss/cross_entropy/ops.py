@@ -143,7 +143,8 @@ def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: fl
         raise Decline("a row's elements are not adjacent")
     if not is_integer(ignore_index) or not -(2**63) <= ignore_index < 2**63:
         raise Decline("ignore_index is not an int64")
-    if softcap is not None and not (type(softcap) in (int, float) and 1e-30 < softcap < 1e30):
+    is_number = is_integer(softcap) or isinstance(softcap, float)
+    if softcap is not None and not (is_number and 1e-30 < softcap < 1e30):
         raise Decline("softcap is not a positive number that fp32 can divide by")
 
 

@@ -12,6 +12,7 @@ from tiny_models import assert_close, gradients, ops_in, pair, step, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import opreg
 from opreg.core import torch_private
 from opreg.models import recompute
 
@@ -77,6 +78,19 @@ def test_what_comes_or_goes_before_the_backward(family, reentrant):
             with during_backward():
                 loss.backward()
             assert_close({name: gradients(model)}, {name: expected})
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_accelerating_or_restoring_before_the_backward(family):
+    stock, model = checkpointed(family)
+    expected = step(stock)
+    for change in (opreg.restore, opreg.accelerate):
+        loss = loss_of(model)
+        change(model)
+        kinds = [*map(type, model.modules())]
+        loss.backward()
+        assert_close({"loss": loss, **gradients(model)}, expected)
+        assert [*map(type, model.modules())] == kinds
 
 
 def test_a_checkpoint_around_others_and_two_backwards():

@@ -350,6 +350,11 @@ def checkpoint_of(hook: Any) -> tuple[Any, bool]:
     return cells["frame"].cell_contents, False
 
 
+def wrap_recomputation(checkpoint: Any, around: Callable[..., Any]) -> None:
+    """Of what `checkpoint_of` gave."""
+    wrap(checkpoint, "recompute_fn", around)
+
+
 def is_any_attention_ruled_out() -> bool:
     """By PyTorch's flags, which `sdpa_kernel` also sets."""
     return not (

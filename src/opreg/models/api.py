@@ -12,6 +12,7 @@ from torch import nn
 
 from opreg.models.families import FAMILIES, SWAPS
 from opreg.models.head import Head, LogitlessHead
+from opreg.models.recompute import keep_for_backward
 from opreg.models.stock import Unknown, fingerprint, known_fingerprints
 from opreg.models.summary import Summary
 from opreg.models.swap import Swap, swap_of
@@ -54,10 +55,10 @@ def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
 def restore(model: nn.Module) -> None:
     """Undo `accelerate`. What else has been done to the model since then stays."""
     _need_module("restore", model)
-    for module in model.modules():
-        kind: type = type(module)
-        if swap_of(kind):
-            module.__class__ = _unswapped(kind)
+    swapped: dict[nn.Module, type] = {it: type(it) for it in model.modules() if swap_of(type(it))}
+    keep_for_backward(swapped)
+    for module, kind in swapped.items():
+        module.__class__ = _unswapped(kind)
 
 
 def _lack_of_kernels(model: nn.Module) -> str:

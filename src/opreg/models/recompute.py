@@ -8,15 +8,15 @@ answers, whatever has come or gone since. A reentrant one keeps nothing of the f
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import is_grad_enabled
+from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 
-from opreg.core.torch_private import checkpoint_of, pack_hook
+from opreg.core.torch_private import checkpoint_of, pack_hook, wrap_recomputation
 
 Answer = TypeVar("Answer")
 
@@ -31,10 +31,16 @@ class _Forward:
         self.answers.setdefault(key, []).append(now)
         return now
 
+    @property
+    def modules(self) -> set[int]:
+        """The ids of those that were asked about."""
+        return {module for _, module in self.answers}
+
 
 class _Recomputation:
     def __init__(self, forward: _Forward) -> None:
         self.answers: dict[Any, Iterator[Any]] = {k: iter(v) for k, v in forward.answers.items()}
+        self.modules = forward.modules
 
     def answer(self, key: Any, now: Any) -> Any:
         return next(self.answers[key], now) if key in self.answers else now
@@ -44,8 +50,10 @@ _forwards: WeakKeyDictionary[Any, _Forward] = WeakKeyDictionary()  # by checkpoi
 _runs: WeakKeyDictionary[Any, _Forward | _Recomputation] = WeakKeyDictionary()  # by pack hook
 
 
-def _run_of(hook: Any) -> _Forward | _Recomputation | None:
-    if not isinstance(hook, FunctionType):  # a user's, which may be any callable
+def _run_now() -> _Forward | _Recomputation | None:
+    if not is_grad_enabled() or is_compiling():
+        return None
+    if not isinstance(hook := pack_hook(), FunctionType):  # a user's may be any callable
         return None
     if hook in _runs:
         return _runs[hook]
@@ -56,15 +64,40 @@ def _run_of(hook: Any) -> _Forward | _Recomputation | None:
     return _runs.setdefault(hook, _Recomputation(forward) if recomputes else forward)
 
 
+def was_stock(module: nn.Module) -> bool:
+    """Whether this recomputes a forward that ran before the module was accelerated."""
+    run = _run_now()
+    return isinstance(run, _Recomputation) and id(module) not in run.modules
+
+
+def keep_for_backward(classes: dict[nn.Module, type]) -> None:
+    """Modules that are about to lose these classes get them back for what they must recompute."""
+    for checkpoint, forward in [*_forwards.items()]:
+        asked = forward.modules
+        if own := {module: kind for module, kind in classes.items() if id(module) in asked}:
+            wrap_recomputation(checkpoint, partial(_with_classes, own))
+
+
+def _with_classes(classes: dict[nn.Module, type], run: Any, *args: Any, **kwargs: Any) -> Any:
+    before = {module: type(module) for module in classes}
+    try:
+        _set_classes(classes)
+        return run(*args, **kwargs)
+    finally:
+        _set_classes(before)
+
+
+def _set_classes(classes: dict[nn.Module, type]) -> None:
+    for module, kind in classes.items():
+        module.__class__ = kind
+
+
 def as_in_forward(question: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
     """For a question about a module, which asks no other such question."""
 
     @wraps(question)
     def ask(module: Any) -> Answer:
-        now = question(module)
-        if not is_grad_enabled() or is_compiling() or (hook := pack_hook()) is None:
-            return now
-        run = _run_of(hook)
+        now, run = question(module), _run_now()
         return now if run is None else run.answer((question, id(module)), now)
 
     return ask

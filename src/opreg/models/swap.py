@@ -18,7 +18,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from opreg.core.torch_private import children_of, has_unknown_pack_hook, is_bare, parameters_of
-from opreg.models.recompute import as_in_forward
+from opreg.models.recompute import as_in_forward, was_stock
 from opreg.models.stock import is_own
 
 # FSDP and quantizers put subclasses of these in their place, which kernels cannot read.
@@ -99,7 +99,7 @@ def _can_fuse() -> bool:
 @as_in_forward
 def _holding(module: Any) -> Any:
     swap = swap_of(type(module))
-    return swap if swap and swap.holds() else None
+    return swap if swap and swap.holds() and not was_stock(module) else None
 
 
 @as_in_forward

@@ -1,8 +1,11 @@
 """Kernels compile in the background. A real compile for an H100 goes beside each simulated one."""
 
+import multiprocessing
+import os
 import time
 from concurrent.futures import Future
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from rig import assert_identical
 
 import opreg
 from opreg.core import compiler
+from opreg.core.launching import launch
 from opreg.core.progress import progress
 from opreg.runtime import background, scopes
 from opreg.runtime.decide import COMPILING
@@ -100,6 +104,68 @@ def test_the_death_of_that_process_leaves_nobody_waiting(device, tmp_path, monke
     server._process.kill()
     opreg.wait_for_kernels()
     assert route_of(lambda: torch.cat([x, x])) == ["supported"]
+
+
+def test_a_worker_that_the_program_forks_does_not_keep_that_process_alive(monkeypatch):
+    monkeypatch.setattr(background.Server, "current", None)
+    monkeypatch.setattr(background, "IDLE_SECONDS", 1)
+    server = background.Server.running()
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(99,))
+    worker.start()
+    try:
+        server._process.wait(60)
+    finally:
+        worker.kill()
+        worker.join()
+
+
+OWN_KERNEL = """
+import triton, triton.language as tl
+
+@triton.jit
+def own(VALUE: tl.constexpr):
+    pass
+"""
+
+
+@pytest.fixture
+def own_kernel(tmp_path, monkeypatch):
+    (tmp_path / f"{tmp_path.name}.py").write_text(OWN_KERNEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    return import_module(tmp_path.name).own
+
+
+def test_no_other_process_imports_a_users_module(own_kernel, monkeypatch):
+    """Its top level may open a log for writing, or load a model."""
+    asked = []
+    monkeypatch.setattr(background.Server, "running", lambda: asked.append(True))
+    monkeypatch.setattr(compiler, "is_cached", lambda *_: False)
+    assert background.start(compiler.cuda_target(9, 0), launch(own_kernel, 1, 2), True).done()
+    assert not asked
+
+
+def test_constants_that_only_compare_equal_are_variants_apart(own_kernel):
+    values = (0, False, 0.0, -0.0, 1, True, 1.0, (1, 2), (1.0, 2))
+    assert len({launch(own_kernel, 1, each).variant for each in values}) == len(values)
+
+
+def test_the_ranks_of_a_machine_share_its_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
+    for ranks, workers in (("1", 16), ("8", 4), ("64", 1)):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+        assert background.workers() == workers
+
+
+def test_a_kernel_that_found_no_memory_is_loaded_at_a_later_call(device, jobs, monkeypatch):
+    def fail(_):
+        raise torch.OutOfMemoryError("no room for a kernel")
+
+    x, load = torch.randn(64, 64), device.load
+    monkeypatch.setattr(device, "load", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        x.softmax(1)
+    monkeypatch.setattr(device, "free_cached_memory", lambda: setattr(device, "load", load))
+    assert route_of(lambda: x.softmax(1)) == ["supported"]
 
 
 def test_only_a_long_wait_shows_progress(capsys):

@@ -23,7 +23,7 @@ from opreg.core.plan import Launch
 # From cuda.h.
 MAX_THREADS, STATIC_SHARED_BYTES, MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8
 PREFER_SHARED, PROGRAMMATIC_STREAM_SERIALIZATION = 1, 6
-ASSERT_TRIGGERED = 710
+CAUSES = {2: "out of memory", 710: "device-side assert triggered"}
 DEFAULT_SHARED_BYTES = 48 * 1024
 
 
@@ -143,5 +143,5 @@ def driver() -> Any:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(driver(), name)(*args):
-        cause = "device-side assert triggered" if status == ASSERT_TRIGGERED else f"{name} gave"
+        cause = CAUSES.get(status, f"{name} gave")
         raise RuntimeError(f"CUDA error: {cause} ({status})")

@@ -79,6 +79,11 @@ class Device(ABC):
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize(self.device)
 
+    def free_cached_memory(self) -> None:
+        """Give the driver back what PyTorch's allocator holds and does not use."""
+        if not self.is_capturing():
+            getattr(torch.get_device_module(self.device), "empty_cache", bool)()
+
     def new_result(self, op: str, usual: TensorSpec) -> TensorSpec:
         """The result that PyTorch lays out as `usual`, as this device's native kernel has it."""
         if not self.limits.contiguous_results or self.device.type == "cpu":  # the CPU simulates

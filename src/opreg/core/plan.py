@@ -70,9 +70,17 @@ class Launch(NamedTuple):
     def variant(self) -> tuple[Any, ...]:
         """What selects a compiled kernel. Sizes and strides never do."""
         forms = _form(self.pointers), _form(self.scalars), self.names, self.multiples
-        # A jit function's hash reads `triton.language`, which an interpreted launch patches.
-        constants = [getattr(each, "fn", each) for each in self.constants.values()]
+        constants = map(_as_key, self.constants.values())
         return (self.kernel.fn, self.dtypes, self.wide, *constants, *forms)
+
+
+def _as_key(constant: Any) -> Any:
+    if isinstance(constant, bool | float):
+        return repr(constant)  # or 1, 1.0 and True would be one key, as would 0.0 and -0.0
+    if type(constant) is tuple:
+        return tuple(map(_as_key, constant))
+    # A jit function's hash reads `triton.language`, which an interpreted launch patches.
+    return getattr(constant, "fn", constant)
 
 
 def _form(values: tuple[Any, ...]) -> tuple[Any, ...]:

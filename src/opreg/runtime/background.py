@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Launch
 from opreg.core.workers import end_with_parent
+from opreg.runtime.detect import known_backends
 
 MAX_WORKERS = 16
 IDLE_SECONDS = 60  # after which the processes end, as they hold a copy of PyTorch
@@ -30,7 +31,8 @@ _lock = fork_safe_lock()
 
 
 def workers() -> int:
-    return min(MAX_WORKERS, len(os.sched_getaffinity(0)))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # each has a server of its own
+    return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)) // ranks))
 
 
 class Server:
@@ -46,6 +48,7 @@ class Server:
         self._numbers = count()
         self._connection, theirs = Pipe()
         environment = {name: v for name, v in os.environ.items() if not name.startswith("OPREG_")}
+        environment["PYTHONSAFEPATH"] = "1"  # or `-c` would import from the current folder first
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"import {__name__} as it; it.serve({theirs.fileno()})"],
             env=environment | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
@@ -66,6 +69,10 @@ class Server:
         settings = {name: v for name, v in os.environ.items() if name.startswith("TRITON_")}
         self._jobs[number := next(self._numbers)] = done
         self._connection.send((number, (settings, target, _converted(launch, _to_name))))
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the connection would keep the processes alive."""
+        self._connection.close()
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
@@ -92,9 +99,18 @@ def start(target: Any, launch: Launch, at_once: bool = False) -> Future[None]:
     in this thread if `at_once`.
     """
     done: Future[None] = Future()
-    if at_once or not _beside(_look, target, launch, done):
+    if not _can_travel(launch):
+        _finish(done)
+    elif at_once or not _beside(_look, target, launch, done):
         _look(target, launch, done)
     return done
+
+
+def _can_travel(launch: Launch) -> bool:
+    """Workers import a kernel's module. A user's may do anything as it is imported."""
+    packages = ("opreg.", *[f"{each.package}." for each in known_backends().values()])
+    parts = map(_to_name, (launch.kernel, *launch.constants.values()))
+    return all([f"{it.module}.".startswith(packages) for it in parts if type(it) is _Named])
 
 
 def warm_up() -> None:
@@ -137,6 +153,8 @@ def _thread() -> ThreadPoolExecutor:
 
 
 def _forget_threads() -> None:
+    if Server.current is not None:
+        Server.current.disown()
     Server.current = None
     _thread.cache_clear()
 

@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from opreg.core.device import TRITON_LOCK, CompileError, Device, Launcher
 from opreg.core.kernel_names import kernel_name
+from opreg.core.memory import is_out_of_memory
 from opreg.core.plan import Launch
 from opreg.core.progress import progress
 from opreg.runtime import background
@@ -65,11 +66,20 @@ class Variants:
             self.compiling[variant].result()
         with TRITON_LOCK, self._device.guard():
             if variant not in self.loaded:
-                try:
-                    self.loaded[variant] = self._device.load(launch)
-                except Exception as error:
-                    cause = f"{type(error).__name__}: {error}"
-                    self.loaded[variant] = f"{launch.kernel.fn.__name__} failed to compile: {cause}"
+                self.loaded[variant] = self._launcher_or_cause(launch)
+
+    def _launcher_or_cause(self, launch: Launch, may_retry: bool = True) -> Launcher | str:
+        """A lack of memory is raised, as a later call must not take another route for it."""
+        try:
+            return self._device.load(launch)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                cause = f"{type(error).__name__}: {error}"
+                return f"{launch.kernel.fn.__name__} failed to compile: {cause}"
+            if not may_retry:
+                raise
+        self._device.free_cached_memory()
+        return self._launcher_or_cause(launch, may_retry=False)
 
 
 _of_device: dict[Device, Variants] = {}

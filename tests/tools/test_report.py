@@ -1,6 +1,7 @@
 """`opreg report`, and the folder and the chart of `opreg bench`."""
 
 import re
+import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -57,14 +58,16 @@ def test_the_gain_is_each_calls_times_its_count():
     calls = [moe_sum(8, 600), too_small, excluded, broken, on_host]
     summary = measured(Workload(calls), replayed(calls))
     on_kernels, device, host = summary.headlines
-    assert device[1:] == ("30.0 ms less", "44.0 ms with plain forms, 14.0 with opreg")
+    assert device[1:] == ("30.0 ms less", "44.0 ms with references, 14.0 with opreg")
     assert (host.value, on_kernels.value) == ("0.00 ms less", "91%")
     text = str(summary)
     assert re.search(r"moe_sum \| left out by include or exclude \| 100 +\| 4.00", text)
     assert re.search(r"a tensor is on the CPU +\| 7 ", text)
     assert "400 calls that fell back when recorded take a kernel" in text
     assert "8 of the 1,108 calls are left out" in text
-    assert Parsed(page(summary, "work.yaml", "")).tags.count("svg") == 2
+    on_device, _ = page(summary, "work.yaml", "").split("<figure>")[1:]
+    bars = re.findall(r'title="(\w+)"><i style="--share: ([\d.]+);.*</i>([\d.]+)<', on_device)
+    assert bars == [("PyTorch", "1.000", "44.0"), ("opreg", "0.318", "14.0")]
 
 
 def test_a_call_gains_by_its_size_however_seldom_it_comes(config_file):
@@ -100,7 +103,8 @@ def test_text_from_the_file_stays_text():
 
 
 @pytest.mark.skipif(CARD is not None, reason="there is an accelerator")
-def test_without_a_card_it_counts_and_says_so(tmp_path, capsys):
+def test_without_a_card_it_counts_and_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     native = moe_sum(8, 1000, path="native", reason="too odd")
     workload = str(saved(tmp_path / "work.yaml", moe_sum(8, 3000), native))
     assert main(["report", workload, "-o", str(tmp_path / "new" / "page.html")]) == 0
@@ -127,7 +131,9 @@ class InstantWorker(worker.Worker):
         return {"bytes": 100, "time": 200 if self.peer == "eager" else 100}
 
 
-def test_a_benchmark_keeps_what_it_has_resumes_and_is_drawn_from_its_folder(tmp_path, monkeypatch):
+def test_a_benchmark_keeps_what_it_has_resumes_and_is_drawn_from_its_folder(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.setattr(worker, "Worker", InstantWorker)
     jobs, peers = [Job("device", "cat", n) for n in range(3)], ["opreg unforced", "eager", "liger"]
 
@@ -151,6 +157,10 @@ def test_a_benchmark_keeps_what_it_has_resumes_and_is_drawn_from_its_folder(tmp_
     texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert {"Operators on A card", "cat (3)", "opreg", "eager PyTorch", "1.37"} <= texts
     assert "Liger" not in texts
+
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["bench", "--draw", "-o", str(tmp_path)]) == 0
+    assert "opreg[bench]" in capsys.readouterr().out
 
 
 def test_no_two_cases_are_saved_under_one_name():

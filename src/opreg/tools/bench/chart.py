@@ -1,4 +1,4 @@
-"""Charts as SVG, for the benchmark and for the report. Their text stays text."""
+"""What a chart holds, and the benchmark's charts as SVG. The report's page draws its own."""
 
 from __future__ import annotations
 
@@ -41,6 +41,10 @@ class Chart(NamedTuple):
         return [name for name in self.series if any(name in row for row in self.rows.values())]
 
     @property
+    def greatest(self) -> float:
+        return max((value for row in self.rows.values() for value in row.values()), default=0)
+
+    @property
     def row_inches(self) -> list[float]:
         return [
             DOT_INCHES if self.dots else BAR_INCHES * max(2, len(row)) + GAP_INCHES
@@ -54,11 +58,9 @@ class Chart(NamedTuple):
         return [end - height / 2 for end, height in zip(accumulate(heights), heights)]
 
 
-def svg(charts: Sequence[Chart], width: float, standalone: bool) -> str:
-    """One above another. Unless `standalone`, it is an element for a page, which gives its
-    background and the colour of its text.
-    """
-    from matplotlib import rc_context  # half a second, which most commands need not pay
+def svg(charts: Sequence[Chart], width: float) -> str:
+    """One above another. It needs matplotlib, which the `bench` extra brings."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     heights = [FRAME_INCHES + sum(chart.row_inches) for chart in charts]
@@ -67,14 +69,13 @@ def svg(charts: Sequence[Chart], width: float, standalone: bool) -> str:
         parts = figure.subfigures(len(charts), height_ratios=heights, squeeze=False)
         for (part,), chart in zip(parts, charts):
             part.set_facecolor("none")
-            _draw(part, chart, standalone)
+            _draw(part, chart)
         text, no_metadata = StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        background = "white" if standalone else "none"
-        figure.savefig(text, format="svg", facecolor=background, metadata=no_metadata)
-    return text.getvalue()[0 if standalone else text.getvalue().index("<svg") :]
+        figure.savefig(text, format="svg", facecolor="white", metadata=no_metadata)
+    return text.getvalue()
 
 
-def _draw(figure: Any, chart: Chart, titled: bool) -> None:
+def _draw(figure: Any, chart: Chart) -> None:
     axes = figure.add_subplot(facecolor="none")
     (_dots if chart.dots else _bars)(axes, chart)
     axes.set_yticks(chart.places, list(chart.rows))
@@ -84,8 +85,7 @@ def _draw(figure: Any, chart: Chart, titled: bool) -> None:
     axes.grid(axis="both" if chart.dots else "x", color=RULE, linewidth=0.6)
     if chart.baseline is not None:
         axes.axvline(chart.baseline, color=GREY, linewidth=1.2, zorder=0.9)
-    if titled:
-        figure.suptitle(chart.title, x=0.01, ha="left", fontweight="bold", fontsize=11)
+    figure.suptitle(chart.title, x=0.01, ha="left", fontweight="bold", fontsize=11)
     if len(chart.shown) > 1:
         axes.legend(
             loc="lower right",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -65,8 +66,9 @@ class Saved:
         (self.folder / TABLES).write_text(f"{self}\n", encoding="utf-8")
 
     def draw(self) -> None:
-        if charts := [chart for chart in (self._models_chart(), self._ops_chart()) if chart.rows]:
-            drawn = svg(charts, CHART_INCHES, standalone=True)
+        charts = [chart for chart in (self._models_chart(), self._ops_chart()) if chart.rows]
+        if charts and can_draw():
+            drawn = svg(charts, CHART_INCHES)
             (self.folder / CHART).write_text(drawn, encoding="utf-8")
         else:  # or an earlier run's would pass for this one's
             (self.folder / CHART).unlink(missing_ok=True)
@@ -128,6 +130,10 @@ class Saved:
 
     def _card(self) -> str:
         return self.machine.partition(";")[0]
+
+
+def can_draw() -> bool:
+    return find_spec("matplotlib") is not None
 
 
 def case_names() -> dict[Job, str]:

@@ -17,7 +17,7 @@ from opreg.tools.bench.model_run import measure_models, models_lacking
 from opreg.tools.bench.models import NO_TRANSFORMERS
 from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.run import run, startup
-from opreg.tools.bench.saved import RESULTS, Saved
+from opreg.tools.bench.saved import RESULTS, Saved, can_draw
 from opreg.tools.bench.survey import survey
 from opreg.tools.cli.arguments import path, seconds
 from opreg.tools.cli.card import open_card
@@ -118,5 +118,9 @@ def _finish(saved: Saved, left: list[str]) -> int:
     print(saved, end="\n\n")
     if left:
         print(f"The budget did not reach {', '.join(left)}; --resume carries on.")
-    print(f"The results, these tables and the chart are in {saved.folder}.")
+    if can_draw():
+        print(f"The results, these tables and the chart are in {saved.folder}.")
+    else:
+        print(f"The results and these tables are in {saved.folder}.")
+        print("For the chart, pip install 'opreg[bench]' and run again with --draw.")
     return 0

@@ -108,7 +108,7 @@ def measured(workload: Workload, replay: Replay) -> Summary:
         [
             *_changes([each for each in timed if each.call.overload], "patched ops", NATIVE),
             _calls_headline([each.call for each in timed], sum(e.on_kernels for e in timed)),
-            *_changes([e for e in timed if not e.call.overload], "own functions*", "plain forms"),
+            *_changes([e for e in timed if not e.call.overload], "own functions*", "references"),
         ],
         [_chart(by_op, "device"), _chart(by_op, "host")] if timed else [],
         [each for each in tables if each.rows],
@@ -132,7 +132,7 @@ def _notes(workload: Workload, replay: Replay) -> Iterator[str]:
     )
     if not all(each.call.overload for each in replay.timed):
         yield (
-            "A * marks opreg's own functions. They are compared with their plain PyTorch forms, "
+            "A * marks opreg's own functions. They are compared with their references in PyTorch, "
             "which compute in fp32, and may be much slower than the layers that they replaced."
         )
     if taken := sum(each.on_kernels for each in replay.timed if each.call.path == "native"):

@@ -8,14 +8,12 @@ import opreg
 from opreg import plugin
 
 
-@triton.jit
-def softshrink_kernel(input, out, count, tasks, lambd_bits, BLOCK: tl.constexpr):
-    lambd = plugin.as_float(lambd_bits)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        at = task * BLOCK + tl.arange(0, BLOCK)
-        x = tl.load(input + at, at < count).to(tl.float32)
-        shrunk = tl.where(x > lambd, x - lambd, tl.where(x < -lambd, x + lambd, x * 0))
-        tl.store(out + at, shrunk, at < count)
+@triton.jit(do_not_specialize=["count"])  # so that a new length compiles nothing
+def softshrink_kernel(input, out, count, lambd, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(input + at, at < count).to(tl.float32)
+    shrunk = tl.where(x > lambd, x - lambd, tl.where(x < -lambd, x + lambd, x * 0))
+    tl.store(out + at, shrunk, at < count)
 
 
 @plugin.op("softshrink", settings={"BLOCK": (2048, 1024, 4096)}, native_below=2**20)
@@ -24,16 +22,12 @@ def softshrink(target, input, lambd=0.5):
         raise plugin.Decline("the input is strided, or of another dtype")
     if not 0 <= lambd <= torch.finfo(input.dtype).max:
         raise plugin.Decline("lambd is out of range")  # so that the error is PyTorch's own
-    if input.numel > plugin.INT32_LIMIT:
-        raise plugin.Decline("the kernel's offsets have 32 bits")
     config, result = target.config("any"), plugin.dense_like(input, input.shape)
     if input.numel == 0:
         return plugin.Plan(result)
-    tasks = triton.cdiv(input.numel, config["BLOCK"])
-    scalars = (input.numel, tasks, plugin.float_bits(lambd))
-    pointers, dtypes = (0, plugin.OUT), (input.dtype, input.dtype)
-    launch = plugin.task_launch(
-        target, softshrink_kernel, tasks, pointers, dtypes, scalars, dict(config), wide=False
+    grid = triton.cdiv(input.numel, config["BLOCK"])
+    launch = plugin.launch(
+        softshrink_kernel, grid, input, result, input.numel, float(lambd), **config
     )
     return plugin.Plan(result, (launch,), size=input.numel * input.dtype.itemsize)
 

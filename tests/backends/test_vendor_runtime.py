@@ -264,7 +264,8 @@ def test_amd_is_not_mistaken_for_nvidia(monkeypatch, cuda, hip, vendor):
     assert [name for name, each in known_backends().items() if each.probe().available] == [vendor]
 
 
-def test_a_vendor_in_another_package(tmp_path):
+@pytest.mark.parametrize("examples", ["examples", "tests/released/examples"])
+def test_a_vendor_in_another_package(tmp_path, examples):
     (tmp_path / "acme-1.dist-info").mkdir()
     (tmp_path / "acme-1.dist-info" / "METADATA").write_text("Name: acme\nVersion: 1\n")
     (tmp_path / "acme-1.dist-info" / "entry_points.txt").write_text(
@@ -277,14 +278,15 @@ def test_a_vendor_in_another_package(tmp_path):
         main(["info"])
         names = ["cat", "moe_sum"]
         with opreg.use(backend="acme", simulate=True, include=names), opreg.record() as log:
-            assert opreg.moe_sum(torch.ones(3, 2, 8)).eq(2).all()
+            pairs = torch.randn(3, 2, 200)
+            assert opreg.moe_sum(pairs).equal(pairs.sum(1))
             assert opreg.moe_sum(torch.ones(3, 9, 8)).eq(9).all()
             torch.cat([torch.ones(8)] * 2)
             assert [opreg.ops()[op].backend for op in names] == ["portable", "acme"]
         assert [row.path for row in log.rows] == ["triton", "native", "triton"]
         assert log.rows[0].config["BLOCK"] == 64
         """,
-        path=[tmp_path, Path(__file__).parents[2] / "examples" / "plugin"],
+        path=[tmp_path, Path(__file__).parents[2] / examples / "plugin"],
     )
     assert "torch_acme is not installed" in result.stdout
     assert "the plug-in failed to load: ModuleNotFoundError" in result.stdout

@@ -13,8 +13,10 @@ from opreg import plugin
 from opreg.core.compiler import compile_launch
 from opreg.core.describe import specs_of
 from opreg.runtime import registry, scopes
+from opreg.runtime.planned import plan_call
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_kernel.py"
+RELEASED_EXAMPLE = Path(__file__).parents[1] / "released" / "examples" / "own_kernel.py"
 
 
 def rows_of(call):
@@ -23,8 +25,9 @@ def rows_of(call):
     return [(row.op, row.path) for row in log.rows]
 
 
-def test_the_example_runs_its_kernel(capsys):
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
+@pytest.mark.parametrize("example", [EXAMPLE, RELEASED_EXAMPLE], ids=["today's", "released"])
+def test_the_example_runs_its_kernel(capsys, example):
+    runpy.run_path(str(example), run_name="__main__")
     assert "| triton |" in capsys.readouterr().out
 
 
@@ -32,7 +35,8 @@ def test_the_example_compiles_for_a_gpu():
     op = runpy.run_path(str(EXAMPLE))["softshrink"]
     with opreg.use(backend="nvidia", simulate=True, include=["softshrink"]):
         target = scopes.active().profile.target(op, torch.device("cpu"))
-    (launch,) = op.plan(target, *specs_of([torch.ones(9, dtype=torch.bfloat16)], [])).launches
+    specs = specs_of([torch.ones(9, dtype=torch.bfloat16)], [])
+    (launch,) = plan_call(op, target, specs, {}).plan.launches
     assert "st.global" in compile_launch(launch, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from rig import python
 
 import opreg
 
@@ -33,6 +34,14 @@ def test_imports_point_one_way():
         if len(path.parts) > 1:
             for imported in re.findall(r"from opreg\.(\w+)", text):
                 assert LAYERS.index(imported) <= LAYERS.index(path.parts[0]), (path, imported)
+
+
+def test_families_share_code_only_through_blocks():
+    for path, text in SOURCES.items():
+        if path.parts[0] == "operators" and len(path.parts) > 2:
+            # `bare` holds more ops of the pointwise family, which only some chips load.
+            own = {"bare", "pointwise"} if path.parts[1] == "bare" else {path.parts[1]}
+            assert set(re.findall(r"opreg\.operators(?:\.| import )(\w+)", text)) <= own, path
 
 
 def test_no_back_end_imports_another_and_no_op_names_one():
@@ -73,3 +82,8 @@ def test_tests_share_code_only_through_support():
     files = Path(__file__).parent.rglob("*.py")
     pattern = re.compile(r"^\s*(from|import) (tests\b|test_|conftest)", re.MULTILINE)
     assert [path.name for path in files if pattern.search(path.read_text())] == []
+
+
+def test_importing_the_package_loads_no_triton():
+    done = python("import sys, opreg, opreg.plugin; assert 'triton' not in sys.modules")
+    assert done.returncode == 0, done.stderr

@@ -9,6 +9,7 @@ from itertools import islice
 
 import pytest
 import torch
+from every_op import NEVER_ON_FEW_CORES
 from opinfos import (
     ONLY_ON_A_CARD,
     OPS,
@@ -128,7 +129,7 @@ def left_native(rig, name, dtype):
     """As the table of ops and the vendors' limits say."""
     if name == "floor_divide" and dtype != torch.float32:
         return True
-    return rig.has_own_kernels and name in ("floor_divide", "fmod", "remainder")
+    return rig.has_own_kernels and name in NEVER_ON_FEW_CORES
 
 
 def usual(rig, name, dtype):

@@ -186,6 +186,9 @@ def test_without_triton_direct_calls_work_and_the_error_names_the_extra():
         sys.modules["triton"] = None
         import torch, opreg
         assert opreg.moe_sum(torch.ones(1, 3, 1)).item() == 3
+        import opreg.distributed
+        x = torch.ones(1, 4, requires_grad=True)
+        opreg.fused.swiglu(opreg.fused.rms_norm(x, x[0])).sum().backward()
         opreg.enable(simulate=True)
     """)
     assert "opreg[triton]" in result.stderr.splitlines()[-1]

@@ -1,16 +1,20 @@
 """Every registered op has the right tangent, called by its name or from an exported program."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import hessian, jacfwd, jvp, vmap
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import opreg
 from opreg import fused
 from opreg.operators.moe.sort import sort_slots
 from opreg.runtime.direct import library
+from opreg.runtime.registry import portable_ops
+from opreg.runtime.samples import all_workloads
 
 F64 = torch.float64
 STEP = 1e-6
@@ -20,7 +24,30 @@ def random(*shape):
     return torch.randn(shape, dtype=F64)
 
 
+def is_float(value):
+    return torch.is_tensor(value) and value.is_floating_point()
+
+
+@cache
+def sampled():
+    """Of each custom op that takes floats, its least sample in fp64."""
+    found = {}
+    for workloads in all_workloads().values():
+        for case in (*workloads.small, *[sample(0) for sample in workloads.samples]):
+            if portable_ops()[case.op].reference and case.op not in {*found, *unusual()}:
+                found[case.op] = tree_map(
+                    lambda x: x.double() if is_float(x) else x, case.arguments("cpu")
+                )
+    return {name: args for name, args in found.items() if any(map(is_float, args))}
+
+
 def arguments():
+    return sampled() | unusual()
+
+
+@cache
+def unusual():
+    """Options and values that no sample has, and the ops that have no planner."""
     torch.manual_seed(0)
     x, y, weight, scale = random(3, 8), random(3, 8), random(8), random(3)
     ids, target = torch.tensor([[0, 2], [1, -1], [2, 1]]), torch.tensor([1, -100, 4])
@@ -34,7 +61,6 @@ def arguments():
         "add_rms_norm": (x, y, weight, 1e-6, 1.0, None),
         "cross_entropy": (x, target, -100, "mean", 3.0),
         "cross_entropy_backward": (x, target, random(2, 3), scale, -100, 3.0),
-        "fused_rms_norm": (x, weight, 1e-6, 0.0, None),
         "fused_rms_norm_backward": (y, x, weight, random(3, 8), 1e-6, 0.0, True, None),
         "geglu": (x, y, "tanh"),
         "geglu_backward": (random(3, 8), x, y, "none", True),
@@ -59,10 +85,6 @@ def arguments():
         "swiglu_backward": (random(3, 4), x, None, True),
         "take_rows": (x, torch.tensor([2, 7, 0])),
     }
-
-
-def is_float(value):
-    return torch.is_tensor(value) and value.is_floating_point()
 
 
 def of_floats(name):

@@ -66,6 +66,7 @@ class Traced:
         self.decider = profile_for(noting(backend), True, force, None).deciders[op]
         self.router = Router(self.decider, None, inplace=inplace)
         self.target = self.decider.target(torch.device("cpu"))
+        self.has_tables = False
 
     def check(self, *args, **kwargs):
         """The gate does what the planner says on plain integers. Returns whether a kernel ran."""
@@ -81,6 +82,7 @@ class Traced:
         if plan is None:
             assert (result, launched) == (None, [])
             return False
+        self.has_tables |= plan.table is not None
         assert launched == [(it.variant, grid_of(it), words_of(it)[0]) for it in plan.launches]
         due = filter(None, (plan.result, *plan.extras[: plan.returned]))
         layouts = [(each.shape, each.stride()) for each in tensors_in(result)]
@@ -96,11 +98,13 @@ class Traced:
 def test_a_trace_equals_its_planner(sample, backend):
     choose, first = random.Random(0), sample(2**20)
     traced = Traced(first.op, backend, inplace=first.inplace)
-    for _ in range(12):
-        case = sample(int(2 ** choose.uniform(22, 24)))
+    cases = [sample(int(2 ** choose.uniform(22, 24))) for _ in range(12)]
+    for case in cases:
         args, keywords = map_tensors(unfilled, (case.arguments("meta"), dict(case.keywords)))
         traced.check(*args, **keywords)
-    assert len(traced)
+    # A planner that fixes a size needs a trace for each. One that uploads a table of sizes must.
+    sizes = len({case.name for case in cases})
+    assert 0 < len(traced) < sizes or sizes < 10 or traced.has_tables
 
 
 def empty(*shape, dtype=torch.bfloat16):

@@ -9,23 +9,15 @@ from opreg.core.arguments import grid_of, words_of
 from opreg.core.describe import specs_of
 from opreg.core.plan import Decline
 from opreg.runtime.planned import plan_specs
+from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import all_workloads
 from opreg.runtime.variants import variants_of
 
-X, ROW = meta(4096, 128), meta(128)
-# Of the ops that have no sample, and are not pointwise.
-CALLS = {
-    "addmv": (meta(4096), X, ROW),
-    "baddbmm": (ROW, X[None], X[None, :128]),
-    "dot": (ROW, ROW),
-    "mv": (X, ROW),
-    "geglu": (X, X, "tanh"),
-    "geglu_backward": (X, X, X, "none", True),
-    "rms_norm": (X, [128], ROW, 1e-6),
-    "rms_norm_backward": (X, X, [128], meta(4096, 1, dtype=torch.float32), ROW, [True, True]),
+X = meta(4096, 128)
+# As the table of ops tells their users.
+NEVER_ON_FEW_CORES = {
+    name for name, op in portable_ops().items() if "chips with few cores" in op.falls_back_on
 }
-# Chips with few cores have no exact quotient or remainder.
-NEVER_ON_FEW_CORES = {"floor_divide", "fmod", "remainder"}
 
 
 def _pointwise_call(op):
@@ -50,8 +42,10 @@ def _plan(args, op, target):
 def every_plan(profile, device):
     """The plans by op and class, and the reasons for which calls were declined, by op."""
     cases = [sample(SIZE) for each in all_workloads().values() for sample in each.samples]
+    sampled = {case.op for case in cases}
+    timed = {case.op: case for each in all_workloads().values() for case in each.benchmarks[::-1]}
+    cases += [case for name, case in timed.items() if name not in sampled]
     calls = [(case.op, partial(case.plan, args=case.arguments("meta"))) for case in cases]
-    calls += [(name, partial(_plan, args)) for name, args in CALLS.items()]
     pointwise = [op for op in profile.ops.values() if op.family == "pointwise"]
     calls += [(op.name, partial(_plan, _pointwise_call(op))) for op in pointwise]
     plans, declined = {}, {}

@@ -18,7 +18,7 @@ OPS = {name: op for name, op in portable_ops().items() if op.overloads}
 # On the CPU, PyTorch takes `rms_norm` apart before it reaches a kernel.
 ONLY_ON_A_CARD = {name for name in OPS if "rms_norm" in name}
 
-# OpInfos that reach an op under another name, by the op's stem.
+# An op's OpInfos are found by its overloads and aliases. These reach some in further ways.
 _ALSO = {
     "copy": ("clone", "contiguous", "to", "bfloat16", "half", "float", "long", "bool"),
     "div": ("true_divide",),
@@ -44,7 +44,7 @@ def infos_of(name):
     from torch.testing._internal.common_methods_invocations import op_db
 
     stems = {stem(overload) for overload in OPS[name].overloads}
-    also = {other for each in stems for other in _ALSO.get(each, ())}
+    also = {*OPS[name].aliases, *[other for each in stems for other in _ALSO.get(each, ())]}
     return [
         info
         for info in op_db

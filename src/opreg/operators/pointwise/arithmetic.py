@@ -131,7 +131,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 @pointwise(
     "floor_divide",
     "floor_divide floor_divide_.Tensor floor_divide.out",
-    falls_back_on="16-bit floats",
+    falls_back_on="16-bit floats; chips with few cores",
 )
 def floor_divide(input: Operand, other: Operand) -> Formula:
     return _rounded_quotient(input, other, "floor")
@@ -165,13 +165,17 @@ def _remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((rest != 0) & ((b < 0) != (rest < 0)), rest + b, rest)
 
 
-@pointwise("fmod", "fmod.Tensor fmod_.Tensor fmod.Tensor_out")
+@pointwise("fmod", "fmod.Tensor fmod_.Tensor fmod.Tensor_out", falls_back_on="chips with few cores")
 def fmod(input: Operand, other: Operand) -> Formula:
     dtype = promote(input, other, among=NUMBERS)
     return Formula(_fmod, (input, other), dtype, casts=True, divides=True)
 
 
-@pointwise("remainder", "remainder.Tensor remainder_.Tensor remainder.Tensor_out")
+@pointwise(
+    "remainder",
+    "remainder.Tensor remainder_.Tensor remainder.Tensor_out",
+    falls_back_on="chips with few cores",
+)
 def remainder(input: Operand, other: Operand) -> Formula:
     dtype = promote(input, other, among=NUMBERS)
     return Formula(_remainder, (input, other), dtype, casts=True, divides=True)

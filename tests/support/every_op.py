@@ -43,8 +43,9 @@ def every_plan(profile, device):
     """The plans by op and class, and the reasons for which calls were declined, by op."""
     cases = [sample(SIZE) for each in all_workloads().values() for sample in each.samples]
     sampled = {case.op for case in cases}
-    timed = {case.op: case for each in all_workloads().values() for case in each.benchmarks[::-1]}
-    cases += [case for name, case in timed.items() if name not in sampled]
+    for each in all_workloads().values():
+        firsts = {case.op: case for case in reversed([*each.benchmarks, *each.small])}
+        cases += [case for name, case in firsts.items() if name not in sampled]
     calls = [(case.op, partial(case.plan, args=case.arguments("meta"))) for case in cases]
     pointwise = [op for op in profile.ops.values() if op.family == "pointwise"]
     calls += [(op.name, partial(_plan, _pointwise_call(op))) for op in pointwise]

@@ -20,7 +20,7 @@ from opreg.runtime.samples import (
     sector_bytes,
 )
 from opreg.runtime.variants import Variants
-from opreg.tools.bench.goals import hand_back_verdict, mean_verdict, verdict
+from opreg.tools.bench.goals import fallback_verdict, mean_verdict, verdict
 from opreg.tools.bench.jobs import Job
 from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.tables import report
@@ -168,7 +168,7 @@ def test_the_mean_and_the_hand_back_are_judged():
     assert mean_of({"time": 103}, {"error": "failed"}).startswith("MISSED")
     for handed_back, cost, expected in [(1, 0.3, "met"), (1, 0.31, "MISSED 0.3 µs"), (0, 2, "")]:
         result = {"handed_back": handed_back, "over_eager": cost}
-        assert hand_back_verdict({"opreg unforced": result}) == expected
+        assert fallback_verdict({"opreg unforced": result}) == expected
 
 
 def test_the_report_shows_a_failure_and_leaves_it_out_of_the_mean():

@@ -33,7 +33,7 @@ def profile(one_rig):
 
 
 def record(profile, op, function):
-    """Unforced, and a direct op left out, so that nothing is interpreted."""
+    """Unforced, and a custom op left out, so that nothing is interpreted."""
     with scope_of(profile, op.name if op.overloads else None), opreg.record() as log:
         result = function()
     return next(call for call in log.calls if call.op == op.name), result

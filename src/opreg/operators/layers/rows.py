@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from opreg.blocks.row_tiles import KERNEL_FLOATS
 from opreg.blocks.rows import layout
 from opreg.blocks.rows.fold import Fold, Operand, fold_launches
-from opreg.blocks.rows.layout import HALVES, arrange, dims_of, require, tile
+from opreg.blocks.rows.layout import arrange, dims_of, require, tile
 from opreg.blocks.rows.tiles import _pointers
 from opreg.core.floats import float_bits
 from opreg.core.geometry import VECTOR_BYTES, dense_like, gcd
@@ -19,7 +20,6 @@ from opreg.core.op import Target
 from opreg.core.plan import Config, Decline, Launch, TensorSpec, extra
 from opreg.core.tasks import as_float
 
-FLOATS = (*HALVES, torch.float32)
 # Of a kernel that takes one tile a task. One that sums a weight's gradient has `layout.SETTINGS`.
 SETTINGS = {name: layout.SETTINGS[name] for name in ("BLOCK", "WIDTH", "num_warps", "evict_first")}
 
@@ -57,7 +57,7 @@ def need_alike(*tensors: TensorSpec) -> None:
     for tensor in tensors:
         if not isinstance(tensor, TensorSpec):
             raise Decline("an argument is not a tensor")
-        require(tensor, FLOATS)
+        require(tensor, KERNEL_FLOATS)
         if not tensor.shape or tensor.shape != tensors[0].shape:
             raise Decline("the shapes do not match")
 

@@ -84,6 +84,26 @@ def scores(heads: int, tokens: int = 192, size: int = 64) -> tuple[Tensor, ...]:
     return random(heads, tokens, size), random(heads, tokens, size).mT
 
 
+@samples(dense.baddbmm, tune=[], small=[(4,)], eager=torch.baddbmm)
+def biased_scores(heads: int) -> tuple[Tensor, ...]:
+    return random(48), random(heads, 48, 64), random(heads, 48, 64).mT
+
+
+@samples(dense.mv, tune=[], small=[(512,)], eager=torch.mv)
+def one_token(width: int) -> tuple[Tensor, ...]:
+    return random(width, 128), random(128)
+
+
+@samples(dense.addmv, tune=[], small=[(512,)], eager=torch.addmv)
+def one_token_biased(width: int) -> tuple[Tensor, ...]:
+    return random(width), random(width, 128), random(128)
+
+
+@samples(dense.dot, tune=[], small=[(512,)], eager=torch.dot)
+def vectors(length: int) -> tuple[Tensor, ...]:
+    return random(length), random(length)
+
+
 def _projections(model: str, rows: int) -> tuple[list[Tensor], ...]:
     hidden, keys, inner = MODELS[model]
     widths = (hidden, keys, keys, hidden, inner, inner)

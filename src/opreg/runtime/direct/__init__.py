@@ -1,1 +1,1 @@
-"""The ops as functions, which need no `enable()`. Importing these does not import Triton."""
+"""Calls of opreg's own functions, which need no `enable()`. These modules import no Triton."""

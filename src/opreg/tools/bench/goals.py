@@ -68,7 +68,7 @@ def mean_verdict(cases: Sequence[tuple[float, Results]]) -> str:
     return f"{outcome} ({mean:.2f} without the events' {EVENT_COST} µs)"
 
 
-def hand_back_verdict(results: Results) -> str:
+def fallback_verdict(results: Results) -> str:
     result = results.get("opreg unforced", {})
     if not result.get("handed_back"):
         return ""

@@ -28,12 +28,12 @@ def run(
     device: torch.device,
     jobs: Sequence[Job],
     peers: Sequence[str],
-    patience: int,
+    timeout: int,
     processes: int,
     budget: Budget,
 ) -> int:
     """Measure what `saved` lacks. Returns how many measurements the budget left out."""
-    gate.why_missing()  # built once, and not within a worker's patience
+    gate.why_missing()  # built once, and not within a worker's timeout
     if not saved.rate:
         saved.rate = Clock(device).copy_rate()
         torch.get_device_module(device).empty_cache()
@@ -47,7 +47,7 @@ def run(
     }
     missing, until_save = sum(map(len, work.values())), Budget(0)
     try:
-        for job, peer, result in measure_all(device, work, patience, processes, budget):
+        for job, peer, result in measure_all(device, work, timeout, processes, budget):
             saved.results.setdefault(job, {})[peer] = result
             missing -= 1
             if until_save.left <= 0:

@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from opreg.core.text import table
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import Pace
-from opreg.tools.bench.goals import MIN_FLOOR, Results, hand_back_verdict, mean_verdict, verdict
+from opreg.tools.bench.goals import MIN_FLOOR, Results, fallback_verdict, mean_verdict, verdict
 from opreg.tools.bench.jobs import Job, Result, case_of
 from opreg.tools.bench.peers import takes_part
 
@@ -100,5 +100,5 @@ def _mean_row(name: str, cases: Cases, peers: Sequence[str]) -> list[object]:
 def _wall_row(job: Job, results: Results, peers: Sequence[str]) -> list[object]:
     case = case_of(job)
     times = _cells(job, results, peers, lambda result: f"{result['over_eager']:+.2f}")
-    goal = hand_back_verdict(results) if portable_ops()[case.op].overloads else ""
+    goal = fallback_verdict(results) if portable_ops()[case.op].overloads else ""
     return [case.op, case.name, *times, goal]

@@ -31,16 +31,16 @@ COMPILING = 0.55  # of a budget
 class Worker:
     """One process of one peer. After a crash, the next job gets a new one."""
 
-    def __init__(self, device: torch.device, peer: str, patience: int) -> None:
+    def __init__(self, device: torch.device, peer: str, timeout: int) -> None:
         self.device, self.peer = device, peer
-        self.patience = patience if peer in RIVALS else 4 * patience  # a miss of ours must be real
+        self.timeout = timeout if peer in RIVALS else 4 * timeout  # a miss of ours must be real
         self._process = new_process()
 
     def run(self, step: Step, job: Job, budget: Budget) -> Result | None:
         """`None` if the budget ended it."""
         # What has been compiled is timed in seconds, and all the other workers wait meanwhile.
-        patience = ceil(self.patience / (3 if step is measure else 1))
-        seconds, started = ceil(min(patience, max(budget.left, 1))), time.monotonic()
+        timeout = ceil(self.timeout / (3 if step is measure else 1))
+        seconds, started = ceil(min(timeout, max(budget.left, 1))), time.monotonic()
         try:
             arguments = (step, self.device, self.peer, job, seconds)
             return self._process.submit(_guarded, *arguments).result()
@@ -49,8 +49,8 @@ class Worker:
             self._process = new_process()
             if time.monotonic() - started < seconds:
                 return {"error": summary_of(error), "fatal": True}
-            late = {"error": f"took more than {patience} s", "fatal": True}
-            return late if seconds == patience else None
+            late = {"error": f"took more than {timeout} s", "fatal": True}
+            return late if seconds == timeout else None
 
     def close(self) -> None:
         self._process.shutdown(wait=False)
@@ -59,14 +59,14 @@ class Worker:
 def measure_all(
     device: torch.device,
     work: Mapping[str, Sequence[Job]],
-    patience: int,
+    timeout: int,
     processes: int,
     budget: Budget,
 ) -> Iterator[tuple[Job, str, Result]]:
     """Each peer's results for its jobs, as they come. The large calls go first."""
     effort = sum(EFFORT[peer] for peer, jobs in work.items() if jobs) or 1
     counts = {p: min(len(jobs), processes * EFFORT[p] // effort or 1) for p, jobs in work.items()}
-    workers = [Worker(device, peer, patience) for peer in work for _ in range(counts[peer])]
+    workers = [Worker(device, peer, timeout) for peer in work for _ in range(counts[peer])]
     queues = {peer: iter(sorted(jobs, key=_is_small)) for peer, jobs in work.items()}
     compiling, bar = (
         budget.share(COMPILING),
@@ -107,8 +107,8 @@ def _set_up() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _guarded(step: Step, device: torch.device, peer: str, job: Job, patience: int) -> Result:
-    signal.alarm(patience)  # ends the process, wherever a compiler is stuck
+def _guarded(step: Step, device: torch.device, peer: str, job: Job, timeout: int) -> Result:
+    signal.alarm(timeout)  # ends the process, wherever a compiler is stuck
     try:
         result = step(device, peer, job)
     except Exception as error:

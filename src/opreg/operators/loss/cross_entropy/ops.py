@@ -25,7 +25,7 @@ from opreg.operators.loss.cross_entropy.kernels import (
     cross_entropy_finish_kernel,
     cross_entropy_kernel,
 )
-from opreg.runtime.custom_op import custom_op
+from opreg.runtime.custom_op import custom_op, for_backward
 
 FP32 = torch.float32
 SHORT_ROW = 2048
@@ -160,15 +160,10 @@ def _gradient(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     ignore_index, reduction, softcap = ctx.options
     if grad is None:
         return (None,) * 5
-    scale, function = (
-        (grad / count.clamp(min=1) if reduction == "mean" else grad),
-        cross_entropy_backward,
-    )
+    scale = grad / count.clamp(min=1) if reduction == "mean" else grad
     if torch.is_grad_enabled():  # for a second derivative, which also runs through the statistics
-        statistics, function = (
-            reference.forward(logits, target, *ctx.options)[1],
-            reference.backward,
-        )
+        statistics = reference.forward(logits, target, *ctx.options)[1]
+    function = for_backward(cross_entropy_backward)
     return function(logits, target, statistics, scale, ignore_index, softcap), *(None,) * 4
 
 

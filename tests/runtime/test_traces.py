@@ -100,7 +100,7 @@ def test_a_trace_equals_its_planner(sample, backend):
     traced = Traced(first.op, backend, inplace=first.inplace)
     cases = [sample(int(2 ** choose.uniform(22, 24))) for _ in range(12)]
     for case in cases:
-        args, keywords = map_tensors(unfilled, (case.arguments("meta"), dict(case.keywords)))
+        args, keywords = map_tensors(unfilled, case.for_planner(case.arguments("meta")))
         traced.check(*args, **keywords)
     # A planner that fixes a size needs a trace for each. One that uploads a table of sizes must.
     sizes = len({case.name for case in cases})

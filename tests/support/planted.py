@@ -14,8 +14,8 @@ from opreg.runtime.variants import variants_of
 def spoil_with(monkeypatch, change, run=Prepared.run):
     """Have every kernel's first result changed by a function."""
 
-    def spoilt(self, addresses, out):
-        result = run(self, addresses, out)
+    def spoilt(*args):
+        result = run(*args)
         change(result[0] if isinstance(result, tuple) else result)
         return result
 

@@ -76,6 +76,19 @@ class Device(ABC):
         """Copy a small table to the device. `host` is freed as soon as this returns."""
         return host.to(self.device)
 
+    def draw(self, seed: torch.Tensor, generator: torch.Generator | None) -> None:
+        """Fill it from PyTorch's own stream, which seeding, checkpointing and graphs all follow.
+
+        A bare chip has no generator of its own, and shares the CPU's.
+        """
+        if self.device.type not in BARE_TYPES:
+            seed.random_(-(2**63), None, generator=generator)
+        elif self.is_capturing():
+            raise Decline("a replay of the graph would repeat the numbers that the host drew")
+        else:
+            drawn = torch.empty(seed.shape, dtype=seed.dtype, device="cpu")
+            seed.copy_(drawn.random_(-(2**63), None, generator=generator))
+
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize(self.device)
 

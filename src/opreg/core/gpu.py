@@ -12,6 +12,8 @@ from opreg.core import compiler, torch_private
 from opreg.core.device import Device, Launcher, Limits
 from opreg.core.plan import Launch
 
+INLINE_BYTES = 2**16  # a larger copy from pageable memory may wait for the stream
+
 
 class GpuDevice(Device):
     def __init__(
@@ -33,6 +35,8 @@ class GpuDevice(Device):
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         # From pageable memory the driver takes the bytes before it returns. They also reach the
         # device sooner than by a transfer from pinned memory.
+        if host.nbytes > INLINE_BYTES:
+            host = host.pin_memory()
         return host.to(self.device, non_blocking=True)
 
     def guard(self) -> AbstractContextManager[Any]:

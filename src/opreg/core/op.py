@@ -17,7 +17,7 @@ from opreg.core.plan import Config, Decline, Plan
 from opreg.core.values import Rule
 
 Settings = Mapping[str, Sequence[Any]]
-Matches = Literal["bits", "ieee", "values", "rounding"]
+Matches = Literal["bits", "ieee", "values", "rounding", "distribution"]
 
 WARPS = (1, 2, 4, 8, 16, 32)
 FLAG = (False, True)
@@ -86,6 +86,7 @@ class Bound(IntEnum):
     LOOK_UP = 3  # its first tensor once for each index
     SELECT = 4  # one slice of its first tensor for each index, and the rest is not read
     UPDATE = 5  # in place, as its values; else as for a look-up
+    NONE = 6  # its tensors do not tell
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,7 @@ class Op:
     family: str = ""
     bound: Bound = Bound.BROADCAST
     needs_gate: bool = True
+    host_scalars: bool = False
     falls_back_on: str = ""
     valid: Mapping[str, Rule] | None = field(default_factory=dict)
     function: Callable[..., Any] | None = None
@@ -143,7 +145,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         matches: how its results compare with native's. "bits": bit for bit, as where data only
             moves. "ieee": they are correctly rounded, which gives native's bits on the cards
             that were tested. "values": nothing is rounded, but ties may fall another way.
-            "rounding": they are as accurate.
+            "rounding": they are as accurate. "distribution": they are random, and `ambiguous`
+            judges them.
         ambiguous: for an op whose calls may have several right results, as where indices repeat
             in a write. It takes our results, native's and the arguments, and gives ours with
             native's choices in place of our valid ones. Those must then equal native's exactly.
@@ -152,6 +155,7 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         bound: see `Bound`. It must never come out under `Plan.size`.
         needs_gate: false for an op that takes no scalars, and is rare enough to be patched from
             Python where the gate cannot be built.
+        host_scalars: true if the planner takes 0-dim tensors on the CPU, which no kernel may read.
         falls_back_on: what the planner declines, for the table of ops.
         valid: how to fill the arguments for which random values will not do, such as indices,
             when a recorded call is rebuilt: see `values`. `None` says that any values do.

@@ -104,10 +104,13 @@ class Plan(NamedTuple):
     shape_class: str = ""
     size: int = 0  # bytes, as the class's `native_below` and `native_above` count them
     table: PointerTable | None = None
-    extras: tuple[TensorSpec | None, ...] = ()  # allocated on each call, and not initialised
+    extras: tuple[TensorSpec | None, ...] = ()  # allocated on each call on their device, not zeroed
     returned: int = 0  # how many of them follow the result in a tuple; the rest are scratch
     elementwise: bool = False  # so an input may be the very tensor that is written
     integers: tuple[int, ...] = ()  # among an overload's results, whose schema says where
+    seed: int | None = None  # the number of an int64 extra that each call fills with random bits
+    updates: int = 0  # in place on lists: so many of the call's first tensors are written...
+    counts_versions: bool = False  # ...and their version counters advance
 
     @property
     def variants(self) -> tuple[Any, ...]:

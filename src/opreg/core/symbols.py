@@ -21,7 +21,7 @@ LOWEST, HIGHEST = -(2**63), 2**63 - 1
 Code = IntEnum(
     "Code",
     "CONSTANT ADD SUBTRACT MULTIPLY DIVIDE MODULO SHIFT_LEFT SHIFT_RIGHT AND OR XOR GCD "
-    "BIT_LENGTH RECIPROCAL TO_FLOAT NARROW WIDEN FLOAT_DIVIDE "
+    "BIT_LENGTH RECIPROCAL TO_FLOAT NARROW WIDEN FLOAT_SUBTRACT FLOAT_DIVIDE "
     "EQUAL LESS GREATER FLOAT_EQUAL FLOAT_LESS FLOAT_GREATER",
     start=0,
 )
@@ -255,12 +255,15 @@ class Integer(Symbol):
 
 
 class Float(Symbol):
-    """A scalar such as a learning rate. It is compared, negated, inverted and rounded."""
+    """A scalar such as a learning rate. It is compared, subtracted, inverted and rounded."""
 
     __slots__ = ()
 
     def __neg__(self) -> Any:
         return step(Code.XOR, lambda x, _: -x, self, -0.0)
+
+    def __rsub__(self, other: Any) -> Any:
+        return step(Code.FLOAT_SUBTRACT, operator.sub, float(other), self)
 
     def __rtruediv__(self, other: Any) -> Any:
         return step(Code.FLOAT_DIVIDE, operator.truediv, float(other), self)

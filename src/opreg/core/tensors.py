@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,12 @@ def twin(tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
     count = tensor.untyped_storage().nbytes() // tensor.itemsize
     storage = tensor.detach().as_strided((count,), (1,), 0).to(device or tensor.device, copy=True)
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def with_copies(args: Sequence[Any]) -> Sequence[Any]:
+    """For a call in place. Where its first argument is no tensor, it may write to any other."""
+    first, *rest = args
+    return (twin(first), *rest) if isinstance(first, Tensor) else map_tensors(twin, tuple(args))
 
 
 def comparable(tensor: Tensor) -> Tensor:

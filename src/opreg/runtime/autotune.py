@@ -16,6 +16,7 @@ from opreg.formats.config.document import ConfigError
 from opreg.formats.config.files import ConfigFile
 from opreg.formats.config.writer import save, versions
 from opreg.runtime.checks.trial import Trial
+from opreg.runtime.checks.updates import UpdateTrial
 from opreg.runtime.planned import Planned
 
 ROUNDS, CALLS = 3, 5
@@ -54,7 +55,7 @@ def is_current(file: ConfigFile) -> bool:
     return all(str(file.measured.get(name, ours)) == ours for name, ours in versions().items())
 
 
-def tune_class(planned: Planned, trial: Trial) -> Entry:
+def tune_class(planned: Planned, trial: Trial | UpdateTrial) -> Entry:
     """The entry with the fastest right candidate; unmeasured if the call settles nothing."""
     target, plan, entry = planned.target, planned.plan, planned.entry
     times: list[tuple[float, Config]] = []

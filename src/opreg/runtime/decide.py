@@ -28,6 +28,7 @@ from opreg.runtime import report
 from opreg.runtime.autotune import tune_class
 from opreg.runtime.checks.aside import Call
 from opreg.runtime.checks.trial import Trial, subject_of
+from opreg.runtime.checks.updates import UpdateTrial
 from opreg.runtime.decision import Decision
 from opreg.runtime.planned import Planned, plan_call
 from opreg.runtime.prepared import Prepared
@@ -35,6 +36,7 @@ from opreg.runtime.registry import is_bare
 from opreg.runtime.variants import variants_of
 
 COMPILING = "the kernel is still compiling, and PyTorch's gives the same bits"
+DRAWS = "the kernel would draw other random numbers than PyTorch's"
 DISABLED = "the kernel is disabled: it failed its check against native"
 
 # A program whose calls are within this factor of a threshold is likely to pass it some time.
@@ -95,6 +97,8 @@ class Decider:
         try:
             planned = plan_call(self.op, target, args, kwargs, inplace)
             plan, entry = planned.plan, planned.entry
+            if plan.seed is not None and not self.force:
+                raise Decline(DRAWS)
             if plan.launches and not self.force and (reason := entry.why_native(plan.size)):
                 is_near = not self.gives_native_bits and entry.is_near(plan.size, NEAR)
                 return Choice(planned, f"{reason} (class {plan.shape_class})", is_near)
@@ -137,12 +141,15 @@ class Decider:
         prepared = Prepared(plan, device, planned.written_with, planned.resizes)
         if not plan.launches:
             return Decision("the result is empty: nothing to launch", prepared)
-        is_settled = not self.checks_first_use or self._check_first_use(call, planned)
+        can_check = self.checks_first_use and plan.seed is None
+        is_settled = not can_check or self._check_first_use(call, planned)
         return Decision("supported", prepared, plan.shape_class, planned.entry.config, is_settled)
 
     def _should_tune(self, planned: Planned) -> bool:
         """A class whose tuning settled nothing is tried again on a much larger call."""
         if self._keep_tuned is None or not planned.plan.launches or planned.entry.measured:
+            return False
+        if planned.plan.seed is not None:  # each trial would advance the program's generator
             return False
         tuned_at = self._tuned_at.get((planned.target.device, planned.plan.shape_class), 0)
         return planned.plan.size > 16 * tuned_at
@@ -199,13 +206,16 @@ def _is_waiting(pending: list[Future[None]], device: Device) -> bool:
 
 
 @contextmanager
-def _trial(call: Call, planned: Planned, purpose: str) -> Iterator[Trial]:
+def _trial(call: Call, planned: Planned, purpose: str) -> Iterator[Trial | UpdateTrial]:
     device = planned.target.device
     with device.guard():
         if device.is_capturing():
             raise NotNow(f"the kernel cannot be {purpose} during graph capture")
         try:
-            yield Trial(call, device, planned.plan.result, planned.op)
+            if planned.plan.updates:
+                yield UpdateTrial(call, planned)
+            else:
+                yield Trial(call, device, planned.plan.result, planned.op)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -31,7 +31,7 @@ class Planned(NamedTuple):
     def written_with(self) -> list[TensorSpec]:
         """As `Prepared` takes it."""
         if self.kwargs.get("inplace"):
-            return [*self.tensors, self.args[0]]
+            return [*self.tensors, self.tensors[0]]
         return self.tensors if "out" in self.kwargs else []
 
     @property
@@ -52,7 +52,8 @@ def plan_call(
     """The arguments hold a `TensorSpec` for each tensor."""
     tensors = specs_in([*args, *kwargs.values()])
     for tensor in tensors:
-        if tensor.device != tensors[0].device:
+        is_let_in = op.host_scalars and tensor.device.type == "cpu" and not tensor.shape
+        if tensor.device != tensors[0].device and not is_let_in:
             raise Decline("the tensors are on different devices")
         if tensor.misalignment % tensor.dtype.itemsize:
             raise Decline("a tensor's address is not a multiple of its element size")
@@ -69,7 +70,7 @@ def plan_call(
         plan = op.plan(target, *args, **kwargs)
     for launch in plan.launches:
         need_plain(launch.kernel)
-    plan = plan.located(tensors, args[0] if kwargs.get("inplace") else kwargs.get("out"))
+    plan = plan.located(tensors, tensors[0] if kwargs.get("inplace") else kwargs.get("out"))
     plan = plan._replace(shape_class=plan.shape_class or op.classes[0])
     return Planned(op, target, args, kwargs, plan, resizes)
 

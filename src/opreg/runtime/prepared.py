@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import torch
 
 from opreg.core.arguments import grid_of, words_of
 from opreg.core.device import Device
-from opreg.core.plan import TABLE, Decline, Plan, PointerTable, TensorSpec
+from opreg.core.plan import OUT, TABLE, Decline, Plan, TensorSpec
 from opreg.core.torch_private import hide_from_dynamo
 from opreg.runtime.variants import variants_of
 
@@ -31,20 +32,26 @@ class Prepared:
         self.layout = _layout(plan.result)
         self.resizes = resizes
         self.table = plan.table
-        self.extras = [spec and _layout(spec) for spec in plan.extras]
+        self.extras = plan.extras
         self.returned, self.integers = plan.returned, plan.integers
+        self.seed, self.updates, self.counts_versions = (
+            plan.seed,
+            plan.updates,
+            plan.counts_versions,
+        )
         self.spans = [tensor.span * tensor.dtype.itemsize for tensor in written_with]
         self.twins = [plan.elementwise and t[:3] == written_with[-1][:3] for t in written_with]
-        if len(written_with) > 1 and written_with[0] is written_with[-1]:
+        if len(written_with) > 1 and written_with[0] is written_with[-1] and not plan.updates:
             self.spans[0] = 0  # in place
         self.launchers = variants_of(device).launchers(plan.launches)
         self.launches = [(grid_of(each), *words_of(each)) for each in plan.launches]
 
-    def run(self, addresses: list[int], out: torch.Tensor | None) -> Any:
+    def run(self, addresses: list[int], out: Any, generator: torch.Generator | None = None) -> Any:
+        """`out` is `None`, the tensor to write, or a list that starts with those to update."""
         device = self.device
         if not device.is_current():
             with device.guard():
-                return self.run(addresses, out)
+                return self.run(addresses, out, generator)
         if out is None:
             out = self.empty(*self.layout)
             addresses.append(out.data_ptr())
@@ -53,26 +60,35 @@ class Prepared:
             if self.resizes:
                 shape, strides, _ = self.layout
                 addresses[-1] = out.resize_(shape).as_strided_(shape, strides).data_ptr()
+        extras: list[Any] = [spec and self._allocate(spec) for spec in self.extras]
+        addresses[OUT:OUT] = [0 if t is None else t.data_ptr() for t in (*reversed(extras), None)]
         if self.table is not None:
-            if (table := upload(device, self.table, addresses)) is None:
+            listed = array("q", [addresses[position] for position in self.table.tensors])
+            if (table := upload(device, bytearray(listed) + self.table.tail)) is None:
                 raise Decline("a table of inputs cannot be uploaded during graph capture")
-            addresses.insert(TABLE + 1, table.data_ptr())
-        elif self.extras:
-            addresses.insert(TABLE + 1, 0)
-        if self.extras:
-            extras = [layout and self.empty(*layout) for layout in self.extras]
-            addresses[TABLE:TABLE] = [0 if t is None else t.data_ptr() for t in reversed(extras)]
+            addresses[TABLE] = table.data_ptr()
+        if self.seed is not None:
+            device.draw(extras[self.seed], generator)
         for launcher, (grid, words, pointers) in zip(self.launchers, self.launches):
             words = words.copy()
             for place, position in pointers:
                 words[place] = addresses[position]
             if all(grid):
                 launcher(grid, words)
+        if self.counts_versions:
+            torch.autograd.graph.increment_version(out[: self.updates])
         rest = (*extras[: self.returned], *self.integers) if self.returned else self.integers
         return (out, *rest) if rest else out
 
-    def claim(self, addresses: list[int], out: torch.Tensor) -> None:
+    def _allocate(self, spec: TensorSpec) -> torch.Tensor:
+        if spec.device.type != self.device.device.type:
+            return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
+        return self.empty(*_layout(spec))
+
+    def claim(self, addresses: list[int], out: Any) -> None:
         """Make `out` writable if it is copy-on-write, and decline if an input overlaps it."""
+        if self.updates:
+            return self._claim_all(addresses, out[: self.updates])
         if self.resizes:
             if out.untyped_storage().nbytes() or out.storage_offset():
                 raise Decline("out is empty, but has memory that others may share")
@@ -88,13 +104,22 @@ class Prepared:
             ):
                 raise Decline("out may overlap an input")
 
+    def _claim_all(self, addresses: list[int], updated: list[torch.Tensor]) -> None:
+        addresses[: len(updated)] = [tensor.data_ptr() for tensor in updated]
+        end = written_end = 0
+        for start, span, position in sorted(zip(addresses[:OUT], self.spans, count())):
+            is_written = position < self.updates
+            if span and start < (end if is_written else written_end):
+                raise Decline("a tensor that is updated may overlap another")
+            end = max(end, start + span)
+            written_end = max(written_end, (start + span) * is_written)
+
 
 @hide_from_dynamo
-def upload(device: Device, table: PointerTable, addresses: list[int]) -> torch.Tensor | None:
+def upload(device: Device, table: bytearray) -> torch.Tensor | None:
     if device.is_capturing():
         return None
-    words = array("q", [addresses[position] for position in table.tensors])
-    return device.upload(torch.frombuffer(bytearray(words) + table.tail, dtype=torch.uint8))
+    return device.upload(torch.frombuffer(table, dtype=torch.uint8))
 
 
 def _layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:

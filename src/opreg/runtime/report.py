@@ -195,6 +195,8 @@ def _seen(
 
 def _recorded(call_is_on_device: bool, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Generator):
+            return None
         return value.type if isinstance(value, torch.device) else value
     shape, on_host = tuple(value.shape), call_is_on_device and value.is_cpu
     try:

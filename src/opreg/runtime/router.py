@@ -92,7 +92,12 @@ class Router:
 
     @hide_from_dynamo
     def answer(
-        self, values: list[Any], keywords: Iterable[str] | None, may_trace: bool, is_small: bool
+        self,
+        values: list[Any],
+        keywords: Iterable[str] | None,
+        may_trace: bool,
+        is_small: bool,
+        is_long: bool,
     ) -> trace.Lesson | list[Any] | None:
         """A lesson, the call's results, or `None` for native. A small call goes native whatever
         the answer, and comes here only to have its kernels compiled ahead.
@@ -108,11 +113,13 @@ class Router:
             choice, decision = self._decide(call, target, args, kwargs)
             if decision.holds and may_trace and self.decider.can_be_traced:
                 specs = args, kwargs, self.inplace
-                return trace.traced_lesson(self.decider, target, specs, choice, decision)
+                return trace.traced_lesson(self.decider, target, specs, choice, decision, is_long)
             if decision.holds:
                 return trace.lesson(choice, decision)
             result = None if is_small else self._run(call, decision)
-        return None if result is None else [*result] if isinstance(result, tuple) else [result]
+        if result is None or type(result) is list:  # of the tensors that were updated
+            return result and []
+        return [*result] if isinstance(result, tuple) else [result]
 
     @hide_from_dynamo
     def refusal(self, values: Sequence[Any]) -> str:
@@ -149,7 +156,7 @@ class Router:
                 routed = Routed(call, decision.prepared, addresses)
                 report.verifier.check(self.decider.op, self.overload, routed)
             if decision.prepared is not None and (self.decider.is_bare or not report.verifier):
-                result = decision.prepared.run(addresses, call.written)
+                result = decision.prepared.run(addresses, call.written, call.generator)
         except Decline as decline:
             decision = Decision(str(decline))
         self._note(call, decision)

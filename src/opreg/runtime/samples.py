@@ -15,7 +15,7 @@ from torch import Tensor
 from opreg.core.describe import specs_of
 from opreg.core.op import Op, Target
 from opreg.core.plan import Plan
-from opreg.core.tensors import tensors_in, twin
+from opreg.core.tensors import tensors_in, with_copies
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
 from opreg.runtime.custom_op import CustomOp
@@ -59,6 +59,7 @@ class Case(NamedTuple):
     ours: Callable[..., Any] | None = None  # opreg's function, for an op that PyTorch lacks
     keywords: Mapping[str, Any] = {}  # for the planner alone; `function` has them built in
     inplace: bool = False
+    fills: bool = False  # the last argument is `out`
     compared: Callable[[Any], Any] = lambda result: result  # the part that `function` returns too
     liger: Callable[..., Any] | None = None  # Liger-Kernel's `function`; it may overwrite inputs
     without: tuple[str, ...] = ()  # the ops that the peer "opreg without" leaves out
@@ -70,7 +71,7 @@ class Case(NamedTuple):
 
     def fresh(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments, with a copy of any that a call overwrites."""
-        return (twin(args[0]), *args[1:]) if self.inplace else args
+        return with_copies(args) if self.inplace or self.fills else args
 
     def floor_bytes(self, args: Sequence[Any], result: Any) -> int:
         written = [] if self.inplace else tensors_in(result)
@@ -80,8 +81,12 @@ class Case(NamedTuple):
         return self.planned(op, target, args).plan
 
     def planned(self, op: Op, target: Target, args: Sequence[Any]) -> Planned:
-        keywords = dict(zip(self.keywords, specs_of(self.keywords.values(), [])))
+        args, keywords = self.for_planner(args)
+        keywords = dict(zip(keywords, specs_of(keywords.values(), [])))
         return plan_specs(op, target, specs_of(args, []), keywords, self.inplace)
+
+    def for_planner(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        return (args[:-1], {"out": args[-1]}) if self.fills else (args, dict(self.keywords))
 
     def judge(self, args: Sequence[Any], exact: bool) -> Callable[[Any], str | None]:
         """A function that says what is wrong with a result for these arguments, if anything."""

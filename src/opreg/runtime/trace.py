@@ -43,7 +43,13 @@ class Work(NamedTuple):
     written: int
     resizes: bool
     elementwise: bool
-    upload: Callable[[list[int]], torch.Tensor | None] | None
+    updates: int
+    counts_versions: bool
+    table: bytes
+    tail: bytes
+    upload: Callable[[bytearray], torch.Tensor | None] | None
+    seed: int
+    draw: Callable[[torch.Tensor, torch.Generator | None], str]
 
 
 class Launched(NamedTuple):
@@ -74,10 +80,13 @@ def traced_lesson(
     call: tuple[Sequence[Any], dict[str, Any], bool],
     choice: Choice,
     decision: Decision,
+    is_long: bool = False,
 ) -> Lesson:
-    """`choice` is for plain numbers. A trace that does not repeat it is not used."""
+    """`choice` is for plain numbers. A trace that does not repeat it is not used. Of a long call,
+    only the floats are followed.
+    """
     tape, (args, kwargs, inplace) = Tape(), call
-    args, values = _with_symbols(tape, args), _with_symbols(tape, kwargs.values())
+    args, values = [_with_symbols(tape, each, is_long) for each in (args, kwargs.values())]
     try:
         traced = decider.choose(target, args, dict(zip(kwargs, values)), inplace)
         if traced.planned is not None and traced.why_native is None:
@@ -93,16 +102,16 @@ def traced_lesson(
     return taught if is_sound else lesson(choice, decision)
 
 
-def _with_symbols(tape: Tape, values: Iterable[Any]) -> list[Any]:
+def _with_symbols(tape: Tape, values: Iterable[Any], only_floats: bool = False) -> list[Any]:
     traced = []
     for value in values:
-        if type(value) is TensorSpec:
+        if type(value) is TensorSpec and not only_floats:
             shape = tuple([tape.input(size, 0) for size in value.shape])
             strides = tuple([tape.input(stride, 0) for stride in value.strides])
             value = TensorSpec(shape, strides, *value[2:])
         elif type(value) is list:
-            value = _with_symbols(tape, value)
-        elif type(value) in (int, float):
+            value = _with_symbols(tape, value, only_floats)
+        elif type(value) is float or (type(value) is int and not only_floats):
             value = tape.input(value)
         traced.append(value)
     return traced
@@ -132,6 +141,7 @@ def _work(planned: Planned, launchers: list[Launcher]) -> Work:
         launches.append(Launched(packed, _bytes(chain(*located)), len(words)))
     numbers = [*map(live, (*numbers, *plan.integers))]
     free = [(place, each.register) for place, each in enumerate(numbers) if _is_symbol(each)]
+    listed, tail = plan.table or ((), b"")
     return Work(
         _bytes([0 if _is_symbol(each) else each for each in numbers]),
         _bytes(chain(*free)),
@@ -143,7 +153,13 @@ def _work(planned: Planned, launchers: list[Launcher]) -> Work:
         written,
         planned.resizes,
         plan.elementwise,
-        plan.table and partial(upload, device, plan.table),
+        plan.updates,
+        plan.counts_versions,
+        _bytes([places.get(position, position) for position in listed]),
+        tail,
+        plan.table and partial(upload, device),
+        NOTHING if plan.seed is None else places[extra(plan.seed)],
+        partial(_draw, device),
     )
 
 
@@ -160,6 +176,15 @@ def _launch(device: Device, launcher: Launcher, grid: Grid, words: list[int]) ->
     try:
         with nullcontext() if device.is_current() else device.guard():
             launcher(grid, words)
+    except Decline as decline:
+        return str(decline)
+    return ""
+
+
+@hide_from_dynamo
+def _draw(device: Device, seed: torch.Tensor, generator: torch.Generator | None) -> str:
+    try:
+        device.draw(seed, generator)
     except Decline as decline:
         return str(decline)
     return ""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from opreg.core.describe import describe, specs_of
 from opreg.core.device import Device
@@ -28,8 +28,15 @@ class Call(NamedTuple):
     inplace: bool = False
 
     @property
-    def written(self) -> Tensor | None:
-        return self.args[0] if self.inplace else self.kwargs.get("out")
+    def written(self) -> Any:
+        """As `Prepared.run` takes it."""
+        if self.inplace:
+            return tensors_in(self.args) if type(self.args[0]) is list else self.args[0]
+        return self.kwargs.get("out")
+
+    @property
+    def generator(self) -> Generator | None:
+        return self.kwargs.get("generator")
 
     def writing_to(self, tensor: Tensor) -> Call:
         if self.inplace:
@@ -97,12 +104,12 @@ class Routed(NamedTuple):
 
     def natively(self) -> Any:
         written = self.call.written
-        return (self.call if written is None else self.call.writing_to(_copy(written))).natively()
+        return (self.call if written is None else self.call.writing_to(copy_of(written))).natively()
 
     def on_kernel(self) -> Any:
         addresses, out = list(self.addresses), None
         if self.call.written is not None:
-            out = _copy(self.call.written)
+            out = copy_of(self.call.written)
             if self.call.inplace:
                 addresses[0] = out.data_ptr()
         prepared = copy(self.prepared)
@@ -111,7 +118,7 @@ class Routed(NamedTuple):
         return prepared.run(addresses, out)
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def copy_of(tensor: Tensor) -> Tensor:
     """With the same strides and alignment, but no more of the storage than it spans."""
     (spec,) = specs_of([tensor], [])
     if not spec.numel:

@@ -15,6 +15,7 @@ from opreg.core.plan import Decline
 from opreg.runtime.checks.aside import Routed, on_host
 from opreg.runtime.checks.findings import Finding, MismatchWarning, tally, user_frames, warning_of
 from opreg.runtime.checks.script import reproducing
+from opreg.runtime.checks.updates import OnCopies
 
 
 class Unjudged(Exception):
@@ -39,6 +40,8 @@ class Verifier:
             with routed.device.guard(), torch.no_grad():
                 if routed.device.is_capturing():
                     raise Unjudged("a graph was being captured")
+                if routed.prepared.seed is not None:
+                    raise Unjudged("the call draws random numbers")
                 error = _error_of(op, routed)
                 is_news = error is not None and op.name not in self._warned
                 script = reproducing(op, overload, routed.call, self._options) if is_news else ""
@@ -62,7 +65,8 @@ class Verifier:
             warnings.warn_explicit(warning_of(finding), MismatchWarning, file, line)
 
 
-def _error_of(op: Op, routed: Routed) -> str | None:
+def _error_of(op: Op, whole: Routed) -> str | None:
+    routed = OnCopies(whole.call, whole.prepared) if whole.prepared.updates else whole
     try:
         expected = routed.natively()
     except Exception as error:  # the program's own call raises it again

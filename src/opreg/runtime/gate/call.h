@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <c10/util/SmallVector.h>
 
 #include <cstring>
@@ -39,7 +40,8 @@ struct Argument {
     LAYOUT,
     MEMORY_FORMAT,
     DEVICE,
-    TEXT,  // its length, and `pointer`
+    TEXT,       // its length, and `pointer`
+    GENERATOR,  // its device's type, and `pointer`
   };
   Kind kind;
   int64_t number = 0;
@@ -66,6 +68,11 @@ class Call {
   void add_text(std::string_view text) {
     arguments.push_back({Argument::TEXT, int64_t(text.size()), text.data()});
   }
+  void add_generator(const at::Generator& generator) {
+    if (!generator.defined()) return add(Argument::NONE);
+    int64_t type = int64_t(generator.device().type());
+    arguments.push_back({Argument::GENERATOR, type, generator.unsafeGetGeneratorImpl()});
+  }
   void add_unknown() {
     refusal = "an argument is of a type that kernels do not take";
     add(Argument::NONE);
@@ -73,6 +80,9 @@ class Call {
   void add_tensor(c10::TensorImpl* tensor);
 
   Size size(Bound bound) const;
+
+  // A trace of such a call takes its sizes as given, and follows only floats, as a learning rate.
+  bool is_long() const { return tensors.size() > LONG_LIST + 1; }
 
   // `key` is what a trace takes as given. `inputs` are the sizes, strides and numbers, in the
   // order in which `trace.py` numbers them.

@@ -95,6 +95,7 @@ void add(Call& call, const c10::IValue& value, Argument::Kind integer_kind) {
   if (value.isBool()) return call.add(Argument::BOOLEAN, value.toBool());
   if (value.isDouble()) return call.add_float(value.toDouble());
   if (value.isString()) return call.add_text(value.toStringRef());
+  if (value.isGenerator()) return call.add_generator(value.toGenerator());
   if (value.isDevice()) {
     c10::Device device = value.toDevice();
     return call.add(Argument::DEVICE, int64_t(device.type()) << 16 | uint16_t(device.index()));

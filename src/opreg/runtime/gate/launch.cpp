@@ -31,6 +31,31 @@ bool overlaps(const c10::TensorImpl& input, const c10::TensorImpl& out, bool ele
            input.sizes() == out.sizes() && input.strides() == out.strides());
 }
 
+bool any_overlaps(const Call& call, size_t written) {
+  struct Range {
+    int64_t start, end;
+    bool is_written;
+  };
+  std::vector<Range> ranges;
+  for (size_t n = 0; n < call.tensors.size(); n++)
+    if (int64_t start = address_of(*call.tensors[n]), span = span_of(*call.tensors[n]); span)
+      ranges.push_back({start, start + span, n < written});
+  std::sort(ranges.begin(), ranges.end(), [](auto& a, auto& b) { return a.start < b.start; });
+  int64_t end = 0, written_end = 0;
+  for (const Range& each : ranges) {
+    if (each.start < (each.is_written ? end : written_end)) return true;
+    end = std::max(end, each.end);
+    if (each.is_written) written_end = each.end;
+  }
+  return false;
+}
+
+uint64_t hash_of(Numbers addresses) {
+  uint64_t hash = 1;
+  for (int64_t address : addresses) hash = ((hash ^ hash >> 29) + address) * 0x9E3779B97F4A7C15;
+  return hash;
+}
+
 // CUDA's CUlaunchAttribute and CUlaunchConfig.
 struct Attribute {
   int id;
@@ -88,6 +113,8 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
     Numbers sizes = take(allocations[0].rank), strides = take(allocations[0].rank);
     Inside inside;
     at::Tensor(handle_of(target)).resize_(sizes).as_strided_(sizes, strides);
+  } else if (updates) {
+    for (size_t n = 0; n < updates; n++) call.tensors[n]->mutable_data();
   } else if (target) {
     target->mutable_data();  // ends any copy-on-write sharing
     for (size_t n = 0; n < call.tensors.size(); n++)
@@ -97,10 +124,16 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
 
   c10::SmallVector<int64_t, 16> addresses;
   for (const c10::TensorImpl* tensor : call.tensors) addresses.push_back(address_of(*tensor));
+  if (uint64_t hash = updates ? hash_of(addresses) : 0; hash != apart) {
+    if (any_overlaps(call, updates)) return "a tensor that is updated may overlap another";
+    apart = hash;
+  }
   c10::SmallVector<at::TensorBase, 4> allocated;
-  for (auto [rank, dtype] : c10::ArrayRef(allocations).slice(resizes)) {
+  for (auto [rank, dtype, is_on_host] : c10::ArrayRef(allocations).slice(resizes)) {
     Numbers sizes = take(rank), strides = take(rank);
-    if (allocator) {
+    if (is_on_host) {
+      allocated.push_back(at::detail::empty_strided_cpu(sizes, strides, dtype));
+    } else if (allocator) {
       c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, device));
       allocated.push_back(at::detail::empty_strided_generic(sizes, strides, allocator, keys, dtype));
     } else {
@@ -109,9 +142,17 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
     }
     addresses.push_back(address_of(*allocated.back().unsafeGetTensorImpl()));
   }
-  at::TensorBase table = upload ? upload(addresses) : at::TensorBase();
-  if (upload && !table.defined()) return "a table of inputs cannot be uploaded during graph capture";
-  if (upload) addresses.push_back(address_of(*table.unsafeGetTensorImpl()));
+  at::TensorBase uploaded;
+  if (upload) {
+    std::string bytes(8 * table.size(), 0);
+    for (size_t n = 0; n < table.size(); n++) std::memcpy(&bytes[8 * n], &addresses[table[n]], 8);
+    uploaded = upload(bytes += tail);
+    if (!uploaded.defined()) return "a table of inputs cannot be uploaded during graph capture";
+    addresses.push_back(address_of(*uploaded.unsafeGetTensorImpl()));
+  }
+  if (seed != NOTHING)
+    if (auto refusal = draw(call, allocated[seed - call.tensors.size()]); !refusal.empty())
+      return refusal;
 
   for (const Launch& each : launches) {
     Numbers grid = take(3), given = take(each.values);
@@ -129,6 +170,7 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
     }
   }
 
+  for (size_t n = 0; counts_versions && n < updates; n++) call.tensors[n]->bump_version();
   out.written = target;
   out.integers.append(filled.end() - integers, filled.end());
   for (int64_t n : results) {

@@ -56,18 +56,28 @@ Lesson lesson_of(py::handle fields) {
     if (py::object sample = work.attr("sample"); !sample.is_none())
       route->allocator = impl_of(sample)->storage().allocator();
     for (py::handle each : work.attr("allocations"))
-      route->allocations.push_back({py::len(each.attr("shape")), dtype_of(each.attr("dtype"))});
+      route->allocations.push_back({py::len(each.attr("shape")), dtype_of(each.attr("dtype")),
+                                    each.attr("device").attr("type").cast<std::string>() == "cpu"});
     for (py::handle each : work.attr("launches")) route->launches.push_back(launch_of(each));
     route->results = array_of<int64_t>(work.attr("results"));
     route->integers = work.attr("integers").cast<size_t>();
     route->written = work.attr("written").cast<int64_t>();
     route->resizes = work.attr("resizes").cast<bool>();
     route->elementwise = work.attr("elementwise").cast<bool>();
+    route->updates = work.attr("updates").cast<size_t>();
+    route->counts_versions = work.attr("counts_versions").cast<bool>();
+    route->table = array_of<int64_t>(work.attr("table"));
+    route->tail = work.attr("tail").cast<std::string>();
     if (py::object upload = work.attr("upload"); !upload.is_none())
-      route->upload = [upload = shared(upload)](Route::Numbers addresses) {
+      route->upload = [upload = shared(upload)](std::string_view bytes) {
         InPython python;
-        return tensor_of(py::handle(upload.get())(to_python(addresses)));
+        return tensor_of(py::handle(upload.get())(py::bytearray(bytes.data(), bytes.size())));
       };
+    route->seed = work.attr("seed").cast<int64_t>();
+    route->draw = [draw = shared(work.attr("draw"))](const Call& call, const at::TensorBase& seed) {
+      InPython python;
+      return py::handle(draw.get())(to_python(seed), generator_of(call)).cast<std::string>();
+    };
   }
   py::object steps = fields.attr("steps");
   return {route, steps.is_none() ? std::vector<Step>() : array_of<Step>(steps), !steps.is_none()};
@@ -89,7 +99,7 @@ class PythonRouter : public Router {
   Answer ask(const Call& call, bool may_trace, bool is_small, Lesson& lesson, Results& results) override {
     if (!Py_IsInitialized()) return Answer::NATIVE;
     InPython python;
-    py::object answer = method("answer")(to_python(call), keywords_, may_trace, is_small);
+    py::object answer = method("answer")(to_python(call), keywords_, may_trace, is_small, call.is_long());
     if (answer.is_none()) return Answer::NATIVE;
     if (!py::isinstance<py::list>(answer)) return lesson = lesson_of(answer), Answer::LESSON;
     for (py::handle each : answer)

@@ -7,6 +7,7 @@
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/tensor_memoryformats.h>
 
 #include "route.h"
@@ -73,6 +74,11 @@ inline py::object to_python(const Argument*& next) {
       return borrowed(torch::utils::getTHPMemoryFormat(c10::MemoryFormat(each.number)));
     case Argument::DEVICE:
       return owned(THPDevice_New({c10::DeviceType(each.number >> 16), c10::DeviceIndex(each.number)}));
+    case Argument::GENERATOR: {
+      auto* generator = static_cast<c10::GeneratorImpl*>(const_cast<void*>(each.pointer));
+      using Pointer = c10::intrusive_ptr<c10::GeneratorImpl>;
+      return owned(THPGenerator_Wrap(at::Generator(Pointer::reclaim_copy(generator))));
+    }
     case Argument::LIST: {
       py::list items;
       for (int64_t n = 0; n < each.number; n++) items.append(to_python(next));
@@ -87,6 +93,12 @@ inline py::list to_python(const Call& call) {
   for (const Argument* next = call.arguments.begin(); next != call.arguments.end();)
     values.append(to_python(next));
   return values;
+}
+
+inline py::object generator_of(const Call& call) {
+  for (const Argument& each : call.arguments)
+    if (const Argument* next = &each; each.kind == Argument::GENERATOR) return to_python(next);
+  return py::none();
 }
 
 inline bool is_plain_tensor(PyObject* value) {

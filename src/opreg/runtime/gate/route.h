@@ -72,6 +72,7 @@ struct Route {
   struct Allocation {
     size_t rank;
     c10::ScalarType dtype;
+    bool is_on_host;
   };
   struct Launch {
     std::optional<CudaKernel> kernel;
@@ -97,7 +98,16 @@ struct Route {
   int64_t written = NOTHING;
   bool resizes = false;      // the written tensor arrives empty, and takes the first allocation
   bool elementwise = false;  // an input may be the very tensor that is written
-  std::function<at::TensorBase(Numbers addresses)> upload;  // a table; undefined if it cannot
+  size_t updates = 0;        // the call's first tensors, which are all written
+  bool counts_versions = false;
+  mutable std::atomic<uint64_t> apart{0};  // a hash of addresses at which those overlap nothing
+
+  std::vector<int64_t> table;  // the tensors whose addresses it starts with
+  std::string tail;
+  std::function<at::TensorBase(std::string_view bytes)> upload;  // undefined if it cannot
+
+  int64_t seed = NOTHING;  // the tensor that `draw` fills. That gives a refusal, or ""
+  std::function<std::string(const Call& call, const at::TensorBase& seed)> draw;
 
   // Why this one call must go native after all, or "".
   std::string run(const Call& call, const int64_t* registers, Results& results) const;
@@ -145,6 +155,7 @@ class Routes {
   using Table = std::unordered_map<Key, Traces, Hash>;
 
   static constexpr size_t MAX_WORDS = 1 << 18, MAX_BRANCHES = 128;
+  static constexpr size_t LONGEST_KEYS = 16;  // that fit at any length, as an optimizer's groups must
   static constexpr int WATCHED_CALLS = 1024;
 
   Table traced_, exact_;

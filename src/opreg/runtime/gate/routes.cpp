@@ -16,10 +16,12 @@ void Call::add_tensor(c10::TensorImpl* tensor) {
   arguments.push_back({Argument::TENSOR, 0, tensor});
   tensors.push_back(tensor);
   auto keys = tensor->key_set();
+  bool is_host_scalar = tensor->is_cpu() && !tensor->dim() && tensors.size() > 1;
+  auto plain = is_host_scalar ? plain_keys(c10::BackendComponent::CPUBit) : plain_;
   if (tensor->is_wrapped_number()) refusal = "a Python number has been put on the device";
-  else if (keys.highestBackendKey() != plain_.highestBackendKey())
+  else if (keys.highestBackendKey() != plain.highestBackendKey())
     refusal = "the tensors are on different devices";
-  else if ((keys | plain_) != plain_)
+  else if ((keys | plain) != plain)
     refusal = "a tensor is named, lazily conjugated, negated or zero, or of a subclass";
   else if (!tensor->has_storage() || (tensor->numel() && !tensor->storage().data()))
     refusal = "a tensor has no memory";
@@ -71,21 +73,25 @@ static int64_t flags() {
 
 void Call::describe(Key& key, Key& inputs) const {
   key.push_back(flags());
+  Key& integers = is_long() ? key : inputs;
   for (const Argument& each : arguments) {
-    int64_t fixed = each.number;
     if (each.kind == Argument::TENSOR) {
       const c10::TensorImpl& tensor = each.tensor();
       auto sizes = tensor.sizes(), strides = tensor.strides();
-      fixed = (reinterpret_cast<uintptr_t>(tensor.data()) & 15) | tensor.is_contiguous() << 4 |
-              int64_t(tensor.dtype().toScalarType()) << 8 | int64_t(tensor.device_type()) << 16 |
-              int64_t(uint16_t(tensor.device().index())) << 24 | int64_t(sizes.size()) << 40;
-      inputs.append(sizes.begin(), sizes.end());
-      inputs.append(strides.begin(), strides.end());
+      int64_t form =
+          (reinterpret_cast<uintptr_t>(tensor.data()) & 15) | tensor.is_contiguous() << 4 |
+          int64_t(tensor.dtype().toScalarType()) << 8 | int64_t(tensor.device_type()) << 16 |
+          int64_t(uint16_t(tensor.device().index())) << 24 | int64_t(sizes.size()) << 40;
+      key.push_back(form << 4 | each.kind);
+      for (int64_t size : sizes) integers.push_back(size);
+      for (int64_t stride : strides) integers.push_back(stride);
     } else if (each.kind == Argument::INTEGER || each.kind == Argument::FLOAT) {
-      inputs.push_back(std::exchange(fixed, 0));
+      key.push_back(each.kind);
+      (each.kind == Argument::FLOAT ? inputs : integers).push_back(each.number);
+    } else {
+      key.push_back(each.number << 4 | each.kind);
+      if (each.kind == Argument::TEXT) key.append(each.text().begin(), each.text().end());
     }
-    key.push_back(fixed << 4 | each.kind);
-    if (each.kind == Argument::TEXT) key.append(each.text().begin(), each.text().end());
   }
 }
 
@@ -112,7 +118,7 @@ bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results
   Key key, inputs;
   call.describe(key, inputs);
   int64_t registers[MAX_REGISTERS];
-  bool may_trace = inputs.size() <= MAX_REGISTERS / 4 && call.tensors.size() <= LONG_LIST + 1;
+  bool may_trace = inputs.size() <= MAX_REGISTERS / 4 && !(call.is_long() && inputs.empty());
   if (may_trace) std::copy(inputs.begin(), inputs.end(), registers);
   auto route = find(key, inputs, registers, may_trace);
   if (!route || (route->holds && !route->holds()) || (is_verifying && !route->is_native)) {
@@ -150,11 +156,13 @@ std::shared_ptr<const Route> Routes::find(const Key& key, const Key& inputs, int
                                           bool& may_trace) const {
   std::lock_guard guard(lock);
   std::shared_ptr<const Route> route;
-  if (!exact_.empty())
-    if (auto found = exact_.find(joined(key, inputs)); found != exact_.end()) {
+  if (!exact_.empty()) {
+    auto found = inputs.empty() ? exact_.find(key) : exact_.find(joined(key, inputs));
+    if (found != exact_.end()) {
       may_trace = false;
       return found->second.find(registers);
     }
+  }
   if (auto found = traced_.find(key); found != traced_.end()) {
     route = found->second.find(registers);
     // A planner that fixes a size has a trace for each, and these would be tried one by one.
@@ -167,7 +175,7 @@ void Routes::learn(Key key, const Key& inputs, const Lesson& lesson, int64_t* re
   Table dropped[2];  // routes are freed outside the lock, as that takes the GIL
   std::shared_ptr<const Route> replaced;
   std::lock_guard guard(lock);
-  if (words_ > MAX_WORDS) {
+  if (words_ > std::max(MAX_WORDS, LONGEST_KEYS * key.size())) {
     traced_.swap(dropped[0]);
     exact_.swap(dropped[1]);
     words_ = 0;

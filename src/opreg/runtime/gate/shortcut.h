@@ -19,7 +19,8 @@ C10_ALWAYS_INLINE void measure(Size& size, const Value& value) {
     size.add(*value.unsafeGetTensorImpl());
   } else if constexpr (std::is_same_v<Value, std::optional<at::Tensor>>) {
     if (value) measure(size, *value);
-  } else if constexpr (std::is_same_v<Value, at::ITensorListRef>) {
+  } else if constexpr (std::is_same_v<Value, at::ITensorListRef> ||
+                       std::is_same_v<Value, at::TensorList>) {
     for (const at::Tensor& tensor : value) size.add_item(*tensor.unsafeGetTensorImpl(), 0);
   } else if constexpr (std::is_same_v<Value, Indices>) {
     for (size_t place = 0; place < value.size(); place++)
@@ -73,6 +74,8 @@ C10_NOINLINE void add(Call& call, const Value& value) {
     call.add(Argument::DTYPE, int64_t(value));
   } else if constexpr (std::is_same_v<Value, c10::string_view>) {
     call.add_text({value.data(), value.size()});
+  } else if constexpr (std::is_same_v<Value, at::Generator>) {
+    call.add_generator(value);
   } else {
     static_assert(!sizeof(Value), "shortcut.h does not know this type of argument");
   }
@@ -91,7 +94,12 @@ C10_NOINLINE Result pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys
     Call call = passage.begin();
     (add(call, values), ...);
     if (Results results; passage.serve(call, results)) {
-      if constexpr (std::is_same_v<Result, at::Tensor>) {
+      if constexpr (std::is_void_v<Result>) {
+        return;
+      } else if constexpr (std::is_same_v<Result, std::vector<at::Tensor>>) {
+        auto& all = results.tensors;
+        return Result(std::make_move_iterator(all.begin()), std::make_move_iterator(all.end()));
+      } else if constexpr (std::is_same_v<Result, at::Tensor>) {
         return at::Tensor(std::move(results.tensors[0]));
       } else if constexpr (std::is_same_v<Result, at::Tensor&>) {
         using First = std::tuple_element_t<0, std::tuple<Values...>>;

@@ -14,7 +14,7 @@ from opreg.core.torch_private import exists, schema_of
 UNITS = 4  # each takes a core, and seconds to read PyTorch's headers
 
 # What `shortcut.h` takes, as schemas spell it.
-_TYPES = {"Tensor", "number", "int", "float", "bool", "str"}
+_TYPES = {"Tensor", "number", "int", "float", "bool", "str", "Generator"}
 
 
 def called_often(ops: Iterable[Op]) -> list[str]:
@@ -53,7 +53,7 @@ def _has_out(overload: str) -> bool:
 
 def _is_simple(overload: str) -> bool:
     arguments, results = schema_of(overload).arguments, schema_of(overload).returns
-    if {str(each.type) for each in results} != {"Tensor"}:
+    if not {str(each.type) for each in results} <= {"Tensor", "List[Tensor]"}:
         return False
     types = {str(each.type).rpartition("[")[2].rstrip("]") for each in arguments}
     names = {each.name for each in arguments}

@@ -5,6 +5,7 @@
 #include <c10/core/TensorImpl.h>
 
 #include <algorithm>
+#include <limits>
 
 namespace opreg {
 
@@ -15,7 +16,7 @@ inline bool is_number(const c10::TensorImpl& tensor) {
 }
 
 // How large an overload's result can be, in the order of `core.op.Bound`.
-enum class Bound : uint8_t { BROADCAST, REDUCE, JOIN, LOOK_UP, SELECT, UPDATE };
+enum class Bound : uint8_t { BROADCAST, REDUCE, JOIN, LOOK_UP, SELECT, UPDATE, NONE };
 
 constexpr size_t LONG_LIST = 8;
 
@@ -57,6 +58,7 @@ class Size {
 
   C10_ALWAYS_INLINE double bytes() const {
     if (bound_ == Bound::REDUCE) return inputs_;
+    if (bound_ == Bound::NONE) return std::numeric_limits<double>::max();
     if (bound_ == Bound::UPDATE) return 2 * inputs_;
     if (bound_ == Bound::JOIN) {  // a long list counts by its average, unless it is transposed
       bool by_average = joined_ > LONG_LIST && !is_transposed_;

@@ -22,7 +22,7 @@ constexpr size_t MAX_REGISTERS = 1024;
 // In the order of `symbols.Code`. Those from EQUAL on are guards.
 enum class Code : uint8_t {
   CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, SHIFT_LEFT, SHIFT_RIGHT, AND, OR, XOR, GCD,
-  BIT_LENGTH, RECIPROCAL, TO_FLOAT, NARROW, WIDEN, FLOAT_DIVIDE,
+  BIT_LENGTH, RECIPROCAL, TO_FLOAT, NARROW, WIDEN, FLOAT_SUBTRACT, FLOAT_DIVIDE,
   EQUAL, LESS, GREATER, FLOAT_EQUAL, FLOAT_LESS, FLOAT_GREATER,
 };
 
@@ -64,6 +64,7 @@ struct Step {
       case Code::TO_FLOAT: result = reinterpreted<int64_t>(double(x)); return true;
       case Code::NARROW: result = narrow(u, y); return u == u;
       case Code::WIDEN: result = reinterpreted<int64_t>(widen(x, y)); return true;
+      case Code::FLOAT_SUBTRACT: result = reinterpreted<int64_t>(u - v); return true;
       case Code::FLOAT_DIVIDE: result = reinterpreted<int64_t>(u / v); return v != 0;
       case Code::EQUAL: return (x == y) == to;
       case Code::LESS: return (x < y) == to;

@@ -138,8 +138,9 @@ def _run(case: Edge, device: str, native: str, scope: Callable[..., opreg.use]) 
     if row.reason == DISABLED:
         return "FAILED", row.reason
     result, source = _on_host(result), inputs[0].cpu()
+    judge = op.ambiguous if op.matches == "distribution" else None
     for expected, rerun in references:
-        if not (wrong := mismatch(result, expected, [source], rerun, op.exact)):
+        if not (wrong := mismatch(result, expected, [source], rerun, op.exact, judge)):
             break
     else:
         return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"

@@ -19,7 +19,7 @@ from opreg.core.memory import is_out_of_memory
 from opreg.core.names import match_name
 from opreg.core.op import Op
 from opreg.core.plan import Decline
-from opreg.core.tensors import map_tensors, tensors_in, twin
+from opreg.core.tensors import map_tensors, tensors_in, twin, with_copies
 from opreg.core.torch_private import aten_overload, exists, schema_of
 from opreg.formats.workload.calls import RecordedCall, RecordedTensor
 from opreg.runtime import gate
@@ -51,7 +51,7 @@ class Runnable(NamedTuple):
 
     def fresh(self) -> Runnable:
         """With a copy of any argument that it overwrites."""
-        args = (twin(self.args[0]), *self.args[1:]) if self.inplace else self.args
+        args = with_copies(self.args) if self.inplace else self.args
         written = {"out": map_tensors(twin, self.kwargs["out"])} if "out" in self.kwargs else {}
         return self._replace(args=args, kwargs=self.kwargs | written)
 
@@ -173,7 +173,8 @@ def _aten(overload: str, args: Sequence[Any]) -> Callable[..., Any]:
             values[position] = wrap(values[position])
         if "out" in kwargs:
             kwargs[output] = kwargs.pop("out")
-        return function(*values, **kwargs)
+        result = function(*values, **kwargs)
+        return values[0] if result is None else result  # a list that was updated
 
     return call
 

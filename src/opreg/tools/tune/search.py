@@ -68,11 +68,11 @@ class Search:
         """Those that have something to launch, planned with the configs chosen so far."""
         for sample, size in product(samples, sizes):
             case = sample(size)
-            call = _runnable(case, case.arguments(self.clock.device))
+            call = _runnable(case, args := case.arguments(self.clock.device))
             target = self.profile.target(op := self.profile.ops[case.op], self.clock.device)
             target.entries.update(chosen)
             try:
-                planned = case.planned(op, target, call.args)
+                planned = case.planned(op, target, args)
             except Decline:
                 continue
             yield Problem(call, planned)
@@ -140,7 +140,8 @@ def _runnable(case: Case, args: Sequence[Any]) -> Runnable:
         return (lambda *args, **_: function(*args)) if case.keywords else function
 
     ours, native = positional(entry_point(case)), positional(case.function)
-    return Runnable(case.name, ours, args, dict(case.keywords), case.inplace, native, case.compared)
+    args, kwargs = case.for_planner(args)
+    return Runnable(case.name, ours, args, kwargs, case.inplace, native, case.compared)
 
 
 def _poisoning(device: Device) -> Device:

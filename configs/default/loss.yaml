@@ -14,3 +14,5 @@ ops:
     any:
       config: {BLOCK: 8192, num_warps: 8}
       candidates: [{BLOCK: [2048, 4096], num_warps: 4}]
+  nll_loss:
+    any: {use: native, config: {BLOCK: 1024}, candidates: [{BLOCK: [512, 2048]}]}

@@ -137,3 +137,5 @@ ops:
       native_below: 2 MiB
       candidates: *strips
     transposed_long: *transposed_128k
+  arange:
+    any: {use: native, config: {BLOCK: 1024}, candidates: [{BLOCK: [512, 2048]}]}

@@ -32,3 +32,5 @@ ops:
   neg: *copy_
   where: *copy_
   masked_fill: *copy_
+  native_dropout_backward:
+    "*": {use: native}

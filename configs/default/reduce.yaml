@@ -32,6 +32,11 @@ ops:
   argmax: &argmax
     long: {use: kernel, native_below: 384 KiB}
   argmin: *argmax
+  max: &unmeasured
+    "*": {use: native}
+  min: *unmeasured
+  any: *unmeasured
+  all: *unmeasured
   softmax:
     "*":
       config:

@@ -39,6 +39,11 @@ ops:
     outer: {config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 8}, measured: config}
     long: {config: {TASKS_PER_CORE: 8}, native_below: 384 KiB, measured: config}
   argmin: *argmax
+  max: &unmeasured
+    "*": {use: native, measured: false}
+  min: *unmeasured
+  any: *unmeasured
+  all: *unmeasured
   softmax:
     short:
       use: kernel

@@ -98,12 +98,12 @@ def _overlaps_itself(tensor):
 
 def compare(rig, name, groups, whole, exact, include):
     """Each group holds one sample's variants. Returns the rows that the op logged."""
-    wrong = []
+    wrong, judge = [], OPS[name].ambiguous if OPS[name].matches == "distribution" else None
     with opreg.record() as log:
         for call in (
             (c for group in groups for c in group) if whole else _subset(rig, name, groups, log)
         ):
-            if found := difference(call, rig.use(include=include), exact):
+            if found := difference(call, rig.use(include=include), exact, judge):
                 wrong.append(f"{call}: {found}")
     assert not wrong, "\n".join([f"{len(wrong)} calls differ:", *wrong[:6]])
     return [row for row in log.rows if row.op == name]
@@ -171,6 +171,7 @@ def test_gradients(on, name, dtype, whole):
         pytest.skip("the op has no gradient")
     stems = {stem(overload) for overload in OPS[name].overloads}
     kin = [other for other, op in OPS.items() if stem(op.overloads[0]) in stems]
+    kin = [other for other in kin if other == name or OPS[other].matches != "distribution"]
     rows = compare(on, name, groups, whole, False, kin)
     if dtype in FLOATS and is_backward(name):
         assert_ran(rows)

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from opinfos import OPS, Call, error_difference, infos_of, is_backward, sample_inputs
+from opinfos import OPS, Call, error_difference, infos_of, sample_inputs
 from torch.testing._internal.two_tensor import TwoTensor
 
 import opreg
@@ -20,7 +20,8 @@ class Tagged(torch.Tensor):
 @cache
 def ordinary_calls(device, dtype):
     """For each OpInfo of a patched op, its first sample of some size."""
-    infos = {i.full_name: i for name in OPS if not is_backward(name) for i in infos_of(name)}
+    names = [name for name, op in OPS.items() if op.matches != "distribution"]
+    infos = {i.full_name: i for name in names if "backward" not in name for i in infos_of(name)}
     found = []
     for info in infos.values():
         if dtype in info.supported_dtypes(device):

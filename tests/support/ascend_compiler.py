@@ -69,10 +69,11 @@ def answer(job):
 
 
 class MockTorch:
-    """Finds and loads a mock for any module of torch."""
+    """Finds and loads a mock for any module of torch, or of opreg's runtime."""
 
     def find_spec(self, name, *_):
-        return ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "torch" else None
+        is_mocked = f"{name}.".startswith(("torch.", "opreg.runtime."))
+        return ModuleSpec(name, self, is_package=True) if is_mocked else None
 
     def create_module(self, spec):
         return MagicMock(__path__=[], __version__="2.7.1")

@@ -14,16 +14,22 @@ from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
 from opreg.runtime.registry import portable_ops
 
-OPS = {name: op for name, op in portable_ops().items() if op.overloads}
-# On the CPU, PyTorch takes `rms_norm` apart before it reaches a kernel.
-ONLY_ON_A_CARD = {name for name in OPS if "rms_norm" in name}
+_OF_LISTS = ("adam", "clipping")  # which `op_db` leaves out
+OPS = {
+    name: op for name, op in portable_ops().items() if op.overloads and op.family not in _OF_LISTS
+}
+# On the CPU, PyTorch takes `rms_norm` and `dropout` apart before they reach a kernel.
+ONLY_ON_A_CARD = {name for name in OPS if "rms_norm" in name} | {"native_dropout"}
 
 # An op's OpInfos are found by its overloads and aliases. These reach some in further ways.
 _ALSO = {
     "copy": ("clone", "contiguous", "to", "bfloat16", "half", "float", "long", "bool"),
     "div": ("true_divide",),
     "index": ("__getitem__",),
+    "nll_loss_forward": ("nll_loss",),
     "pow": ("square", "__rpow__"),
+    "random": ("randint", "randint_like"),
+    "sort": ("argsort", "msort"),
     "sub": ("rsub",),
     "threshold": ("relu",),
 }
@@ -36,7 +42,8 @@ def stem(name):
 
 
 def is_backward(name):
-    return "backward" in name
+    """So only gradients reach it. Dropout's has samples of its own."""
+    return "backward" in name and "dropout" not in name
 
 
 @cache
@@ -124,7 +131,7 @@ def error_difference(ours: Any, native: Any):
     return None if said(ours) == said(native) else f"{said(ours)}, but natively {said(native)}"
 
 
-def difference(call, scope, exact):
+def difference(call, scope, exact, ambiguous=None):
     """How the call ends differently inside `scope`, if it does."""
     mine, theirs = call.copied(), call.copied()
     native = theirs.outcome()
@@ -143,7 +150,7 @@ def difference(call, scope, exact):
             return rerunning(call.function, call.args, call.kwargs)(leaf)
 
     found, expected = ([each.detach() for each in tensors_in(r)] for r in (ours, native))
-    wrong = mismatch(found, expected, call.args, rerun, exact)
+    wrong = mismatch(found, expected, call.args, rerun, exact, ambiguous)
     if wrong and (exact or not _agree_in_fp64(found, expected)):
         return wrong
     for found, expected in zip(tensors_in(ours), tensors_in(native)):

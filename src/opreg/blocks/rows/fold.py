@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.blocks.division import widen
-from opreg.blocks.rows.keys import beats, highest, key_of, value_of, worst
+from opreg.blocks.rows.keys import beats, highest, key_of, lowest, value_of, worst
 from opreg.blocks.rows.layout import (
     Rows,
     Tiling,
@@ -59,7 +59,7 @@ def fold_kernel(
     x_step: tl.tensor, x_pitch: tl.tensor, x_inner: tl.tensor, x_outer: tl.tensor,
     out_part: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     KIND: tl.constexpr, LEAST: tl.constexpr, FIRST: tl.constexpr, LAST: tl.constexpr,
-    TERM: tl.constexpr, ACC: tl.constexpr, ORDERS: tl.constexpr,
+    TERM: tl.constexpr, ACC: tl.constexpr, ORDERS: tl.constexpr, KEEPS: tl.constexpr,
     X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
@@ -121,7 +121,10 @@ def fold_kernel(
             places = tl.where(keys == best, places, highest(places))
             place = tl.min(places, AXIS, keep_dims=True)
             place = tl.maximum(place, 0)  # in a row of worst values, lanes before a skewed row tie
-            if LAST:
+            if KEEPS:  # with its sign, if it is a zero
+                keys = tl.where(places <= place, key_of(folded, LEAST, True), lowest(keys))
+                result = value_of(tl.max(keys, AXIS, keep_dims=True), LEAST, ACC)
+            if LAST > KEEPS:
                 result = place
             else:
                 place += (offset + r * out_pitch) * row_places
@@ -138,7 +141,7 @@ def fold_kernel(
 class Operand(NamedTuple):
     spec: TensorSpec
     pointer: int
-    places: int | None = None  # points to the indices that go with partial extremes
+    places: int | None = None  # points to the indices that go with its extremes
 
 
 class Fold(NamedTuple):
@@ -219,13 +222,14 @@ def fold_launches(
             extras.append(scratch(source.spec, total, place_type))
 
     x_strides, out_strides = tiling.layout.strides
-    tasks = tiling.all_bands * parts
+    tasks, keeps = tiling.all_bands * parts, result.places is not None
+    written_places = torch.int64 if last and keeps else place_type
     launch = task_launch(
         target,
         fold_kernel,
         tasks,
         (source.pointer, source.places or 0, written.pointer, written.places or 0),
-        (source.spec.dtype, place_type, written.spec.dtype, place_type),
+        (source.spec.dtype, place_type, written.spec.dtype, written_places),
         (tasks, parts, steps, fold.terms, along[0] if later else 0, *tiling.scalars)
         + (*x_strides, *out_strides),
         {
@@ -236,6 +240,7 @@ def fold_launches(
             "TERM": term_for(source.spec, fold.term if first else acc),
             "ACC": acc,
             "ORDERS": fold.kind in ("extreme", "place"),
+            "KEEPS": keeps,  # the extreme as well as its place
             "X_RUN": tiling.run(source.spec, x_strides),
             "OUT_RUN": tiling.run_of_results(written.spec, out_strides),
             **tiling.constants(fold.wide),

@@ -153,7 +153,7 @@ def summed_type(input: TensorSpec, dtype: torch.dtype | None) -> torch.dtype:
 
 def term_for(tensor: TensorSpec, term: torch.dtype) -> torch.dtype | None:
     """The `TERM` of `tiles.as_term`."""
-    return None if tensor.dtype == torch.bool else term
+    return None if torch.bool in (tensor.dtype, term) else term
 
 
 def is_wide(*tensors: TensorSpec) -> bool:

@@ -172,9 +172,11 @@ def _is_whole(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.conste
 def as_term(values: tl.tensor, TERM: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     """Under `dtype=`, PyTorch rounds or wraps each value to that type before it accumulates.
 
-    `None` stands for bools, which are true as any byte but 0.
+    `None` stands for bools: any value but 0 is true.
     """
     if TERM is None:
+        if values.dtype == tl.bfloat16:
+            values = values.to(tl.float32)
         values = values != 0
     elif values.dtype != TERM:
         values = values.to(ACC).to(TERM)

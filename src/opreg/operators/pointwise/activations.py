@@ -71,6 +71,18 @@ def threshold_backward(grad: Input, input: Input, limit: Number) -> Formula:
     return Formula(_above, (input, grad), dtype, (rounded(limit, dtype),))
 
 
+@shown_as("dropout_backward")
+@jit
+def _kept(grad: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return grad * mask * scale
+
+
+@pointwise("native_dropout_backward", "native_dropout_backward", falls_back_on=FLOATS_ONLY)
+def native_dropout_backward(grad: Input, mask: Input, scale: Number) -> Formula:
+    same_dtype(mask, among=(torch.bool,))
+    return Formula(_kept, (grad, mask), same_dtype(grad), (scale,))
+
+
 @jit
 def _leaky(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, x * slope)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from opreg.blocks.casts import number, operand, stored
 from opreg.blocks.division import widen
 from opreg.blocks.forks import load_unpadded
 from opreg.core.geometry import cdiv
@@ -20,7 +21,6 @@ from opreg.core.plan import OUT, Config, Decline, Launch
 from opreg.core.tasks import task_launch
 from opreg.operators.pointwise.formula import Input
 from opreg.operators.pointwise.problem import Problem, kernel_type
-from opreg.operators.pointwise.values import number, operand, stored
 
 RANK = 5
 TILE_WIDTHS = (64, 256, 1024)  # or a whole block; few, since each is a compile

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from opreg.blocks.casts import cast
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
-from opreg.operators.pointwise.values import cast
 
 
 @jit

@@ -7,10 +7,11 @@ result comes last in `strides` and `ACCESS`.
 
 from __future__ import annotations
 
+from opreg.blocks.casts import number, operand, stored
+
 # ruff: noqa: SIM300 - takes a constexpr for a constant
 from opreg.blocks.lanes import dot, elements, units, unravel
 from opreg.core.language import jit, tl
-from opreg.operators.pointwise.values import number, operand, stored
 
 NUMBER = tl.constexpr(0)
 ADJACENT = tl.constexpr(1)  # along dim 0

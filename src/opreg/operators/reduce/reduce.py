@@ -1,4 +1,4 @@
-"""sum, mean, amax, amin, argmax and argmin, over any dims."""
+"""sum, mean, any, all, and the greatest or least values and their places, over any dims."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from opreg.blocks.scratch import need_room
 from opreg.core.chain import chained
 from opreg.core.device import follows_cpu
 from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
-from opreg.core.op import Bound, Target, op
-from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination
+from opreg.core.op import Bound, Op, Target, op
+from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination, extra
 from opreg.runtime.edges import (
     edges_of_rows,
 )
@@ -57,6 +57,7 @@ def _plan(
     term: torch.dtype,
     out: TensorSpec | None,
     least: bool = False,
+    with_values: bool = False,
 ) -> Plan:
     require(input, FLOATS + INTEGERS)
     rank = len(input.shape)
@@ -68,7 +69,9 @@ def _plan(
         for dim, size in enumerate(input.shape)
         if keepdim or dim not in gone
     )
-    dtype = torch.int64 if kind == "place" else term
+    dtype = torch.int64 if kind == "place" and not with_values else term
+    if term == torch.bool and input.dtype == torch.uint8:  # as `any` and `all` keep it
+        dtype = torch.uint8
     if out is not None and out.dtype != dtype:
         raise Decline("out has another dtype than the result")
     result = destination(TensorSpec(shape, dense_strides(shape), dtype, input.device, 0, True), out)
@@ -92,13 +95,14 @@ def _plan(
     itemsize = input.dtype.itemsize
     shape_class = rows_of(folded, kept).class_with(max(NARROW, NARROW_BYTES // itemsize + 1))
     fold = Fold(kind, term, prod(size for size, _ in folded), is_wide(input, result), least)
-    extras: list[TensorSpec | None] = []
-    operands = Operand(input, 0), Operand(result, OUT)
+    extras: list[TensorSpec | None] = [result._replace(dtype=torch.int64)] * with_values
+    operands = Operand(input, 0), Operand(result, OUT, extra(0) if with_values else None)
     config = target.config(shape_class)
     launches = fold_launches(target, config, fold, *operands, folded, kept, extras)
-    need_room(extras)
+    need_room(extras[with_values:])
     size = input.numel * itemsize
-    return Plan(result, chained(target, launches), shape_class, size, extras=tuple(extras))
+    launches = chained(target, launches)
+    return Plan(result, launches, shape_class, size, None, tuple(extras), int(with_values))
 
 
 _reduction = partial(
@@ -203,6 +207,39 @@ def _plan_place(
     return _plan(target, "place", input, dims, keepdim, input.dtype, out, least)
 
 
+def _extreme(name: str, least: bool) -> Op:
+    def plan(
+        target: Target, input: TensorSpec, dim: int | None = None, keepdim: bool = False
+    ) -> Plan:
+        if dim is None:
+            return _plan(target, "extreme", input, None, False, input.dtype, None, least)
+        return _plan(target, "place", input, [dim], keepdim, input.dtype, None, least, True)
+
+    return _reduction(name, overloads=(name, f"{name}.dim"), matches="values")(plan)
+
+
+def _truth(name: str, least: bool) -> Op:
+    def plan(
+        target: Target,
+        input: TensorSpec,
+        dim: int | Dims = None,
+        keepdim: bool = False,
+        *,
+        out: TensorSpec | None = None,
+    ) -> Plan:
+        dims = [dim] if isinstance(dim, int) else dim
+        if dims is not None and not dims:
+            raise Decline("no dim is reduced")
+        return _plan(target, "extreme", input, dims, keepdim, torch.bool, out, least)
+
+    forms = ("", ".dim", ".dims", ".out", ".dims_out", ".all_out")
+    return _reduction(name, overloads=tuple(name + each for each in forms), matches="bits")(plan)
+
+
+MAX, MIN = _extreme("max", least=False), _extreme("min", least=True)
+ANY, ALL = _truth("any", least=False), _truth("all", least=True)
+
+
 def reduction(
     op: str,
     shape: tuple[int, ...],
@@ -210,7 +247,7 @@ def reduction(
     dtype: torch.dtype = BF16,
     goal: Goal = NEAR_THE_FLOOR,
 ) -> Case:
-    dims = [dim] if isinstance(dim, int) and not op.startswith("arg") else dim
+    dims = [dim] if isinstance(dim, int) and op in ("sum", "mean", "amax", "amin") else dim
     over = "all dims" if dim is None else f"dim {dim}"
     name = f"{'x'.join(map(str, shape))} {SHORT_NAMES[dtype]}, {over}"
     return Case(
@@ -269,6 +306,7 @@ WORKLOADS = Workloads(
         _sample("sum", (3072,), 0),
         _sample("argmin", (300, 640), 1, FP32),
         _sample("sum", (12, 6), 1, FP32),
+        *[_sample(op, (1000,), -1) for op in ("max", "min", "any", "all")],
     ],
     small=[reduction("mean", (1, 2048), -1, FP32), reduction("sum", (1, 8, 2048), 1)],
     growing=lambda n: reduction("sum", (n, 64), -1),

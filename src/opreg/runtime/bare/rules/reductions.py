@@ -113,3 +113,11 @@ def topk(
     if not input.dim():
         return values, places
     return values.narrow(dim, 0, k).contiguous(), places.narrow(dim, 0, k).contiguous()
+
+
+@rule("histc")
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """The CPU, which the kernel is checked against, counts only floats."""
+    if input.is_floating_point():
+        raise Decline
+    return input.float().histc(bins, min, max).to(input.dtype)

@@ -1,4 +1,4 @@
-"""An element's way from memory to a formula's function, and back. All kernels share this."""
+"""An element's way from memory to the type that a kernel computes in, and back."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def operand(
 
 @jit
 def number(bits: tl.tensor, WORKING: tl.constexpr) -> tl.tensor:
-    """The value that `formula.bits_of` encoded."""
+    """A value that came as an integer with its bits."""
     if WORKING == tl.float64:
         value = bits.to(tl.int64).to(WORKING, bitcast=True)
     elif WORKING == tl.float32:

@@ -1,0 +1,1 @@
+"""An optimizer's ops, each on whole lists of tensors."""

@@ -1,0 +1,1 @@
+"""Ops that order, find and count values."""

@@ -97,10 +97,12 @@ class Traced:
 @pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 def test_a_trace_equals_its_planner(sample, backend):
     choose, first = random.Random(0), sample(2**20)
+    if first.fills:
+        pytest.skip("a direct call, as these are, must start with a tensor")
     traced = Traced(first.op, backend, inplace=first.inplace)
     cases = [sample(int(2 ** choose.uniform(22, 24))) for _ in range(12)]
     for case in cases:
-        args, keywords = map_tensors(unfilled, case.for_planner(case.arguments("meta")))
+        args, keywords = map_tensors(unfilled, (case.arguments("meta"), dict(case.keywords)))
         traced.check(*args, **keywords)
     # A planner that fixes a size needs a trace for each. One that uploads a table of sizes must.
     sizes = len({case.name for case in cases})

@@ -113,6 +113,8 @@ PROMOTING = [
     ("cat", ([meta(999), meta(999, dtype=torch.half)],)),
     ("cat", ([meta(99, 99).t()] * 12,)),
     ("cat", ([meta(99)] * 2 + [meta(0)] * 12,)),
+    ("cat", ([meta(99, 99)] * 12,)),
+    ("cat", ([meta(99, 99)] * 12 + [meta(99, 200)[:, :99]],)),
 ]
 
 

@@ -18,7 +18,7 @@ inline bool is_number(const c10::TensorImpl& tensor) {
 // How large an overload's result can be, in the order of `core.op.Bound`.
 enum class Bound : uint8_t { BROADCAST, REDUCE, JOIN, LOOK_UP, SELECT, UPDATE, NONE };
 
-constexpr size_t LONG_LIST = 8;
+constexpr size_t LONG_LIST = 8, PLAIN_DISCOUNT = 64;
 
 class Size {
  public:
@@ -60,10 +60,11 @@ class Size {
     if (bound_ == Bound::REDUCE) return inputs_;
     if (bound_ == Bound::NONE) return std::numeric_limits<double>::max();
     if (bound_ == Bound::UPDATE) return 2 * inputs_;
-    if (bound_ == Bound::JOIN) {  // a long list counts by its average, unless it is transposed
-      bool by_average = joined_ > LONG_LIST && !is_transposed_;
-      size_t itemsize = dtypes_ & (dtypes_ - 1) ? 2 * widest_ : widest_;
-      return elements_ * itemsize / (by_average ? joined_ : 1);
+    if (bound_ == Bound::JOIN) {
+      bool converts = dtypes_ & (dtypes_ - 1);
+      double total = elements_ * (converts ? 2 * widest_ : widest_);
+      if (joined_ <= LONG_LIST || is_transposed_) return total;
+      return total / joined_ / (converts || is_strided_ ? 1 : PLAIN_DISCOUNT);  // as `Cat` has it
     }
     double result = factor_ * (bound_ == Bound::BROADCAST ? promoted() : widest_);
     for (size_t dim = 0; dim < dims_; dim++) result *= broadcast_[dim];
@@ -86,7 +87,7 @@ class Size {
   double inputs_ = 0, factor_ = 1, elements_ = 0;
   uint64_t dtypes_ = 0;
   size_t widest_ = 0, dims_ = 0, joined_ = 0;
-  bool is_transposed_ = false;
+  bool is_strided_ = false, is_transposed_ = false;
   int64_t broadcast_[MAX_DIMS];  // innermost dim first
 
   static constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t(1) << (int(dtype) & 63); }
@@ -100,7 +101,9 @@ class Size {
 
   void join(const c10::TensorImpl& tensor) {
     elements_ += tensor.numel();
-    if (!tensor.is_contiguous() && tensor.strides().back() != 1) is_transposed_ = true;
+    if (tensor.is_contiguous()) return;
+    is_strided_ = true;
+    is_transposed_ |= tensor.strides().back() != 1;
   }
 };
 

@@ -21,6 +21,7 @@ from opreg.core.limits import STRIDED_ELEMENT_BYTES
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, OUT, TABLE, Launch, Plan, PointerTable
 from opreg.operators.move.cat.problem import Cat
+from opreg.operators.move.cat.records import slots_for
 
 TILE_WIDTHS = (64, 256, 1024)  # or a whole block; few, since each is a compile
 
@@ -137,6 +138,7 @@ def plan_groups(
     tail = array("q", chain(*records, guides)).tobytes()
     table = PointerTable([cat.positions[input] for input in order], tail)
     size = cat.result.numel * cat.result.dtype.itemsize // count
+    size = size if slots_for(count) else cat.size_of_long_list
     return Plan(cat.result, tuple(launches), shape_class, size, table)
 
 

@@ -120,7 +120,7 @@ def _flat(cat: Cat, target: Target) -> Plan:
     size = prod(result.shape) * itemsize
     slots = slots_for(count)
     if not slots:
-        size //= count  # the host's cost grows with the count, so the crossover goes by input
+        size = cat.size_of_long_list
         if shape_class != "aligned":
             shape_class = f"many_{shape_class}"
         else:

@@ -14,6 +14,7 @@ from opreg.core.device import Device
 from opreg.core.geometry import Dim, dense_strides, merge_dims
 from opreg.core.plan import Decline, TensorSpec, destination
 
+PLAIN_DISCOUNT = 64
 _CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 
 
@@ -28,6 +29,15 @@ class Cat:
     axis: int
     converts: bool  # some input has another dtype than the result
     reach: int  # no offset in any tensor is larger, in bytes
+
+    @property
+    def size_of_long_list(self) -> int:
+        """For `Plan.size`, and as `gate/size.h` has it. Planning costs the host for each input, so
+        the crossover goes by their average. PyTorch joins plain ones in batches, near its limit.
+        """
+        is_plain = not self.converts and all([tensor.contiguous for tensor in self.inputs])
+        average = self.result.numel * self.result.dtype.itemsize // len(self.inputs)
+        return average // PLAIN_DISCOUNT if is_plain else average
 
 
 def check(device: Device, tensors: Sequence[TensorSpec], dim: int, out: TensorSpec | None) -> Cat:

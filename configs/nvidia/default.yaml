@@ -13,3 +13,6 @@ ops:
   copy_:
     strided: *any_size
     converted: *any_size
+  # Level with PyTorch on contiguous inputs, and twice as fast on slices, such as rotary's halves.
+  cat:
+    aligned: {use: kernel}

@@ -130,6 +130,7 @@ def _load(subject: Subject, device: torch.device, triton_cache: str) -> None:
     Trial.current = Trial(subject, device)
     for is_training in (False, True):
         Trial.current.seconds(is_training, 0)
+    torch.get_device_module(device).empty_cache()
 
 
 def _compare(rounds: int) -> list[Row]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ def register(
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.opreg, name).default
     torch.library.register_fake(op, fake, lib=LIBRARY)
-    reverse = autograd_kernel(op, backward, setup_context)
+    # Made when first needed: `enable()` defines every op, and this is half of the cost.
+    reverse = cache(partial(autograd_kernel, op, backward, setup_context))
 
     def differentiate(keys: Any, *args: Any) -> Any:
         tensors = _tensors_in(args)
@@ -62,7 +64,7 @@ def register(
                     return kernel(*args)
             elif backward is None:
                 return plain(*args)
-        return reverse(keys, *args)
+        return reverse()(keys, *args)
 
     LIBRARY.impl(name, hide_from_dynamo(differentiate), "Autograd", with_keyset=True)
     if plain is not None:

@@ -224,6 +224,22 @@ def compiled(function, **options):
     return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
+@pytest.mark.parametrize("hooks", [True, False])
+def test_the_losss_gradient_passes_through_logits_that_are_watched(family, hooks):
+    def watched(model):
+        output = run(model, num_items_in_batch=7)
+        total, logits = 3 * output.loss, output.logits
+        logits.register_hook(lambda grad: grad.clamp(min=0)) if hooks else logits.retain_grad()
+        total.backward(retain_graph=True)
+        total.backward()
+        assert model is stock or logits.detour.ends is None
+        return gradients(model) | ({} if hooks else {"logits": logits.grad})
+
+    stock, model = small(family)
+    assert_close(watched(model), watched(stock))
+
+
 def test_the_logits_of_a_compiled_model():
     stock, model = small()
     fast = compiled(model)

@@ -483,6 +483,11 @@ def backward_pass_id() -> int:
     return _C._current_graph_task_id()
 
 
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
 def after_backward(function: Callable[[], Any]) -> None:
     """Call it at the end of the backward pass that is running."""
     torch.autograd.Variable._execution_engine.queue_callback(function)

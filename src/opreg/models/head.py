@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from opreg import fused
 from opreg.core.torch_private import is_exporting, is_transforming, reshards_after_forward
-from opreg.models.logits import deferred
+from opreg.models.logits import Logits, deferred, linked
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
 from opreg.models.swap import Swap, linear_terms, why_not_linear
@@ -74,7 +74,7 @@ class Head(Swap):
     def loss_of_logits(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if type(logits) is not Tensor:
             return self.loss(logits, *args, **kwargs)
-        return _loss(partial(fused.cross_entropy, logits.flatten(0, -2)), logits, *args, **kwargs)
+        return _loss(partial(_of_logits, logits), logits, *args, **kwargs)
 
 
 class LogitlessHead(Head):
@@ -100,16 +100,18 @@ class LogitlessHead(Head):
             inputs.append(Projection(hidden, weight, bias, softcap))
             return _logits(inputs[0], module)
 
-        def criterion(target: Tensor, **options: Any) -> Tensor:
+        def criterion(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
             source = inputs.pop()
             loss = fused.linear_cross_entropy(
                 source.hidden.flatten(0, -2), weight, target, bias, softcap=softcap, **options
             )
             source.drop_copy_at_backward_of(loss)
-            return loss
+            if not (isinstance(logits, Logits) and logits.requires_grad):
+                return loss
+            return linked(loss, logits, partial(_of_logits, target=target, **options))
 
         def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return _loss(criterion, inputs[0].hidden, *args, **kwargs)
+            return _loss(partial(criterion, logits), inputs[0].hidden, *args, **kwargs)
 
         model.lm_head, model.loss_function = lm_head, loss_function
         return model
@@ -119,6 +121,10 @@ class CappedHead(LogitlessHead):
     """Gemma 2's and 3's, whose logits may go through a `tanh`."""
 
     capped = True
+
+
+def _of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return fused.cross_entropy(logits.flatten(0, -2), target, **options)
 
 
 def _logits(source: Projection, module: Any) -> Tensor:

@@ -6,12 +6,18 @@ output, and only its values wait.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg.core.torch_private import hide_from_dynamo, hollow_tensor, is_inside_function
+from opreg.core.torch_private import (
+    hide_from_dynamo,
+    hollow_tensor,
+    is_inside_function,
+    keeps_graph,
+)
 from opreg.models.projection import Projection, gradients
 
 REMEDY = "To compute them in every step, call opreg.accelerate(model, fused_loss=False)."
@@ -42,12 +48,49 @@ class _Project(torch.autograd.Function):
         return *gradients(grad, ctx.saved_tensors, ctx.softcap, ctx.needs_input_grad), None
 
 
+def linked(loss: Tensor, logits: Logits, criterion: Callable[[Tensor], Tensor]) -> Tensor:
+    """`loss`, whose gradient passes through `logits` once somebody watches theirs."""
+    logits.detour = _Detour(criterion)
+    return _Linked.apply(loss, logits, logits.detour)
+
+
+class _Detour:
+    """The loss once more, from a copy of the logits. Their own tensor would tie a cycle."""
+
+    def __init__(self, criterion: Callable[[Tensor], Tensor]) -> None:
+        self._criterion = criterion
+        self.ends: tuple[Tensor, Tensor] | None = None
+
+    def take(self, logits: Tensor) -> None:
+        if self.ends is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                copy = logits.clone()
+                self.ends = self._criterion(copy), copy
+
+
+class _Linked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, detour: _Detour) -> Tensor:
+        ctx.detour = detour
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.detour.ends is None:
+            return grad, None, None
+        loss, copy = ctx.detour.ends
+        if not (keeps := keeps_graph()):
+            ctx.detour.ends = None
+        return None, *torch.autograd.grad(loss, copy, grad, keeps, torch.is_grad_enabled()), None
+
+
 class Logits(Tensor):
     """Until it is read it has a `source`, and the dtypes to which it has been cast in turn."""
 
     source: Projection | None
     casts: tuple[torch.dtype, ...]
     computed: Tensor
+    detour: _Detour | None = None
 
     def __new__(cls, source: Projection, casts: tuple[torch.dtype, ...]) -> Logits:
         made = hollow_tensor(cls, source.shape, casts[-1], source.hidden.device)
@@ -81,6 +124,18 @@ class Logits(Tensor):
             if torch.Tag.inplace_view in op.tags:
                 raise RuntimeError(f"{op} cannot reshape these logits in place. {REMEDY}")
         return op(*_values(args), **{name: _values(each) for name, each in kwargs.items()})
+
+    def register_hook(self, hook: Any) -> Any:
+        # FSDP hooks every output, only to learn when the backward begins.
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if self.detour is not None and not home.startswith("torch."):
+            self.detour.take(self)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def retain_grad(self) -> None:
+        if self.detour is not None:
+            self.detour.take(self)
+        super().retain_grad()
 
     # These reach for the memory, and not through an op.
 

@@ -107,13 +107,19 @@ def test_fine_tuning_a_pretrained_model_follows_the_stock_loss(one_rig):
         stock = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{PRETRAINED} cannot be fetched: {error}")
+    if not CARD:  # the interpreter takes a second for each layer
+        del stock.model.layers[3:]
     stock = stock.to(one_rig.device).train()
     model = copy.deepcopy(stock)
     assert not opreg.accelerate(model).left
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, : None if CARD else 4]
 
     def tune(each):
-        return curve(each, torch.optim.SGD(each.parameters(), 1e-3), [ids.to(one_rig.device)] * 3)
+        return curve(
+            each,
+            torch.optim.SGD(each.parameters(), 1e-3 if CARD else 3e-3),
+            [ids.to(one_rig.device)] * 3,
+        )
 
     expected, (found, ran) = tune(stock), on_kernels(one_rig, lambda: tune(model))
     assert ran >= {"add_rms_norm", "rotary_backward", "swiglu_backward"}

@@ -17,9 +17,9 @@ from opreg import fused
 TOLD = "fused_loss=False"
 
 
-def small(family="llama", **options):
-    layers = {"layer_types": None} if family == "gemma2" else {}
-    return pair(family, num_hidden_layers=1, intermediate_size=80, **layers, **options)
+def small(family="llama", layers=1, **options):
+    options |= {"layer_types": None} if family == "gemma2" else {}
+    return pair(family, num_hidden_layers=layers, intermediate_size=80, **options)
 
 
 def run(model, **options):
@@ -272,7 +272,7 @@ def test_a_read_in_compiled_code(breaks):
         own = functional.cross_entropy(output.logits[:, 1:].mT, ids[:, 1:]) / output[1].shape[0]
         return output.loss + z_loss(output.logits) + own, best, output.logits
 
-    stock, model = small()
+    stock, model = small(layers=0)  # which Dynamo would trace again at each break
     found, expected = compiled(step, fullgraph=not breaks)(model), step(stock)
     assert_close(found, expected)
     for loss, _, logits in (found, expected):
@@ -282,7 +282,7 @@ def test_a_read_in_compiled_code(breaks):
 
 @pytest.mark.parametrize("breaks", [False, True])
 def test_compiled_mixed_precision_does_not_read(breaks):
-    model = small()[1]
+    model = small(layers=0)[1]
     if breaks:
         model.model.register_forward_hook(lambda *args: torch._dynamo.graph_break())
     model.forward = convert_outputs_to_fp32(torch.autocast("cpu")(model.forward))

@@ -38,7 +38,8 @@ def test_a_compiled_layer_has_a_random_op_only_with_dropout(dropout):
     stock, model = checkpointed(attention_dropout=dropout)
     backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
     torch.manual_seed(0)
-    found = values(torch.compile(model, backend=backend, dynamic=True, fullgraph=True))
+    # Symbolic sizes take five times as long, and with dropout attention is PyTorch's own.
+    found = values(torch.compile(model, backend=backend, dynamic=not dropout, fullgraph=True))
     torch.manual_seed(0)
     assert_close(found, values(stock))
     assert ["rng_state" in graph for graph in graphs] == [bool(dropout)] * 2

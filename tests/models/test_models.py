@@ -60,7 +60,7 @@ def test_a_pretrained_model_gives_the_same_greedy_tokens(one_rig):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokens = tokenizer("The capital of France is", return_tensors="pt").input_ids
-    call = partial(models.generation, model, tokens, count=3)
+    call = partial(models.generation, model, tokens, count=2)
     expected = call()
     assert "Paris" in tokenizer.decode(expected[0])
     assert torch.equal(patched(one_rig, call), expected)

@@ -1,10 +1,11 @@
 """Compile Ascend's kernels with Huawei's compiler. Run by the Python that has `triton-ascend`.
 
 That package takes the name `triton`, so it lives in an environment of its own, without torch.
-Jobs come as JSON on stdin, and an answer for each leaves on stdout's last line.
+Each line of stdin is a list of jobs in JSON, and gets a line of their answers on stdout.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -87,4 +88,8 @@ if __name__ == "__main__":
     package = Path(__file__).parents[2] / "src" / "opreg"
     sys.meta_path.insert(0, MockTorch())
     sys.modules["opreg"] = MagicMock(__path__=[str(package)], __spec__=None)
-    print("\n" + json.dumps([answer(job) for job in json.load(sys.stdin, object_hook=resolved)]))
+    with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)  # the compiler prints too
+        for line in sys.stdin:
+            jobs = json.loads(line, object_hook=resolved)
+            print(json.dumps([answer(job) for job in jobs]), file=answers, flush=True)

@@ -6,6 +6,7 @@ Set OPREG_ASCEND_PYTHON to one with `triton-ascend` and `ascendnpu-ir`, as `.ci/
 import json
 import os
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import triton.language as tl
@@ -23,14 +24,25 @@ def by_name(value):
     return {"import": (value.fn.__module__, value.__name__)}
 
 
+@cache
+def _compiler():
+    """One process serves every test, as it takes longer to start than to compile a kernel."""
+    command = [PYTHON, Path(__file__).with_name("ascend_compiler.py")]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
 def compile_all(launches):
     jobs = [
         (each.kernel.fn.__module__, each.kernel.__name__, *signature_of(each, can_fault(each)))
         for each in launches
     ]
-    command = [PYTHON, Path(__file__).with_name("ascend_compiler.py")]
-    done = subprocess.run(
-        command, input=json.dumps(jobs, default=by_name), capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    compiler = _compiler()
+    try:
+        print(json.dumps(jobs, default=by_name), file=compiler.stdin, flush=True)
+        answers = compiler.stdout.readline()
+        assert answers, f"the compiler ended with status {compiler.wait()}"
+    except BaseException:  # a late answer must not reach the next test
+        compiler.kill()
+        _compiler.cache_clear()
+        raise
+    return json.loads(answers)

@@ -30,6 +30,7 @@ class Replaced(BaseException):
 def _own_environment(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dispatch, "_default", None)  # or later tests would run interpreted
     dispatch._default_scope.cache_clear()
     yield
     dispatch._default_scope.cache_clear()

@@ -15,7 +15,7 @@ from opreg.runtime import gate, profile, registry, scopes
 pytest.register_assert_rewrite(*[it.stem for it in Path(__file__).parent.glob("support/*.py")])
 
 from replanning import Replanning  # noqa: E402
-from rig import CARD, RIGS, SIMULATED  # noqa: E402
+from rig import CARD, RIGS, SIMULATED, assert_kernels_ran  # noqa: E402
 
 # One build of the gate serves the tests and scripts that move the cache folder.
 os.environ["TORCH_EXTENSIONS_DIR"] = str(gate.build.cache_folder())
@@ -90,6 +90,14 @@ def one_rig(request):
 @pytest.fixture
 def card(request):
     return _narrowed(CARD, request)
+
+
+@pytest.fixture
+def on_kernels(one_rig):
+    """The whole test runs in a scope, and each of its calls must take a kernel."""
+    with one_rig.use(), opreg.record() as log:
+        yield
+    assert_kernels_ran(log)
 
 
 @pytest.fixture

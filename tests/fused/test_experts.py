@@ -21,6 +21,11 @@ ACTIVATIONS = {
 STEPS = ("moe_sort", "moe_permute", "swiglu", "geglu", "moe_unpermute", "moe_glu_backward")
 
 
+def all_on_kernels(test):
+    ops = (*STEPS, "moe_route", "moe_route_backward", "moe_decode")
+    return pytest.mark.only(*ops)(pytest.mark.usefixtures("on_kernels")(test))
+
+
 def assert_near(found, expected, dtype):
     for ours, truth in zip(found, expected, strict=True):
         assert ours.shape == truth.shape
@@ -208,6 +213,7 @@ def test_experts_where_the_host_cannot_read_the_routing(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "dtype"), [(2, FP16), (40, FP16), (40, BF16)])
+@all_on_kernels
 def test_a_captured_graph_follows_new_routings(card, tokens, dtype):
     inputs, others = (layer(card.device, tokens, 2, 8, 64, 32, dtype) for _ in range(2))
     moe_experts(*inputs)
@@ -219,6 +225,7 @@ def test_a_captured_graph_follows_new_routings(card, tokens, dtype):
     assert_near([result], [by_hand(*in_fp64(others))], dtype)
 
 
+@all_on_kernels
 def test_autocast_multiplies_in_its_dtype(one_rig):
     inputs = layer(one_rig.device, 9, 2, 4, 16, 8, FP32)
     with torch.autocast(one_rig.device, BF16):
@@ -231,6 +238,7 @@ def test_autocast_multiplies_in_its_dtype(one_rig):
     assert all(ours.equal(theirs.float()) for ours, theirs in zip(found, expected))
 
 
+@all_on_kernels
 def test_compiles_whole(one_rig):
     backend = "inductor" if CARD else "aot_eager"
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
@@ -274,6 +282,7 @@ def test_a_new_number_of_tokens_compiles_nothing(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [3, 2500])
+@all_on_kernels
 def test_real_sizes_never_wait_for_the_card(card, tokens):
     inputs = layer(card.device, tokens, 4, 32, 1024, 384, BF16)
     expected = with_gradients(by_hand, *in_fp64(inputs))

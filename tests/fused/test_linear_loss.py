@@ -17,6 +17,9 @@ pytestmark = pytest.mark.only("linear_cross_entropy")
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 DEVICE = CARD.device if CARD else "cpu"
+on_kernels = pytest.mark.usefixtures("on_kernels")
+# The interpreter takes 10 ms a token, so without a card these walk their chunks on the references.
+on_kernels_of_a_card = on_kernels if CARD else lambda test: test
 
 
 def unfused(hidden, weight, target, bias=None, **options):
@@ -108,6 +111,7 @@ if CARD:
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@on_kernels_of_a_card
 def test_bf16_is_as_accurate_as_the_stock_layers(size, reduction):
     args = head(*size, BF16)
     right = step(unfused, cast(args, FP64), reduction=reduction)
@@ -121,6 +125,7 @@ def test_bf16_is_as_accurate_as_the_stock_layers(size, reduction):
 
 @pytest.mark.parametrize(("dtype", "loss_scale"), [(BF16, 1), (FP16, 2**20)])
 @pytest.mark.parametrize("hidden_dtype", ["fp32", "autocast's"])
+@on_kernels_of_a_card
 def test_autocast_with_fp32_weights(dtype, loss_scale, hidden_dtype, monkeypatch):
     """Most classes are too unlikely for fp16, unless their gradients are scaled before rounding."""
     hidden, weight, target, bias = head(600, 16, 300)
@@ -149,6 +154,7 @@ def wide_product(total, a, b, overwrite):
 
 
 @pytest.mark.parametrize("trained", ["hidden", "weight", "bias", "hidden weight bias", ""])
+@on_kernels_of_a_card
 def test_only_the_gradients_that_are_needed_are_computed(products, trained):
     hidden, weight, target, bias = args = head(1024, 8, 24)
     for name, leaf in {"hidden": hidden, "weight": weight, "bias": bias}.items():
@@ -180,8 +186,10 @@ def test_no_tensor_holds_more_than_a_quarter_of_the_logits():
     assert largest.elements == 2048 * 256 // 4
 
 
+@on_kernels
+@pytest.mark.usefixtures("tiny_chunks")
 def test_a_backward_is_right_each_time_and_gives_its_memory_away():
-    args = head(300, 8, 20)
+    args = head(5, 8, 20)
     loss, right = linear_cross_entropy(*args), step(unfused, args, 5)[1:]
     computed_ahead = loss.grad_fn.ahead[2].data_ptr()
     (loss * 2).backward(retain_graph=True)
@@ -194,7 +202,9 @@ def test_a_backward_is_right_each_time_and_gives_its_memory_away():
 
 @pytest.mark.parametrize("tokens", [0, 4])
 @pytest.mark.parametrize(("reduction", "factor"), [("mean", 1), ("sum", torch.inf), ("none", 1)])
-def test_no_target_counts(tokens, reduction, factor):
+def test_no_target_counts(request, tokens, reduction, factor):
+    if tokens:
+        request.getfixturevalue("on_kernels")
     args = head(tokens, 8, 20)
     args[2].fill_(-100)
     ours, right = (
@@ -204,21 +214,24 @@ def test_no_target_counts(tokens, reduction, factor):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
+@on_kernels
+@pytest.mark.usefixtures("tiny_chunks")
 def test_views_with_leading_dims_under_a_checkpoint(reduction):
     def shifted(function):
         def loss(hidden, weight, target, bias):
-            views = hidden.view(3, 100, 8)[:, :-1], weight.t(), target.view(3, 100)[:, 1:].int()
+            views = hidden.view(2, 4, 8)[:, :-1], weight.t(), target.view(2, 4)[:, 1:].int()
             return function(*views, reduction=reduction)
 
         return lambda *args: checkpoint(loss, *args, use_reentrant=False)
 
-    args = head(300, 8, 20, bias=False)
+    args = head(8, 8, 20, bias=False)
     args[1] = args[1].detach().t().contiguous().requires_grad_()
     ours, right = (step(shifted(f), args) for f in (linear_cross_entropy, unfused))
     torch.testing.assert_close(ours, right, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@on_kernels
 def test_a_loss_can_be_scaled_in_place(reduction):
     def plain_head(hidden, weight, target, bias, **options):
         return opreg.fused.cross_entropy(functional.linear(hidden, weight, bias), target, **options)
@@ -251,6 +264,8 @@ def test_the_registered_op(reduction):
     torch.library.opcheck(torch.ops.opreg.linear_cross_entropy, arguments)
 
 
+@on_kernels
+@pytest.mark.usefixtures("tiny_chunks")
 def test_one_compile_serves_every_length():
     def both(hidden, weight, target, bias):
         fused = linear_cross_entropy(hidden, weight, target, bias, reduction="sum", softcap=9.0)
@@ -258,7 +273,7 @@ def test_one_compile_serves_every_length():
 
     backend = "inductor" if CARD else "aot_eager"
     compiled = torch.compile(both, backend=backend, fullgraph=True, dynamic=True)
-    for tokens, stance in ((5, "default"), (700, "fail_on_recompile")):
+    for tokens, stance in ((5, "default"), (7, "fail_on_recompile")):
         args = head(tokens, 8, 20)
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(step(compiled, args), step(both, args))
@@ -266,6 +281,7 @@ def test_one_compile_serves_every_length():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP16])
+@on_kernels
 def test_the_host_never_waits(dtype):
     args = head(600, 64, 1001, dtype)
     step(linear_cross_entropy, args)
@@ -294,8 +310,10 @@ def test_bad_arguments(change, error, message):
         linear_cross_entropy(**arguments | change)
 
 
+@on_kernels
+@pytest.mark.usefixtures("tiny_chunks")
 def test_what_fresh_memory_holds_reaches_no_gradient():
-    args = head(600, 32, 301, BF16)
+    args = head(7, 32, 301, BF16)
     expected = step(linear_cross_entropy, args)
     torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new tensors with NaN
     try:

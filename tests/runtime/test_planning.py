@@ -64,7 +64,8 @@ def test_new_sizes_and_counts_share_a_few_variants(one_rig, fresh):
 def test_the_crossover_hands_calls_back_unless_forced(one_rig, config_file):
     bounds = {"native_below": 1024, "native_above": 4096}
     configs = config_file({"cat": {"aligned": bounds}})
-    for force, paths in [(False, ["native", "triton", "native"]), (True, ["triton"] * 3)]:
+    # Forced first, or on a card the kernel would still be compiling.
+    for force, paths in [(True, ["triton"] * 3), (False, ["native", "triton", "native"])]:
         with one_rig.use(configs=configs, force=force), opreg.record() as log:
             for elements in (64, 256, 1024):
                 x = one_rig.random(elements)
@@ -82,6 +83,7 @@ def test_a_failed_compile_warns_once_and_goes_native_unless_forced(one_rig, fres
         raise OSError("no ptxas")
 
     monkeypatch.setattr(device, "load", fail)
+    monkeypatch.setattr(device, "compile_target", None)  # so that none compiles in the background
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         with one_rig.use(**options, force=False), opreg.record() as log:

@@ -128,6 +128,7 @@ def test_a_target_out_of_bounds_is_an_error(rig, label):
 def test_a_target_out_of_bounds_is_an_assertion_on_a_card():
     done = python(f"""
         import torch, opreg.fused
+        opreg.enable(force=True, include=["cross_entropy"])
         logits = torch.ones(1, 9, device="{CARD.device}")
         opreg.fused.cross_entropy(logits, torch.tensor([9]).to(logits.device)).item()
     """)

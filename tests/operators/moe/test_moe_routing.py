@@ -15,6 +15,7 @@ from opreg.operators.moe.sort import sort_slots
 from opreg.operators.moe.unpermute import unpermute_rows
 
 NAN = float("nan")
+STEPS = ("moe_sort", "moe_permute", "moe_unpermute", "moe_unpermute_backward")
 
 
 def some_ids(rig, tokens, topk, experts, dtype=torch.int64):
@@ -202,6 +203,8 @@ def test_are_well_formed_custom_ops(one_rig):
         torch.library.opcheck(op.default, args)
 
 
+@pytest.mark.only(*STEPS)
+@pytest.mark.usefixtures("on_kernels")
 def test_compiles_whole_for_any_number_of_tokens(one_rig):
     backend = "inductor" if CARD else "aot_eager"
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
@@ -214,6 +217,8 @@ def test_compiles_whole_for_any_number_of_tokens(one_rig):
 
 
 @pytest.mark.gpu
+@pytest.mark.only(*STEPS)
+@pytest.mark.usefixtures("on_kernels")
 def test_a_graph_replays_other_routings_and_repeats_its_bits(card):
     x, grad = card.random(2, 3000, 512)
     ids, weights = some_ids(card, 3000, 8, 7), card.random(3000, 8)

@@ -19,6 +19,7 @@ import opreg.fused
 from opreg.runtime import scopes
 from opreg.runtime.checks.findings import tally
 from opreg.runtime.samples import all_workloads
+from opreg.tools.bench.peers import entry_point
 
 pytestmark = pytest.mark.filterwarnings("error::opreg.MismatchWarning")
 
@@ -186,7 +187,7 @@ def test_no_sample_raises_an_alarm(card, family):
         case = sample(2**18)
         args = case.arguments(card.device)
         with card.use(include=[case.op], verify=True):
-            (case.ours or (opreg.moe_sum if case.op == "moe_sum" else case.function))(*args)
+            entry_point(case)(*args)
     assert tally.checked
     assert not tally.skipped
 

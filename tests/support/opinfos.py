@@ -29,7 +29,7 @@ _ALSO = {
     "nll_loss_forward": ("nll_loss",),
     "pow": ("square", "__rpow__"),
     "random": ("randint", "randint_like"),
-    "sort": ("argsort", "msort"),
+    "sort": ("msort",),
     "sub": ("rsub",),
     "threshold": ("relu",),
 }

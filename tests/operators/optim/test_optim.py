@@ -102,6 +102,15 @@ def test_clipping(rig, most):
     assert versions(ours[1]) == versions(native[1])
 
 
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_scaling_gives_pytorchs_bits(one_rig, dtype):
+    ours, factor = tensors(one_rig.device, BF16)[3:], torch.tensor(0.777, device=one_rig.device)
+    native = map_tensors(twin, ours)
+    one_rig.run(lambda: torch._foreach_mul_(ours, factor.to(dtype)))
+    torch._foreach_mul_(native, factor.to(dtype))
+    torch.testing.assert_close(ours, native, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("verify", [False, True])
 def test_tensors_that_overlap_go_native(one_rig, verify):
     memory, two = torch.ones(40, device=one_rig.device), torch.tensor(2.0, device=one_rig.device)

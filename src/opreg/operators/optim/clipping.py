@@ -12,12 +12,14 @@ from torch import Tensor
 from opreg.blocks.rows.tiles import my_tasks
 from opreg.blocks.strided import new
 from opreg.core.chain import chained
+from opreg.core.device import follows_cpu
 from opreg.core.language import jit, tl
 from opreg.core.op import Bound, Target, op
 from opreg.core.plan import OUT, TABLE, Decline, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.operators.optim.lists import (
     FALLS_BACK_ON,
+    FLOATS,
     SETTINGS,
     block_at,
     chunk_of,
@@ -112,9 +114,10 @@ def _scale(
 @jit
 def foreach_mul_kernel(
     table: tl.tensor, factor: tl.tensor, tasks: tl.tensor, count: tl.tensor, depth: tl.tensor,
-    TYPE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, LOOPS: tl.constexpr,
+    TYPE: tl.constexpr, FACTOR: tl.constexpr,
+    BLOCK: tl.constexpr, CHUNK: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
-    by = tl.load(factor).to(tl.float32)
+    by = tl.load(factor).to(tl.float32).to(FACTOR).to(tl.float32)
     first_task, end_task, stride = my_tasks(tasks, LOOPS)
     if by != 1:  # as it is whenever the gradients are short enough
         for task in range(first_task, end_task, stride):
@@ -170,18 +173,23 @@ def plan_foreach_norm(
     "foreach_mul_",
     overloads=("_foreach_mul_.Tensor",),
     matches="ieee",
-    falls_back_on=f"a factor on the host or of another dtype; {FALLS_BACK_ON}",
+    falls_back_on=f"a factor on the host; {FALLS_BACK_ON}",
 )
 def plan_foreach_mul(
     target: Target, tensors: list[TensorSpec], factor: TensorSpec, *, inplace: bool = True
 ) -> Plan:
     chunks, first, count = chunks_of(target, LANE_BYTES, tensors), tensors[0], len(tensors)
-    if factor.shape or factor.dtype != first.dtype:
-        raise Decline("the factor is not a 0-dim tensor of the others' dtype")
+    if factor.shape or factor.dtype not in FLOATS:
+        raise Decline("the factor is not a 0-dim tensor of fp32, bf16 or fp16")
+    if factor.dtype != first.dtype and not all([tensor.shape for tensor in tensors]):
+        raise Decline("a 0-dim tensor would be promoted to the factor's dtype")
     plan = Plan(first, updates=count, counts_versions=True)
     if not chunks.tasks:
         return plan
-    launch = chunks.launch(foreach_mul_kernel, [(count, factor.dtype)], (), TYPE=first.dtype)
+    rounded_to = torch.float32 if follows_cpu(first.device) else first.dtype
+    launch = chunks.launch(
+        foreach_mul_kernel, [(count, factor.dtype)], (), TYPE=first.dtype, FACTOR=rounded_to
+    )
     size = sum(chunks.lengths) * first.dtype.itemsize
     return plan._replace(launches=(launch,), size=size, table=chunks.table(range(count)))
 

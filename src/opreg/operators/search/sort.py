@@ -16,12 +16,20 @@ from opreg.runtime.edges import edges_of_rows
 from opreg.runtime.samples import FP32, random, samples
 
 
+def _with_natives_zeros(
+    ours: list[torch.Tensor], native: list[torch.Tensor], *_: Any
+) -> list[torch.Tensor]:
+    """Where PyTorch's sort is not stable, tied zeros may differ in sign."""
+    return [torch.where(ours[0] == native[0], native[0], ours[0]), *ours[1:]]
+
+
 @op(
     "sort",
     overloads=("sort.stable",),
     aliases=("argsort",),
     settings=SETTINGS,
     matches="values",
+    ambiguous=_with_natives_zeros,
     bound=Bound.REDUCE,
     falls_back_on=MANY_DIMS,
 )

@@ -82,3 +82,5 @@ ops:
     "*": {config: {BLOCK: 16384}}
   matmul:
     "*": {config: {COLUMNS: 256, DEPTH: 256}}
+  sort:
+    any: {config: {BLOCK: 512}}

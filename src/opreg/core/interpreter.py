@@ -92,12 +92,13 @@ class SimulatedDevice(Device):
 
 
 def _launcher(launch: Launch) -> Launcher:
-    integer = (tl.int64, np.int64) if launch.wide else (tl.int32, np.int32)
+    real: tuple[Any, Any] = tl.float32, np.float32
+    integer: tuple[Any, Any] = (tl.int64, np.int64) if launch.wide else (tl.int32, np.int32)
     constexprs, _ = split_constants(launch)
     read = reader_of(
         launch,
         lambda address, dtype: _scalar(tl.pointer_type(TRITON_TYPES[dtype]), np.uint64, address),
-        lambda n: _scalar(*(tl.float32, np.float32) if isinstance(n, float) else integer, n),
+        lambda n: _scalar(*(real if isinstance(n, float) else integer), n),
     )
 
     def interpret(grid: Grid, words: list[int]) -> None:

@@ -126,10 +126,11 @@ class Plan(NamedTuple):
             raise TypeError("the plan's result is an input; make a new one with dense_like")
         launches = []
         for launch in self.launches:
-            for name, each in zip(launch.names, launch.pointers):
+            given: tuple[Any, ...] = launch.pointers  # `launching` leaves specs among them
+            for name, each in zip(launch.names, given):
                 if type(each) is TensorSpec and id(each) not in positions:
                     raise TypeError(f"{name} is no argument of the call, nor in the plan")
-            pointers = [positions[id(p)] if type(p) is TensorSpec else p for p in launch.pointers]
+            pointers = [positions[id(p)] if type(p) is TensorSpec else p for p in given]
             launches.append(launch._replace(pointers=tuple(pointers)))
         return self._replace(launches=tuple(launches))
 

@@ -94,7 +94,7 @@ class Symbol:
         return self.value
 
     def __bool__(self) -> bool:
-        return self != 0
+        return self.__ne__(0)
 
     def __ne__(self, other: object) -> bool:
         equal = self.__eq__(other)

@@ -144,7 +144,7 @@ class Router:
 
     def _run(self, call: Call, decision: Decision | None = None) -> Any:
         """The kernel's result, or `None` for native."""
-        result, addresses = None, []
+        result, addresses = None, list[int]()
         values = (*call.args, *call.kwargs.values())
         try:
             if reason := self.refusal(values):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -71,7 +71,7 @@ def lesson(choice: Choice, decision: Decision, tape: Tape | None = None) -> Less
         assert choice.planned is not None
         work = _work(choice.planned, decision.prepared.launchers)
     holds = decision.holds if callable(decision.holds) else None
-    return Lesson(decision, holds, work, tape and b"".join(tape.steps))
+    return Lesson(decision, holds, work, None if tape is None else b"".join(tape.steps))
 
 
 def traced_lesson(
@@ -163,7 +163,7 @@ def _work(planned: Planned, launchers: list[Launcher]) -> Work:
     )
 
 
-def _is_symbol(value: Any) -> bool:
+def _is_symbol(value: Any) -> TypeGuard[Symbol]:
     return issubclass(type(value), Symbol)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,8 @@ class Windows(NamedTuple):
         for starts in product(*[range(0, size, run) for size, run in zip(self.size, runs)]):
             part = slice(None), *[slice(start, start + run) for start, run in zip(starts, runs)]
             windows[part].add_(columns[part])
-        return padded[(..., *[slice(pad, pad + length) for length, pad in edges])]
+        inside: list[Any] = [..., *[slice(pad, pad + length) for length, pad in edges]]
+        return padded[tuple(inside)]
 
     def by_group(self, features: Tensor) -> Tensor:
         """For each group, a matrix with a column for each window."""

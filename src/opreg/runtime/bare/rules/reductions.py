@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from opreg.core.plan import Decline
 from opreg.runtime.bare.rules.table import rule
 
-Dims = Sequence[int] | int | None
+Dims = list[int] | tuple[int, ...] | int | None
 
 
 def _over_rows(reduce: Callable[[Tensor], Tensor], input: Tensor, dim: Dims, keep: bool) -> Tensor:

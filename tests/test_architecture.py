@@ -1,6 +1,7 @@
 """The rules of `docs/architecture.md`."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,9 @@ def test_tests_share_code_only_through_support():
 def test_importing_the_package_loads_no_triton():
     done = python("import sys, opreg, opreg.plugin; assert 'triton' not in sys.modules")
     assert done.returncode == 0, done.stderr
+
+
+def test_no_two_test_files_share_a_name():
+    """Ranks import a test's module by that name, and pytest could not collect both."""
+    names = Counter(path.name for path in Path(__file__).parent.rglob("*.py"))
+    assert [name for name, count in names.items() if count > 1] == []

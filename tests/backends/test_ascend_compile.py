@@ -118,6 +118,13 @@ def test_every_class_of_the_shared_kernels_compiles(family):
     assert not wrong, "\n".join(wrong)
 
 
+def test_the_kernels_that_share_a_class_with_another_compile():
+    ops = {"normal_": "random", "nll_loss": "nll_loss", "foreach_norm": "clipping"}
+    plans = [sample_plans("ascend", family)[op, "any"] for op, family in ops.items()]
+    answers = compile_all(launch for _, launch in distinct(plans))
+    assert [answer["error"] for answer in answers if "error" in answer] == []
+
+
 def test_an_overflow_of_the_buffer_fails():
     config = {"BLOCK_SIZE": 32768, "BLOCK_SIZE_SUB": 32768, "multibuffer": True}
     _, plan = launches_of("moe_sum", "top2", CALLS["moe_sum", "top2"][0], config)

@@ -13,9 +13,9 @@ PARITY = tl.constexpr(0x1BD11BDA)
 
 # fmt: off
 @jit
-def _mix(x: tl.tensor, y: tl.tensor, BY: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _mix(x: tl.tensor, y: tl.tensor, by: tl.tensor) -> tuple[tl.tensor, ...]:
     x += y
-    return x, x ^ (y << BY | (y >> 32 - BY) & (1 << BY) - 1)
+    return x, x ^ (y << by | (y >> 32 - by) & (1 << by) - 1)
 
 
 @jit
@@ -27,11 +27,12 @@ def random_words(seed: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, ...]:
     x, y = position.to(tl.int32) + first, tl.zeros(position.shape, tl.int32) + second
     if position.dtype == tl.int64:
         y += (position >> 32).to(tl.int32)
-    for turn in tl.static_range(1, 6):
-        x, y = _mix(x, y, 13 if turn % 2 else 17)
-        x, y = _mix(x, y, 15 if turn % 2 else 29)
-        x, y = _mix(x, y, 26 if turn % 2 else 16)
-        x, y = _mix(x, y, 6 if turn % 2 else 24)
+    for turn in range(1, 6):  # unrolled, it takes some compilers seconds
+        odd, even = turn & 1, turn & 1 ^ 1
+        x, y = _mix(x, y, 13 * odd + 17 * even)
+        x, y = _mix(x, y, 15 * odd + 29 * even)
+        x, y = _mix(x, y, 26 * odd + 16 * even)
+        x, y = _mix(x, y, 6 * odd + 24 * even)
         first, second, third = second, third, first
         x, y = x + first, y + (second + turn)
     return x, y

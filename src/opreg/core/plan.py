@@ -122,8 +122,9 @@ class Plan(NamedTuple):
             return self
         positions = {id(spec): extra(number) for number, spec in enumerate(self.extras)}
         positions |= {id(spec): position for position, spec in enumerate(tensors)}
-        if positions.setdefault(id(self.result), OUT) >= 0 and self.result is not written:
+        if positions.get(id(self.result), OUT) >= 0 and self.result is not written:
             raise TypeError("the plan's result is an input; make a new one with dense_like")
+        positions[id(self.result)] = OUT
         launches = []
         for launch in self.launches:
             given: tuple[Any, ...] = launch.pointers  # `launching` leaves specs among them

@@ -48,8 +48,12 @@ class Problem(NamedTuple):
         addresses: list[int] = []
         describe((*call.args, *call.kwargs.values()), addresses)
         addresses += addresses[: call.inplace]
-        written = call.args[0] if call.inplace else call.kwargs.get("out")
-        return lambda: prepared.run(addresses.copy(), written)
+
+        def run() -> Any:  # which keeps all the copies alive
+            written = call.args[0] if call.inplace else call.kwargs.get("out")
+            return prepared.run(addresses.copy(), written)
+
+        return run
 
 
 @dataclass(frozen=True)

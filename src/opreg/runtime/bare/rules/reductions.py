@@ -121,3 +121,9 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     if input.is_floating_point():
         raise Decline
     return input.float().histc(bins, min, max).to(input.dtype)
+
+
+@rule("randperm.generator_out")
+def randperm(n: int, *, generator: torch.Generator | None, out: Tensor) -> Tensor:
+    keys = out.new_empty(n, dtype=torch.int64).random_(generator=generator)
+    return out.resize_(n).copy_(keys.argsort())

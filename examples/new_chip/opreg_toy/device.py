@@ -12,6 +12,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("toy")
 torch.toy.device = lambda index: nullcontext()  # makes a card the current one; there is only one
 torch.toy.synchronize = lambda device=None: None
+torch.toy.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]  # checkpointing asks
 
 CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 

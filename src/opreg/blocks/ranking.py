@@ -6,6 +6,8 @@ comparing all pairs. Each later one merges runs, by a binary search in each of t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from opreg.blocks.rows.keys import key_of
@@ -113,19 +115,17 @@ def sort_launches(
     block = target.device.limits.lanes_within(lanes, RIVALS * PAIR_BYTES)
     tasks, kept = lines.tasks(block), indices.shape[dim] if indices.shape else 1
     geometry = (kept, *tasks, *lines.shape, *lines.strides[0], *lines.strides[1])
-    nothing: list[TensorSpec | None] = [None, None]
+    constants = descending, acc, block, RIVALS
+    nothing: Sequence[TensorSpec | None] = (None, None)
     launches: list[Launch] = []
     read, spare, run, span = nothing, nothing, 1, RUN
     while not launches or run < lines.length:
-        written = spare if span < lines.length else nothing
         if span < lines.length and spare is nothing:
-            pair = [new(input, (input.numel,), each) for each in (WORDS[acc.itemsize], torch.int32)]
-            written, extras[len(extras) :] = [*pair], pair
-        launches.append(
-            spread(
-                *(target, sort_kernel, tasks[0], input, *read, *written, values, indices),
-                *(run, span, run.bit_length(), *geometry, descending, acc, block, RIVALS),
-            )
-        )
+            dtypes = WORDS[acc.itemsize], torch.int32
+            extras += [new(input, (input.numel,), dtype) for dtype in dtypes]
+            spare = extras[-2:]
+        written = spare if span < lines.length else nothing
+        arguments = input, *read, *written, values, indices, run, span, run.bit_length()
+        launches.append(spread(target, sort_kernel, tasks[0], *arguments, *geometry, *constants))
         read, spare, run, span = written, read, span, span * WAYS
     return launches

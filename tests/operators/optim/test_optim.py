@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 import opreg
 from opreg.core.tensors import map_tensors, twin
 from opreg.operators.optim.lists import Chunks
-from opreg.runtime.checks.findings import MismatchWarning
+from opreg.runtime.checks.findings import MismatchWarning, tally
 from opreg.runtime.decide import DISABLED, Decider
 
 pytestmark = pytest.mark.only("adam", "clipping")
@@ -146,12 +146,15 @@ def test_verify_steps_once_and_passes_a_right_kernel(one_rig):
     one_rig.run(lambda: torch._fused_adamw_(*ours, **OPTIONS), verify="strict")
     torch._fused_adamw_(*native, **OPTIONS)
     torch.testing.assert_close(ours, native, rtol=0, atol=0)
+    assert "verified" in tally.summary()
+    tally.clear()
 
 
 def test_verify_finds_a_wrong_update(one_rig, wrong_decay):
     lists = [each[3:5] for each in state(one_rig.device)]
     with one_rig.use(verify="strict"), pytest.raises(MismatchWarning, match="adamw"):
         torch._fused_adamw_(*lists, **OPTIONS)
+    tally.clear()
 
 
 @pytest.mark.parametrize("is_right", [True, False])

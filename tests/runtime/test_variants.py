@@ -84,6 +84,24 @@ def test_a_call_near_its_threshold_has_the_kernel_compiled_ahead(device, jobs):
     assert len(jobs) == 1
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: x.log_softmax(1),
+        lambda x, weight: torch.layer_norm(x, [32], weight, weight),
+        lambda x, _: torch.layer_norm(x, [32]),
+    ],
+)
+def test_the_forward_pass_has_the_backward_one_compiled_ahead(device, jobs, function):
+    x, weight = torch.randn(8, 32, requires_grad=True), torch.randn(32, requires_grad=True)
+    variants = variants_of(device)
+    with opreg.use(force=True, include=["norm", "norm_backward", "softmax"]):
+        result = function(x, weight)
+        started, loaded = set(variants.compiling), set(variants.loaded)
+        result.backward(torch.randn(8, 32))
+    assert started - loaded == set(variants.loaded) - loaded != set()
+
+
 def test_another_process_fills_the_cache(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x = torch.randn(64, 64)

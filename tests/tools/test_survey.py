@@ -29,5 +29,5 @@ def test_each_round_has_a_new_length_and_both_sides(monkeypatch):
     subjects = {"BERT": survey.Subject("bert", inputs, small)}
     rows = list(survey.survey(torch.device("cpu"), subjects, rounds=2))
     assert [row["job"] for row in rows] == ["training", "inference"]
-    assert lengths == [2, 2, *[2, *[91] * 3, *[180] * 3] * 2]
+    assert lengths == [2, 2, *[2, 91, 2, 91, 2, 91, 180, 2, 180, 2, 180] * 2]
     assert "| BERT  | inference |" in survey.survey_table(rows)

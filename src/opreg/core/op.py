@@ -107,6 +107,7 @@ class Op:
     valid: Mapping[str, Rule] | None = field(default_factory=dict)
     function: Callable[..., Any] | None = None
     reference: Callable[..., Any] | None = None  # of a custom op
+    gradient_call: Callable[..., tuple[str, Sequence[Any]]] | None = None
     default: Entry | None = None  # of a user's op, in place of the shipped configs
 
     @property
@@ -160,6 +161,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         valid: how to fill the arguments for which random values will not do, such as indices,
             when a recorded call is rebuilt: see `values`. `None` says that any values do.
         function: opreg's own function for it, if there is one. It takes the planner's arguments.
+        gradient_call: from a plan and the planner's arguments, the op and arguments that the
+            backward pass is likely to call, whose kernels then compile ahead.
     """
     return lambda plan: Op(name, plan, **declaration)
 

@@ -65,6 +65,7 @@ class Decider:
         target: Callable[[torch.device], Target],
         simulate: bool = False,
         keep_tuned: Callable[[str, str, str, Entry], None] | None = None,
+        decider_of: Callable[[str], Decider] | None = None,
     ) -> None:
         """`keep_tuned` turns on autotuning."""
         self.op = op
@@ -79,6 +80,7 @@ class Decider:
         self._is_ours = op.plan.__module__.startswith("opreg.")
         self.can_be_traced = keep_tuned is None and self._is_ours
         self._keep_tuned = keep_tuned
+        self._decider_of = decider_of
         self._tuned_at: dict[tuple[Device, str], int] = {}
         self._inconclusive: Counter[Hashable] = Counter()
         self._warned = False
@@ -114,6 +116,8 @@ class Decider:
     ) -> tuple[Choice, Decision]:
         """`args` and `kwargs` are the call's, with a `TensorSpec` for each tensor."""
         choice = self.choose(target, args, kwargs, call.inplace)
+        if choice.planned is not None and self.op.gradient_call and call.args[0].requires_grad:
+            self._start_gradient(choice.planned)
         try:
             if choice.planned is not None and self._should_tune(choice.planned):
                 self._tune(call, choice.planned)
@@ -131,6 +135,15 @@ class Decider:
         if choice.planned is not None and choice.is_near:
             variants_of(target.device).start(choice.planned.plan.launches)
         return choice, Decision(choice.why_native)
+
+    def _start_gradient(self, forward: Planned) -> None:
+        device = forward.target.device
+        if self.op.gradient_call and self._decider_of and device.compile_target is not None:
+            name, args = self.op.gradient_call(forward.plan, *forward.args)
+            decider = self._decider_of(name)
+            choice = decider.choose(decider.target(forward.plan.result.device), args, {}, False)
+            if choice.planned is not None and (choice.why_native is None or choice.is_near):
+                variants_of(device).start(choice.planned.plan.launches)
 
     def _prepare(self, call: Call, planned: Planned) -> Decision:
         plan, device = planned.plan, planned.target.device

@@ -56,10 +56,10 @@ class Profile:
             folder = autotuning.folder(simulate)
             self._autotuned = _load_cached(folder, backend)
             keep_tuned = partial(autotuning.keep, folder, backend.name)
-        self.deciders = {
-            name: Decider(op, backend, force, partial(self.target, op), simulate, keep_tuned)
-            for name, op in self.ops.items()
-        }
+        self.deciders: dict[str, Decider] = {}
+        for name, op in self.ops.items():
+            target, others = partial(self.target, op), self.deciders.__getitem__
+            self.deciders[name] = Decider(op, backend, force, target, simulate, keep_tuned, others)
 
     def files(self, op: Op | None = None, device: torch.device | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""

@@ -67,7 +67,20 @@ _norm = partial(
 )
 
 
-@_norm("layer_norm", overloads=("native_layer_norm",))
+def _gradient_call(
+    name: str, plan: Plan, input: TensorSpec, shape: Sequence[int], *rest: Any
+) -> tuple[str, Sequence[Any]]:
+    *parameters, _eps = rest
+    needed = [True, *[each is not None for each in parameters]]
+    saved = plan.extras[: plan.returned]
+    return f"{name}_backward", (plan.result, input, shape, *saved, *parameters, needed)
+
+
+@_norm(
+    "layer_norm",
+    overloads=("native_layer_norm",),
+    gradient_call=partial(_gradient_call, "layer_norm"),
+)
 def plan_layer_norm(
     target: Target,
     input: TensorSpec,
@@ -84,7 +97,9 @@ def plan_layer_norm(
     return plan_rowwise(target, "layer_norm", [input], result, layout, input.dtype, norm)
 
 
-@_norm("rms_norm", overloads=("_fused_rms_norm",))
+@_norm(
+    "rms_norm", overloads=("_fused_rms_norm",), gradient_call=partial(_gradient_call, "rms_norm")
+)
 def plan_rms_norm(
     target: Target,
     input: TensorSpec,

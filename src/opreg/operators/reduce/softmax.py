@@ -56,7 +56,13 @@ def _forward(kind: str) -> Op:
         dtype = torch.float32 if half_to_float else input.dtype
         return plan_along(target, kind, [input], dim, dtype, out, input.dtype)
 
-    return _softmax(kind, overloads=(f"_{kind}", f"_{kind}.out"))(plan)
+    def gradient_call(
+        forward: Plan, input: TensorSpec, dim: int, _: bool = False
+    ) -> tuple[str, tuple[object, ...]]:
+        return f"{kind}_backward", (forward.result, forward.result, dim, input.dtype)
+
+    overloads = (f"_{kind}", f"_{kind}.out")
+    return _softmax(kind, overloads=overloads, gradient_call=gradient_call)(plan)
 
 
 def _backward(kind: str) -> Op:

@@ -21,7 +21,7 @@ from opreg.core.text import table
 from opreg.tools.bench.models import ARCHITECTURES
 from opreg.tools.bench.worker import new_process
 
-ROUNDS = 24
+ROUNDS = 16
 SETTLING = 4  # rounds, after which no call should stall
 Row = dict[str, Any]
 Inputs = dict[str, Tensor]
@@ -87,17 +87,15 @@ class Trial:
         with torch.device(device):
             self.model = AutoModel.from_config(config, dtype=subject.dtype)
 
-    def seconds(self, is_training: bool, number: int, is_ours: bool = False) -> float:
+    def seconds(self, is_training: bool, number: int) -> float:
         model, runtime = self.model.train(is_training), torch.get_device_module(self.device)
         with torch.device(self.device):
             inputs = self.subject.inputs(number)
-        casts = torch.autocast(
-            self.device.type, torch.bfloat16, self.subject.dtype == torch.float32
-        )
-        with opreg.use() if is_ours else nullcontext(), torch.set_grad_enabled(is_training):
+        casts = self.subject.dtype == torch.float32
+        with torch.set_grad_enabled(is_training):
             runtime.synchronize()
             started = time.perf_counter()
-            with casts:
+            with torch.autocast(self.device.type, torch.bfloat16, casts):
                 hidden = model(**inputs).last_hidden_state
             if is_training:
                 hidden.sum().backward()
@@ -106,15 +104,22 @@ class Trial:
         model.zero_grad()
         return seconds
 
+    def in_a_run(self, is_training: bool, number: int, is_ours: bool) -> float:
+        """After a step of the same side, as entering or leaving a scope cools the host's caches."""
+        with opreg.use() if is_ours else nullcontext():
+            self.seconds(is_training, 0)
+            return self.seconds(is_training, number)
+
     def compare(self, is_training: bool, rounds: int) -> Row:
         """Eager meets each length first, so that no side pays what it costs PyTorch itself."""
-        first = self.seconds(is_training, 0, is_ours=True)
+        with opreg.use():
+            first = self.seconds(is_training, 0)
         opreg.wait_for_kernels()
         pairs = []
         for number in range(1, rounds + 1):
             self.seconds(is_training, number)
             order = (False, True) if number % 2 else (True, False)
-            times = {is_ours: self.seconds(is_training, number, is_ours) for is_ours in order}
+            times = {is_ours: self.in_a_run(is_training, number, is_ours) for is_ours in order}
             pairs.append((times[False], times[True]))
         return {
             "job": "training" if is_training else "inference",

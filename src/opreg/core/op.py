@@ -99,6 +99,8 @@ class Op:
     aliases: Sequence[str] = ()
     matches: Matches = "rounding"
     ambiguous: Callable[..., list[torch.Tensor] | None] | None = None
+    rounds_midway: bool = False
+    unset_integers: bool = False
     family: str = ""
     bound: Bound = Bound.BROADCAST
     needs_gate: bool = True
@@ -152,6 +154,9 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
             in a write. It takes our results, native's and the arguments, and gives ours with
             native's choices in place of our valid ones. Those must then equal native's exactly.
             `None` says that this call leaves no choice.
+        rounds_midway: true if terms are rounded to the result's dtype before they are summed, as
+            attention's weights are. Checks then allow an element an error that follows its row.
+        unset_integers: true if its integer results hold nothing, as unused seeds do.
         family: a name for ops that share classes, settings and configs.
         bound: see `Bound`. It must never come out under `Plan.size`.
         needs_gate: false for an op that takes no scalars, and is rare enough to be patched from

@@ -1,5 +1,6 @@
 """Fused layers of a transformer, for inference and training. `docs/fused.md` describes them."""
 
+from opreg.fused.attending import attention
 from opreg.fused.experts import moe_experts
 from opreg.fused.layers import add_rms_norm, geglu, moe_route, rms_norm, rotary, swiglu
 from opreg.fused.linear_loss import linear_cross_entropy
@@ -7,6 +8,7 @@ from opreg.fused.loss import cross_entropy
 
 __all__ = [
     "add_rms_norm",
+    "attention",
     "cross_entropy",
     "geglu",
     "linear_cross_entropy",

@@ -62,6 +62,7 @@ class Case(NamedTuple):
     fills: bool = False  # the last argument is `out`
     compared: Callable[[Any], Any] = lambda result: result  # the part that `function` returns too
     liger: Callable[..., Any] | None = None  # Liger-Kernel's `function`; it may overwrite inputs
+    flash: Callable[..., Any] | None = None  # `function` on PyTorch's flash attention
     without: tuple[str, ...] = ()  # the ops that the peer "opreg without" leaves out
 
     def arguments(self, device: torch.device | str) -> tuple[Any, ...]:
@@ -91,8 +92,10 @@ class Case(NamedTuple):
     def judge(self, args: Sequence[Any], exact: bool) -> Callable[[Any], str | None]:
         """A function that says what is wrong with a result for these arguments, if anything."""
         native = self.function(*self.fresh(args))
-        rerun, ambiguous = rerunning(self.function, args), portable_ops()[self.op].ambiguous
-        return lambda ours: mismatch(self.compared(ours), native, args, rerun, exact, ambiguous)
+        rerun, op = rerunning(self.function, args), portable_ops()[self.op]
+        return lambda ours: mismatch(
+            self.compared(ours), native, args, rerun, exact, op.ambiguous, op
+        )
 
 
 class Workloads(NamedTuple):

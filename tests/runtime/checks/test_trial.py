@@ -145,6 +145,7 @@ def passes(ours, native, *args, exact=False):
     first = ours[0] if isinstance(ours, tuple) else ours
     spec = TensorSpec(first.shape, first.stride(), first.dtype, first.device)
     op = SimpleNamespace(exact=exact, ambiguous=None, overloads=())
+    op.rounds_midway = op.unset_integers = False
     trial = Trial(Call(args, {}, native), None, spec, op)
     trial._bind = lambda *_: lambda: ours
     return trial.fault(Plan(spec)) is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -108,7 +109,9 @@ def _load(
             card.fail("expected a card's name, or a part of it")
 
     families = {op.family: op for op in ops if op.family}
-    by_name = families | {name: op for op in ops for name in (op.name, *op.aliases)}
+    uses = Counter(alias for op in ops for alias in op.aliases)  # a shared one names no single op
+    aliases = {alias: op for op in ops for alias in op.aliases if uses[alias] == 1}
+    by_name = families | {op.name: op for op in ops} | aliases
     entries: dict[str, dict[str, dict[str, Any]]] = {}
     for typed, classes in fields["ops"].fields(by_name, "op").items():
         op = by_name[typed]

@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
     def mismatch(self, op: Op, ours: Any, native: Any) -> str | None:
         rerun = rerunning(self.native, self.args, self.kwargs)
-        return mismatch(ours, native, self.args, rerun, op.exact, op.ambiguous)
+        return mismatch(ours, native, self.args, rerun, op.exact, op.ambiguous, op)
 
     def on_host(self, device: Device) -> Call:
         """With copies of its tensors on the CPU. What the CPU lacks still runs on the device."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.core.op import Op
 from opreg.core.tensors import comparable, same, tensors_in
 from opreg.runtime.checks.rounding import Rerun, beyond_rounding
 
@@ -19,6 +20,7 @@ def mismatch(
     rerun: Rerun,
     exact: bool,
     ambiguous: Callable[..., list[Tensor] | None] | None = None,
+    op: Op | None = None,
 ) -> str | None:
     """What is wrong with `ours`, if anything. `exact` and `ambiguous` are the op's."""
     found, expected = tensors_in(ours), tensors_in(native)
@@ -31,10 +33,10 @@ def mismatch(
         found, exact = settled, True
     for number, (mine, theirs) in enumerate(zip(found, expected)):
         wrong = ~same(mine, theirs)
-        if not wrong.any():
+        if not wrong.any() or (op and op.unset_integers and not mine.is_floating_point()):
             continue
         if not exact and (mine.is_floating_point() or mine.is_complex()):
-            wrong = beyond_rounding(mine, theirs, rerun, number)
+            wrong = beyond_rounding(mine, theirs, rerun, number, bool(op and op.rounds_midway))
         elif number == 1 and mine.dtype == torch.int64 and _picks(args[0], mine, found[0]):
             continue
         if wrong.any():

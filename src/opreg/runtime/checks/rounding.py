@@ -44,9 +44,14 @@ def rerunning(
     return rerun
 
 
-def beyond_rounding(ours: Tensor, native: Tensor, rerun: Rerun, number: int) -> Tensor:
+def beyond_rounding(
+    ours: Tensor, native: Tensor, rerun: Rerun, number: int, rounds_midway: bool = False
+) -> Tensor:
     """Which elements of the call's result `number` are wrong."""
-    doubtful = ~_is_near(ours, native, _floor(native))
+    eps, floor = _working_eps(ours.dtype), _floor(native)
+    if rounds_midway:
+        eps = max(eps, torch.finfo(ours.dtype).eps / ROUNDINGS)
+    doubtful = ~_is_near(ours, native, floor + _of_its_row(native, eps) if rounds_midway else floor)
     if not doubtful.any():
         return doubtful
 
@@ -63,13 +68,19 @@ def beyond_rounding(ours: Tensor, native: Tensor, rerun: Rerun, number: int) -> 
     truth = run(_scaling(True))
     widens = truth is not None  # not where an argument asks for half precision
     truth = theirs if truth is None else truth
-    allowed = _floor(native) + 2 * _gap(theirs, truth) + (truth == 0) * _lost_in_fp64(native)
-    errors = _errors(run, truth, widens, _working_eps(ours.dtype))
+    allowed = floor + 2 * _gap(theirs, truth) + (truth == 0) * _lost_in_fp64(native)
+    errors = _errors(run, truth, widens, eps)
     while not (right := _is_near(mine, truth, allowed)).all():
         if (error := next(errors, None)) is None:
             break
         allowed = allowed.maximum(error)
     return doubtful.masked_scatter(doubtful, ~right)
+
+
+def _of_its_row(native: Tensor, eps: float) -> Tensor:
+    """Rounded terms leave an error that does not shrink where they cancel."""
+    sizes = native.abs().nan_to_num(0, 0).to(torch.promote_types(native.dtype, torch.float32))
+    return ROUNDINGS * eps * (sizes.amax(-1, keepdim=True) + sizes.mean())
 
 
 def _errors(

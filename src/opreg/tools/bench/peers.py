@@ -75,16 +75,15 @@ def _flag_gems(case: Case) -> Iterator[Function]:
 
 
 @contextmanager
-def _liger(case: Case) -> Iterator[Function]:
-    assert case.liger is not None
-    yield case.liger
+def _given(peer: str, case: Case) -> Iterator[Function]:
+    yield getattr(case, peer)
 
 
 def takes_part(peer: str, case: Case) -> bool:
-    """Liger has only some layers, and few cases leave ops out. The others run any case."""
+    """Liger and flash have only some layers, and few cases leave ops out. Others run any case."""
     if peer == "opreg without":
         return bool(case.without)
-    return peer != "liger" or case.liger is not None
+    return peer not in ("liger", "flash") or getattr(case, peer) is not None
 
 
 def own_arguments(peer: str, case: Case, args: Sequence[Any]) -> Sequence[Any]:
@@ -99,6 +98,7 @@ PEERS: dict[str, Callable[[Case], AbstractContextManager[Function]]] = {
     "eager": _eager,
     "compile": _compile,
     "flaggems": _flag_gems,
-    "liger": _liger,
+    "liger": partial(_given, "liger"),
+    "flash": partial(_given, "flash"),
 }
-RIVALS = ("eager", "compile", "flaggems", "liger")
+RIVALS = ("eager", "compile", "flaggems", "liger", "flash")

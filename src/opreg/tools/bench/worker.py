@@ -24,7 +24,7 @@ Step = Callable[[torch.device, str, Job], Result]
 
 # How the processes are shared out: by how long each peer compiles.
 EFFORT = {"opreg": 2, "opreg unforced": 1, "eager": 0, "compile": 8, "flaggems": 4, "liger": 1}
-EFFORT["opreg without"] = 0
+EFFORT |= {"opreg without": 0, "flash": 0}
 COMPILING = 0.55  # of a budget
 
 

@@ -140,7 +140,7 @@ def _run(case: Edge, device: str, native: str, scope: Callable[..., opreg.use]) 
     result, source = _on_host(result), inputs[0].cpu()
     judge = op.ambiguous if op.matches == "distribution" else None
     for expected, rerun in references:
-        if not (wrong := mismatch(result, expected, [source], rerun, op.exact, judge)):
+        if not (wrong := mismatch(result, expected, [source], rerun, op.exact, judge, op)):
             break
     else:
         return "FAILED", f"differs: {wrong}; {row.path} {row.shape_class} {row.config}"

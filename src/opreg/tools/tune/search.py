@@ -117,7 +117,7 @@ class Search:
         native = natively(*fresh.args, **fresh.kwargs)
         rerun = rerunning(natively, call.args, call.kwargs)
         return lambda ours: mismatch(
-            call.compared(ours), native, call.args, rerun, op.exact, op.ambiguous
+            call.compared(ours), native, call.args, rerun, op.exact, op.ambiguous, op
         )
 
 

@@ -1,0 +1,170 @@
+"""`scaled_dot_product_attention`, patched, against PyTorch's own kernels."""
+
+from contextlib import nullcontext
+from functools import partial
+from math import inf
+
+import pytest
+import torch
+from attended import assert_close, heads, mask_of, with_gradients
+from sampled import meta, profile_of, target_of
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
+
+import opreg
+from opreg.core.describe import specs_of
+from opreg.core.torch_private import aten_overload
+from opreg.runtime.planned import plan_specs
+
+pytestmark = pytest.mark.only("scaled_dot_product_attention")
+
+BF16, TOKENS = torch.bfloat16, 75
+UNLIKE_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@pytest.fixture(params=["default", "without cuDNN"])
+def choice(request, one_rig):
+    if request.param != "default" and one_rig.simulate:
+        pytest.skip("the CPU has one fused kernel")
+    with nullcontext() if request.param == "default" else sdpa_kernel(UNLIKE_CUDNN):
+        yield
+
+
+def call_of(rig, kind):
+    queries = {"decoding": 1, "not square": 40}.get(kind, TOKENS)
+    key_heads = 1 if kind in ("causal", "decoding") else 2
+    tensors = [heads(rig, 2, 2, queries, 64, dtype=BF16)]
+    tensors += [heads(rig, 2, key_heads, TOKENS, 64, dtype=BF16) for _ in range(2)]
+    options = {"is_causal": kind in ("causal", "not square"), "enable_gqa": key_heads == 1}
+    if kind in ("padded", "left-padded"):
+        options["attn_mask"] = mask_of(kind, TOKENS, rig.device)
+    elif kind == "infinite":
+        options["attn_mask"] = torch.where(mask_of("left-padded", TOKENS, rig.device), 0, -inf).to(BF16)
+    elif kind == "biased":
+        options["attn_mask"] = rig.random(1, 2, TOKENS, TOKENS, dtype=BF16)
+    return tensors, options
+
+
+KINDS = ["causal", "not square", "padded", "left-padded", "infinite", "biased", "decoding"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_either_pass_may_be_ours(one_rig, choice, kind):
+    tensors, options = call_of(one_rig, kind)
+    wanted = with_gradients(sdpa, *tensors, **options)
+    for forward, backward in (True, True), (True, False), (False, True):
+        with opreg.record() as log:
+            with one_rig.use() if forward else nullcontext():
+                out = sdpa(*tensors, **options)
+            with one_rig.use() if backward else nullcontext():
+                found = with_gradients(lambda *_, out=out: out, *tensors)
+        assert [row.path for row in log.rows] == ["triton"] * (forward + backward), log.rows
+        assert_close(found, wanted)
+        assert found[0].stride() == wanted[0].stride()
+
+
+@pytest.mark.parametrize("kind", ["padded", "infinite", "decoding"])
+def test_verification_finds_nothing(one_rig, choice, kind):
+    tensors, options = call_of(one_rig, kind)
+    with one_rig.use(verify="strict"), opreg.record() as log:
+        with_gradients(sdpa, *tensors, **options)
+    assert [row.path for row in log.rows] == ["triton"] * 2
+
+
+def test_a_row_of_the_least_float_gives_what_pytorch_gives(one_rig, choice):
+    tensors, _ = call_of(one_rig, "padded")
+    mask = torch.where(mask_of("left-padded", TOKENS, one_rig.device), 0, torch.finfo(BF16).min)
+    call = partial(with_gradients, sdpa, *tensors, mask.to(BF16))
+    assert_close(one_rig.run(call), call())
+
+
+def test_a_checkpoint_may_be_recomputed_outside_the_scope(one_rig, choice):
+    tensors, options = call_of(one_rig, "padded")
+    out = one_rig.run(lambda: checkpoint(sdpa, *tensors, **options, use_reentrant=False))
+    found = with_gradients(lambda *_: out, *tensors)
+    assert_close(found, with_gradients(sdpa, *tensors, **options))
+
+
+@pytest.mark.gpu
+def test_a_bias_gets_its_gradient(card):
+    tensors, options = call_of(card, "biased")
+    call = partial(with_gradients, sdpa, *tensors, options["attn_mask"].requires_grad_())
+    with card.use(), opreg.record() as log:
+        found = call()
+    assert [row.path for row in log.rows] == ["triton"] * 2
+    assert_close(found, call())
+
+
+def test_a_chosen_kernel_runs(one_rig):
+    tensors, options = call_of(one_rig, "causal")
+    one_rig.run(lambda: sdpa(*tensors, **options))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), one_rig.use(), opreg.record() as log:
+        with_gradients(sdpa, *tensors, **options)
+    assert [(row.path, "has chosen" in row.reason) for row in log.rows] == [("native", True)] * 2
+
+
+@pytest.mark.gpu
+def test_dropout_stays_native(card, choice):
+    tensors, options = call_of(card, "padded")
+
+    def dropped():
+        torch.manual_seed(0)
+        return sdpa(*tensors, dropout_p=0.5, **options)
+
+    with card.use():
+        found = dropped()
+    assert found.equal(dropped())
+
+
+def test_gradients_repeat_in_deterministic_mode(one_rig):
+    tensors, options = call_of(one_rig, "padded")
+    torch.use_deterministic_algorithms(True)
+    try:
+        runs = [one_rig.run(lambda: with_gradients(sdpa, *tensors, **options)) for _ in range(2)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, *runs))
+
+
+def overload_arguments(name, queries, keys):
+    q, k = (meta(2, tokens, 4, 64).transpose(1, 2) for tokens in (queries, keys))
+    bias, seed = meta(2, 1, queries, keys).expand(2, 4, -1, -1), meta(dtype=torch.int64)
+    lse, wanted = meta(2, 4, queries, dtype=torch.float32), [True] * 4
+    start, rest = (q, q, k, k), (None, None, queries, keys, 0.0, False)
+    return {
+        "flash_attention": (q, k, k),
+        "cudnn_attention": (q, k, k, bias, True),
+        "efficient_attention": (q, k, k, bias, True),
+        "cpu_attention": (q, k, k),
+        "overrideable_attention": (q, k, k, bias),
+        "flash_attention_backward": (*start, q, lse, *rest, seed, seed),
+        "cudnn_attention_backward": (*start, q, lse[..., None], seed, seed, bias, *rest),
+        "efficient_attention_backward": (*start, bias, q, lse, seed, seed, 0.0, wanted),
+        "cpu_attention_backward": (*start, q, lse, 0.0, False),
+        "overrideable_attention_backward": (*start, bias, wanted, q, lse, *rest, seed, seed),
+    }[name]
+
+
+OVERLOADS = [op for op in profile_of("nvidia").ops.values() if op.family.startswith("sdpa")]
+
+
+def plan_of(op, args):
+    return plan_specs(op, target_of("nvidia", op), specs_of(args, []), {}, False).plan
+
+
+@pytest.mark.parametrize("op", OVERLOADS, ids=lambda op: op.name)
+def test_results_are_laid_out_as_torch_compile_expects(op):
+    args = overload_arguments(op.name, 75, 90)
+    plan, results = plan_of(op, args), aten_overload(op.overloads[0])(*args)
+    assert list(plan.integers) == [each for each in results if isinstance(each, int)]
+    specs = [each and tuple(each[:3]) for each in (plan.result, *plan.extras[: plan.returned])]
+    tensors = [each for each in results if not isinstance(each, int)]
+    assert specs == [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
+
+
+@pytest.mark.parametrize("op", OVERLOADS, ids=lambda op: op.name)
+def test_a_new_length_needs_no_new_kernel(op):
+    lengths = 65, 96, 127, 1024, 4099
+    assert len({plan_of(op, overload_arguments(op.name, n, n)).variants for n in lengths}) == 1
+    assert len({plan_of(op, overload_arguments(op.name, 1, n)).variants for n in (2, *lengths)}) == 1

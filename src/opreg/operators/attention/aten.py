@@ -27,7 +27,7 @@ from opreg.operators.attention.problem import TOKEN_MAJOR, Problem, in_order_of,
 
 FP32 = torch.float32
 _IS_HIP = torch.version.hip is not None
-_TAKES_SEEDS = BACKWARD
+_TAKES_SEEDS = BACKWARD | {"host_scalars": True}
 
 
 def _declare(name: str, overload: str, fields: dict[str, Any]) -> Callable[..., Op]:

@@ -48,18 +48,18 @@ def attention_survey_kernel(
         stop, zeros = tl.zeros_like(first), tl.zeros_like(first)
         top = tl.full([ROWS, LANES], -float("inf"), tl.float32)
         bottom = -top
-        within = tl.arange(0, DEPTH)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
+        within = tl.arange(0, DEPTH)[None, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
         for start in range(tl.min(low, 0), tl.max(high, 0), DEPTH * LANES):
             key = start + within
-            in_band = (key >= low[None, :, None]) & (key < high[None, :, None])
-            bias = load_bias(rows[None, :, None] + key * mask_key, in_band)
+            in_band = (key >= low[:, None, None]) & (key < high[:, None, None])
+            bias = load_bias(rows[:, None, None] + key * mask_key, in_band)
             bias = tl.where(bias == bias, bias, float("inf"))  # `max` would pass over a NaN
             is_live = bias > EXCLUDED + FAINT
-            first = tl.minimum(first, tl.min(tl.where(is_live, key, NOWHERE), 0))
-            stop = tl.maximum(stop, tl.max(tl.where(is_live, key + 1, 0), 0))
-            zeros += tl.sum((bias == 0).to(tl.int32), 0)
-            top = tl.maximum(top, tl.max(bias, 0))
-            bottom = tl.minimum(bottom, tl.min(tl.where(in_band, bias, float("inf")), 0))
+            first = tl.minimum(first, tl.min(tl.where(is_live, key, NOWHERE), 1))
+            stop = tl.maximum(stop, tl.max(tl.where(is_live, key + 1, 0), 1))
+            zeros += tl.sum((bias == 0).to(tl.int32), 1)
+            top = tl.maximum(top, tl.max(bias, 1))
+            bottom = tl.minimum(bottom, tl.min(tl.where(in_band, bias, float("inf")), 1))
         first, stop, zeros = tl.min(first, 1), tl.max(stop, 1), tl.sum(zeros, 1)
         top, bottom = tl.max(top, 1), tl.min(bottom, 1)
 

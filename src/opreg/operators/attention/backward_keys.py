@@ -173,6 +173,8 @@ def attention_backward_keys_kernel(
                 start, clear_start = start * NOTED, clear_start * NOTED
                 clear = tl.cdiv(tl.maximum(tl.minimum(clear_stop * NOTED, count) - clear_start, 0), ROWS)
                 others = tl.cdiv(tl.maximum(tl.minimum(stop * NOTED, count) - start, 0), ROWS) - clear
+                if LOOPS:  # which leaves one loop: Huawei's compiler takes half a minute over three
+                    clear, others, is_general = 0, clear + others, 1
                 if mask is not None:
                     columns = at(mask, batch, head, key, mask_batch, mask_head, mask_key, 1)
                     acc_k, acc_v = _scatter(

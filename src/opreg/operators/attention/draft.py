@@ -76,7 +76,8 @@ class Draft:
             "V_WIDTH": width_of(v),
             "VEC": self.vector,
             "DEFERS": problem.softcap is None and scale > 0,
-            "HOLES": not problem.is_biased,
+            # A branch around the dots keeps loads from running ahead, and crashes Huawei's compiler.
+            "HOLES": not (problem.is_biased or self.limits.has_few_cores),
             # Three TF32 products are as accurate as one in fp32, and run on tensor cores.
             "PRECISION": "tf32x3" if splits_fp32 else "ieee",
             "LOOPS": self.limits.has_few_cores,

@@ -75,9 +75,7 @@ def load_tile(
 ) -> tl.tensor:
     """A head's rows from `start` on. If `BOUNDED`, those outside `low` to `high` are zeros."""
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    if not isinstance(head, tl.tensor):
-        tile = head.load([start, 0])  # only `fixed_order` starts under `low`, and it has no TMA
-    else:
+    if isinstance(head, tl.tensor):
         pointers = head + start.to(tl.int64) * stride + (row * stride + column)
         if BOUNDED:
             is_real = (row >= low - start) & (row < high - start)
@@ -86,6 +84,8 @@ def load_tile(
             tile = tl.load(pointers, column < SIZE, 0.0)
         else:
             tile = tl.load(pointers)
+    else:
+        tile = head.load([start, 0])  # only `fixed_order` starts under `low`, and it has no TMA
     return tile
 
 

@@ -5,8 +5,8 @@ ops:
   attention: &forward
     "*":
       config:
-        {ROWS: 128, KEYS: 64, num_warps: 4, num_stages: 2, REGISTERS: 0, TMA: false,
-         TASKS_PER_CORE: 2, fixed_order: false}
+        {ROWS: 128, KEYS: 64, num_warps: 4, num_stages: 2, REGISTERS: 0, TASKS_PER_CORE: 2,
+         evict_first: false, fixed_order: false}
       candidates:
         - {ROWS: [64, 128], KEYS: [32, 64], num_warps: 4, num_stages: [2, 3]}
         - {ROWS: 128, KEYS: [64, 128], num_warps: 8, num_stages: [2, 3]}
@@ -20,9 +20,8 @@ ops:
   attention_backward: &backward
     "*":
       config:
-        {ROWS: 64, KEYS: 64, num_warps: 4, num_stages: 2, REGISTERS: 0, TMA: false,
-         keys_ROWS: 32, keys_KEYS: 64, keys_num_warps: 4, keys_num_stages: 2, keys_REGISTERS: 0,
-         keys_TMA: false}
+        {ROWS: 64, KEYS: 64, num_warps: 4, num_stages: 2, REGISTERS: 0,
+         keys_ROWS: 32, keys_KEYS: 64, keys_num_warps: 4, keys_num_stages: 2, keys_REGISTERS: 0}
       candidates:
         - {ROWS: 128, num_warps: 8, num_stages: 3}
         - {keys_ROWS: [32, 64], keys_KEYS: 128, keys_num_warps: 8, keys_num_stages: 3}

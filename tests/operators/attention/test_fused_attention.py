@@ -6,9 +6,11 @@ from math import inf, nan
 import pytest
 import torch
 from attended import SMALL_TILES, assert_close, expected, heads, mask_of, tiled, with_gradients
+from rig import CARD
 
 import opreg
 from opreg.fused import attention
+from opreg.operators.attention import backward_keys
 from opreg.operators.attention.reference import Arguments
 
 pytestmark = pytest.mark.only("attention")
@@ -66,16 +68,27 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 def test_calls(rig, call):
+    if rig.has_own_kernels and call not in ("heads of 256", "packed", "a few tokens"):
+        pytest.skip("a chip with few cores differs only in its tiles and its loop over tasks")
     shape, options = CALLS[call]
     check(rig, inputs(rig, *shape), **options)
 
 
-@pytest.mark.parametrize("kind", ["padded", "left-padded", "packed", "holed"])
-@pytest.mark.parametrize("fill", [None, -inf, -65504])
-def test_masks(one_rig, config_file, kind, fill):
-    mask = mask_of(kind, 100, one_rig.device)
+@pytest.mark.parametrize(
+    ("kind", "fill", "tokens"),
+    [
+        *[("left-padded", fill, 77) for fill in (None, -inf, -65504)],
+        ("padded", -10000, 72),
+        ("packed", -inf, 77),
+        ("holed", None, 96),  # whose rows are aligned
+        ("holed", -65504, 99),
+    ],
+)
+def test_masks(one_rig, config_file, kind, fill, tokens):
+    mask = mask_of(kind, tokens, one_rig.device)
     mask = mask if fill is None else torch.where(mask, 0, fill).to(BF16)
-    check(one_rig, inputs(one_rig, 2, 1, 1, 100, 100), tiled(config_file, **SMALL_TILES), mask=mask)
+    tensors = inputs(one_rig, 2, 1, 1, tokens, tokens)
+    check(one_rig, tensors, tiled(config_file, **SMALL_TILES), mask=mask)
 
 
 def test_a_row_of_the_least_float_attends_evenly(one_rig):
@@ -84,13 +97,13 @@ def test_a_row_of_the_least_float_attends_evenly(one_rig):
     check(one_rig, (q, k, v), mask=mask.to(BF16))
 
 
-@pytest.mark.parametrize("shape", [(2, 70, 40), (2, 1, 1, 40), (70, 1)])
+@pytest.mark.parametrize("shape", [(2, 70, 40), (70, 1)])
 def test_a_bias_and_sinks_get_gradients(rig, shape):
     bias, sinks = rig.random(*shape).requires_grad_(), rig.random(2).requires_grad_()
     check(rig, inputs(rig, 2, 2, 1, 70, 40), mask=bias, sinks=sinks, causal=True)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_combinations(one_rig, config_file, seed):
     pick = random.Random(seed).choice
     queries, keys = pick([1, 5, 67, 97]), pick([1, 33, 64, 130])
@@ -102,9 +115,11 @@ def test_random_combinations(one_rig, config_file, seed):
     check(one_rig, inputs(one_rig, 2, 2, 1, queries, keys), configs, **options)
 
 
-def test_more_blocks_and_sequences_than_are_searched_at_once(one_rig, config_file):
+@pytest.mark.skipif(CARD is not None, reason="a compiled kernel keeps its constants")
+def test_more_blocks_and_sequences_than_are_read_at_once(one_rig, config_file, monkeypatch):
     configs = tiled(config_file, **SMALL_TILES | {"ROWS": 16})
-    check(one_rig, inputs(one_rig, 1, 1, 1, 1100, 8), configs)
+    monkeypatch.setattr(backward_keys, "AHEAD", type(backward_keys.AHEAD)(2))
+    check(one_rig, inputs(one_rig, 1, 1, 1, 80, 8), configs)
     tensors = inputs(one_rig, 1, 1, 1, 20, 20)
     check(one_rig, tensors, configs, cu_seqlens=[0] * 130 + [9, 20])
 

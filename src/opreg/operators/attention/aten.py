@@ -7,6 +7,7 @@ that PyTorch's kernel gives it. That rules dropout out, except on a chip with no
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf, log
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from opreg.operators.attention.planner import (
 from opreg.operators.attention.problem import TOKEN_MAJOR, Problem, in_order_of, laid_out
 
 FP32 = torch.float32
+# cuDNN and efficient attention multiply a mask by log2(e) in fp32, so from here on it is -inf.
+_OVERFLOWING = torch.finfo(FP32).min * log(2)
 _IS_HIP = torch.version.hip is not None
 _TAKES_SEEDS = BACKWARD | {"host_scalars": True}
 
@@ -93,13 +96,14 @@ def _flash(problem: Problem, returns_debug_mask: bool = False) -> Problem:
 def _cudnn(problem: Problem, returns_debug_mask: bool = False) -> Problem:
     if problem.mask is not None and len(problem.mask.shape) not in (2, 4):
         raise Decline("the mask does not have two or four dims")
-    return _for_halves(problem, returns_debug_mask)
+    problem = _for_halves(problem, returns_debug_mask)
+    return problem._replace(least=_OVERFLOWING, blank=-inf, is_replanned=True)
 
 
 def _efficient(problem: Problem) -> Problem:
     if _checked(problem).group != 1:
         raise Decline("the keys have fewer heads than the queries")
-    return problem
+    return problem._replace(least=_OVERFLOWING)
 
 
 def _overrideable(
@@ -152,7 +156,8 @@ def cudnn_attention(
     is_causal: bool = False, return_debug_mask: bool = False, *, scale: float | None = None,
 ) -> Plan:
     problem = Problem(query, key, value, attn_bias, scale, is_causal, dropout=dropout_p)
-    out = in_order_of(query, _cudnn(problem, return_debug_mask).out_shape)
+    problem = _cudnn(problem, return_debug_mask)
+    out = in_order_of(query, problem.out_shape)
     lse = laid_out(query, (*query.shape[:3], 1), dtype=FP32) if compute_log_sumexp else None
     rest = None, None, _unused(query), _unused(query), None
     return _with_lengths(plan_forward(target, problem, out, lse, *rest), problem)

@@ -8,37 +8,37 @@ from __future__ import annotations
 
 from opreg.core.language import jit, tl
 from opreg.operators.attention.extents import (
-    clear_tiles,
     extents,
+    next_run,
     outline,
     place,
     real_keys,
+    seen_chunks,
     segment_of,
     span_of,
     turns,
 )
 from opreg.operators.attention.tiles import (
-    CLEAR,
-    EDGE,
-    GENERAL,
+    ALIGNED,
     LOG2_E,
+    RAGGED,
+    UNMASKED,
     at,
-    excludes_all,
     is_kept,
+    is_within,
     kernel,
     load_bias,
     load_rows,
     load_tile,
     logits,
-    opened,
+    loop_for,
     sink_logit,
     store_rows,
 )
 
 # The planes of a head's notes. All hold fp32's bits.
 LOG_SUM, DELTA, FIRST, STOP, TOP, NOTE_PLANES = map(tl.constexpr, range(6))
-LOW, HIGH, COMMON_LOW, COMMON_HIGH, OUTLINE_PLANES = map(tl.constexpr, range(5))
-NEEDS_MASK = tl.constexpr(-1)  # as a block's `COMMON_HIGH`
+LOW, HIGH, COMMON_LOW, COMMON_HIGH, IS_GENERAL, SEEN, OUTLINE_PLANES = map(tl.constexpr, range(7))
 
 
 # fmt: off
@@ -46,47 +46,46 @@ NEEDS_MASK = tl.constexpr(-1)  # as a block's `COMMON_HIGH`
 def _gather(
     acc: tl.tensor, query: tl.tensor, upstream: tl.tensor, log_sum: tl.tensor, delta: tl.tensor,
     k: tl.tensor, k_token: tl.tensor, v: tl.tensor, v_token: tl.tensor,
-    start: tl.tensor, steps: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
-    low: tl.tensor, high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
-    mask: tl.tensor, mask_key: tl.tensor, grad_mask: tl.tensor, is_real: tl.tensor,
-    length: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    start: tl.tensor, end: tl.tensor, low: tl.tensor, high: tl.tensor, common_low: tl.tensor,
+    common_high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
+    mask: tl.tensor, mask_row: tl.tensor, mask_key: tl.tensor,
+    grad_mask: tl.tensor, grad_row: tl.tensor, is_real: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor,
     seed: tl.tensor, head: tl.tensor, token: tl.tensor, cutoff: tl.tensor, boost: tl.tensor,
-    KIND: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr,
+    LOOP: tl.constexpr, KEYS: tl.constexpr, GRAIN: tl.constexpr, SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr, DEFERS: tl.constexpr, PRECISION: tl.constexpr,
+    STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> tl.tensor:
-    for step in range(steps):
+    steps = tl.cdiv(tl.maximum(end - start, 0), KEYS)
+    for step in tl.range(steps, num_stages=2 if LOOP == ALIGNED else STAGES):
         begin = start + step * KEYS
-        if KIND == EDGE:
-            begin += tl.where(begin >= gap_start, gap, 0)
         key = begin + tl.arange(0, KEYS)[None, :]
-        is_seen, is_skipped = (key >= first[:, None]) & (key < stop[:, None]), False
-        if KIND == GENERAL:
-            bias = load_bias(mask[:, None] + key * mask_key, is_seen)
-            if HOLES:
-                is_skipped = excludes_all(bias, top[:, None])
-        if not is_skipped:
-            keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1], KIND != CLEAR)
-            values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, upstream.shape[1], KIND != CLEAR)
-            products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
-            grad_weights = tl.dot(upstream, tl.trans(values), input_precision=PRECISION)
-            scores, factor, slope = logits(products, scale, softcap, DEFERS)
-            if KIND == GENERAL:
-                scores = scores + bias - top[:, None]
-            weights = tl.exp2(scores * factor - log_sum[:, None])
-            if KIND != CLEAR:
-                weights = tl.where(is_seen, weights, 0.0)
-            if seed is not None:
-                kept = is_kept(seed, head, token[:, None], key, cutoff)
-                grad_weights = tl.where(kept, grad_weights * boost, 0.0)
-            grad_scores = weights * (grad_weights - delta[:, None])
-            if grad_mask is not None:
-                narrowed = grad_scores.to(grad_mask.dtype.element_ty)
-                tl.store(grad_mask[:, None] + key, narrowed, is_real[:, None] & (key < length))
-            acc = tl.dot((grad_scores * slope).to(keys.dtype), keys, acc, PRECISION)
+        if LOOP != UNMASKED:
+            spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
+            bias = load_bias(mask, mask_row, spot, mask_key, high, GRAIN)
+        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1], "")
+        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, upstream.shape[1], "")
+        products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
+        scores, factor, slope = logits(products, scale, softcap, DEFERS * (LOOP == UNMASKED))
+        if LOOP != UNMASKED:
+            scores = scores + bias - top[:, None]
+        powers = scores * factor - log_sum[:, None]
+        if (begin < common_low) | (begin + KEYS > common_high):
+            is_seen = is_within(key, first[:, None], stop[:, None], LOOPS)
+            powers = tl.where(is_seen, powers, -float("inf"))
+        grad_weights = tl.dot(upstream, tl.trans(values), input_precision=PRECISION)
+        if seed is not None:
+            kept = is_kept(seed, head, token[:, None], key, cutoff)
+            grad_weights = tl.where(kept, grad_weights * boost, 0.0)
+        grad_scores = tl.exp2(powers) * (grad_weights - delta[:, None])
+        if grad_mask is not None:
+            narrowed = grad_scores.to(grad_mask.dtype.element_ty)
+            tl.store(grad_mask + grad_row + key, narrowed, is_real[:, None] & (key < end))
+        acc = tl.dot((grad_scores * slope).to(keys.dtype), keys, acc, PRECISION)
     return acc
 
 
-@kernel("q", "k", "v", "out", "grad", "grad_q", "notes", "mask_key")
+@kernel("q", "k", "v", "out", "grad", "grad_q", "notes", "mask", "mask_key")
 def attention_backward_queries_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor, grad: tl.tensor,
     grad_q: tl.tensor, grad_mask: tl.tensor, grad_sinks: tl.tensor,
@@ -102,31 +101,34 @@ def attention_backward_queries_kernel(
     grad_q_batch: tl.tensor, grad_q_head: tl.tensor, grad_q_token: tl.tensor,
     grad_mask_batch: tl.tensor, grad_mask_head: tl.tensor, grad_mask_token: tl.tensor,
     mask_batch: tl.tensor, mask_head: tl.tensor, mask_token: tl.tensor, mask_key: tl.tensor,
-    slab_batch: tl.tensor, slab_head: tl.tensor, tasks: tl.tensor, blocks: tl.tensor, gang: tl.tensor,
+    slab_batch: tl.tensor, slab_head: tl.tensor, chunk: tl.tensor,
+    tasks: tl.tensor, blocks: tl.tensor, gang: tl.tensor,
     batches: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     sequences: tl.tensor, before: tl.tensor, after: tl.tensor, from_end: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, cutoff: tl.tensor, boost: tl.tensor, with_top: tl.tensor,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, V_SIZE: tl.constexpr, V_WIDTH: tl.constexpr,
-    VEC: tl.constexpr, DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr,
-    TMA: tl.constexpr, LOOPS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, FEWER: tl.constexpr, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, V_SIZE: tl.constexpr, V_WIDTH: tl.constexpr, VEC: tl.constexpr,
+    GRAIN: tl.constexpr, KINDS: tl.constexpr, DEFERS: tl.constexpr, HOLES: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     for turn in range(turns(tasks, LOOPS)):
-        rank, unit = place(tl.program_id(0) + turn * tl.num_programs(0), blocks, batches * heads, gang)
+        task = tl.program_id(0) + turn * tl.num_programs(0)
+        rank, unit = place(task, blocks, batches * heads, gang)
         batch, head, number = unit // heads, unit % heads, blocks - 1 - rank
         segment, block = segment_of(number, cu_queries, sequences, queries, ROWS)
         begin, end = span_of(segment, cu_queries, sequences, queries)
         token = begin + block * ROWS + tl.arange(0, ROWS)
-        is_real = token < end
-        origin, key_end = real_keys(batch, segment, cu_keys, key_starts, key_lengths, sequences, keys)
+        is_real, slab = token < end, batch * slab_batch + head * slab_head
+        origin, last = real_keys(batch, segment, cu_keys, key_starts, key_lengths, sequences, keys)
         first, stop, top, is_general = extents(
-            token, is_real, from_end * (key_end - end), origin, key_end, before, after,
-            survey, batch * slab_batch + head * slab_head, queries,
+            token, is_real, from_end * (last - end), origin, last, before, after,
+            survey, slab, queries, LOOPS,
         )
-        is_general = tl.max(is_general, 0)
         low, high, common_low, common_high = outline(first, stop, is_real)
+        chunks, runs = seen_chunks(token, is_real, is_general, survey, slab, queries, HOLES)
 
-        query = load_rows(at(q, batch, head, token, q_batch, q_head, q_token, VEC), is_real, SIZE, WIDTH)
+        rows = at(q, batch, head, token, q_batch, q_head, q_token, VEC)
+        query = load_rows(rows, is_real, SIZE, WIDTH)
         rows = at(grad, batch, head, token, grad_batch, grad_head, grad_token, VEC)
         upstream = load_rows(rows, is_real, V_SIZE, V_WIDTH)
         rows = at(out, batch, head, token, out_batch, out_head, out_token, VEC)
@@ -144,49 +146,38 @@ def attention_backward_queries_kernel(
         tl.store(words + DELTA * plane, delta)
         tl.store(words + FIRST * plane, first.to(tl.float32, bitcast=True))
         tl.store(words + STOP * plane, stop.to(tl.float32, bitcast=True))
-        if mask is not None:
-            tl.store(words + TOP * plane, top)
         corners = outlines + (unit * OUTLINE_PLANES * blocks + number)
         tl.store(corners + LOW * blocks, low)
         tl.store(corners + HIGH * blocks, high)
         tl.store(corners + COMMON_LOW * blocks, common_low)
-        tl.store(corners + COMMON_HIGH * blocks, tl.where(is_general > 0, NEEDS_MASK, common_high))
-
-        k_rows = at(k, batch, head // group, 0, k_batch, k_head, k_token, VEC)
-        v_rows = at(v, batch, head // group, 0, v_batch, v_head, v_token, VEC)
-        own_k = opened(k_rows, k_token * VEC, high, KEYS, SIZE, WIDTH, TMA)
-        own_v = opened(v_rows, v_token * VEC, high, KEYS, V_SIZE, V_WIDTH, TMA)
-        acc = tl.zeros([ROWS, WIDTH], tl.float32)
-        clear_start, clear, others = clear_tiles(low, high, common_low, common_high, KEYS)
+        tl.store(corners + COMMON_HIGH * blocks, common_high)
         if mask is not None:
-            start, steps, grad_rows = low, is_general * (clear + others), None
-            if grad_mask is not None:  # every entry of which must be written
-                start, steps, is_general = low * 0, tl.cdiv(keys, KEYS), 1
-                grad_rows = at(
-                    grad_mask, batch, head, token,
-                    grad_mask_batch, grad_mask_head, grad_mask_token, 1,
+            tl.store(words + TOP * plane, top)
+            tl.store(corners + IS_GENERAL * blocks, is_general)
+            tl.store(corners + SEEN * blocks, chunks)
+
+        own_k = at(k, batch, head // group, 0, k_batch, k_head, k_token, VEC)
+        own_v = at(v, batch, head // group, 0, v_batch, v_head, v_token, VEC)
+        nearest = tl.minimum(token, queries - 1)
+        mask_row = at(0, batch, head, nearest, mask_batch, mask_head, mask_token, 1)[:, None]
+        grad_row = at(0, batch, head, token, grad_mask_batch, grad_mask_head, grad_mask_token, 1)
+        start, until = low - is_general * (low % KEYS), high
+        if grad_mask is not None:  # every entry of which must be written
+            start, until, is_general, runs = low * 0, keys, 1, 1
+        loop = loop_for(is_general, mask_batch | mask_head | mask_token, GRAIN)
+        acc = tl.zeros([ROWS, WIDTH], tl.float32)
+        for LOOP in tl.static_range(KINDS):
+            for _ in range((loop == LOOP) * (1 if LOOP == UNMASKED else runs)):
+                chunks, run, run_end = next_run(chunks, chunk, start, until, HOLES * LOOP)
+                acc = _gather(
+                    acc, query, upstream, log_sum, delta, own_k, k_token * VEC, own_v,
+                    v_token * VEC, run, run_end, None if LOOP == UNMASKED else low, high,
+                    common_low, common_high, first, stop, top,
+                    mask, mask_row, mask_key, grad_mask, grad_row[:, None], is_real,
+                    scale, softcap, seed, unit, token, cutoff, boost,
+                    LOOP, FEWER if LOOP == RAGGED else KEYS, GRAIN if LOOP == ALIGNED else 1,
+                    SIZE, V_SIZE, DEFERS, PRECISION, STAGES, LOOPS,
                 )
-            acc = _gather(
-                acc, query, upstream, log_sum, delta, own_k, k_token * VEC, own_v, v_token * VEC,
-                start, steps, 0, 0, low, high, first, stop, top,
-                at(mask, batch, head, token, mask_batch, mask_head, mask_token, 1), mask_key,
-                grad_rows,
-                is_real, keys, scale, softcap, seed, unit, token, cutoff, boost,
-                GENERAL, KEYS, SIZE, V_SIZE, False, HOLES, PRECISION,
-            )
-            clear, others = clear * (1 - is_general), others * (1 - is_general)
-        acc = _gather(
-            acc, query, upstream, log_sum, delta, own_k, k_token * VEC, own_v, v_token * VEC,
-            clear_start, clear, 0, 0, low, high, first, stop, top, None, 0, None,
-            is_real, keys, scale, softcap, seed, unit, token, cutoff, boost,
-            CLEAR, KEYS, SIZE, V_SIZE, DEFERS, HOLES, PRECISION,
-        )
-        acc = _gather(
-            acc, query, upstream, log_sum, delta, own_k, k_token * VEC, own_v, v_token * VEC,
-            low, others, clear_start, clear * KEYS, low, high, first, stop, top, None, 0, None,
-            is_real, keys, scale, softcap, seed, unit, token, cutoff, boost,
-            EDGE, KEYS, SIZE, V_SIZE, DEFERS, HOLES, PRECISION,
-        )
         rows = at(grad_q, batch, head, token, grad_q_batch, grad_q_head, grad_q_token, VEC)
         store_rows(rows, acc * scale, is_real, SIZE)
 # fmt: on

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from opreg.core.geometry import cdiv, is_aligned
+from opreg.core.geometry import VECTOR_BYTES, cdiv, is_aligned
 from opreg.core.language import tl
 from opreg.core.launching import launch
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Decline, Launch, TensorSpec
-from opreg.operators.attention.extents import FAR, SURVEY_PLANES, turns
+from opreg.operators.attention.extents import CHUNKS, FAR, SURVEY_PLANES, turns
 from opreg.operators.attention.problem import MAX_HEAD_SIZE, Problem, laid_out, width_of
 from opreg.operators.attention.survey import attention_survey_kernel
 from opreg.operators.attention.tiles import DROPOUT_BITS, at, kernel, store_rows
@@ -45,7 +45,7 @@ def attention_copy_kernel(
 
 
 class Draft:
-    """It begins with what both directions need: inputs that kernels can read, and the survey."""
+    """It begins with the copies of any inputs that kernels cannot read as they are."""
 
     def __init__(self, target: Target, problem: Problem) -> None:
         self.device, self.limits, self.problem = target.device, target.device.limits, problem
@@ -76,14 +76,11 @@ class Draft:
             "V_WIDTH": width_of(v),
             "VEC": self.vector,
             "DEFERS": problem.softcap is None and scale > 0,
-            # A branch around the dots keeps loads from running ahead, and crashes Huawei's compiler.
-            "HOLES": not (problem.is_biased or self.limits.has_few_cores),
             # Three TF32 products are as accurate as one in fp32, and run on tensor cores.
             "PRECISION": "tf32x3" if splits_fp32 else "ieee",
             "LOOPS": self.limits.has_few_cores,
         }
         self.read(q=q, k=k, v=v)
-        self._survey()
 
     def read(self, **tensors: TensorSpec) -> None:
         """Name inputs. One whose rows cannot be loaded as vectors is copied first."""
@@ -146,11 +143,17 @@ class Draft:
         )
         return copy
 
-    def _survey(self) -> None:
-        problem = self.problem
-        if problem.mask is None:
-            self.values |= {"survey": None, "slab_batch": 0, "slab_head": 0}
+    def survey(self, tile_keys: int, skips: bool = True, aligns: bool = True) -> None:
+        """Launch the survey of the mask, if any. `skips` and `aligns` say whether later launches
+        may leave chunks out, and load the mask as vectors.
+        """
+        problem, mask, few_cores = self.problem, self.problem.mask, self.limits.has_few_cores
+        self.values |= {"survey": None, "slab_batch": 0, "slab_head": 0, "chunk": 0}
+        self.values |= {"GRAIN": 1, "KINDS": 1, "HOLES": False}
+        if mask is None:
             return
+        has_vectors = problem.mask_strides[3] == 1 and not (mask.misalignment or few_cores)
+        grain = min(VECTOR, VECTOR_BYTES // mask.dtype.itemsize) if has_vectors else 1
         batches, heads, queries, keys = problem.scores_shape
         if keys * problem.mask_strides[3] >= INT32_LIMIT:
             raise Decline("the mask's rows are too far spread")
@@ -161,17 +164,23 @@ class Draft:
             "survey": self.allocate(slabs * SURVEY_PLANES.value * queries, torch.int32),
             "slab_batch": heads if by_batch else 0,
             "slab_head": int(problem.is_biased),
+            "chunk": cdiv(keys, CHUNKS * tile_keys) * tile_keys,
+            "GRAIN": grain if aligns else 1,
+            "KINDS": 3 if aligns and has_vectors else 2,
+            "HOLES": skips and not (problem.is_biased or few_cores),
         }
-        rows, lanes = (1, 256) if queries == 1 else (8, 32)  # a warp to a row, if there are many
+        rows, entries = 1 if queries == 1 else 8, self.limits.lanes_within(SURVEYED, SURVEYED_BYTES)
+        lanes = min(entries, 32 * grain * 8) // rows  # eight warps take one vector to a lane
         self.launch(
             attention_survey_kernel,
             slabs * cdiv(queries, rows),
-            num_warps=8,
-            num_stages=1,
             heads=heads,
             ROWS=rows,
             LANES=lanes,
-            DEPTH=self.limits.lanes_within(SURVEYED, SURVEYED_BYTES) // (rows * lanes),
+            DEPTH=entries // (rows * lanes),
+            GRAIN=grain,
+            num_warps=8,
+            num_stages=1,
         )
 
 

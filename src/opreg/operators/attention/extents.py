@@ -9,7 +9,8 @@ NOWHERE = tl.constexpr(FAR)  # the first key of an empty extent
 SEARCHED = tl.constexpr(128)  # sequences at a time
 
 # The planes of a survey, each with a word for every query.
-FIRST, STOP, TOP, IS_GENERAL, SURVEY_PLANES = map(tl.constexpr, range(5))
+FIRST, STOP, TOP, IS_GENERAL, SEEN_CHUNKS, SURVEY_PLANES = map(tl.constexpr, range(6))
+CHUNKS = 30  # at most, so that a word has a bit for each and room for a carry
 
 
 # fmt: off
@@ -50,7 +51,8 @@ def segment_of(
             n = searched + 1 + tl.arange(0, SEARCHED)
             is_before = boundary(starts, n, sequences, total) // BLOCK + n <= block
             segment += tl.sum((is_before & (n <= sequences + 1)).to(tl.int32), 0)
-        block = tl.maximum(block - boundary(starts, segment, sequences, total) // BLOCK - segment, 0)
+        earlier = boundary(starts, segment, sequences, total) // BLOCK + segment
+        block = tl.maximum(block - earlier, 0)
     return segment, block
 
 
@@ -93,17 +95,20 @@ def band(
 def extents(
     token: tl.tensor, is_real: tl.tensor, offset: tl.tensor, origin: tl.tensor, end: tl.tensor,
     before: tl.tensor, after: tl.tensor, survey: tl.tensor, slab: tl.tensor, queries: tl.tensor,
+    LOOPS: tl.constexpr,
 ) -> tl.tensor:
-    """For each query: its extent, its mask's largest entry, and whether it needs the mask."""
+    """Each query's extent and its mask's largest entry, and whether any query is general."""
     if survey is None:
         first, stop = band(token + offset, origin, end, before, after)
-        top, is_general = tl.zeros(token.shape, tl.float32), tl.zeros(token.shape, tl.int32)
+        top, is_general = tl.zeros(token.shape, tl.float32), 0
     else:
         words = survey + (slab * SURVEY_PLANES * queries + token)
         first = tl.load(words + FIRST * queries, is_real, 0)
         stop = tl.load(words + STOP * queries, is_real, 0)
         top = tl.load(words + TOP * queries, is_real, 0).to(tl.float32, bitcast=True)
-        is_general = tl.load(words + IS_GENERAL * queries, is_real, 0)
+        is_general = tl.max(tl.load(words + IS_GENERAL * queries, is_real, 0), 0)
+        if LOOPS:  # which leaves the kernel one loop: Huawei's compiler takes a minute over two
+            is_general = 1
     sees = is_real & (first < stop)
     return tl.where(sees, first, NOWHERE), tl.where(sees, stop, 0), top, is_general
 
@@ -118,12 +123,37 @@ def outline(first: tl.tensor, stop: tl.tensor, is_real: tl.tensor) -> tl.tensor:
 
 
 @jit
-def clear_tiles(
-    start: tl.tensor, high: tl.tensor, common_low: tl.tensor, common_high: tl.tensor,
-    KEYS: tl.constexpr,
+def seen_chunks(
+    token: tl.tensor, is_real: tl.tensor, is_general: tl.tensor, survey: tl.tensor,
+    slab: tl.tensor, queries: tl.tensor, HOLES: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tiles from `start` to `high`: where the clear ones begin, their number, the rest's."""
-    clear_start = start + tl.cdiv(tl.maximum(common_low - start, 0), KEYS) * KEYS
-    clear = tl.maximum(tl.minimum(common_high, high) - clear_start, 0) // KEYS
-    return clear_start, clear, tl.cdiv(tl.maximum(high - start, 0), KEYS) - clear
+    """A bit for each chunk that the block sees, and the number of runs that they form."""
+    chunks, runs = -1, is_general
+    if HOLES:
+        if is_general:
+            words = survey + ((slab * SURVEY_PLANES + SEEN_CHUNKS) * queries + token)
+            n = tl.arange(0, 32)
+            bits = tl.max(tl.load(words, is_real, 0)[:, None] >> n[None, :] & 1, 0)
+            chunks = tl.sum(bits << n, 0)
+            runs = tl.sum((chunks & ~(chunks << 1)) >> n & 1, 0)
+    return chunks, runs
+
+
+@jit
+def _bit_number(power: tl.tensor) -> tl.tensor:
+    return (power.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@jit
+def next_run(
+    chunks: tl.tensor, chunk: tl.tensor, start: tl.tensor, high: tl.tensor, HOLES: tl.constexpr
+) -> tl.tensor:
+    """The chunks that are left, and the keys from `start` to `high` that the first run holds."""
+    if HOLES:
+        lowest = chunks & -chunks
+        carried = chunks + lowest
+        start = tl.maximum(start, _bit_number(lowest) * chunk)
+        high = tl.minimum(high, _bit_number(carried & -carried) * chunk)
+        chunks &= carried
+    return chunks, start, high
 # fmt: on

@@ -8,29 +8,30 @@ from __future__ import annotations
 from opreg.core.language import jit, tl
 from opreg.operators.attention.extents import (
     NOWHERE,
-    clear_tiles,
     extents,
+    next_run,
     outline,
     place,
     real_keys,
+    seen_chunks,
     segment_of,
     span_of,
     turns,
 )
 from opreg.operators.attention.tiles import (
-    CLEAR,
-    EDGE,
-    GENERAL,
+    ALIGNED,
     LN_2,
+    RAGGED,
+    UNMASKED,
     at,
-    excludes_all,
     is_kept,
+    is_within,
     kernel,
     load_bias,
     load_rows,
     load_tile,
     logits,
-    opened,
+    loop_for,
     sink_logit,
     store_rows,
 )
@@ -63,91 +64,56 @@ def _joined(
 
 @jit
 def _finish(
-    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, top: tl.tensor, boost: tl.tensor
+    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, top: tl.tensor, boost: tl.tensor,
+    blank: tl.tensor,
 ) -> tl.tensor:
-    """The result and its log-sum-exp. Both are zero for a query that sees no key."""
+    """The result and its log-sum-exp: zeros and `blank` for a query that sees no key."""
     divisor = tl.where(total == 0, 1.0, total)
-    return acc * (boost / divisor)[:, None], top + (_finite(peak) + tl.log2(divisor)) * LN_2
+    log_sum = tl.where(total == 0, blank, top + (peak + tl.log2(divisor)) * LN_2)
+    return acc * (boost / divisor)[:, None], log_sum
 
 
 @jit
 def _attend(
     peak: tl.tensor, total: tl.tensor, acc: tl.tensor, query: tl.tensor,
     k: tl.tensor, k_token: tl.tensor, v: tl.tensor, v_token: tl.tensor,
-    start: tl.tensor, steps: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
-    low: tl.tensor, high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
-    mask: tl.tensor, mask_key: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    start: tl.tensor, low: tl.tensor, high: tl.tensor, common_low: tl.tensor,
+    common_high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
+    mask: tl.tensor, mask_row: tl.tensor, mask_key: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
     seed: tl.tensor, head: tl.tensor, token: tl.tensor, cutoff: tl.tensor,
-    KIND: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr,
+    LOOP: tl.constexpr, KEYS: tl.constexpr, GRAIN: tl.constexpr, SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr, DEFERS: tl.constexpr, PRECISION: tl.constexpr, EVICTION: tl.constexpr,
+    STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> tl.tensor:
-    """Take in `steps` tiles of one kind. Edge tiles lie on both sides of a gap."""
-    for step in range(steps):
+    """Take in the tiles from `start` to `high`. Fewer stages make room for the mask's."""
+    steps = tl.cdiv(tl.maximum(high - start, 0), KEYS)
+    for step in tl.range(steps, num_stages=2 if LOOP == ALIGNED else STAGES):
         begin = start + step * KEYS
-        if KIND == EDGE:
-            begin += tl.where(begin >= gap_start, gap, 0)
         key = begin + tl.arange(0, KEYS)[None, :]
-        is_seen, is_skipped = (key >= first[:, None]) & (key < stop[:, None]), False
-        if KIND == GENERAL:
-            bias = load_bias(mask[:, None] + key * mask_key, is_seen)
-            if HOLES:
-                is_skipped = excludes_all(bias, top[:, None])
-        if not is_skipped:
-            keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1], KIND != CLEAR)
-            products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
-            scores, factor, _ = logits(products, scale, softcap, DEFERS)
-            if KIND == GENERAL:
-                scores = scores + bias - top[:, None]
-            if KIND != CLEAR:
-                scores = tl.where(is_seen, scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-            weights = tl.exp2(scores * factor - _finite(higher)[:, None])
-            fade = tl.exp2(peak - _finite(higher))
-            peak, total = higher, total * fade + tl.sum(weights, 1)
-            if seed is not None:
-                kept = is_kept(seed, head[:, None], token[:, None], key, cutoff)
-                weights = tl.where(kept, weights, 0.0)
-            values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, acc.shape[1], KIND != CLEAR)
-            acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], PRECISION)
+        if LOOP != UNMASKED:  # ahead of the dot, or Triton gives the softmax this load's layout
+            spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
+            bias = load_bias(mask, mask_row, spot, mask_key, high, GRAIN)
+        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1], EVICTION)
+        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, acc.shape[1], EVICTION)
+        products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
+        scores, factor, _ = logits(products, scale, softcap, DEFERS * (LOOP == UNMASKED))
+        if LOOP != UNMASKED:
+            scores = scores + bias - top[:, None]
+        if (begin < common_low) | (begin + KEYS > common_high):
+            is_seen = is_within(key, first[:, None], stop[:, None], LOOPS)
+            scores = tl.where(is_seen, scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights = tl.exp2(scores * factor - _finite(higher)[:, None])
+        fade = tl.exp2(peak - _finite(higher))
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        if seed is not None:
+            kept = is_kept(seed, head[:, None], token[:, None], key, cutoff)
+            weights = tl.where(kept, weights, 0.0)
+        acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], PRECISION)
     return peak, total, acc
 
 
-@jit
-def _sweep(
-    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, query: tl.tensor,
-    k: tl.tensor, k_token: tl.tensor, v: tl.tensor, v_token: tl.tensor,
-    start: tl.tensor, low: tl.tensor, high: tl.tensor, common_low: tl.tensor,
-    common_high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
-    is_general: tl.tensor, mask: tl.tensor, mask_key: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor,
-    seed: tl.tensor, head: tl.tensor, token: tl.tensor, cutoff: tl.tensor,
-    KEYS: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr, DEFERS: tl.constexpr,
-    HOLES: tl.constexpr, PRECISION: tl.constexpr, IN_ORDER: tl.constexpr,
-) -> tl.tensor:
-    """Take in the tiles from `start` to `high`: the clear ones first, unless that is out of order."""
-    if IN_ORDER:
-        common_high = tl.where(common_low > start, 0, common_high)
-    clear_start, clear, others = clear_tiles(start, high, common_low, common_high, KEYS)
-    if mask is not None:
-        peak, total, acc = _attend(
-            peak, total, acc, query, k, k_token, v, v_token, start, is_general * (clear + others),
-            0, 0, low, high, first, stop, top, mask, mask_key, scale, softcap, seed, head, token,
-            cutoff, GENERAL, KEYS, SIZE, V_SIZE, False, HOLES, PRECISION,
-        )
-        clear, others = clear * (1 - is_general), others * (1 - is_general)
-    peak, total, acc = _attend(
-        peak, total, acc, query, k, k_token, v, v_token, clear_start, clear,
-        0, 0, low, high, first, stop, top, mask, mask_key, scale, softcap, seed, head, token,
-        cutoff, CLEAR, KEYS, SIZE, V_SIZE, DEFERS, HOLES, PRECISION,
-    )
-    return _attend(
-        peak, total, acc, query, k, k_token, v, v_token, start, others, clear_start, clear * KEYS,
-        low, high, first, stop, top, mask, mask_key, scale, softcap, seed, head, token,
-        cutoff, EDGE, KEYS, SIZE, V_SIZE, DEFERS, HOLES, PRECISION,
-    )
-
-
-@kernel("q", "k", "v", "out", "parts", "mask_key")
+@kernel("q", "k", "v", "out", "parts", "mask", "mask_key")
 def attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor, parts: tl.tensor,
     mask: tl.tensor, survey: tl.tensor, sinks: tl.tensor, seed: tl.tensor,
@@ -156,22 +122,24 @@ def attention_kernel(
     k_batch: tl.tensor, k_head: tl.tensor, k_token: tl.tensor,
     v_batch: tl.tensor, v_head: tl.tensor, v_token: tl.tensor,
     out_batch: tl.tensor, out_head: tl.tensor, out_token: tl.tensor,
-    lse_batch: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor, lse_length: tl.tensor,
+    lse_batch: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor, padding: tl.tensor,
     mask_batch: tl.tensor, mask_head: tl.tensor, mask_token: tl.tensor, mask_key: tl.tensor,
-    slab_batch: tl.tensor, slab_head: tl.tensor,
+    slab_batch: tl.tensor, slab_head: tl.tensor, chunk: tl.tensor,
     tasks: tl.tensor, blocks: tl.tensor, splits: tl.tensor, gang: tl.tensor,
     batches: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     sequences: tl.tensor, before: tl.tensor, after: tl.tensor, from_end: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, cutoff: tl.tensor, boost: tl.tensor, with_top: tl.tensor,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PACK: tl.constexpr, SPLIT: tl.constexpr,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, V_SIZE: tl.constexpr, V_WIDTH: tl.constexpr,
-    VEC: tl.constexpr, DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr,
-    TMA: tl.constexpr, LOOPS: tl.constexpr,
+    scale: tl.tensor, softcap: tl.tensor, cutoff: tl.tensor, boost: tl.tensor,
+    with_top: tl.tensor, blank: tl.tensor,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, FEWER: tl.constexpr, PACK: tl.constexpr,
+    SPLIT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, V_SIZE: tl.constexpr,
+    V_WIDTH: tl.constexpr, VEC: tl.constexpr, GRAIN: tl.constexpr, KINDS: tl.constexpr,
+    DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr, EVICTION: tl.constexpr,
+    STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     """A tile's rows are tokens of `PACK` heads, which share their keys.
 
-    With `parts`, `splits` programs share a block's keys. With a `SPLIT`, every row sums runs of that
-    many keys apart, from its own first key, and joins them in order: here, or in the merge.
+    With `parts`, `splits` programs share a block's keys. With a `SPLIT`, each row sums that many
+    keys at a time, from its sequence's first, and joins the sums in order: here, or in the merge.
     """
     for turn in range(turns(tasks, LOOPS)):
         task, split, packs = tl.program_id(0) + turn * tl.num_programs(0), 0, heads // PACK
@@ -184,19 +152,18 @@ def attention_kernel(
         begin, end = span_of(segment, cu_queries, sequences, queries)
         row = block * ROWS + tl.arange(0, ROWS)
         token, head = begin + row // PACK, leader + row % PACK
-        is_real = token < end
-        origin, key_end = real_keys(batch, segment, cu_keys, key_starts, key_lengths, sequences, keys)
+        is_real, slab = token < end, batch * slab_batch + head * slab_head
+        origin, last = real_keys(batch, segment, cu_keys, key_starts, key_lengths, sequences, keys)
         first, stop, top, is_general = extents(
-            token, is_real, from_end * (key_end - end), origin, key_end, before, after,
-            survey, batch * slab_batch + head * slab_head, queries,
+            token, is_real, from_end * (last - end), origin, last, before, after,
+            survey, slab, queries, LOOPS,
         )
-        is_general = tl.max(is_general, 0)
-        query = load_rows(at(q, batch, head, token, q_batch, q_head, q_token, VEC), is_real, SIZE, WIDTH)
+        rows = at(q, batch, head, token, q_batch, q_head, q_token, VEC)
+        query, flat_head = load_rows(rows, is_real, SIZE, WIDTH), batch * heads + head
         own_k = at(k, batch, leader // group, 0, k_batch, k_head, k_token, VEC)
         own_v = at(v, batch, leader // group, 0, v_batch, v_head, v_token, VEC)
-        flat_head, mask_rows = batch * heads + head, None
-        if mask is not None:
-            mask_rows = at(mask, batch, head, token, mask_batch, mask_head, mask_token, 1)
+        nearest = tl.minimum(token, queries - 1)
+        mask_row = at(0, batch, head, nearest, mask_batch, mask_head, mask_token, 1)[:, None]
 
         peak, total, acc = _nothing(ROWS, V_WIDTH)
         if sinks is not None:
@@ -204,19 +171,24 @@ def attention_kernel(
             total = tl.where(peak == -float("inf"), total, 1.0)
         if SPLIT == 0:
             low, high, common_low, common_high = outline(first, stop, is_real)
+            start = low - is_general * (low % KEYS)
             if parts is not None:
-                share = tl.cdiv(tl.cdiv(high - low, KEYS), splits) * KEYS
-                low += split * share
-                high = tl.minimum(high, low + share)
-            peak, total, acc = _sweep(
-                peak, total, acc, query,
-                opened(own_k, k_token * VEC, high, KEYS, SIZE, WIDTH, TMA), k_token * VEC,
-                opened(own_v, v_token * VEC, high, KEYS, V_SIZE, V_WIDTH, TMA), v_token * VEC,
-                low, low, high,
-                common_low, common_high, first, stop, top, is_general,
-                mask_rows, mask_key, scale, softcap, seed, flat_head, token, cutoff,
-                KEYS, SIZE, V_SIZE, DEFERS, HOLES, PRECISION, False,
-            )
+                share = tl.cdiv(tl.cdiv(high - start, KEYS), splits) * KEYS
+                start += split * share
+                high = tl.minimum(high, start + share)
+            loop = loop_for(is_general, mask_batch | mask_head | mask_token, GRAIN)
+            chunks, runs = seen_chunks(token, is_real, is_general, survey, slab, queries, HOLES)
+            for LOOP in tl.static_range(KINDS):
+                for _ in range((loop == LOOP) * (1 if LOOP == UNMASKED else runs)):
+                    chunks, run, run_end = next_run(chunks, chunk, start, high, HOLES * LOOP)
+                    peak, total, acc = _attend(
+                        peak, total, acc, query, own_k, k_token * VEC, own_v, v_token * VEC,
+                        run, None if LOOP == UNMASKED else low, run_end,
+                        common_low, common_high, first, stop, top,
+                        mask, mask_row, mask_key, scale, softcap, seed, flat_head, token, cutoff,
+                        LOOP, FEWER if LOOP == RAGGED else KEYS, GRAIN if LOOP == ALIGNED else 1,
+                        SIZE, V_SIZE, DEFERS, PRECISION, EVICTION, STAGES, LOOPS,
+                    )
         else:
             # A mask does not say where a sequence begins, so each row's first key stands for that.
             anchors = first
@@ -227,17 +199,19 @@ def attention_kernel(
                 own_first = tl.where(anchors == anchor, first, NOWHERE)
                 own_stop = tl.where(anchors == anchor, stop, 0)
                 low, high, common_low, common_high = outline(own_first, own_stop, is_real)
-                runs_start = anchor + ((low - anchor) // SPLIT + split) * SPLIT
-                for run in range(runs_start, high, splits * SPLIT):
+                start = anchor + ((low - anchor) // SPLIT + split) * SPLIT
+                for run in range(start, high, splits * SPLIT):
                     run_peak, run_total, run_acc = _nothing(ROWS, V_WIDTH)
-                    run_peak, run_total, run_acc = _sweep(
-                        run_peak, run_total, run_acc, query, own_k, k_token * VEC, own_v,
-                        v_token * VEC, run + tl.maximum(low - run, 0) // KEYS * KEYS, low,
-                        tl.minimum(high, run + SPLIT), common_low, common_high, own_first, own_stop,
-                        top, is_general,
-                        mask_rows, mask_key, scale, softcap, seed, flat_head, token, cutoff,
-                        KEYS, SIZE, V_SIZE, DEFERS, HOLES, PRECISION, True,
-                    )
+                    for LOOP in tl.static_range(KINDS):
+                        for _ in range((is_general == LOOP) * 1):
+                            run_peak, run_total, run_acc = _attend(
+                                run_peak, run_total, run_acc, query, own_k, k_token * VEC, own_v,
+                                v_token * VEC, run + tl.maximum(low - run, 0) // KEYS * KEYS, low,
+                                tl.minimum(high, run + SPLIT), common_low, common_high, own_first,
+                                own_stop, top, mask, mask_row, mask_key, scale, softcap, seed,
+                                flat_head, token, cutoff, LOOP, KEYS, 1, SIZE, V_SIZE, False,
+                                PRECISION, EVICTION, STAGES, LOOPS,
+                            )
                     peak, total, acc = _joined(peak, total, acc, run_peak, run_total, run_acc)
                 anchor = tl.min(tl.where(anchors > anchor, anchors, NOWHERE), 0)
 
@@ -248,13 +222,12 @@ def attention_kernel(
             tl.store(part + V_WIDTH + 1, total, is_real)
             tl.store(part + V_WIDTH + 2, top, is_real)
         else:
-            result, log_sum = _finish(peak, total, acc, top * with_top, boost)
+            result, log_sum = _finish(peak, total, acc, top * with_top, boost, blank)
             rows = at(out, batch, head, token, out_batch, out_head, out_token, VEC)
             store_rows(rows, result, is_real, V_SIZE)
             if lse is not None:
                 log_sums = at(lse, batch, head, token, lse_batch, lse_head, lse_token, 1)
-                is_padding = (token >= queries) & (token < lse_length)
-                tl.store(log_sums, tl.where(is_real, log_sum, float("inf")), is_real | is_padding)
+                tl.store(log_sums, tl.where(is_real, log_sum, float("inf")), token < end + padding)
 
 
 @kernel("parts", "out")
@@ -263,7 +236,7 @@ def attention_merge_kernel(
     out_batch: tl.tensor, out_head: tl.tensor, out_token: tl.tensor,
     lse_batch: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor,
     tasks: tl.tensor, splits: tl.tensor, heads: tl.tensor, queries: tl.tensor,
-    boost: tl.tensor, with_top: tl.tensor,
+    boost: tl.tensor, with_top: tl.tensor, blank: tl.tensor,
     AT_ONCE: tl.constexpr, V_SIZE: tl.constexpr, V_WIDTH: tl.constexpr, VEC: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
@@ -284,7 +257,7 @@ def attention_merge_kernel(
                 peak, total, acc, highest, tl.sum(totals * weights, 0, keep_dims=True),
                 tl.sum(accs * weights[:, None], 0, keep_dims=True),
             )
-        result, log_sum = _finish(peak, total, acc, top * with_top, boost)
+        result, log_sum = _finish(peak, total, acc, top * with_top, boost, blank)
         batch, head, token = row // queries // heads, row // queries % heads, row % queries + one
         rows = at(out, batch, head, token, out_batch, out_head, out_token, VEC)
         store_rows(rows, result, one == 0, V_SIZE)

@@ -20,7 +20,8 @@ from opreg.operators.attention.draft import Draft
 from opreg.operators.attention.forward import NOTES, attention_kernel, attention_merge_kernel
 from opreg.operators.attention.problem import LEAST_TILE, Problem, width_of
 
-# `wide` is for fp32 and for heads over 128. The numbers are the heads' sizes, rounded up.
+# The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked` also
+# has the causal calls that the native kernel would most likely have to plan first.
 _CLASSES = ("plain_64", "plain_128", "masked_64", "masked_128", "biased", "wide")
 _TILE = {
     "ROWS": powers_of_two(LEAST_TILE, 256),
@@ -28,12 +29,11 @@ _TILE = {
     "num_warps": (1, 2, 4, 8, 16),
     "num_stages": (1, 2, 3, 4, 5),
     "REGISTERS": (0, 96, 128, 168),  # a cap, so that more programs share a core; 0 for none
-    "TMA": FLAG,
 }
 FORWARD = {
     "rounds_midway": True,
     "classes": (*_CLASSES, "decode"),
-    "settings": _TILE | {"TASKS_PER_CORE": (1, 2, 3, 4, 6, 8), "fixed_order": FLAG},
+    "settings": _TILE | {"TASKS_PER_CORE": (1, 2, 3, 4, 6, 8), "evict_first": FLAG, "fixed_order": FLAG},
 }
 BACKWARD = {
     "rounds_midway": True,
@@ -42,6 +42,8 @@ BACKWARD = {
 }
 
 ROW_BYTES = 256  # that configs are written for; twice that in `wide`. Longer rows get fewer keys.
+RAGGED_STEP = 32
+USUAL_LENGTH = 128  # a program whose lengths do not vary mostly takes a multiple of this
 DECODED_ROWS = 64  # at most, of a key head's queries
 LEAST_SPLIT = 2  # tiles
 MERGED = 4096  # words at a time
@@ -54,12 +56,11 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int = 0
-    tma: bool = False
 
     def buffer_bytes(self, problem: Problem) -> int:
         """From what Huawei's compiler accepts."""
         width = problem.row_bytes // problem.q.dtype.itemsize
-        return 48 * self.rows * self.keys + 20 * (self.rows + self.keys) * width
+        return (144 if problem.seed else 48) * self.rows * self.keys + 20 * (self.rows + self.keys) * width
 
     def fitted(self, target: Target, problem: Problem, row_bytes: int) -> Tile:
         cut = max(1, problem.row_bytes // row_bytes)
@@ -72,14 +73,14 @@ class Tile(NamedTuple):
             tile = tile._replace(**{longer: getattr(tile, longer) // 2})
         return tile
 
-    def settings(self, draft: Draft) -> dict[str, Any]:
-        """For `Draft.launch`. Descriptors need a Hopper or later, and rows of whole vectors."""
-        device = draft.device
-        cap = {"maxnreg": self.registers} if self.registers and device.runs_ptx else {}
+    def settings(self, draft: Draft, walked: int) -> dict[str, Any]:
+        """For a launch that steps by `walked`. A ragged mask's addresses fill many registers."""
+        cap = {"maxnreg": self.registers} if self.registers and draft.device.runs_ptx else {}
         return cap | {
             "ROWS": self.rows,
             "KEYS": self.keys,
-            "TMA": self.tma and device.looks_ahead and draft.vector > 1,
+            "FEWER": min(walked, RAGGED_STEP),
+            "STAGES": self.stages,
             "num_warps": self.warps,
             "num_stages": self.stages,
             "buffer_bytes": self.buffer_bytes(draft.problem),
@@ -87,7 +88,8 @@ class Tile(NamedTuple):
 
 
 # No config may change a bit under `fixed_order`, and decoding must reduce a tile as prefill does.
-FIXED_TILE = Tile(64, 64, 4, 2)
+# The second is for few cores, whose buffer must hold the runs' sums too.
+FIXED_TILES = Tile(64, 64, 4, 2), Tile(16, 32, 4, 2)
 
 
 def class_of(problem: Problem) -> str:
@@ -95,7 +97,8 @@ def class_of(problem: Problem) -> str:
         return "wide"
     if problem.is_biased:
         return "biased"
-    kind = "plain" if problem.mask is None else "masked"
+    is_fresh = problem.is_replanned and problem.causal and problem.q.shape[2] % USUAL_LENGTH != 0
+    kind = "masked" if problem.mask or is_fresh else "plain"
     return f"{kind}_{128 if problem.row_bytes == ROW_BYTES else 64}"
 
 
@@ -118,7 +121,7 @@ def plan_forward(
     config, tile = target.config(shape_class), _tile(target, problem, shape_class)
     pack, is_fixed = int(problem.group) if decodes else 1, config["fixed_order"]
     if is_fixed:
-        tile = FIXED_TILE.fitted(target, problem, ROW_BYTES)
+        tile = FIXED_TILES[draft.limits.has_few_cores].fitted(target, problem, ROW_BYTES)
     elif decodes and queries * pack <= LEAST_TILE:
         tile = tile._replace(rows=LEAST_TILE)
     packs, blocks = batches * heads // pack, draft.blocks(lse_length * pack, tile.rows)
@@ -134,6 +137,7 @@ def plan_forward(
         words = batches * heads * queries * splits * (v_width + NOTES.value)
         parts = draft.allocate(words, torch.float32)
 
+    draft.survey(tile.keys, skips=not is_fixed, aligns=not is_fixed)
     draft.name("out", out)
     draft.name("lse", written, 1)
     draft.values |= {"parts": parts, "splits": splits}
@@ -141,14 +145,14 @@ def plan_forward(
     draft.launch(
         attention_kernel,
         packs * blocks * splits,
-        **tile.settings(draft),
+        **tile.settings(draft, tile.keys),
         **fusion,
-        lse_length=lse_length,
+        padding=lse_length - queries,
         blocks=blocks,
         gang=draft.gang(packs, keys, problem.group // pack),
         PACK=pack,
         SPLIT=FIXED_SPLIT if is_fixed else 0,
-        DEFERS=draft.values["DEFERS"] and not is_fixed,
+        EVICTION="evict_first" if config["evict_first"] else "",
     )
     if parts is not None:
         at_once = 1 if is_fixed else draft.limits.lanes_within(MERGED, 32) // v_width
@@ -184,9 +188,11 @@ def plan_backward(
         raise Decline("the log-sum-exp does not match the inputs")
     draft, shape_class = Draft(target, problem), class_of(problem)
     first, second = (_tile(target, problem, shape_class, each) for each in ("", "keys_"))
+    second = second._replace(rows=min(second.rows, first.rows))
     blocks, key_blocks = draft.blocks(queries, first.rows), draft.blocks(keys, second.keys)
     outlined = batches * heads * blocks
 
+    draft.survey(max(first.keys, second.keys), skips=gradients.mask is None)
     draft.read(grad=grad, out=out)
     draft.name("lse", lse, 1)
     draft.name("grad_mask", gradients.mask, 1)
@@ -200,16 +206,15 @@ def plan_backward(
     draft.launch(
         attention_backward_queries_kernel,
         outlined,
-        **first.settings(draft),
+        **first.settings(draft, first.keys),
         blocks=blocks,
         gang=draft.gang(batches * heads, keys, problem.group),
-        HOLES=draft.values["HOLES"] and gradients.mask is None,
     )
     key_heads = batches * problem.k.shape[1]
     draft.launch(
         attention_backward_keys_kernel,
         key_heads * key_blocks,
-        **second._replace(rows=min(second.rows, first.rows)).settings(draft),
+        **second.settings(draft, second.rows),
         blocks=key_blocks,
         gang=draft.gang(key_heads, queries, 1),
         outlined=blocks,

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     mask: TensorSpec | None
     scale: float | None
     causal: bool
-    from_end: bool = False  # the last query lines up with the last key, not the first with the first
+    from_end: bool = False  # the last query lines up with the last key; else the first ones do
     window: int | None = None
     softcap: float | None = None
     sinks: TensorSpec | None = None
@@ -40,6 +40,8 @@ class Problem(NamedTuple):
     # Whether the log-sum-exp holds its row's largest mask entry, as PyTorch's does. It may drown.
     with_top: bool = True
     least: float = -inf  # a row whose mask is all this or under sees no key
+    blank: float = 0.0  # the log-sum-exp of a row that sees none
+    is_replanned: bool = False  # by the native kernel, for each new length
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -114,7 +116,7 @@ def laid_out(
     order: tuple[int, ...] | None = None,
     dtype: torch.dtype | None = None,
 ) -> TensorSpec:
-    """A new tensor on the device of `like`. `order` is innermost first, and row-major by default."""
+    """A new tensor on the device of `like`. `order` is innermost first; by default row-major."""
     return TensorSpec(shape, dense_strides(shape, order), dtype or like.dtype, like.device)
 
 

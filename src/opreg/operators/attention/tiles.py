@@ -8,13 +8,11 @@ from typing import Any
 
 from opreg.core.language import jit, tl
 
-CLEAR, EDGE, GENERAL = map(tl.constexpr, range(3))
+# A block runs one of these loops: with no mask, with one whose rows begin anywhere, or with one
+# whose rows are aligned. A kernel holds them all, as alignment comes and goes with the length.
+UNMASKED, RAGGED, ALIGNED = map(tl.constexpr, range(3))
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 
-# A mask's entry that is this far under its row's largest excludes its key. PyTorch turns False
-# into -65504 for cuDNN.
-MARGIN = 59000.0
-EXCLUDED = tl.constexpr(-MARGIN)
 DROPOUT_BITS = 24
 # The multipliers of MurmurHash3's finaliser, as signed words.
 MULTIPLIERS = (-0x7A143595, -0x3D4D51CB)
@@ -37,13 +35,15 @@ def at(
     base: tl.tensor, batch: tl.tensor, head: tl.tensor, token: tl.tensor, batch_stride: tl.tensor,
     head_stride: tl.tensor, token_stride: tl.tensor, VEC: tl.constexpr,
 ) -> tl.tensor:
-    """The start of a row, or of each. Strides count `VEC` elements, which tells their alignment."""
+    """Where a row starts, or each. Strides count `VEC` elements, which tells their alignment."""
     offset = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
     return base + (offset + tl.cast(token, tl.int64) * token_stride) * VEC
 
 
 @jit
-def load_rows(rows: tl.tensor, is_real: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(
+    rows: tl.tensor, is_real: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     column = tl.arange(0, WIDTH)[None, :]
     return tl.load(rows[:, None] + column, is_real[:, None] & (column < SIZE), 0.0)
 
@@ -56,51 +56,51 @@ def store_rows(rows: tl.tensor, values: tl.tensor, is_real: tl.tensor, SIZE: tl.
 
 
 @jit
-def opened(
-    head: tl.tensor, stride: tl.tensor, high: tl.tensor,
-    ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TMA: tl.constexpr,
-) -> tl.tensor:
-    """A head's first `high` rows, as `load_tile` takes them. With `TMA`, a copy engine loads them."""
-    if TMA:
-        shape = [tl.maximum(high, 1), SIZE]
-        return tl.make_tensor_descriptor(head, shape, [stride, 1], [ROWS, WIDTH])
-    else:
-        return head
-
-
-@jit
 def load_tile(
     head: tl.tensor, stride: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
-    ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BOUNDED: tl.constexpr,
+    ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, EVICTION: tl.constexpr,
 ) -> tl.tensor:
-    """A head's rows from `start` on. If `BOUNDED`, those outside `low` to `high` are zeros."""
+    """A head's rows from `start` on. Those outside `low` to `high` are zeros."""
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    if isinstance(head, tl.tensor):
-        pointers = head + start.to(tl.int64) * stride + (row * stride + column)
-        if BOUNDED:
-            is_real = (row >= low - start) & (row < high - start)
-            tile = tl.load(pointers, is_real & (column < SIZE), 0.0)
-        elif SIZE < WIDTH:
-            tile = tl.load(pointers, column < SIZE, 0.0)
-        else:
-            tile = tl.load(pointers)
-    else:
-        tile = head.load([start, 0])  # only `fixed_order` starts under `low`, and it has no TMA
-    return tile
+    pointers = head + start.to(tl.int64) * stride + (row * stride + column)
+    is_real = (row < high - start) & (column < SIZE)
+    if low is not None:
+        is_real &= row >= low - start
+    return tl.load(pointers, is_real, 0.0, eviction_policy=EVICTION)
 
 
 @jit
-def load_bias(pointers: tl.tensor, is_seen: tl.tensor) -> tl.tensor:
-    if pointers.dtype.element_ty == tl.uint8:
-        bias = tl.where(tl.load(pointers, is_seen, 0) != 0, 0.0, -float("inf"))
+def is_within(key: tl.tensor, first: tl.tensor, stop: tl.tensor, LOOPS: tl.constexpr) -> tl.tensor:
+    """A GPU needs one comparison for each element. Huawei's compiler has no unsigned one."""
+    if LOOPS:
+        is_seen = (key >= first) & (key < stop)
     else:
-        bias = tl.load(pointers, is_seen, -float("inf")).to(tl.float32)
+        is_seen = (key - first).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
+    return is_seen
+
+
+@jit
+def loop_for(is_general: tl.tensor, strides: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
+    """`strides` are those of the mask, or-ed. `GRAIN` of its entries make a vector."""
+    loop = is_general
+    if GRAIN > 1:
+        loop *= tl.where(strides % GRAIN == 0, ALIGNED, RAGGED)
+    return loop
+
+
+@jit
+def load_bias(
+    mask: tl.tensor, row: tl.tensor, key: tl.tensor, key_stride: tl.tensor, keys: tl.tensor,
+    GRAIN: tl.constexpr,
+) -> tl.tensor:
+    """`row` is an offset. With a `GRAIN`, it and the first key are multiples of that, and the last
+    vector is read whole: memory never ends within one.
+    """
+    pointers = mask + row // GRAIN * GRAIN + key * key_stride
+    bias = tl.load(pointers, key < tl.cdiv(keys, GRAIN) * GRAIN, 0).to(tl.float32)
+    if mask.dtype.element_ty == tl.uint8:
+        bias = tl.where(bias == 0, -float("inf"), 0.0)
     return bias
-
-
-@jit
-def excludes_all(bias: tl.tensor, top: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(tl.where(bias - top <= EXCLUDED, 0.0, 1.0), 1), 0) == 0
 
 
 @jit

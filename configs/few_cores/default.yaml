@@ -158,3 +158,6 @@ ops:
     "*":
       config: {BLOCK: 4096}
       candidates: [{BLOCK: [1024, 2048, 4096]}]
+  # The vendors' own attention is fused, and nobody has raced it.
+  sdpa: {"*": {use: native}}
+  sdpa_backward: {"*": {use: native}}

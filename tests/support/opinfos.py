@@ -131,7 +131,7 @@ def error_difference(ours: Any, native: Any):
     return None if said(ours) == said(native) else f"{said(ours)}, but natively {said(native)}"
 
 
-def difference(call, scope, exact, ambiguous=None):
+def difference(call, scope, exact, ambiguous=None, op=None):
     """How the call ends differently inside `scope`, if it does."""
     mine, theirs = call.copied(), call.copied()
     native = theirs.outcome()
@@ -150,7 +150,7 @@ def difference(call, scope, exact, ambiguous=None):
             return rerunning(call.function, call.args, call.kwargs)(leaf)
 
     found, expected = ([each.detach() for each in tensors_in(r)] for r in (ours, native))
-    wrong = mismatch(found, expected, call.args, rerun, exact, ambiguous)
+    wrong = mismatch(found, expected, call.args, rerun, exact, ambiguous, op)
     if wrong and (exact or not _agree_in_fp64(found, expected)):
         return wrong
     for found, expected in zip(tensors_in(ours), tensors_in(native)):

@@ -74,6 +74,13 @@ def _finish(
 
 
 @jit
+def _count_distinct(values: tl.tensor) -> tl.tensor:
+    n = tl.arange(0, values.shape[0])
+    repeats = (values[:, None] == values[None, :]) & (n[:, None] > n[None, :])
+    return tl.sum(1 - tl.max(repeats.to(tl.int32), 1), 0)
+
+
+@jit
 def _attend(
     peak: tl.tensor, total: tl.tensor, acc: tl.tensor, query: tl.tensor,
     k: tl.tensor, k_token: tl.tensor, v: tl.tensor, v_token: tl.tensor,
@@ -190,12 +197,11 @@ def attention_kernel(
                         SIZE, V_SIZE, DEFERS, PRECISION, EVICTION, STAGES, LOOPS,
                     )
         else:
-            # A mask does not say where a sequence begins, so each row's first key stands for that.
-            anchors = first
-            if mask is None:
-                anchors = tl.where(first == NOWHERE, first, origin)
+            anchors, passes = origin + tl.zeros_like(first), 1
+            if mask is not None:  # which does not say where a sequence begins: its first key does
+                anchors, passes = first, _count_distinct(first)
             anchor = tl.min(anchors, 0)
-            while anchor < NOWHERE:
+            for _ in range(passes):
                 own_first = tl.where(anchors == anchor, first, NOWHERE)
                 own_stop = tl.where(anchors == anchor, stop, 0)
                 low, high, common_low, common_high = outline(own_first, own_stop, is_real)
@@ -203,7 +209,7 @@ def attention_kernel(
                 for run in range(start, high, splits * SPLIT):
                     run_peak, run_total, run_acc = _nothing(ROWS, V_WIDTH)
                     for LOOP in tl.static_range(KINDS):
-                        for _ in range((is_general == LOOP) * 1):
+                        for _chosen in range((is_general == LOOP) * 1):
                             run_peak, run_total, run_acc = _attend(
                                 run_peak, run_total, run_acc, query, own_k, k_token * VEC, own_v,
                                 v_token * VEC, run + tl.maximum(low - run, 0) // KEYS * KEYS, low,

@@ -103,7 +103,7 @@ def compare(rig, name, groups, whole, exact, include):
         for call in (
             (c for group in groups for c in group) if whole else _subset(rig, name, groups, log)
         ):
-            if found := difference(call, rig.use(include=include), exact, judge, OPS[name]):
+            if found := difference(call, rig.use(include=include), exact, judge):
                 wrong.append(f"{call}: {found}")
     assert not wrong, "\n".join([f"{len(wrong)} calls differ:", *wrong[:6]])
     return [row for row in log.rows if row.op == name]

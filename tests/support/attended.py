@@ -44,7 +44,9 @@ def expected(q, k, v, mask=None, *, scale=None, softcap=None, sinks=None, **band
     elif mask is not None:
         scores, seen = scores + mask.double(), seen & (mask != -inf)
     scores = scores.masked_fill(~seen, -inf)
-    sink = torch.where(seen.any(3, keepdim=True), -inf, 0) if sinks is None else sinks.view(-1, 1, 1)
+    sink = (
+        torch.where(seen.any(3, keepdim=True), -inf, 0) if sinks is None else sinks.view(-1, 1, 1)
+    )
     logits = torch.cat([scores, sink.double().expand(*scores.shape[:3], 1)], 3)
     return logits.softmax(3)[..., :-1] @ v
 
@@ -69,7 +71,10 @@ def assert_close(found, wanted, dtype=None):
 def mask_of(kind, tokens, device="cpu"):
     """Boolean, for a batch of two."""
     key = torch.arange(tokens, device=device)
-    query, lengths = key[:, None], torch.tensor([tokens, tokens // 3], device=device).view(2, 1, 1, 1)
+    query, lengths = (
+        key[:, None],
+        torch.tensor([tokens, tokens // 3], device=device).view(2, 1, 1, 1),
+    )
     seen = {
         "padded": key < lengths,
         "left-padded": key >= tokens - lengths,

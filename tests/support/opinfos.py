@@ -14,12 +14,12 @@ from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
 from opreg.runtime.registry import portable_ops
 
-_OF_LISTS = ("adam", "clipping")  # which `op_db` leaves out
-OPS = {
-    name: op for name, op in portable_ops().items() if op.overloads and op.family not in _OF_LISTS
-}
+# `op_db` leaves out the ops on lists. PyTorch chooses among attention's, so it has its own test.
+_APART = ("adam", "clipping", "sdpa", "sdpa_backward")
+OPS = {name: op for name, op in portable_ops().items() if op.overloads and op.family not in _APART}
 # On the CPU, PyTorch takes `rms_norm` and `dropout` apart before they reach a kernel.
 ONLY_ON_A_CARD = {name for name in OPS if "rms_norm" in name} | {"native_dropout"}
+ONLY_ON_A_CARD |= {name for name in portable_ops() if re.match("flash_|cudnn_|efficient_", name)}
 
 # An op's OpInfos are found by its overloads and aliases. These reach some in further ways.
 _ALSO = {

@@ -39,7 +39,9 @@ def test_in_chunks_and_in_decoding(setting):
     (q, k, v), run, whole = setting
     for begin, end in (290, 291), (128, 129), (201, 206), (77, 230):
         chunk = q[:, :, begin:end]
-        assert run(attention, chunk, k[:, :, :end], v[:, :, :end], causal=True).equal(whole[:, :, begin:end])
+        assert run(attention, chunk, k[:, :, :end], v[:, :, :end], causal=True).equal(
+            whole[:, :, begin:end]
+        )
     step = run(attention, q[:, :, 290:291], k, v, key_lengths=numbers(q, 291))
     assert step.equal(whole[:, :, 290:291])
 

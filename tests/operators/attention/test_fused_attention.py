@@ -32,7 +32,9 @@ def check(rig, tensors, configs=None, **options):
         for name, value in options.items()
     }
     wanted = with_gradients(expected, *tensors, **options)
-    assert_close(with_gradients(attention, *map(_on_cpu, tensors), **_all_on_cpu(options)), _cpu(wanted))
+    assert_close(
+        with_gradients(attention, *map(_on_cpu, tensors), **_all_on_cpu(options)), _cpu(wanted)
+    )
     found = rig.run(lambda: with_gradients(attention, *tensors, **options), configs=configs)
     assert_close(found, wanted)
 
@@ -144,7 +146,9 @@ def test_excluded_tiles_are_not_read(one_rig, config_file):
     with torch.no_grad():
         k[:, :, ~is_seen], v[:, :, ~is_seen] = nan, nan
     configs = tiled(config_file, **SMALL_TILES)
-    assert_close(one_rig.run(lambda: with_gradients(attention, q, k, v, is_seen), configs=configs), wanted)
+    assert_close(
+        one_rig.run(lambda: with_gradients(attention, q, k, v, is_seen), configs=configs), wanted
+    )
 
 
 @pytest.mark.backends("nvidia")

@@ -7,6 +7,7 @@ from math import inf
 import pytest
 import torch
 from attended import assert_close, heads, mask_of, with_gradients
+from opinfos import Call, difference, differentiated, sample_inputs
 from sampled import meta, profile_of, target_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import opreg
 from opreg.core.describe import specs_of
 from opreg.core.torch_private import aten_overload
+from opreg.runtime.checks.compare import mismatch
+from opreg.runtime.checks.rounding import rerunning
 from opreg.runtime.planned import plan_specs
 
 pytestmark = pytest.mark.only("scaled_dot_product_attention")
@@ -40,7 +43,9 @@ def call_of(rig, kind):
     if kind in ("padded", "left-padded"):
         options["attn_mask"] = mask_of(kind, TOKENS, rig.device)
     elif kind == "infinite":
-        options["attn_mask"] = torch.where(mask_of("left-padded", TOKENS, rig.device), 0, -inf).to(BF16)
+        options["attn_mask"] = torch.where(mask_of("left-padded", TOKENS, rig.device), 0, -inf).to(
+            BF16
+        )
     elif kind == "biased":
         options["attn_mask"] = rig.random(1, 2, TOKENS, TOKENS, dtype=BF16)
     return tensors, options
@@ -127,6 +132,23 @@ def test_gradients_repeat_in_deterministic_mode(one_rig):
     assert all(map(torch.equal, *runs))
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_opinfo(rig, dtype, request):
+    """With gradients. Simulation takes every fifth sample, unless `--whole` is given."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (info,) = [each for each in op_db if each.name.endswith(".scaled_dot_product_attention")]
+    calls = [Call.of(info, each) for each in sample_inputs(info, rig.device, dtype, True)]
+    calls = [call for call in calls if call.args[0].dim() == 4]  # the rest take the math back end
+    step = 5 if rig.simulate and not request.config.getoption("whole") else 1
+    op = profile_of("portable").ops["cpu_attention"]
+    with opreg.record() as log:
+        for call in calls[::step]:
+            for each in call, differentiated(call):
+                assert difference(each, rig.use(), False, op=op) is None, each
+    assert {"backward" in row.op for row in log.rows if row.path == "triton"} == {False, True}
+
+
 def overload_arguments(name, queries, keys):
     q, k = (meta(2, tokens, 4, 64).transpose(1, 2) for tokens in (queries, keys))
     bias, seed = meta(2, 1, queries, keys).expand(2, 4, -1, -1), meta(dtype=torch.int64)
@@ -167,4 +189,14 @@ def test_results_are_laid_out_as_torch_compile_expects(op):
 def test_a_new_length_needs_no_new_kernel(op):
     lengths = 65, 96, 127, 1024, 4099
     assert len({plan_of(op, overload_arguments(op.name, n, n)).variants for n in lengths}) == 1
-    assert len({plan_of(op, overload_arguments(op.name, 1, n)).variants for n in (2, *lengths)}) == 1
+    assert (
+        len({plan_of(op, overload_arguments(op.name, 1, n)).variants for n in (2, *lengths)}) == 1
+    )
+
+
+@pytest.mark.parametrize("fault", ["a key is missed", "the scale is off"])
+def test_the_allowance_for_rounded_weights_hides_no_fault(fault):
+    q, k, v = (torch.randn(1, 2, TOKENS, 64, dtype=BF16) for _ in range(3))
+    wrong = sdpa(q, k[:, :, 1:], v[:, :, 1:]) if "key" in fault else sdpa(q, k, v, scale=0.135)
+    op, rerun = profile_of("portable").ops["cpu_attention"], rerunning(sdpa, (q, k, v))
+    assert mismatch(wrong, sdpa(q, k, v), (q, k, v), rerun, False, op=op)

@@ -56,7 +56,9 @@ def _problem(*arguments: Any) -> Problem:
         count = max(1, problem.cu_queries.numel)
         vectors += [(each, count, INDICES) for each in (problem.cu_queries, problem.cu_keys)]
     for vector, length, dtypes in vectors:
-        if vector and not (vector.shape == (length,) and vector.contiguous and vector.dtype in dtypes):
+        if vector and not (
+            vector.shape == (length,) and vector.contiguous and vector.dtype in dtypes
+        ):
             raise Decline("a vector is strided, or has another length or dtype than is due")
     window, softcap = problem.window, problem.softcap
     if (window is not None and window < 1) or (softcap is not None and not 0 < softcap < 1e30):

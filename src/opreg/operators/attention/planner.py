@@ -20,8 +20,8 @@ from opreg.operators.attention.draft import Draft
 from opreg.operators.attention.forward import NOTES, attention_kernel, attention_merge_kernel
 from opreg.operators.attention.problem import LEAST_TILE, Problem, width_of
 
-# The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked` also
-# has the causal calls that the native kernel would most likely have to plan first.
+# The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked`
+# also has the causal calls that the native kernel would most likely have to plan first.
 _CLASSES = ("plain_64", "plain_128", "masked_64", "masked_128", "biased", "wide")
 _TILE = {
     "ROWS": powers_of_two(LEAST_TILE, 256),
@@ -33,7 +33,8 @@ _TILE = {
 FORWARD = {
     "rounds_midway": True,
     "classes": (*_CLASSES, "decode"),
-    "settings": _TILE | {"TASKS_PER_CORE": (1, 2, 3, 4, 6, 8), "evict_first": FLAG, "fixed_order": FLAG},
+    "settings": _TILE
+    | {"TASKS_PER_CORE": (1, 2, 3, 4, 6, 8), "evict_first": FLAG, "fixed_order": FLAG},
 }
 BACKWARD = {
     "rounds_midway": True,
@@ -60,7 +61,9 @@ class Tile(NamedTuple):
     def buffer_bytes(self, problem: Problem) -> int:
         """From what Huawei's compiler accepts."""
         width = problem.row_bytes // problem.q.dtype.itemsize
-        return (144 if problem.seed else 48) * self.rows * self.keys + 20 * (self.rows + self.keys) * width
+        return (144 if problem.seed else 48) * self.rows * self.keys + 20 * (
+            self.rows + self.keys
+        ) * width
 
     def fitted(self, target: Target, problem: Problem, row_bytes: int) -> Tile:
         cut = max(1, problem.row_bytes // row_bytes)
@@ -127,7 +130,9 @@ def plan_forward(
     packs, blocks = batches * heads // pack, draft.blocks(lse_length * pack, tile.rows)
 
     # Whether keys are split does not depend on their number, so a growing cache compiles nothing.
-    splits = config["TASKS_PER_CORE"] * draft.limits.matrix_cores // (packs * blocks) if decodes else 1
+    splits = (
+        config["TASKS_PER_CORE"] * draft.limits.matrix_cores // (packs * blocks) if decodes else 1
+    )
     parts, v_width = None, width_of(problem.v)
     if splits <= 1:
         splits = 1

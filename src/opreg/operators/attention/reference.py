@@ -168,7 +168,9 @@ def _softmax(a: Arguments) -> _Softmax:
         tanh = (scores / a.softcap).tanh()
         scores, slope = tanh * a.softcap, 1 - tanh * tanh  # type: ignore[assignment]
     nothing = scores.new_full((*scores.shape[:3], 1), -inf)
-    sinks = nothing if a.sinks is None else a.sinks.to(scores.dtype)[:, None, None].expand_as(nothing)
+    sinks = (
+        nothing if a.sinks is None else a.sinks.to(scores.dtype)[:, None, None].expand_as(nothing)
+    )
     if a.mask is not None and a.mask.dtype == torch.bool:
         is_seen = is_seen & a.mask
     elif a.mask is not None:

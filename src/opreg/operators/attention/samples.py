@@ -145,7 +145,9 @@ def _overload(op: str, *args: Any) -> Any:
     tensors = [given.get(name) for name in ("query", "key", "value", "attn_bias")]
     a = Arguments(*tensors, causal=given["is_causal"])
     is_backward = "backward" in op
-    return _leading(op, reference.backward(a, args[0], False) if is_backward else reference.forward(a))
+    return _leading(
+        op, reference.backward(a, args[0], False) if is_backward else reference.forward(a)
+    )
 
 
 def _leading(op: str, results: Any) -> Any:

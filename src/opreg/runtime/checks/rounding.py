@@ -80,7 +80,8 @@ def beyond_rounding(
 def _of_its_row(native: Tensor, eps: float) -> Tensor:
     """Rounded terms leave an error that does not shrink where they cancel."""
     sizes = native.abs().nan_to_num(0, 0).to(torch.promote_types(native.dtype, torch.float32))
-    return ROUNDINGS * eps * (sizes.amax(-1, keepdim=True) + sizes.mean())
+    everywhere = 8 * _working_eps(native.dtype) * sizes.max()  # for a row that cancels whole
+    return ROUNDINGS * (eps * (sizes.amax(-1, keepdim=True) + sizes.mean()) + everywhere)
 
 
 def _errors(

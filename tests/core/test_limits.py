@@ -45,10 +45,13 @@ def chip(monkeypatch):
 def test_every_op_has_a_plan_that_fits(chip, limits):
     profile = chip(FEW_CORES[limits])
     plans, declined = every_plan(profile, CPU)
-    assert unplanned(profile, plans) == NEVER_ON_FEW_CORES, declined
+    too_large = {op for op in profile.ops if "attention" in op and limits == "least"}  # at 16 rows
+    assert unplanned(profile, plans) == NEVER_ON_FEW_CORES | too_large, declined
     # A head of a rotation is never cut, and may not fit the least buffer.
     unfit = {op for op, why in declined.items() if "buffer" in str(why) or "grid" in str(why)}
-    assert unfit <= ({"rotary", "rotary_backward"} if limits == "least" else set()), declined
+    assert unfit - too_large <= ({"rotary", "rotary_backward"} if limits == "least" else set()), (
+        declined
+    )
 
 
 def test_a_gpu_with_few_programs_declines_only_what_needs_more(chip):

@@ -83,7 +83,9 @@ def test_every_sample_of_a_patched_op_is_within_the_bound_at_8_gib(card):
                     plan = case.plan(op, target_of(card[0], op, card[1]), args)
                     sorts = case.op in ("index_put", "embedding_dense_backward")
                     count = torch.utils._pytree.tree_leaves(args)[1].numel() if sorts else 0
-                    assert scratch_of(plan) <= BOUND + SORTED_ID * count, case.name
+                    # Attention notes a few words for each query.
+                    noted = 48 * args[0][..., 0].numel() if "attention" in op.name else 0
+                    assert scratch_of(plan) <= BOUND + SORTED_ID * count + noted, case.name
                     planned.add(case.op)
     assert planned >= {"index_add", "embedding_dense_backward", "softmax", "sum", "topk"}
 

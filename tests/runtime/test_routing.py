@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from rig import bits
+from rig import bits, has_native
 from sampled import meta
 
 import opreg
@@ -104,7 +104,7 @@ PATCHED = [
     case
     for workloads in all_workloads().values()
     for sample in workloads.samples
-    if registry.portable_ops()[(case := sample(2**16)).op].overloads
+    if registry.portable_ops()[(case := sample(2**16)).op].overloads and has_native(case.op)
 ]
 PROMOTING = [
     ("div", (meta(999, dtype=torch.int8), meta(999, dtype=torch.int8))),

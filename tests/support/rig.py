@@ -83,6 +83,12 @@ if CARD and CARD.backend == "nvidia":
     RIGS += [Rig(borrow_gpu(name), False, "cuda") for name in WIDE_CORES]
 
 
+def has_native(op):
+    """False for the ops of attention that PyTorch has only on another kind of device."""
+    absent = ("cpu",) if CARD else ("flash", "cudnn", "efficient")
+    return op.partition("_attention")[0] not in (*absent, "overrideable")
+
+
 def error_of(call):
     try:
         call()

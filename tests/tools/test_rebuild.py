@@ -7,6 +7,7 @@ import pytest
 import torch
 from opinfos import ONLY_ON_A_CARD
 from recorded import tensor
+from rig import has_native
 
 import opreg
 from opreg.core.describe import specs_of
@@ -55,7 +56,7 @@ def test_every_op_can_be_rebuilt(profile, one_rig):
         for case in (*[sample(2**12) for sample in workloads.samples], *workloads.small):
             cases.setdefault(case.op, case)
     for name, case in cases.items():
-        if one_rig.simulate and name in ONLY_ON_A_CARD:
+        if (one_rig.simulate and name in ONLY_ON_A_CARD) or not has_native(name):
             continue
         op, args = profile.ops[name], case.arguments(device)
         call, runnable, *_ = assert_rebuilds(

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planted import first_use, spoil_with
+from rig import has_native
 
 import opreg
 from opreg import fused
@@ -65,7 +66,9 @@ def sample_of(op):
 
 
 def one_op_of_each_family():
-    with_samples = [op for op in portable_ops().values() if sample_of(op.name)]
+    with_samples = [
+        op for op in portable_ops().values() if has_native(op.name) and sample_of(op.name)
+    ]
     families = {op.config_name: op.name for op in reversed(with_samples)}
     assert families.keys() == {op.config_name for op in portable_ops().values()}
     return sorted(families.values())

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planted import spoil_with
-from rig import assert_identical, error_of
+from rig import assert_identical, error_of, has_native
 
 import opreg
 import opreg.fused
@@ -185,6 +185,8 @@ def test_an_index_put_that_only_writes_must_be_exact(one_rig, spoil):
 def test_no_sample_raises_an_alarm(card, family):
     for sample in all_workloads()[family].samples:
         case = sample(2**18)
+        if not has_native(case.op):
+            continue
         args = case.arguments(card.device)
         with card.use(include=[case.op], verify=True):
             entry_point(case)(*args)

@@ -121,15 +121,18 @@ def _for_overload(op: str, batch: Batch) -> tuple[Any, ...]:
     a, (backend, _, direction) = _additive(batch), op.partition("_attention")
     bias = a.mask if a.mask is None else a.mask.expand(*a.q.shape[:3], -1)
     if not direction:
-        return *a[:3], *([bias, True] if backend != "flash" else []), 0.0, a.causal
+        given = {"cudnn": (bias, True), "efficient": (bias, True), "overrideable": (bias,)}
+        return *a[:3], *given.get(backend, ()), 0.0, a.causal
     start, (out, lse) = (torch.randn_like(a.q), *a[:3]), reference.forward(a)
     lse = lse if bias is None else lse + bias.amax(3)
-    seeds = [torch.zeros((), dtype=torch.int64)] * 2
+    seeds, wanted = [torch.zeros((), dtype=torch.int64)] * 2, [True, True, True, False]
     rest = None, None, batch.tokens, batch.tokens, 0.0, a.causal
     return {
         "flash": (*start, out, lse, *rest, *seeds),
+        "cpu": (*start, out, lse, 0.0, a.causal),
+        "overrideable": (*start, bias, wanted, out, lse, *rest, *seeds),
         "cudnn": (*start, out, lse[..., None], *seeds, bias, *rest),
-        "efficient": (*start, bias, out, lse, *seeds, 0.0, [True, True, True, False], a.causal),
+        "efficient": (*start, bias, out, lse, *seeds, 0.0, wanted, a.causal),
     }[backend]
 
 
@@ -203,6 +206,8 @@ PATCHED = Workloads(
         *_samples("cudnn_attention", *_PLAIN, *_MASKED, _DECODING),
         *_samples("flash_attention", _PLAIN[0]),
         *_samples("efficient_attention", _WIDE),
+        *_samples("cpu_attention", _PLAIN[0]),
+        *_samples("overrideable_attention", _PLAIN[0]),
     ],
     small=[_as_called(Batch("decoding", 300, 128, 1, 32, 8))],
     growing=lambda n: _as_called(Batch("decoding", n, 128, 1, 32, 8)),
@@ -221,6 +226,8 @@ PATCHED_BACKWARD = Workloads(
         *_samples("cudnn_attention_backward", *_PLAIN, *_MASKED),
         *_samples("flash_attention_backward", _PLAIN[0]),
         *_samples("efficient_attention_backward", _WIDE),
+        *_samples("cpu_attention_backward", _PLAIN[0]),
+        *_samples("overrideable_attention_backward", _PLAIN[0]),
     ],
     small=[_as_called(Batch("padded", 60, batches=2))],
     growing=lambda n: _as_called(Batch("padded", n, batches=2)),

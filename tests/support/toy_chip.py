@@ -3,6 +3,7 @@
 A process keeps such a device for good, so the tests' bodies run in another, which they share.
 """
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -74,6 +75,7 @@ def _process():
 def _install(paths):
     sys.path[:0] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join([*paths, os.environ.get("PYTHONPATH", "")])
+    faulthandler.enable()
     torch.set_num_threads(1)
     gc.set_threshold(20_000)
 

@@ -162,6 +162,11 @@ _INTERCEPTED = ~_bits("BackendSelect", "ADInplaceOrView")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor in a device's memory, and no wrapper of another."""
+    return not _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR
+
+
 def can_bypass_dispatcher(tensors: Iterable[Any]) -> bool:
     """Whether only reverse-mode autograd lies between a call on `tensors` and a device kernel.
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from toy_chip import TOY, assert_as_on_cpu, moved, on_chip
 
 import opreg
@@ -119,7 +120,7 @@ def test_calls_that_the_kernels_decline():
         (lambda x: x[index], x),
         (lambda x: x[x > 0], x),
         (lambda x: x.index_put_((x > 0,), torch.tensor(9.0)), x),
-        (lambda x, rows: x.index_put_((rows,), x[1:3]), x, torch.tensor([0, 3])),
+        (lambda x: x[:, :3].mul_(x[:, 3:]), x),
         (lambda x: torch.add(x, x, out=x.new_empty(0)), x),
         (lambda x: torch.sum(x, 1, out=x.new_empty(4, dtype=torch.float64)), x),
         (lambda x: (x[:0].sum(0), x[:0].mean(0), x[:0].softmax(1), x[:0].prod()), x),
@@ -127,6 +128,7 @@ def test_calls_that_the_kernels_decline():
         (lambda x: x.sum((0, 2, 4, 6)), torch.randn([2] * 8)),
         (lambda x: x.bfloat16().div(0.3, rounding_mode="floor"), x.round()),
         (lambda n: (n.floor(), n**5, n ** n.flip(0), 2**n, n << 3, n >> n.abs()), whole),
+        (lambda x: (x.roll((1, 2, 3), (0, 1, 1)), x.cfloat().conj().resolve_conj()), x),
         (lambda x: x.topk(300), torch.randn(400)),
     ]:
         assert_as_on_cpu(function, *args)
@@ -149,6 +151,24 @@ def test_resize_keeps_the_elements():
     assert x[1:].resize_(3, 3).cpu().flatten()[:4].tolist() == [2, 3, 4, 5]
     grown = x.resize_(2, 3, 4, 5, memory_format=torch.channels_last)
     assert grown.is_contiguous(memory_format=torch.channels_last)
+
+
+@on_chip
+def test_moving_a_model_keeps_its_weights_tied():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    for device in (TOY, "cpu"):
+        assert model.to(device)[0].weight is model[1].weight
+        assert model[0].weight.device.type == device
+
+
+@on_chip
+def test_a_checkpoint_draws_the_same_dropout_again():
+    x = moved(torch.ones(64)).requires_grad_()
+    dropped = checkpoint(torch.nn.functional.dropout, x, use_reentrant=False)
+    dropped.sum().backward()
+    assert set(dropped.tolist()) == {0, 2}
+    assert torch.equal(x.grad, dropped)
 
 
 @on_chip

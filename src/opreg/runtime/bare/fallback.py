@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
@@ -13,25 +13,21 @@ from torch import Tensor
 
 from opreg.core import torch_private
 from opreg.core.backend import Backend
+from opreg.core.describe import describe
 from opreg.core.device import BARE_TYPES
 from opreg.core.plan import Decline
 from opreg.core.tensors import map_tensors, tensors_in
 from opreg.runtime import gate, report
 from opreg.runtime.bare import calls, forms
-from opreg.runtime.bare.rules import RULES, decomposition_of
-from opreg.runtime.bare.rules.attention import attend
+from opreg.runtime.bare.rules import COMPOSITES, RULES, decomposition_of
 from opreg.runtime.registry import shipped_ops
-
-# PyTorch's decompositions end in primitives that call the op again, with operands of one dtype and
-# shape. So an op may be in progress twice; a third time, it is going round in a circle.
-REENTRIES = 2
 
 _libraries: list[torch.library.Library] = []  # which unregister their kernels when they are freed
 
 
 class _Progress(threading.local):
     def __init__(self) -> None:
-        self.overloads: list[str] = []  # that are being taken apart, the outermost first
+        self.calls: list[tuple[str, Hashable]] = []  # that are being taken apart, the outermost first
         self.is_asking = False  # for the reason that a kernel declines
 
 
@@ -46,6 +42,7 @@ def install(backend: Backend) -> None:
             f"{backend.name} needs opreg's C++ gate, which cannot be built: {reason}"
         )
     BARE_TYPES.add(backend.device_type)
+    _share_the_cpus_generator(torch.get_device_module(backend.device_type))
     key = backend.dispatch_key
     served = [
         overload
@@ -58,9 +55,17 @@ def install(backend: Backend) -> None:
         warnings.filterwarnings("ignore", "Warning only once for all operators")
         for overload in served:
             torch_private.override(library, overload, partial(fallback.serve, overload), key)
-        # PyTorch chooses an attention kernel above autograd, and only C++ can add to its choices.
-        for level in (key, f"Autograd{key}"):
-            torch_private.override(library, "scaled_dot_product_attention", attend, level)
+        for overload, composite in COMPOSITES.items():
+            if not torch_private.has_own_kernel(overload, key):
+                torch_private.override(library, overload, composite, key)
+                torch_private.override(library, overload, composite, f"Autograd{key}")
+
+
+def _share_the_cpus_generator(module: Any) -> None:
+    """Random ops take their seeds from it. `fork_rng` and checkpointing ask for a device's state."""
+    if not hasattr(module, "get_rng_state"):
+        module.get_rng_state = lambda device=None: torch.get_rng_state()
+        module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
 
 
 def _is_missing(overload: str, key: str) -> bool:
@@ -78,7 +83,7 @@ class Fallback:
     def serve(self, overload: str, /, *args: Any, **kwargs: Any) -> Any:
         if _progress.is_asking:
             raise Decline
-        _progress.overloads.append(overload)
+        _progress.calls.append((overload, describe([*args, *kwargs.values()], [])))
         try:
             return self._take_apart(overload, args, kwargs)
         except Decline as decline:
@@ -86,10 +91,12 @@ class Fallback:
             calls.on_meta(overload, args, kwargs)  # bad input gets PyTorch's own error
             raise self._refusal(overload, cause, args, kwargs) from None
         finally:
-            _progress.overloads.pop()
+            _progress.calls.pop()
 
     def _take_apart(self, overload: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _progress.overloads.count(overload) > REENTRIES:
+        # PyTorch's decompositions end in primitives that call the op again, with operands of one
+        # dtype and shape. If the kernel declines those too, the same call comes round.
+        if _progress.calls[-1] in _progress.calls[:-1]:
             raise Decline
         if overload not in RULES and (shared := torch_private.kernel_for_all_devices(overload)):
             return calls.call(overload, args, kwargs, shared)  # the chip's own is set aside
@@ -114,14 +121,15 @@ class Fallback:
                 return map_tensors(partial(torch.empty_like, device=tensors[0].device), layouts)
         if (decomposition := decomposition_of(overload)) is None:
             raise Decline
-        result = decomposition(*args, **kwargs)
+        if (result := decomposition(*args, **kwargs)) is NotImplemented:
+            raise Decline("PyTorch's decomposition does not cover these arguments")
         return map_tensors(partial(_apart_from, tensors), result) if is_new else result
 
     def _refusal(self, overload: str, cause: str, args: Any, kwargs: dict[str, Any]) -> Exception:
         if not cause and overload in self._ops:
             cause = self._why_declined(overload, partial(calls.call, overload, args, kwargs))
         cause = cause or "opreg has no kernel for it, and it does not decompose into ops that do"
-        outermost = _progress.overloads[0]
+        outermost, _ = _progress.calls[0]
         needed = f", which aten::{outermost} needs," * (outermost != overload)
         return NotImplementedError(
             f"aten::{overload}{needed} cannot run on {self._device_type}: {cause}"

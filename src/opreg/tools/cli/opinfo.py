@@ -80,6 +80,8 @@ def _fault_in(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: str)
 
     if any(each.layout != torch.strided for each in tensors_in([args, *kwargs.values()])):
         return "it takes sparse tensors"
+    if not tensors_in(args) and "device" not in kwargs:  # it makes a tensor from nothing
+        kwargs = kwargs | {"device": "cpu"}
     expected, result = call("cpu"), call(device)
     if not tensors_in(expected):
         return None if result == expected else f"{result} is not {expected}"

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg.core.torch_private import pytorchs_decomposition
+from opreg.runtime.bare.rules.table import COMPOSITES as COMPOSITES
 from opreg.runtime.bare.rules.table import RULES as RULES
 from opreg.runtime.registry import modules_in
 

@@ -113,6 +113,18 @@ def repeated_places(repeats: Tensor, *, output_size: int | None = None) -> Tenso
     return steps[:total].cumsum(0).to(repeats.dtype)
 
 
+@rule("bincount")
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if input.dim() != 1 or input.is_floating_point() or (len(input) and input.amin() < 0):
+        raise RuntimeError("bincount only supports 1-d non-negative integral inputs")
+    if weights is None:
+        weights = torch.ones_like(input, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    length = max(minlength, int(input.amax()) + 1 if len(input) else 0)
+    return weights.new_zeros(length).index_add_(0, input.long(), weights)
+
+
 @rule("scatter.src", "scatter.value", "scatter_add", "index_add", "index_copy")
 def unchanged(input: Tensor, dim: int, index: Tensor, source: Any, **_: Any) -> Tensor:
     """Where there are no indices. With some, a kernel is the only way."""

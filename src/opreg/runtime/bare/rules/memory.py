@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from opreg.core.geometry import dense_strides
-from opreg.core.torch_private import aten_overload, keyset
-from opreg.runtime.bare.rules.table import rule
+from opreg.core.torch_private import aten_overload, is_ordinary, keyset
+from opreg.runtime.bare.rules.table import COMPOSITES, rule
 
 # The CPU's kernels for these read and write metadata alone, so they serve any device.
 METADATA_ONLY = (
@@ -64,6 +64,13 @@ def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
 def _bytes_needed(tensor: Tensor, offset: int, size: Sequence[int], stride: Sequence[int]) -> int:
     last = offset + sum((length - 1) * step for length, step in zip(size, stride))
     return (last + 1) * tensor.itemsize if all(size) else 0
+
+
+@rule("_has_compatible_shallow_copy_type", table=COMPOSITES)
+def can_swap_data(tensor: Tensor, other: Tensor) -> bool:
+    """PyTorch says no between the CPU and a new device, and then `Module.to` unties weights."""
+    usual = aten_overload("_has_compatible_shallow_copy_type").decompose
+    return is_ordinary(tensor) and is_ordinary(other) or bool(usual(tensor, other))
 
 
 @rule("_local_scalar_dense")

@@ -41,6 +41,16 @@ def isnan(input: Tensor) -> Tensor:
     return input != input
 
 
+@rule("fmax")
+def fmax(input: Tensor, other: Tensor) -> Tensor:
+    return torch.where((input >= other) | (other != other), input, other)
+
+
+@rule("fmin")
+def fmin(input: Tensor, other: Tensor) -> Tensor:
+    return torch.where((input <= other) | (other != other), input, other)
+
+
 @rule("equal")
 def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and not (input != other).sum().item()

@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+# These replace composite ops, so autograd sees the calls that they make.
+COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
-def rule(*overloads: str) -> Callable[[Rule], Rule]:
+def rule(
+    *overloads: str, table: dict[str, Callable[..., Any]] = RULES
+) -> Callable[[Rule], Rule]:
     def declare(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(overloads, function))
+        table.update(dict.fromkeys(overloads, function))
         return function
 
     return declare

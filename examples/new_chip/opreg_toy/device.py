@@ -51,10 +51,10 @@ def copy(source, target, non_blocking=False):
     return target
 
 
-library = torch.library.Library("aten", "IMPL", "PrivateUse1")
-library.impl("empty.memory_format", empty)
-library.impl("empty_strided", empty_strided)
-library.impl("_copy_from", copy)
+library = torch.library.Library("aten", "IMPL")
+library.impl("empty.memory_format", empty, "PrivateUse1")
+library.impl("empty_strided", empty_strided, "PrivateUse1")
+library.impl("_copy_from", copy, "PrivateUse1")
 # A copy is how PyTorch resolves a lazily conjugated or negated view, so it must get them as they are.
 for key in ("Conjugate", "Negative"):
     library.impl("_copy_from", torch.library.fallthrough_kernel, key)

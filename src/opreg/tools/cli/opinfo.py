@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from opreg.core.tensors import map_tensors, tensors_in, twin
-from opreg.core.torch_private import opinfos
+from opreg.core.torch_private import opinfos, ops_called_by
 from opreg.runtime.checks.compare import mismatch
 from opreg.runtime.checks.rounding import rerunning
 
@@ -88,4 +88,12 @@ def _fault_in(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: str)
     if any(each.device.type != device for each in tensors_in(result)):
         return "a result is not on the device"
     found = map_tensors(Tensor.cpu, result)
-    return mismatch(found, expected, args, rerunning(op, args, kwargs), exact=False)
+    wrong = mismatch(found, expected, args, rerunning(op, args, kwargs), exact=False)
+    if wrong and any(map(_draws, ops_called_by(partial(call, "cpu")))):
+        return "it draws random numbers, which are not the CPU's"
+    return wrong
+
+
+def _draws(overload: Any) -> bool:
+    """Attention has the tag for its dropout, which the CPU does in an op apart."""
+    return torch.Tag.nondeterministic_seeded in overload.tags and "attention" not in str(overload)

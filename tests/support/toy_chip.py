@@ -51,6 +51,13 @@ def assert_as_on_cpu(function, *args, **tolerances):
     )
 
 
+def with_gradients(function, *args):
+    args = [each.detach().requires_grad_() for each in args]
+    result = function(*args)
+    weights = torch.linspace(-1, 1, result.numel()).view(result.shape).to(result)
+    return result.detach(), *torch.autograd.grad(result, args, weights)
+
+
 def _need_on_chip(tensor):
     assert tensor.device.type == TOY
 

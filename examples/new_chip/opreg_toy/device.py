@@ -55,6 +55,6 @@ library = torch.library.Library("aten", "IMPL")
 library.impl("empty.memory_format", empty, "PrivateUse1")
 library.impl("empty_strided", empty_strided, "PrivateUse1")
 library.impl("_copy_from", copy, "PrivateUse1")
-# A copy is how PyTorch resolves a lazily conjugated or negated view, so it must get them as they are.
+# PyTorch resolves a lazily conjugated or negated view by a copy, which must get it as it is.
 for key in ("Conjugate", "Negative"):
     library.impl("_copy_from", torch.library.fallthrough_kernel, key)

@@ -29,6 +29,7 @@ from opreg.runtime.autotune import tune_class
 from opreg.runtime.checks.aside import Call
 from opreg.runtime.checks.trial import Trial, subject_of
 from opreg.runtime.checks.updates import UpdateTrial
+from opreg.runtime.checks.verifier import Unjudged
 from opreg.runtime.decision import Decision
 from opreg.runtime.planned import Planned, plan_call
 from opreg.runtime.prepared import Prepared
@@ -187,8 +188,13 @@ class Decider:
                 if self.is_bare:
                     return False
                 raise NotNow("the kernel waits for a call that it can be checked on")
-            with _trial(call, planned, "checked") as trial:
-                fault = trial.fault(plan)
+            try:
+                with _trial(call, planned, "checked") as trial:
+                    fault = trial.fault(plan)
+            except (
+                Unjudged
+            ):  # as the gradient of a bare chip's dropout, which the CPU cannot redraw
+                return True
             if fault is None and not trial.is_conclusive:
                 return False
             checked[subject] = fault is None

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn import functional
-from toy_chip import assert_as_on_cpu, moved, on_chip
+from toy_chip import assert_as_on_cpu, moved, on_chip, with_gradients
 
 from opreg.runtime.bare.rules import convolution
 
@@ -23,13 +23,6 @@ CASES = {
         {"stride": 2, "padding": 1, "output_padding": 1, "dilation": (1, 2), "groups": 2},
     ),
 }
-
-
-def with_gradients(function, *args):
-    args = [each.detach().requires_grad_() for each in args]
-    result = function(*args)
-    weights = torch.linspace(-1, 1, result.numel()).view(result.shape).to(result)
-    return result.detach(), *torch.autograd.grad(result, args, weights)
 
 
 def check(name, dtype=torch.float32, **tolerances):

@@ -27,7 +27,9 @@ _libraries: list[torch.library.Library] = []  # which unregister their kernels w
 
 class _Progress(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[str, Hashable]] = []  # that are being taken apart, the outermost first
+        self.calls: list[
+            tuple[str, Hashable]
+        ] = []  # that are being taken apart, the outermost first
         self.is_asking = False  # for the reason that a kernel declines
 
 
@@ -62,7 +64,7 @@ def install(backend: Backend) -> None:
 
 
 def _share_the_cpus_generator(module: Any) -> None:
-    """Random ops take their seeds from it. `fork_rng` and checkpointing ask for a device's state."""
+    """Random ops take their seeds from it. Checkpointing asks each device for its state."""
     if not hasattr(module, "get_rng_state"):
         module.get_rng_state = lambda device=None: torch.get_rng_state()
         module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)

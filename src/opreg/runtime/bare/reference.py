@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.core.plan import Decline
 from opreg.core.tensors import map_tensors, same, tensors_in
 from opreg.runtime.bare.rules import decomposition_of
+from opreg.runtime.checks.verifier import Unjudged
 
 
 def through_cpu(native: Callable[..., Any], overload: str) -> Callable[..., Any]:
@@ -21,7 +23,10 @@ def through_cpu(native: Callable[..., Any], overload: str) -> Callable[..., Any]
         except NotImplementedError:  # the op is only for accelerators
             if not overload or (decomposition := decomposition_of(overload)) is None:
                 raise
-        return decomposition(*args, **kwargs)
+        try:
+            return decomposition(*args, **kwargs)
+        except Decline as decline:
+            raise Unjudged(str(decline)) from None
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([args, *kwargs.values()])

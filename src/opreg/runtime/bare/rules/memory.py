@@ -70,7 +70,7 @@ def _bytes_needed(tensor: Tensor, offset: int, size: Sequence[int], stride: Sequ
 def can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """PyTorch says no between the CPU and a new device, and then `Module.to` unties weights."""
     usual = aten_overload("_has_compatible_shallow_copy_type").decompose
-    return is_ordinary(tensor) and is_ordinary(other) or bool(usual(tensor, other))
+    return (is_ordinary(tensor) and is_ordinary(other)) or bool(usual(tensor, other))
 
 
 @rule("_local_scalar_dense")

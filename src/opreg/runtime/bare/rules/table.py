@@ -12,9 +12,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
-def rule(
-    *overloads: str, table: dict[str, Callable[..., Any]] = RULES
-) -> Callable[[Rule], Rule]:
+def rule(*overloads: str, table: dict[str, Callable[..., Any]] = RULES) -> Callable[[Rule], Rule]:
     def declare(function: Rule) -> Rule:
         table.update(dict.fromkeys(overloads, function))
         return function

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ascend_compiler import PYTHON, compile_all
+from ascend_offline import PYTHON, compile_all
 from sampled import profile_of
 from toy_chip import assert_as_on_cpu, on_chip
 from triton.backends.compiler import GPUTarget

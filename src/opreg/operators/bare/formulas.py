@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import torch
-import triton
-import triton.language as tl
 
 from opreg.blocks.libdevice import libdevice
+from opreg.core.language import jit, tl
 from opreg.core.op import Op
 from opreg.operators.pointwise.declare import pointwise
 from opreg.operators.pointwise.formula import (
@@ -26,74 +25,74 @@ def _to_float(name: str, function: object, overloads: str = "") -> Op:
     return pointwise(name, overloads)(describe)
 
 
-@triton.jit
+@jit
 def _tan(x: tl.tensor) -> tl.tensor:
     return libdevice.tan(x)
 
 
-@triton.jit
+@jit
 def _asin(x: tl.tensor) -> tl.tensor:
     return libdevice.asin(x)
 
 
-@triton.jit
+@jit
 def _acos(x: tl.tensor) -> tl.tensor:
     return libdevice.acos(x)
 
 
-@triton.jit
+@jit
 def _atan(x: tl.tensor) -> tl.tensor:
     return libdevice.atan(x)
 
 
-@triton.jit
+@jit
 def _sinh(x: tl.tensor) -> tl.tensor:
     return libdevice.sinh(x)
 
 
-@triton.jit
+@jit
 def _cosh(x: tl.tensor) -> tl.tensor:
     return libdevice.cosh(x)
 
 
-@triton.jit
+@jit
 def _asinh(x: tl.tensor) -> tl.tensor:
     return libdevice.asinh(x)
 
 
-@triton.jit
+@jit
 def _acosh(x: tl.tensor) -> tl.tensor:
     return libdevice.acosh(x)
 
 
-@triton.jit
+@jit
 def _atanh(x: tl.tensor) -> tl.tensor:
     return libdevice.atanh(x)
 
 
-@triton.jit
+@jit
 def _erfinv(x: tl.tensor) -> tl.tensor:
     return libdevice.erfinv(x)
 
 
-@triton.jit
+@jit
 def _lgamma(x: tl.tensor) -> tl.tensor:
     return libdevice.lgamma(x)
 
 
-@triton.jit
+@jit
 def _atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     a, b = tl.broadcast(a, b)
     return libdevice.atan2(a, b)
 
 
-@triton.jit
+@jit
 def _hypot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     a, b = tl.broadcast(a, b)
     return libdevice.hypot(a, b)
 
 
-@triton.jit
+@jit
 def _copysign(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     a, b = tl.broadcast(a, b)
     return libdevice.copysign(a, b)
@@ -115,7 +114,7 @@ hypot = _to_float("hypot", _hypot)
 copysign = _to_float("copysign", _copysign, "copysign.Tensor copysign_.Tensor copysign.out")
 
 
-@triton.jit
+@jit
 def _signbit(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64:
         x = x.to(tl.int64, bitcast=True)
@@ -129,13 +128,13 @@ def signbit(input: Input) -> Formula:
     return Formula(_signbit, (input,), promote(input), result=torch.bool)
 
 
-@triton.jit
+@jit
 def _shift_left(a: tl.tensor, b: tl.tensor, bits: tl.tensor) -> tl.tensor:
     is_within = (b >= 0) & (b < bits)
     return tl.where(is_within, a << tl.where(is_within, b, 0), 0)
 
 
-@triton.jit
+@jit
 def _shift_right(a: tl.tensor, b: tl.tensor, bits: tl.tensor) -> tl.tensor:
     is_within = (b >= 0) & (b < bits)
     return tl.where(is_within, a >> tl.where(is_within, b, 0), tl.where(a < 0, -1, 0))

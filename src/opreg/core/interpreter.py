@@ -35,30 +35,12 @@ _stock_cast, _stock_binary, _stock_dot = _builder.cast_impl, _builder.binary_op,
 _rewritten: dict[Any, Any] = {}
 
 # The interpreter has no libdevice. These are NumPy's functions under its names.
-_LIBDEVICE = {"pow": np.power} | {
-    name: getattr(np, name)
-    for name in [
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log10",
-        "tanh",
-        "fmod",
-        "tan",
-        "sinh",
-        "cosh",
-        "hypot",
-        "copysign",
-    ]
-}
-_LIBDEVICE |= {
-    f"a{name}": getattr(np, f"arc{name}")
-    for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]
-}
-_LIBDEVICE |= {  # which NumPy lacks
-    name: lambda x, name=name: getattr(torch, name)(torch.tensor(x, device="cpu")).numpy()
-    for name in ("erfinv", "lgamma")
+_LIBDEVICE = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "log10", "fmod")},
+    **{name: getattr(np, name) for name in ("tan", "sinh", "cosh", "tanh", "hypot", "copysign")},
+    **{f"a{it}": getattr(np, f"arc{it}") for it in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "pow": np.power,
+    "erfinv": lambda x: torch.tensor(x, device="cpu").erfinv().numpy(),  # which NumPy lacks
 }
 
 

@@ -16,6 +16,7 @@ from opreg.operators.pointwise.formula import (
     promote,
     promote_to_float,
 )
+from opreg.operators.pointwise.functions import larger, quotient, smaller
 
 
 def _to_float(name: str, function: object, overloads: str = "") -> Op:
@@ -76,14 +77,13 @@ def _erfinv(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _lgamma(x: tl.tensor) -> tl.tensor:
-    return libdevice.lgamma(x)
-
-
-@jit
 def _atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    a, b = tl.broadcast(a, b)
-    return libdevice.atan2(a, b)
+    """From the angle in the first octant, as not every vendor's library has a working `atan2`."""
+    rise, run, pi = tl.abs(a), tl.abs(b), tl.full((), 3.141592653589793, a.dtype)
+    slope = quotient(smaller(rise, run), larger(rise, run))
+    angle = libdevice.atan(tl.where(rise == run, (run != 0).to(a.dtype), slope))
+    angle = tl.where(rise > run, pi * 0.5 - angle, angle)
+    return _copysign(tl.where(_signbit(b), pi - angle, angle), a)
 
 
 @jit
@@ -108,7 +108,6 @@ asinh = _to_float("asinh", _asinh)
 acosh = _to_float("acosh", _acosh)
 atanh = _to_float("atanh", _atanh)
 erfinv = _to_float("erfinv", _erfinv)
-lgamma = _to_float("lgamma", _lgamma)
 atan2 = _to_float("atan2", _atan2)
 hypot = _to_float("hypot", _hypot)
 copysign = _to_float("copysign", _copysign, "copysign.Tensor copysign_.Tensor copysign.out")

@@ -68,9 +68,9 @@ class CudaKernel:
             limit = MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes
             if driver().cuFuncSetAttribute(self._function, *limit):
                 raise RuntimeError(f"it needs {binary.shared_bytes:,} bytes of shared memory")
-        calls = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernelEx")
+        calls = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernelEx", "cuStreamIsCapturing")
         self.packed = struct.pack(
-            "6P5Q",
+            "7P5Q",
             *[ctypes.cast(getattr(driver(), name), c_void_p).value for name in calls],
             *(stream_getter, self._context.value, self._function.value),
             *(binary.threads, binary.shared_bytes, parameters),

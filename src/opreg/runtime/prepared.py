@@ -81,7 +81,7 @@ class Prepared:
         return (out, *rest) if rest else out
 
     def _allocate(self, spec: TensorSpec) -> torch.Tensor:
-        if spec.device.type != self.device.device.type:
+        if spec.device.type != self.device.device.type and not self.device.is_capturing():
             return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="cpu")
         return self.empty(*_layout(spec))
 

@@ -17,11 +17,11 @@ TOKENS, PADDING = 300, 37
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
-def setting(request, rig, config_file, monkeypatch):
+def setting(request, rig, config_file, planners):
     """One sequence's inputs, a function that runs a call, and the result of a plain one."""
     if rig.simulate and request.param != torch.float32:
         pytest.skip("rounding to bf16 would hide most faults")
-    monkeypatch.setattr(planner, "FIXED_SPLIT", 128)
+    planners.set(planner, FIXED_SPLIT=128)
     configs = tiled(config_file, fixed_order=True)
     q, k, v = (rig.random(1, count, TOKENS, 64, dtype=request.param) for count in (2, 1, 1))
 

@@ -161,6 +161,20 @@ def test_a_cache_may_hold_anything_past_its_length(rig):
     assert_close(rig.run(lambda: with_gradients(attention, q, k, v, **options)), wanted)
 
 
+@pytest.mark.gpu
+def test_a_graph_follows_the_cache_s_length(card):
+    q, k, v = (each.detach() for each in inputs(card, 1, 4, 1, 1, 2000))
+    lengths, graph = torch.tensor([5], device=card.device), torch.cuda.CUDAGraph()
+    with card.use():
+        attention(q, k, v, key_lengths=lengths)
+        with torch.cuda.graph(graph):
+            out = attention(q, k, v, key_lengths=lengths)
+    for length in 1, 700, 2000:
+        lengths.fill_(length)
+        graph.replay()
+        assert_close([out], [expected(q, k, v, key_lengths=lengths)])
+
+
 def test_a_nan_in_a_mask_reaches_its_row_alone(one_rig):
     mask = torch.zeros(70, 70, device=one_rig.device)
     mask[3, 69] = nan

@@ -101,6 +101,17 @@ def test_a_bias_gets_its_gradient(card):
     assert_close(found, call())
 
 
+@pytest.mark.gpu
+def test_in_a_graph_every_result_is_on_the_device(card):
+    tensors = [each.detach() for each in call_of(card, "padded")[0]]
+    call = partial(torch.ops.aten._scaled_dot_product_efficient_attention, *tensors, None, True)
+    with card.use():
+        assert call()[2].is_cpu
+        with opreg.record() as log, torch.cuda.graph(torch.cuda.CUDAGraph()):
+            assert not any(each.is_cpu for each in call())
+    assert [row.path for row in log.rows] == ["triton"]
+
+
 def test_a_chosen_kernel_runs(one_rig):
     tensors, options = call_of(one_rig, "causal")
     one_rig.run(lambda: sdpa(*tensors, **options))

@@ -95,6 +95,12 @@ void launch(const CudaKernel& kernel, int device, Numbers grid, c10::SmallVector
   TORCH_CHECK(!status, "CUDA error ", status, " at a kernel launch");
 }
 
+bool is_capturing(const CudaKernel& kernel, int device) {
+  void* stream = nullptr;
+  int status = 0;
+  return !kernel.get_stream(device, &stream) && !kernel.get_capture(stream, &status) && status;
+}
+
 }  // namespace
 
 std::string Route::run(const Call& call, const int64_t* registers, Results& out) const {
@@ -131,7 +137,8 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
   c10::SmallVector<at::TensorBase, 4> allocated;
   for (auto [rank, dtype, is_on_host] : c10::ArrayRef(allocations).slice(resizes)) {
     Numbers sizes = take(rank), strides = take(rank);
-    if (is_on_host) {
+    // A graph's results must be on its device, so there PyTorch moves its seeds too.
+    if (is_on_host && !(launches.at(0).kernel && is_capturing(*launches[0].kernel, device.index()))) {
       allocated.push_back(at::detail::empty_strided_cpu(sizes, strides, dtype));
     } else if (allocator) {
       c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, device));

@@ -58,6 +58,7 @@ struct CudaKernel {
   int (*get_context)(void**);
   int (*set_context)(void*);
   int (*launch)(const void* config, void* function, void** parameters, void** extra);
+  int (*get_capture)(void* stream, int* status);
   int (*get_stream)(int32_t device, void** stream);
   void *context, *function;
   uint64_t threads, shared_bytes, parameters, starts_early;

@@ -1,6 +1,7 @@
 """A chip with no kernels of its own: what serves a call, and what is said where nothing can."""
 
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from toy_chip import TOY, assert_as_on_cpu, moved, on_chip
 import opreg
 from opreg import plugin
 from opreg.runtime import registry, scopes
-from opreg.runtime.bare import reference
+from opreg.runtime.bare import fallback, reference
 from opreg.runtime.variants import variants_of
 
 
@@ -169,6 +170,22 @@ def test_a_checkpoint_draws_the_same_dropout_again():
     dropped.sum().backward()
     assert set(dropped.tolist()) == {0, 2}
     assert torch.equal(x.grad, dropped)
+
+
+@on_chip
+def test_a_vendors_kernel_is_used_unless_it_is_set_aside():
+    backend, x = scopes.active().profile.backend, moved(torch.ones(2))
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl("digamma", lambda x: x + 1, "PrivateUse1")
+        library.impl("_foreach_neg", lambda tensors: tensors, "PrivateUse1")  # over a composite
+    fallback.install(replace(backend))
+    assert (x.digamma().tolist(), torch._foreach_neg([x])[0].tolist()) == ([2, 2], [1, 1])
+    fallback.install(replace(backend, set_aside={"digamma", "_foreach_neg"}))
+    assert torch._foreach_neg([x])[0].tolist() == [-1, -1]
+    with pytest.raises(NotImplementedError, match="digamma"):
+        x.digamma()
 
 
 @on_chip

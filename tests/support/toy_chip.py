@@ -25,12 +25,14 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "new_chip"
 TOY = "toy"
 
 
-def on_chip(test):
+def on_chip(test, limits=None):
+    """`limits` replace the example's, at the price of one more process."""
+
     @wraps(test)
     def remotely(**arguments):
         if torch.accelerator.is_available():
             pytest.skip("PyTorch has one accelerator to a process")
-        _process().submit(_run, test.__module__, test.__name__, arguments).result()
+        _process(limits).submit(_run, test.__module__, test.__name__, arguments).result()
 
     return remotely
 
@@ -74,13 +76,15 @@ def _site():
 
 
 @cache
-def _process():
+def _process(limits):
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, _install, ([_site().name, str(EXAMPLE)],))
+    return ProcessPoolExecutor(1, context, _install, ([_site().name, str(EXAMPLE)], limits))
 
 
-def _install(paths):
+def _install(paths, limits):
     sys.path[:0] = paths
+    if limits:
+        import_module("opreg_toy").LIMITS = limits
     os.environ["PYTHONPATH"] = os.pathsep.join([*paths, os.environ.get("PYTHONPATH", "")])
     faulthandler.enable()
     torch.set_num_threads(1)

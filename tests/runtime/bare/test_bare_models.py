@@ -1,13 +1,15 @@
 """Whole models on a chip with no kernels of its own."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import transformers
-from toy_chip import TOY, on_chip
+from toy_chip import TOY, assert_as_on_cpu, on_chip
 
 import opreg
+from opreg.plugin import Limits
 
 LAYER = {
     "hidden_size": 32,
@@ -68,6 +70,14 @@ def test_training_follows_the_cpus_loss(family):
     assert losses == pytest.approx(train(on_cpu, inputs), rel=1e-3)
     assert losses[-1] < 0.97 * losses[0]
     assert any("attention" in row.op and row.path == "triton" for row in log.rows)
+
+
+@partial(on_chip, limits=Limits(cores=2, buffer_bytes=192 * 1024, lacks={torch.float64}))
+def test_a_chip_with_few_cores_trains_too():
+    (on_cpu, model), inputs = pair("qwen3_moe"), batch("qwen3_moe")
+    assert train(model, inputs, 1) == pytest.approx(train(on_cpu, inputs, 1), rel=1e-3)
+    many_dims = torch.randn(2, 1, 2, 1, 2, 1, 2), torch.randn(2, 1, 2, 1, 2, 1)
+    assert_as_on_cpu(torch.add, *many_dims)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

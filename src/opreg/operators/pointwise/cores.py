@@ -14,6 +14,7 @@ import torch
 from opreg.blocks.casts import number, operand, stored
 from opreg.blocks.division import widen
 from opreg.blocks.forks import load_unpadded
+from opreg.core.device import BARE_TYPES
 from opreg.core.geometry import cdiv
 from opreg.core.language import jit, tl
 from opreg.core.op import Target
@@ -179,6 +180,9 @@ def _check(problem: Problem) -> None:
     formula = problem.formula
     if len(problem.dims) > RANK:
         raise Decline(f"more than {RANK} dims do not merge")
+    # 64-bit integers take a scalar loop, which is exact, and better than no kernel at all.
+    if problem.result.device.type in BARE_TYPES and problem.working != torch.int32:
+        return
     if formula.divides:
         raise Decline("the chip has no exact quotient or remainder")
     if problem.working == torch.int64 and (formula.selects or not formula.moves):

@@ -22,6 +22,8 @@ from opreg.runtime.bare import calls, forms
 from opreg.runtime.bare.rules import COMPOSITES, RULES, decomposition_of
 from opreg.runtime.registry import shipped_ops
 
+MERGED_DIMS = 5  # that the pointwise kernel of a chip with few cores walks
+
 _libraries: list[torch.library.Library] = []  # which unregister their kernels when they are freed
 
 
@@ -121,6 +123,8 @@ class Fallback:
             layouts = calls.on_meta(overload, args, kwargs)
             if tensors_in(layouts) and not any(each.numel() for each in tensors_in(layouts)):
                 return map_tensors(partial(torch.empty_like, device=tensors[0].device), layouts)
+        if is_new and overload in self._ops and (dense := _densely(overload, args)):
+            return calls.call(overload, dense, kwargs)
         if (decomposition := decomposition_of(overload)) is None:
             raise Decline
         if (result := decomposition(*args, **kwargs)) is NotImplemented:
@@ -152,6 +156,18 @@ class Fallback:
         if not reasons:
             return f"opreg's {op} is not enabled, and the device has no kernel of its own"
         return f"opreg's {op} declines the call, as {reasons[-1]}"
+
+
+def _densely(overload: str, args: Any) -> Any:
+    """A pointwise op's arguments in one layout, if they have more dims than every kernel takes."""
+    tensors = [each for each in tensors_in(args) if each.dim()]
+    is_pointwise = torch.Tag.pointwise in torch_private.aten_overload(overload).tags
+    if not is_pointwise or all(each.dim() <= MERGED_DIMS for each in tensors):
+        return None
+    shape = torch.broadcast_tensors(*tensors)[0].shape
+    if all(each.shape == shape and each.is_contiguous() for each in tensors):
+        return None
+    return map_tensors(lambda each: each.expand(shape).contiguous() if each.dim() else each, args)
 
 
 def _apart_from(inputs: list[Tensor], result: Tensor) -> Tensor:

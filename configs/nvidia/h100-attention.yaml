@@ -1,4 +1,5 @@
-# From sweeps over padded, packed, causal and decoding calls in bf16.
+# From sweeps over padded, packed, causal and decoding calls. Whether each class wins was timed on
+# large calls, and the sizes under which they go native are the defaults.
 version: 2
 backend: nvidia
 device: NVIDIA H100 80GB HBM3
@@ -6,17 +7,23 @@ architecture: sm_90
 measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-31'}
 ops:
   attention: &forward
-    plain_64: &forward_64 {config: {num_stages: 3, REGISTERS: 128}}
-    masked_64: *forward_64
-    plain_128: &forward_128 {config: {num_stages: 3}}
-    masked_128: *forward_128
-    decode: {config: {num_stages: 3, TASKS_PER_CORE: 1}}
+    "*": {config: {num_stages: 3}, measured: config}
+    plain_64: {config: {REGISTERS: 128}}
+    masked_64: {config: {REGISTERS: 168}}
+    plain_wide: {config: {num_stages: 2}}
+    masked_wide: {config: {num_stages: 2}, use: kernel}
+    decode: {config: {TASKS_PER_CORE: 1}, use: kernel}
   attention_backward: &backward
-    plain_64: &backward_64
-      config:
-        {ROWS: 128, num_warps: 8, num_stages: 3, REGISTERS: 128, keys_ROWS: 64, keys_num_stages: 3}
-    masked_64: *backward_64
-    plain_128: &backward_128 {config: {keys_num_stages: 3}}
-    masked_128: *backward_128
+    "*": {config: {num_stages: 3, keys_num_stages: 3}, measured: config}
+    plain_64: {config: {KEYS: 64, REGISTERS: 168, keys_REGISTERS: 168}}
+    masked_64: {config: {REGISTERS: 128, keys_ROWS: 64}}
+    biased: {config: {keys_ROWS: 32}}
+    plain_wide: {config: {ROWS: 64, num_stages: 2, keys_num_stages: 1}}
+    masked_wide: {config: {ROWS: 64, num_stages: 2, keys_num_stages: 1}, use: kernel}
   sdpa: *forward
   sdpa_backward: *backward
+  # cuDNN keeps the calls with nothing to skip, and these two lose them.
+  flash_attention: &plain {plain_64: {use: kernel}, plain_128: {use: kernel}}
+  flash_attention_backward: *plain
+  efficient_attention: &efficient {<<: *plain, biased: {use: kernel}}
+  efficient_attention_backward: *efficient

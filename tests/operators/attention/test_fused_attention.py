@@ -9,8 +9,9 @@ from attended import SMALL_TILES, assert_close, expected, heads, mask_of, tiled,
 from rig import CARD
 
 import opreg
+from opreg.core.language import tl
 from opreg.fused import attention
-from opreg.operators.attention import backward_keys
+from opreg.operators.attention import backward_keys, extents
 from opreg.operators.attention.reference import Arguments
 
 pytestmark = pytest.mark.only("attention")
@@ -54,6 +55,7 @@ def _cpu(tensors):
 
 CALLS = {
     "grouped and causal": ((1, 2, 1, 70, 70), {"causal": True}),
+    "one key head for many": ((1, 3, 1, 20, 20), {"causal": True}),
     "a chunk after a cache": ((1, 1, 1, 66, 150), {"causal": True}),
     "more queries than keys": ((1, 1, 1, 90, 20), {"causal": True}),
     "a window and a cap": ((1, 1, 1, 130, 130), {"causal": True, "window": 70, "softcap": 1.5}),
@@ -120,10 +122,26 @@ def test_random_combinations(one_rig, config_file, seed):
 @pytest.mark.skipif(CARD is not None, reason="a compiled kernel keeps its constants")
 def test_more_blocks_and_sequences_than_are_read_at_once(one_rig, config_file, monkeypatch):
     configs = tiled(config_file, **SMALL_TILES | {"ROWS": 16})
-    monkeypatch.setattr(backward_keys, "AHEAD", type(backward_keys.AHEAD)(2))
+    monkeypatch.setattr(backward_keys, "AHEAD", tl.constexpr(2))
+    monkeypatch.setattr(extents, "SEARCHED", tl.constexpr(4))
     check(one_rig, inputs(one_rig, 1, 1, 1, 80, 8), configs)
     tensors = inputs(one_rig, 1, 1, 1, 20, 20)
-    check(one_rig, tensors, configs, cu_seqlens=[0] * 130 + [9, 20])
+    check(one_rig, tensors, configs, cu_seqlens=[0] * 4 + [9, 20])
+
+
+def test_queries_with_no_gradient_are_skipped(one_rig, config_file):
+    q, k, v = inputs(one_rig, 1, 2, 1, 100, 100)
+
+    def felt(function):
+        return with_gradients(lambda *x: function(*x, causal=True)[:, :, 20:64], q, k, v)
+
+    configs, wanted = tiled(config_file, **SMALL_TILES), felt(expected)
+    out = one_rig.run(lambda: attention(q, k, v, causal=True), configs=configs)
+    q.data[:, :, 64:], k.data[:, :, 64:] = nan, nan  # which only those queries would read
+    found = one_rig.run(
+        lambda: with_gradients(lambda *_: out[:, :, 20:64], q, k, v), configs=configs
+    )
+    assert_close(found, wanted)
 
 
 def test_any_strides(rig):

@@ -145,13 +145,17 @@ def test_gradients_repeat_in_deterministic_mode(one_rig):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_opinfo(rig, dtype, request):
-    """With gradients. Simulation takes every fifth sample, unless `--whole` is given."""
+    """With gradients. Simulation takes a few samples, unless `--whole` is given."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = [each for each in op_db if each.name.endswith(".scaled_dot_product_attention")]
     calls = [Call.of(info, each) for each in sample_inputs(info, rig.device, dtype, True)]
     calls = [call for call in calls if call.args[0].dim() == 4]  # the rest take the math back end
-    step = 5 if rig.simulate and not request.config.getoption("whole") else 1
+    step = (
+        (11 if rig.has_own_kernels else 5)
+        if rig.simulate and not request.config.getoption("whole")
+        else 1
+    )
     op = profile_of("portable").ops["cpu_attention"]
     with opreg.record() as log:
         for call in calls[::step]:
@@ -198,7 +202,7 @@ def test_results_are_laid_out_as_torch_compile_expects(op):
 
 @pytest.mark.parametrize("op", OVERLOADS, ids=lambda op: op.name)
 def test_a_new_length_needs_no_new_kernel(op):
-    lengths = 65, 96, 127, 1024, 4099
+    lengths = 9, 64, 96, 127, 1024, 4099
     assert len({plan_of(op, overload_arguments(op.name, n, n)).variants for n in lengths}) == 1
     assert (
         len({plan_of(op, overload_arguments(op.name, 1, n)).variants for n in (2, *lengths)}) == 1

@@ -17,14 +17,9 @@ from opreg.core.flags import flags
 from opreg.core.geometry import cdiv
 from opreg.core.op import Bound, Op, Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec
-from opreg.operators.attention.planner import (
-    BACKWARD,
-    FORWARD,
-    Gradients,
-    plan_backward,
-    plan_forward,
-)
+from opreg.operators.attention.planner import Gradients, plan_backward, plan_forward
 from opreg.operators.attention.problem import TOKEN_MAJOR, Problem, in_order_of, laid_out
+from opreg.operators.attention.settings import BACKWARD, FORWARD
 
 FP32 = torch.float32
 # cuDNN and efficient attention multiply a mask by log2(e) in fp32, so from here on it is -inf.

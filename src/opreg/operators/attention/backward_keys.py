@@ -92,8 +92,8 @@ def _scatter(
         if LOOP != UNMASKED:
             mask_row = mask_head + tl.minimum(row, count - 1).to(tl.int64)[None, :] * mask_token
             bias = load_bias(mask, mask_row, key[:, None], mask_key, length, GRAIN)
-        query = load_tile(q, q_token, begin, None, count, ROWS, SIZE, keys.shape[1], "")
-        upstream = load_tile(grad, grad_token, begin, None, count, ROWS, V_SIZE, acc_v.shape[1], "")
+        query = load_tile(q, q_token, begin, None, count, ROWS, SIZE, keys.shape[1])
+        upstream = load_tile(grad, grad_token, begin, None, count, ROWS, V_SIZE, acc_v.shape[1])
         products = tl.dot(keys, tl.trans(query), input_precision=PRECISION)
         scores, factor, slope = logits(products, scale, softcap, DEFERS * (LOOP == UNMASKED))
         if LOOP != UNMASKED:
@@ -117,10 +117,10 @@ def _scatter(
     return acc_k, acc_v
 
 
-@kernel("q", "k", "v", "grad", "grad_k", "grad_v", "notes", "mask", "mask_key")
+@kernel("q", "k", "v", "grad", "grad_k", "grad_v", "parts", "notes", "mask", "mask_key")
 def attention_backward_keys_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, grad: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor,
-    notes: tl.tensor, outlines: tl.tensor, mask: tl.tensor, seed: tl.tensor,
+    parts: tl.tensor, notes: tl.tensor, outlines: tl.tensor, mask: tl.tensor, seed: tl.tensor,
     cu_queries: tl.tensor, cu_keys: tl.tensor, key_starts: tl.tensor, key_lengths: tl.tensor,
     q_batch: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
     k_batch: tl.tensor, k_head: tl.tensor, k_token: tl.tensor,
@@ -130,6 +130,7 @@ def attention_backward_keys_kernel(
     grad_v_batch: tl.tensor, grad_v_head: tl.tensor, grad_v_token: tl.tensor,
     mask_batch: tl.tensor, mask_head: tl.tensor, mask_token: tl.tensor, mask_key: tl.tensor,
     tasks: tl.tensor, blocks: tl.tensor, gang: tl.tensor, outlined: tl.tensor, chunk: tl.tensor,
+    shares: tl.tensor,
     batches: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     sequences: tl.tensor, scale: tl.tensor, softcap: tl.tensor, cutoff: tl.tensor, boost: tl.tensor,
     ROWS: tl.constexpr, KEYS: tl.constexpr, FEWER: tl.constexpr, NOTED: tl.constexpr,
@@ -137,10 +138,14 @@ def attention_backward_keys_kernel(
     VEC: tl.constexpr, GRAIN: tl.constexpr, KINDS: tl.constexpr, DEFERS: tl.constexpr,
     PRECISION: tl.constexpr, STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
-    """The first kernel has `outlined` blocks of `NOTED` queries, which is a multiple of `ROWS`."""
+    """The first kernel has `outlined` blocks of `NOTED` queries, which is a multiple of `ROWS`.
+
+    Where keys are too few to fill the chip, `shares` programs divide a group's query heads.
+    """
     for turn in range(turns(tasks, LOOPS)):
         task, key_heads = tl.program_id(0) + turn * tl.num_programs(0), heads // group
-        number, unit = place(task, blocks, batches * key_heads, gang)
+        share = task % shares
+        number, unit = place(task // shares, blocks, batches * key_heads, gang)
         batch, key_head = unit // key_heads, unit % key_heads
         segment, block = segment_of(number, cu_keys, sequences, keys, KEYS)
         key_begin, key_end = span_of(segment, cu_keys, sequences, keys)
@@ -157,7 +162,7 @@ def attention_backward_keys_kernel(
 
         count, plane, earlier = end - begin, outlined * NOTED, begin // NOTED + segment
         query_blocks = tl.where(low < high, tl.cdiv(count, NOTED), 0)
-        for member in range(group):
+        for member in range(share, group, shares):
             head, cursor = key_head * group + member, 0
             flat_head = batch * heads + head
             while cursor < query_blocks:
@@ -184,8 +189,38 @@ def attention_backward_keys_kernel(
                             GRAIN if LOOP == ALIGNED else 1,
                             SIZE, V_SIZE, DEFERS, PRECISION, STAGES, LOOPS,
                         )
+        is_own = key < high
+        if parts is not None:
+            if shares > 1:
+                part = parts + ((unit * keys + key) * shares + share) * (WIDTH + V_WIDTH)
+                store_rows(part, acc_k * scale, is_own, WIDTH)
+                store_rows(part + WIDTH, acc_v, is_own, V_WIDTH)
+            is_own &= shares == 1
         rows = at(grad_k, batch, key_head, key, grad_k_batch, grad_k_head, grad_k_token, VEC)
-        store_rows(rows, acc_k * scale, key < high, SIZE)
+        store_rows(rows, acc_k * scale, is_own, SIZE)
         rows = at(grad_v, batch, key_head, key, grad_v_batch, grad_v_head, grad_v_token, VEC)
-        store_rows(rows, acc_v, key < high, V_SIZE)
+        store_rows(rows, acc_v, is_own, V_SIZE)
+
+
+@kernel("parts", "grad_k", "grad_v")
+def attention_backward_shares_kernel(
+    parts: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor,
+    grad_k_batch: tl.tensor, grad_k_head: tl.tensor, grad_k_token: tl.tensor,
+    grad_v_batch: tl.tensor, grad_v_head: tl.tensor, grad_v_token: tl.tensor,
+    shares: tl.tensor, heads: tl.tensor, group: tl.tensor, keys: tl.tensor,
+    KEYS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, V_SIZE: tl.constexpr,
+    V_WIDTH: tl.constexpr, VEC: tl.constexpr,
+) -> None:
+    task, blocks, key_heads = tl.program_id(0), tl.cdiv(keys, KEYS), heads // group
+    unit, key = task // blocks, task % blocks * KEYS + tl.arange(0, KEYS)
+    acc_k, acc_v = tl.zeros([KEYS, WIDTH], tl.float32), tl.zeros([KEYS, V_WIDTH], tl.float32)
+    for share in range(shares):
+        part = parts + ((unit * keys + key) * shares + share) * (WIDTH + V_WIDTH)
+        acc_k += load_rows(part, key < keys, WIDTH, WIDTH)
+        acc_v += load_rows(part + WIDTH, key < keys, V_WIDTH, V_WIDTH)
+    batch, key_head = unit // key_heads, unit % key_heads
+    rows = at(grad_k, batch, key_head, key, grad_k_batch, grad_k_head, grad_k_token, VEC)
+    store_rows(rows, acc_k, key < keys, SIZE)
+    rows = at(grad_v, batch, key_head, key, grad_v_batch, grad_v_head, grad_v_token, VEC)
+    store_rows(rows, acc_v, key < keys, V_SIZE)
 # fmt: on

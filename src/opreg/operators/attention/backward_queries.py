@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from opreg.core.language import jit, tl
 from opreg.operators.attention.extents import (
+    NOWHERE,
     extents,
     next_run,
     outline,
@@ -63,8 +64,8 @@ def _gather(
         if LOOP != UNMASKED:
             spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
             bias = load_bias(mask, mask_row, spot, mask_key, high, GRAIN)
-        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1], "")
-        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, upstream.shape[1], "")
+        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1])
+        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, upstream.shape[1])
         products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
         scores, factor, slope = logits(products, scale, softcap, DEFERS * (LOOP == UNMASKED))
         if LOOP != UNMASKED:
@@ -124,9 +125,6 @@ def attention_backward_queries_kernel(
             token, is_real, from_end * (last - end), origin, last, before, after,
             survey, slab, queries, LOOPS,
         )
-        low, high, common_low, common_high = outline(first, stop, is_real)
-        chunks, runs = seen_chunks(token, is_real, is_general, survey, slab, queries, HOLES)
-
         rows = at(q, batch, head, token, q_batch, q_head, q_token, VEC)
         query = load_rows(rows, is_real, SIZE, WIDTH)
         rows = at(grad, batch, head, token, grad_batch, grad_head, grad_token, VEC)
@@ -134,8 +132,14 @@ def attention_backward_queries_kernel(
         rows = at(out, batch, head, token, out_batch, out_head, out_token, VEC)
         result = load_rows(rows, is_real, V_SIZE, V_WIDTH)
         delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
+        # A query with no gradient adds to none, and padding mostly has none.
+        is_felt = (tl.sum(tl.abs(upstream.to(tl.float32)), 1) != 0) | (delta != 0)
+        first, stop = tl.where(is_felt, first, NOWHERE), tl.where(is_felt, stop, 0)
+        low, high, common_low, common_high = outline(first, stop, is_felt)
+        chunks, runs = seen_chunks(token, is_real, is_general, survey, slab, queries, HOLES)
         log_sums = at(lse, batch, head, token, lse_batch, lse_head, lse_token, 1)
-        log_sum = (tl.load(log_sums, is_real, float("inf")) - top * with_top) * LOG2_E
+        log_sum = (tl.load(log_sums, is_real, 0.0) - top * with_top) * LOG2_E
+        log_sum = tl.where(is_felt, log_sum, float("inf"))
         if sinks is not None:
             share = tl.exp2(tl.minimum(sink_logit(sinks, head, top) - log_sum, 0.0))
             tl.store(grad_sinks + (unit * queries + token), -share * delta, is_real)

@@ -11,15 +11,10 @@ from opreg.core.op import Target
 from opreg.core.plan import Decline, Plan, TensorSpec
 from opreg.core.values import own
 from opreg.operators.attention import reference
-from opreg.operators.attention.planner import (
-    BACKWARD,
-    FORWARD,
-    Gradients,
-    plan_backward,
-    plan_forward,
-)
+from opreg.operators.attention.planner import Gradients, plan_backward, plan_forward
 from opreg.operators.attention.problem import INDICES, TOKEN_MAJOR, Problem, laid_out
 from opreg.operators.attention.reference import TENSORS, Arguments, check
+from opreg.operators.attention.settings import BACKWARD, FORWARD
 from opreg.runtime.custom_op import custom_op, for_backward
 
 FP32 = torch.float32

@@ -48,7 +48,8 @@ class Draft:
     """It begins with the copies of any inputs that kernels cannot read as they are."""
 
     def __init__(self, target: Target, problem: Problem) -> None:
-        self.device, self.limits, self.problem = target.device, target.device.limits, problem
+        self.limits, self.problem = target.device.limits, problem
+        self.cores = self.limits.matrix_cores
         self.launches: list[Launch] = []
         self.scratch: list[TensorSpec] = []
         q, k, v = problem[:3]
@@ -121,7 +122,7 @@ class Draft:
         arguments = {name: values[name] for name in kernel.arg_names} | own
         if any(isinstance(each, int) and each >= INT32_LIMIT for each in arguments.values()):
             raise Decline("a stride or a count needs 64 bits")
-        cores = self.limits.matrix_cores if "PRECISION" in arguments else self.limits.cores
+        cores = self.cores if "PRECISION" in arguments else self.limits.cores  # if it has dots
         programs = min(tasks, cores) if self.limits.has_few_cores else tasks
         self.launches.append(launch(kernel, programs, **arguments, wide=False))
 

@@ -89,7 +89,7 @@ def _attend(
     mask: tl.tensor, mask_row: tl.tensor, mask_key: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
     seed: tl.tensor, head: tl.tensor, token: tl.tensor, cutoff: tl.tensor,
     LOOP: tl.constexpr, KEYS: tl.constexpr, GRAIN: tl.constexpr, SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr, DEFERS: tl.constexpr, PRECISION: tl.constexpr, EVICTION: tl.constexpr,
+    V_SIZE: tl.constexpr, DEFERS: tl.constexpr, PRECISION: tl.constexpr,
     STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> tl.tensor:
     """Take in the tiles from `start` to `high`. Fewer stages make room for the mask's."""
@@ -100,8 +100,8 @@ def _attend(
         if LOOP != UNMASKED:  # ahead of the dot, or Triton gives the softmax this load's layout
             spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
             bias = load_bias(mask, mask_row, spot, mask_key, high, GRAIN)
-        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1], EVICTION)
-        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, acc.shape[1], EVICTION)
+        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1])
+        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, acc.shape[1])
         products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
         scores, factor, _ = logits(products, scale, softcap, DEFERS * (LOOP == UNMASKED))
         if LOOP != UNMASKED:
@@ -140,7 +140,7 @@ def attention_kernel(
     ROWS: tl.constexpr, KEYS: tl.constexpr, FEWER: tl.constexpr, PACK: tl.constexpr,
     SPLIT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, V_SIZE: tl.constexpr,
     V_WIDTH: tl.constexpr, VEC: tl.constexpr, GRAIN: tl.constexpr, KINDS: tl.constexpr,
-    DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr, EVICTION: tl.constexpr,
+    DEFERS: tl.constexpr, HOLES: tl.constexpr, PRECISION: tl.constexpr,
     STAGES: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     """A tile's rows are tokens of `PACK` heads, which share their keys.
@@ -194,7 +194,7 @@ def attention_kernel(
                         common_low, common_high, first, stop, top,
                         mask, mask_row, mask_key, scale, softcap, seed, flat_head, token, cutoff,
                         LOOP, FEWER if LOOP == RAGGED else KEYS, GRAIN if LOOP == ALIGNED else 1,
-                        SIZE, V_SIZE, DEFERS, PRECISION, EVICTION, STAGES, LOOPS,
+                        SIZE, V_SIZE, DEFERS, PRECISION, STAGES, LOOPS,
                     )
         else:
             anchors, passes = origin + tl.zeros_like(first), 1
@@ -216,7 +216,7 @@ def attention_kernel(
                                 tl.minimum(high, run + SPLIT), common_low, common_high, own_first,
                                 own_stop, top, mask, mask_row, mask_key, scale, softcap, seed,
                                 flat_head, token, cutoff, LOOP, KEYS, 1, SIZE, V_SIZE, False,
-                                PRECISION, EVICTION, STAGES, LOOPS,
+                                PRECISION, STAGES, LOOPS,
                             )
                     peak, total, acc = _joined(peak, total, acc, run_peak, run_total, run_acc)
                 anchor = tl.min(tl.where(anchors > anchor, anchors, NOWHERE), 0)

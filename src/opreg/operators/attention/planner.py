@@ -8,9 +8,12 @@ import torch
 
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv
-from opreg.core.op import FLAG, Target, powers_of_two
+from opreg.core.op import Target
 from opreg.core.plan import Decline, Plan, TensorSpec
-from opreg.operators.attention.backward_keys import attention_backward_keys_kernel
+from opreg.operators.attention.backward_keys import (
+    attention_backward_keys_kernel,
+    attention_backward_shares_kernel,
+)
 from opreg.operators.attention.backward_queries import (
     NOTE_PLANES,
     OUTLINE_PLANES,
@@ -19,96 +22,13 @@ from opreg.operators.attention.backward_queries import (
 from opreg.operators.attention.draft import Draft
 from opreg.operators.attention.forward import NOTES, attention_kernel, attention_merge_kernel
 from opreg.operators.attention.problem import LEAST_TILE, Problem, width_of
+from opreg.operators.attention.settings import class_of, configured_tile, fixed_tile
 
-# The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked`
-# also has the causal calls that the native kernel would most likely have to plan first.
-_CLASSES = ("plain_64", "plain_128", "masked_64", "masked_128", "biased", "wide")
-_TILE = {
-    "ROWS": powers_of_two(LEAST_TILE, 256),
-    "KEYS": powers_of_two(LEAST_TILE, 256),
-    "num_warps": (1, 2, 4, 8, 16),
-    "num_stages": (1, 2, 3, 4, 5),
-    "REGISTERS": (0, 96, 128, 168),  # a cap, so that more programs share a core; 0 for none
-}
-FORWARD = {
-    "rounds_midway": True,
-    "classes": (*_CLASSES, "decode"),
-    "settings": _TILE
-    | {"TASKS_PER_CORE": (1, 2, 3, 4, 6, 8), "evict_first": FLAG, "fixed_order": FLAG},
-}
-BACKWARD = {
-    "rounds_midway": True,
-    "classes": _CLASSES,
-    "settings": _TILE | {f"keys_{name}": values for name, values in _TILE.items()},
-}
-
-ROW_BYTES = 256  # that configs are written for; twice that in `wide`. Longer rows get fewer keys.
-RAGGED_STEP = 32
-USUAL_LENGTH = 128  # a program whose lengths do not vary mostly takes a multiple of this
-DECODED_ROWS = 64  # at most, of a key head's queries
+DECODED = 8  # queries at most, as in speculative decoding
 LEAST_SPLIT = 2  # tiles
 MERGED = 4096  # words at a time
 FIXED_SPLIT = 512  # keys, under `fixed_order`
-
-
-class Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    registers: int = 0
-
-    def buffer_bytes(self, problem: Problem) -> int:
-        """From what Huawei's compiler accepts."""
-        width = problem.row_bytes // problem.q.dtype.itemsize
-        return (144 if problem.seed else 48) * self.rows * self.keys + 20 * (
-            self.rows + self.keys
-        ) * width
-
-    def fitted(self, target: Target, problem: Problem, row_bytes: int) -> Tile:
-        cut = max(1, problem.row_bytes // row_bytes)
-        rows, keys = max(LEAST_TILE, self.rows // cut), max(LEAST_TILE, self.keys // cut)
-        tile = Tile(rows, keys, *self[2:])
-        while tile.buffer_bytes(problem) > target.device.limits.buffer_bytes:
-            if max(tile[:2]) == LEAST_TILE:
-                break
-            longer = "keys" if tile.keys >= tile.rows else "rows"
-            tile = tile._replace(**{longer: getattr(tile, longer) // 2})
-        return tile
-
-    def settings(self, draft: Draft, walked: int) -> dict[str, Any]:
-        """For a launch that steps by `walked`. A ragged mask's addresses fill many registers."""
-        cap = {"maxnreg": self.registers} if self.registers and draft.device.runs_ptx else {}
-        return cap | {
-            "ROWS": self.rows,
-            "KEYS": self.keys,
-            "FEWER": min(walked, RAGGED_STEP),
-            "STAGES": self.stages,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "buffer_bytes": self.buffer_bytes(draft.problem),
-        }
-
-
-# No config may change a bit under `fixed_order`, and decoding must reduce a tile as prefill does.
-# The second is for few cores, whose buffer must hold the runs' sums too.
-FIXED_TILES = Tile(64, 64, 4, 2), Tile(16, 32, 4, 2)
-
-
-def class_of(problem: Problem) -> str:
-    if problem.q.dtype == torch.float32 or problem.row_bytes > ROW_BYTES:
-        return "wide"
-    if problem.is_biased:
-        return "biased"
-    is_fresh = problem.is_replanned and problem.causal and problem.q.shape[2] % USUAL_LENGTH != 0
-    kind = "masked" if problem.mask or is_fresh else "plain"
-    return f"{kind}_{128 if problem.row_bytes == ROW_BYTES else 64}"
-
-
-def _tile(target: Target, problem: Problem, shape_class: str, prefix: str = "") -> Tile:
-    config = target.config(shape_class)
-    tile = Tile(*[config[prefix + name] for name in _TILE])
-    return tile.fitted(target, problem, ROW_BYTES * (2 if shape_class == "wide" else 1))
+SHARES_PER_CORE = 4
 
 
 def plan_forward(
@@ -118,27 +38,20 @@ def plan_forward(
     (batches, heads, queries, keys), draft = problem.scores_shape, Draft(target, problem)
     written = lse if lse and lse.shape[2] else None
     lse_length = written.shape[2] if written else queries
-    is_short = queries == 1 or queries * problem.group <= DECODED_ROWS
-    decodes = is_short and problem.cu_queries is None and lse_length == queries
-    shape_class = "decode" if decodes else class_of(problem)
-    config, tile = target.config(shape_class), _tile(target, problem, shape_class)
-    pack, is_fixed = int(problem.group) if decodes else 1, config["fixed_order"]
-    if is_fixed:
-        tile = FIXED_TILES[draft.limits.has_few_cores].fitted(target, problem, ROW_BYTES)
-    elif decodes and queries * pack <= LEAST_TILE:
+    decodes = queries <= DECODED and problem.cu_queries is None and lse_length == queries
+    shape_class, pack = ("decode", int(problem.group)) if decodes else (class_of(problem), 1)
+    config, tile = target.config(shape_class), configured_tile(target, problem, shape_class)
+    if is_fixed := config["fixed_order"]:
+        tile = fixed_tile(target, problem)
+    elif decodes and pack <= LEAST_TILE:
         tile = tile._replace(rows=LEAST_TILE)
     packs, blocks = batches * heads // pack, draft.blocks(lse_length * pack, tile.rows)
 
     # Whether keys are split does not depend on their number, so a growing cache compiles nothing.
-    splits = (
-        config["TASKS_PER_CORE"] * draft.limits.matrix_cores // (packs * blocks) if decodes else 1
-    )
-    parts, v_width = None, width_of(problem.v)
-    if splits <= 1:
-        splits = 1
-    else:
-        most = cdiv(keys, tile.keys * LEAST_SPLIT)
-        splits = cdiv(keys, FIXED_SPLIT) + 1 if is_fixed else min(splits, most)
+    splits, parts, v_width = 1, None, width_of(problem.v)
+    if decodes and (wanted := _nearest(config["TASKS_PER_CORE"] * draft.cores, packs)) > 1:
+        splits = min(cdiv(wanted, blocks), cdiv(keys, tile.keys * LEAST_SPLIT))
+        splits = cdiv(keys, FIXED_SPLIT) + 1 if is_fixed else splits
         words = batches * heads * queries * splits * (v_width + NOTES.value)
         parts = draft.allocate(words, torch.float32)
 
@@ -150,14 +63,13 @@ def plan_forward(
     draft.launch(
         attention_kernel,
         packs * blocks * splits,
-        **tile.settings(draft, tile.keys),
+        **tile.for_launch(target, problem, tile.keys),
         **fusion,
         padding=lse_length - queries,
         blocks=blocks,
         gang=draft.gang(packs, keys, problem.group // pack),
         PACK=pack,
         SPLIT=FIXED_SPLIT if is_fixed else 0,
-        EVICTION="evict_first" if config["evict_first"] else "",
     )
     if parts is not None:
         at_once = 1 if is_fixed else draft.limits.lanes_within(MERGED, 32) // v_width
@@ -165,6 +77,10 @@ def plan_forward(
     launches = chained(target, draft.launches) if decodes else tuple(draft.launches)
     extras = (lse, *rest, *draft.scratch)
     return Plan(out, launches, shape_class, problem.size, extras=extras, returned=1 + len(rest))
+
+
+def _nearest(total: int, part: int) -> int:
+    return (total + part // 2) // part
 
 
 class Gradients(NamedTuple):
@@ -192,7 +108,7 @@ def plan_backward(
     if not (is_float and lse.shape[:2] == (batches, heads) and lse.shape[2] >= queries):
         raise Decline("the log-sum-exp does not match the inputs")
     draft, shape_class = Draft(target, problem), class_of(problem)
-    first, second = (_tile(target, problem, shape_class, each) for each in ("", "keys_"))
+    first, second = (configured_tile(target, problem, shape_class, each) for each in ("", "keys_"))
     second = second._replace(rows=min(second.rows, first.rows))
     blocks, key_blocks = draft.blocks(queries, first.rows), draft.blocks(keys, second.keys)
     outlined = batches * heads * blocks
@@ -211,19 +127,28 @@ def plan_backward(
     draft.launch(
         attention_backward_queries_kernel,
         outlined,
-        **first.settings(draft, first.keys),
+        **first.for_launch(target, problem, first.keys),
         blocks=blocks,
         gang=draft.gang(batches * heads, keys, problem.group),
     )
-    key_heads = batches * problem.k.shape[1]
+    key_heads, shares, parts = batches * problem.k.shape[1], 1, None
+    if problem.group > 1 and not draft.limits.has_few_cores:
+        wanted = SHARES_PER_CORE * draft.cores // (key_heads * key_blocks)
+        shares = max(1, min(problem.group, wanted))
+        words = key_heads * keys * shares * (width_of(problem.q) + width_of(problem.v))
+        parts = draft.allocate(words if shares > 1 else 1, torch.float32)
+    draft.values |= {"parts": parts, "shares": shares}
     draft.launch(
         attention_backward_keys_kernel,
-        key_heads * key_blocks,
-        **second.settings(draft, second.rows),
+        key_heads * key_blocks * shares,
+        **second.for_launch(target, problem, second.rows),
         blocks=key_blocks,
         gang=draft.gang(key_heads, queries, 1),
         outlined=blocks,
         NOTED=first.rows,
     )
+    if shares > 1:
+        tasks = key_heads * cdiv(keys, LEAST_TILE)
+        draft.launch(attention_backward_shares_kernel, tasks, KEYS=LEAST_TILE)
     extras, launches = (*gradients[1:results], *draft.scratch), tuple(draft.launches)
     return Plan(gradients.q, launches, shape_class, problem.size, None, extras, results - 1)

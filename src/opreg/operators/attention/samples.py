@@ -181,18 +181,19 @@ def _samples(op: str, *calls: tuple[str, int, torch.dtype]) -> list[Callable[[in
 
 _PLAIN = ("causal", 64, BF16), ("causal", 128, BF16)
 _MASKED = ("padded", 64, BF16), ("packed", 128, BF16), ("biased", 64, BF16)
-_WIDE, _DECODING = ("causal", 64, FP32), ("decoding", 128, BF16)
+_WIDE = ("causal", 16, FP32), ("padded", 16, FP32)
+_DECODING = ("decoding", 128, BF16)
 _TWICE, _THRICE = Pace(2), Pace(3)
 
 DIRECT = Workloads(
     benchmarks=[],
-    samples=_samples("attention", *_PLAIN, *_MASKED, _WIDE, _DECODING),
+    samples=_samples("attention", *_PLAIN, *_MASKED, *_WIDE, _DECODING),
     small=[_case("attention", Batch("decoding", 100))],
     growing=lambda n: _case("attention", Batch("decoding", n)),
 )
 DIRECT_BACKWARD = Workloads(
     benchmarks=[],
-    samples=_samples("attention_backward", *_PLAIN, *_MASKED, _WIDE),
+    samples=_samples("attention_backward", *_PLAIN, *_MASKED, *_WIDE),
     small=[_case("attention_backward", Batch("causal", 20, heads=1))],
     growing=lambda n: _case("attention_backward", Batch("causal", n, heads=1)),
 )
@@ -205,7 +206,7 @@ PATCHED = Workloads(
     samples=[
         *_samples("cudnn_attention", *_PLAIN, *_MASKED, _DECODING),
         *_samples("flash_attention", _PLAIN[0]),
-        *_samples("efficient_attention", _WIDE),
+        *_samples("efficient_attention", *_WIDE),
         *_samples("cpu_attention", _PLAIN[0]),
         *_samples("overrideable_attention", _PLAIN[0]),
     ],
@@ -225,7 +226,7 @@ PATCHED_BACKWARD = Workloads(
     samples=[
         *_samples("cudnn_attention_backward", *_PLAIN, *_MASKED),
         *_samples("flash_attention_backward", _PLAIN[0]),
-        *_samples("efficient_attention_backward", _WIDE),
+        *_samples("efficient_attention_backward", *_WIDE),
         *_samples("cpu_attention_backward", _PLAIN[0]),
         *_samples("overrideable_attention_backward", _PLAIN[0]),
     ],

@@ -58,7 +58,7 @@ def store_rows(rows: tl.tensor, values: tl.tensor, is_real: tl.tensor, SIZE: tl.
 @jit
 def load_tile(
     head: tl.tensor, stride: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
-    ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, EVICTION: tl.constexpr,
+    ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """A head's rows from `start` on. Those outside `low` to `high` are zeros."""
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -66,7 +66,7 @@ def load_tile(
     is_real = (row < high - start) & (column < SIZE)
     if low is not None:
         is_real &= row >= low - start
-    return tl.load(pointers, is_real, 0.0, eviction_policy=EVICTION)
+    return tl.load(pointers, is_real, 0.0)
 
 
 @jit

@@ -161,3 +161,6 @@ ops:
   # The vendors' own attention is fused, and nobody has raced it.
   sdpa: {"*": {use: native}}
   sdpa_backward: {"*": {use: native}}
+  adam: &lists
+    any: {config: {BLOCK: 2048, STEPS: 16}}
+  clipping: *lists

@@ -39,11 +39,13 @@ ops:
     outer: {config: {BLOCK: 4096, num_warps: 4, TASKS_PER_CORE: 8}, measured: config}
     long: {config: {TASKS_PER_CORE: 8}, native_below: 384 KiB, measured: config}
   argmin: *argmax
-  max: &unmeasured
+  # `max` with indices loses on rows of 1,000, and `any` was timed on long rows only.
+  max: &max
     "*": {use: native, measured: false}
-  min: *unmeasured
-  any: *unmeasured
-  all: *unmeasured
+    long: {use: kernel, native_below: 1 MiB, measured: config}
+  min: *max
+  any: *max
+  all: *max
   softmax:
     short:
       use: kernel

@@ -70,11 +70,12 @@ class CudaKernel:
                 raise RuntimeError(f"it needs {binary.shared_bytes:,} bytes of shared memory")
         calls = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernelEx", "cuStreamIsCapturing")
         self.packed = struct.pack(
-            "7P5Q",
-            *[ctypes.cast(getattr(driver(), name), c_void_p).value for name in calls],
+            "7P5QP",
+            *map(_address_of, calls),
             *(stream_getter, self._context.value, self._function.value),
             *(binary.threads, binary.shared_bytes, parameters),
             *(binary.starts_early, binary.scratch_bytes),
+            _address_of("cuMemcpyHtoDAsync_v2"),
         )
 
     def __call__(self, grid: Grid, words: list[int]) -> None:
@@ -139,6 +140,10 @@ def driver_version() -> int:
 @cache
 def driver() -> Any:
     return ctypes.CDLL("libcuda.so.1")
+
+
+def _address_of(name: str) -> int:
+    return ctypes.cast(getattr(driver(), name, None), c_void_p).value or 0
 
 
 def _call(name: str, *args: Any) -> None:

@@ -10,7 +10,9 @@ from opreg.runtime.decide import Decider
 pytestmark = pytest.mark.only("arange")
 
 
-@pytest.mark.parametrize("bounds", [(2100,), (2**40, 2**40 - 99, -7), (5, 5)], ids=str)
+@pytest.mark.parametrize(
+    "bounds", [(2100,), (2**40, 2**40 - 99, -7), (5, 5), (False, 3, True)], ids=str
+)
 def test_integers(rig, bounds):
     expected = torch.arange(*bounds, device=rig.device)
     with rig.use(), opreg.record() as log:

@@ -168,3 +168,32 @@ def test_the_first_use_is_checked_on_copies(one_rig, request, is_right):
     torch.testing.assert_close(lists, native, rtol=2e-5, atol=1e-5)
     assert len(failures) == (not is_right)
     assert [row.reason for row in log.rows] == ["supported" if is_right else DISABLED]
+
+
+@pytest.mark.gpu
+def test_a_captured_step_goes_native_and_replays(card):
+    lists, graph = state(card.device), torch.cuda.CUDAGraph()
+    native = map_tensors(twin, lists)
+    with card.use(), opreg.record() as log:
+        torch._fused_adamw_(*lists, **OPTIONS)
+        with torch.cuda.graph(graph):
+            torch._fused_adamw_(*lists, **OPTIONS)
+    graph.replay()
+    for _ in range(2):
+        torch._fused_adamw_(*native, **OPTIONS)
+    torch.testing.assert_close(lists, native, rtol=1e-4, atol=1e-4)
+    assert [row.path for row in log.rows] == ["triton", "native"]
+
+
+@pytest.mark.gpu
+def test_thousands_of_tensors_on_a_side_stream(card):
+    lists = [[*torch.rand(2000, 24, device=card.device)] for _ in range(4)]
+    lists += [[], [*torch.ones(2000, device=card.device)]]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for count in 2000, 500:  # the larger table is sent from pinned memory
+            ours = [[each.clone() for each in listed[:count]] for listed in lists]
+            native = [[each.clone() for each in listed[:count]] for listed in lists]
+            card.run(lambda: torch._fused_adamw_(*ours, **OPTIONS))  # noqa: B023
+            torch._fused_adamw_(*native, **OPTIONS)
+            torch.testing.assert_close(*[torch.cat(it[0]) for it in (ours, native)])

@@ -36,6 +36,7 @@ class Driver:
             ctypes.CFUNCTYPE(status, ctypes.POINTER(LaunchConfig), Pointer, out, Pointer)(
                 self._run
             ),
+            ctypes.CFUNCTYPE(status, Pointer, Pointer)(lambda *_: 0),  # no capture
             ctypes.CFUNCTYPE(status, ctypes.c_int32, out)(lambda _, to: self._give(to, STREAM)),
         ]
 
@@ -43,7 +44,7 @@ class Driver:
         self._loaded.append(launch)
         calls = [ctypes.cast(each, Pointer).value for each in self._calls]
         launcher, count = partial(self._interpret(launch)), len(argument_bits(launch))
-        launcher.packed = struct.pack("6P5Q", *calls, 77, len(self._loaded), 128, 0, count, 0, 0)
+        launcher.packed = struct.pack("7P5Q8x", *calls, 77, len(self._loaded), 128, 0, count, 0, 0)
         return launcher
 
     def _give(self, result, value):

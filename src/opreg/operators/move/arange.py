@@ -78,7 +78,7 @@ def plan_arange(
             float_bits(step, working),
         )
     else:
-        value, gap = [each if isinstance(each, int) else int(each) for each in (start, step)]
+        value, gap = [each + 0 if isinstance(each, int) else int(each) for each in (start, step)]
     block = block_of(target)
     tasks = cdiv(length, block)
     arguments = result, anchor, value, gap, tasks, length, *result.strides, working, block

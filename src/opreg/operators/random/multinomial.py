@@ -61,15 +61,14 @@ def weigh_kernel(
 @strided_kernel
 def pick_kernel(
     sums: tl.tensor, seed: tl.tensor, out: tl.tensor, tasks: tl.tensor, tiles: tl.tensor,
-    length: tl.tensor, steps: tl.tensor, picks: tl.tensor, out_pitch: tl.tensor,
-    out_step: tl.tensor, BLOCK: tl.constexpr,
+    length: tl.tensor, steps: tl.tensor, picks: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, pick = tile_of(task, tiles, BLOCK)
         high, low = random_words(seed, row * picks + pick)
         point = below(high, low, tl.load(sums + row * length + length - 1))
         found = count_before(sums + row * length, length, point + 1, length < 0, steps)
-        tl.store(out + row * out_pitch + pick * out_step, found.to(tl.int64), pick < picks)
+        tl.store(out + row * picks + pick, found.to(tl.int64), pick < picks)
 # fmt: on
 
 
@@ -90,8 +89,8 @@ def plan_multinomial(
     if num_samples < 1 or (num_samples > length and not replacement):
         raise Decline("num_samples is out of range")
     result = destination(new(input, (*input.shape[:-1], num_samples), torch.int64), out)
-    if result.dtype != torch.int64:
-        raise Decline("out is not int64")
+    if result.dtype != torch.int64 or not result.contiguous:
+        raise Decline("out is not a contiguous tensor of int64")
     if rows == 0:
         return Plan(result)
 
@@ -119,7 +118,7 @@ def plan_multinomial(
         launches.append(
             spread(
                 *(target, pick_kernel, rows * tiles, weights, seed, result, rows * tiles, tiles),
-                *(length, steps, num_samples, *(0, *result.strides)[-2:], block),
+                *(length, steps, num_samples, block),
             )
         )
     size = input.numel * input.dtype.itemsize

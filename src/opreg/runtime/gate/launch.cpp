@@ -72,6 +72,28 @@ struct Config {
   unsigned count;
 };
 
+void* current_stream(const CudaKernel& kernel, int device) {
+  void *stream = nullptr, *context = nullptr;
+  TORCH_CHECK(!kernel.get_stream(device, &stream), "the current stream cannot be read");
+  int status = kernel.get_context(&context);
+  // A thread that has not used the device has no context yet.
+  if (!status && !context) status = kernel.set_context(kernel.context);
+  TORCH_CHECK(!status, "CUDA error ", status, " before a kernel launch");
+  return stream;
+}
+
+// Upload a small table through the driver. Null leaves it to Python, which takes 15 µs longer.
+c10::DataPtr copied(const CudaKernel& kernel, int device, c10::Allocator& allocator,
+                    std::string_view bytes) {
+  constexpr size_t INLINE_BYTES = 1 << 16;  // as in `core/gpu.py`
+  if (!kernel.copy || bytes.size() > INLINE_BYTES) return {};
+  void* stream = current_stream(kernel, device);
+  if (int status = 0; kernel.get_capture(stream, &status) || status) return {};
+  c10::DataPtr table = allocator.allocate(bytes.size());
+  if (kernel.copy(table.get(), bytes.data(), bytes.size(), stream)) return {};
+  return table;
+}
+
 void launch(const CudaKernel& kernel, int device, Numbers grid, c10::SmallVector<int64_t, 64>& values) {
   values.resize(kernel.parameters, 0);  // Triton's pointer for profiles stays null
   c10::SmallVector<void*, 64> parameters;
@@ -82,15 +104,10 @@ void launch(const CudaKernel& kernel, int device, Numbers grid, c10::SmallVector
   Config config{{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
                 {unsigned(kernel.threads), 1, 1},
                 unsigned(kernel.shared_bytes),
-                nullptr,
+                current_stream(kernel, device),
                 &early,
                 unsigned(kernel.starts_early)};
-  TORCH_CHECK(!kernel.get_stream(device, &config.stream), "the current stream cannot be read");
-  void* context = nullptr;
-  int status = kernel.get_context(&context);
-  // A thread that has not used the device has no context yet.
-  if (!status && !context) status = kernel.set_context(kernel.context);
-  if (!status) status = kernel.launch(&config, kernel.function, parameters.data(), nullptr);
+  int status = kernel.launch(&config, kernel.function, parameters.data(), nullptr);
   TORCH_CHECK(status != 710, "CUDA error: device-side assert triggered");
   TORCH_CHECK(!status, "CUDA error ", status, " at a kernel launch");
 }
@@ -149,13 +166,17 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
     }
     addresses.push_back(address_of(*allocated.back().unsafeGetTensorImpl()));
   }
+  c10::DataPtr copy;
   at::TensorBase uploaded;
   if (upload) {
     std::string bytes(8 * table.size(), 0);
     for (size_t n = 0; n < table.size(); n++) std::memcpy(&bytes[8 * n], &addresses[table[n]], 8);
-    uploaded = upload(bytes += tail);
-    if (!uploaded.defined()) return "a table of inputs cannot be uploaded during graph capture";
-    addresses.push_back(address_of(*uploaded.unsafeGetTensorImpl()));
+    bytes += tail;
+    if (!launches.empty() && launches[0].kernel)
+      copy = copied(*launches[0].kernel, device.index(), *allocator, bytes);
+    if (!copy && !(uploaded = upload(bytes)).defined())
+      return "a table of inputs cannot be uploaded during graph capture";
+    addresses.push_back(reinterpret_cast<intptr_t>(copy ? copy.get() : uploaded.const_data_ptr()));
   }
   if (seed != NOTHING)
     if (auto refusal = draw(call, allocated[seed - call.tensors.size()]); !refusal.empty())

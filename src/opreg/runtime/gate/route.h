@@ -63,6 +63,7 @@ struct CudaKernel {
   void *context, *function;
   uint64_t threads, shared_bytes, parameters, starts_early;
   uint64_t scratch_bytes;  // for each program, as TMA descriptors need
+  int (*copy)(void* to, const void* from, size_t bytes, void* stream);  // may be null
 };
 
 // A decision. For a kernel it is `Prepared.run` in C++, with sizes that come from a trace.

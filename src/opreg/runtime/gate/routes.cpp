@@ -73,6 +73,7 @@ static int64_t flags() {
 
 void Call::describe(Key& key, Key& inputs) const {
   key.push_back(flags());
+  if (is_long()) key.reserve(6 * arguments.size());
   Key& integers = is_long() ? key : inputs;
   for (const Argument& each : arguments) {
     if (each.kind == Argument::TENSOR) {
@@ -110,7 +111,7 @@ bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results
   if (call.refusal) return is_recording && go_native(call.refusal);
   int device = call.tensors[0]->device().index();
   if (!(devices & bit(device))) meet(router, call, device);
-  double bytes = bound ? call.size(*bound).bytes() : INFINITY;
+  double bytes = bound && floor_ > 0 ? call.size(*bound).bytes() : INFINITY;
   bool is_small = bytes < floor_;
   if (is_small && bytes < skipped_below) return is_recording && go_native(SMALL);
   if (is_small && ++watched_ >= WATCHED_CALLS) skipped_below = floor_.load();

@@ -151,11 +151,12 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
     if (any_overlaps(call, updates)) return "a tensor that is updated may overlap another";
     apart = hash;
   }
+  const CudaKernel* driver = !launches.empty() && launches[0].kernel ? &*launches[0].kernel : nullptr;
   c10::SmallVector<at::TensorBase, 4> allocated;
   for (auto [rank, dtype, is_on_host] : c10::ArrayRef(allocations).slice(resizes)) {
     Numbers sizes = take(rank), strides = take(rank);
     // A graph's results must be on its device, so there PyTorch moves its seeds too.
-    if (is_on_host && !(launches.at(0).kernel && is_capturing(*launches[0].kernel, device.index()))) {
+    if (is_on_host && !(driver && is_capturing(*driver, device.index()))) {
       allocated.push_back(at::detail::empty_strided_cpu(sizes, strides, dtype));
     } else if (allocator) {
       c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, device));
@@ -172,8 +173,7 @@ std::string Route::run(const Call& call, const int64_t* registers, Results& out)
     std::string bytes(8 * table.size(), 0);
     for (size_t n = 0; n < table.size(); n++) std::memcpy(&bytes[8 * n], &addresses[table[n]], 8);
     bytes += tail;
-    if (!launches.empty() && launches[0].kernel)
-      copy = copied(*launches[0].kernel, device.index(), *allocator, bytes);
+    if (driver) copy = copied(*driver, device.index(), *allocator, bytes);
     if (!copy && !(uploaded = upload(bytes)).defined())
       return "a table of inputs cannot be uploaded during graph capture";
     addresses.push_back(reinterpret_cast<intptr_t>(copy ? copy.get() : uploaded.const_data_ptr()));

@@ -17,7 +17,7 @@ from opreg.core.flags import flags
 from opreg.core.geometry import cdiv
 from opreg.core.op import Bound, Op, Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec
-from opreg.operators.attention.planner import Gradients, plan_backward, plan_forward
+from opreg.operators.attention.planner import Gradients, plan_backward, plan_forward, token_major
 from opreg.operators.attention.problem import TOKEN_MAJOR, Problem, in_order_of, laid_out
 from opreg.operators.attention.settings import BACKWARD, FORWARD
 
@@ -37,6 +37,7 @@ def _declare(name: str, overload: str, fields: dict[str, Any]) -> Callable[..., 
         aliases=("scaled_dot_product_attention", "attention"),
         family="sdpa_backward" if is_backward else "sdpa",
         unset_integers=True,
+        valid=None,
         bound=Bound.REDUCE,
         falls_back_on="dropout; fp64; heads over 256; a back end chosen with `sdpa_kernel`",
         **fields,
@@ -75,10 +76,6 @@ def _with_lengths(plan: Plan, problem: Problem) -> Plan:
 
 def _like_inputs(problem: Problem) -> Gradients:
     return Gradients(*[in_order_of(each, each.shape) for each in problem[:3]])
-
-
-def _token_major(problem: Problem) -> Gradients:
-    return Gradients(*[laid_out(each, each.shape, TOKEN_MAJOR) for each in problem[:3]])
 
 
 def _flash(problem: Problem, returns_debug_mask: bool = False) -> Problem:
@@ -194,7 +191,7 @@ def efficient_attention_backward(
     grad_input_mask: list[bool], is_causal: bool = False, *, scale: float | None = None,
 ) -> Plan:
     problem = _efficient(Problem(query, key, value, attn_bias, scale, is_causal, dropout=dropout_p))
-    gradients = _token_major(problem)
+    gradients = token_major(problem)
     if attn_bias is not None and grad_input_mask[3]:
         *outer, keys = shape = problem.scores_shape
         padded = laid_out(attn_bias, (*outer, cdiv(keys, 16) * 16))
@@ -219,7 +216,7 @@ def cpu_attention_backward(
     *, attn_mask: TensorSpec | None = None, scale: float | None = None,
 ) -> Plan:
     problem = _checked(Problem(query, key, value, attn_mask, scale, is_causal, dropout=dropout_p))
-    return plan_backward(target, problem, (grad_out, result, logsumexp), _token_major(problem), 3)
+    return plan_backward(target, problem, (grad_out, result, logsumexp), token_major(problem), 3)
 
 
 @_declare("overrideable_attention", "fused_attention_overrideable", FORWARD)

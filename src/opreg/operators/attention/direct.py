@@ -11,7 +11,7 @@ from opreg.core.op import Target
 from opreg.core.plan import Decline, Plan, TensorSpec
 from opreg.core.values import own
 from opreg.operators.attention import reference
-from opreg.operators.attention.planner import Gradients, plan_backward, plan_forward
+from opreg.operators.attention.planner import plan_backward, plan_forward, token_major
 from opreg.operators.attention.problem import INDICES, TOKEN_MAJOR, Problem, laid_out
 from opreg.operators.attention.reference import TENSORS, Arguments, check
 from opreg.operators.attention.settings import BACKWARD, FORWARD
@@ -132,7 +132,7 @@ def _reference_backward(
         q, k, v, mask, sinks, seed, cu_queries, cu_keys, key_starts, key_lengths,
         causal, window, scale, softcap, dropout,
     )
-    return reference.backward(arguments, grad, wants_mask)
+    return reference.backward(arguments, grad, result, wants_mask)
 
 
 @custom_op(
@@ -168,8 +168,7 @@ def attention_backward(
         q, k, v, mask, sinks, seed, cu_queries, cu_keys, key_starts, key_lengths,
         causal, window, scale, softcap, dropout,
     )
-    gradients = Gradients(
-        *[laid_out(each, each.shape, TOKEN_MAJOR) for each in (q, k, v)],
+    gradients = token_major(problem)._replace(
         mask=laid_out(mask, problem.scores_shape) if mask and wants_mask else None,
         sinks=sinks and laid_out(q, q.shape[:3], dtype=FP32),
     )

@@ -21,7 +21,7 @@ from opreg.operators.attention.backward_queries import (
 )
 from opreg.operators.attention.draft import Draft
 from opreg.operators.attention.forward import NOTES, attention_kernel, attention_merge_kernel
-from opreg.operators.attention.problem import LEAST_TILE, Problem, width_of
+from opreg.operators.attention.problem import LEAST_TILE, TOKEN_MAJOR, Problem, laid_out, width_of
 from opreg.operators.attention.settings import class_of, configured_tile, fixed_tile
 
 DECODED = 8  # queries at most, as in speculative decoding
@@ -89,6 +89,10 @@ class Gradients(NamedTuple):
     v: TensorSpec
     mask: TensorSpec | None = None  # of the scores' shape, with adjacent keys
     sinks: TensorSpec | None = None  # a row-major share for each query
+
+
+def token_major(problem: Problem) -> Gradients:
+    return Gradients(*[laid_out(each, each.shape, TOKEN_MAJOR) for each in problem[:3]])
 
 
 def plan_backward(

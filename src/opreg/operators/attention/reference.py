@@ -204,14 +204,14 @@ def forward(a: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def backward(
-    a: Arguments, grad: Tensor, wants_mask: bool
+    a: Arguments, grad: Tensor, result: Tensor, wants_mask: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The mask's gradient has the scores' shape, and the sinks' has a share for each query."""
     with _without_autocast(a.q):
         k, v, weights, sink_weights, _, slope = _softmax(a)
         factors, grad = _dropout_factors(a, weights), widened(grad)
         grad_weights = grad @ v.mT * factors
-        delta = (weights * grad_weights).sum(3)
+        delta = (grad * result).sum(3)
         grad_scores = weights * (grad_weights - delta[..., None])
         grad_products = grad_scores * slope * a.factor
         repeated = grad_products.mT @ widened(a.q), (weights * factors).mT @ grad

@@ -145,12 +145,11 @@ def _overload(op: str, *args: Any) -> Any:
         if isinstance(error, CompileError) or is_out_of_memory(error):
             raise
     given = signature(declared.plan).bind(None, *args).arguments
-    tensors = [given.get(name) for name in ("query", "key", "value", "attn_bias")]
-    a = Arguments(*tensors, causal=given["is_causal"])
-    is_backward = "backward" in op
-    return _leading(
-        op, reference.backward(a, args[0], False) if is_backward else reference.forward(a)
-    )
+    q, k, v = (given[name] for name in ("query", "key", "value"))
+    a = Arguments(q, k, v, given.get("attn_bias"), causal=given["is_causal"])
+    if "backward" in op:
+        return _leading(op, reference.backward(a, args[0], given["result"], False))
+    return _leading(op, reference.forward(a))
 
 
 def _leading(op: str, results: Any) -> Any:

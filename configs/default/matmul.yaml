@@ -5,30 +5,43 @@ ops:
     "*":
       use: native
       config:
-        ROWS: 64
-        COLUMNS: 64
-        DEPTH: 64
-        PARTS: 1
+        <<: &tiles
+          ROWS: 64
+          COLUMNS: 64
+          DEPTH: 64
+          PARTS: 1
+          STACK: 16
+          per_core: 0
+          descriptors: none
+          flatten: false
+          num_warps: 4
+          num_stages: 3
         SPLIT: 1
-        per_core: 0
-        descriptors: none
-        flatten: false
         fixed_order: false
         ahead: 0
         lead: 0
-        num_warps: 4
-        num_stages: 3
-      candidates: [{num_stages: 2}]
-    one_row: &thin
+      candidates: [{num_stages: [2, 4]}, {DEPTH: [32, 64], num_warps: 8}]
+    thin_8: &thin
       config: {ROWS: 16, COLUMNS: 32, DEPTH: 128}
-    thin: *thin
-    few_rows:
-      config: {ROWS: 32, DEPTH: 128}
-    medium:
-      config: {ROWS: 128}
+      native_below: 1 MiB
+      candidates:
+        - {COLUMNS: 16, DEPTH: [256, 512], SPLIT: 4, num_stages: [3, 4]}
+        - {COLUMNS: [32, 64], DEPTH: 256, SPLIT: 1}
+    thin_16: *thin
+    thin_16_wide: *thin
     large:
       config: {ROWS: 128, COLUMNS: 128, DEPTH: 32}
+    medium:
+      config: {COLUMNS: 128}
     unaligned:
-      config: {DEPTH: 32}
+      config: {DEPTH: 32, num_stages: 2}
     fp32:
       config: {DEPTH: 16}
+  grouped_mm:
+    "*":
+      use: native
+      config: {<<: *tiles, ROWS: 128, COLUMNS: 128, DEPTH: 32}
+      candidates: [{ROWS: [64, 128], DEPTH: 64}, {COLUMNS: 256, num_warps: 8}]
+    other:
+      config: {ROWS: 64, COLUMNS: 64, DEPTH: 16}
+      candidates: [{DEPTH: 32}]

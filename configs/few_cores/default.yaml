@@ -164,3 +164,8 @@ ops:
   adam: &lists
     any: {config: {BLOCK: 2048, STEPS: 16}}
   clipping: *lists
+  matmul: &products
+    "*":
+      config: {COLUMNS: 128, DEPTH: 128}
+      candidates: [{DEPTH: 64}]
+  grouped_mm: *products

@@ -80,7 +80,8 @@ ops:
   softmax: *norm
   topk:
     "*": {config: {BLOCK: 16384}}
-  matmul:
-    "*": {config: {COLUMNS: 256, DEPTH: 256}}
+  matmul: &products
+    "*": {config: {ROWS: 64, COLUMNS: 128, DEPTH: 128}}
+  grouped_mm: *products
   sort:
     any: {config: {BLOCK: 512}}

@@ -8,6 +8,7 @@ from rig import CARD
 from sampled import distinct, profile_of, target_of
 from torch.nn import functional
 
+import opreg
 from opreg.fused import grouped, moe_experts, moe_route
 from opreg.runtime.samples import all_workloads
 
@@ -19,6 +20,7 @@ ACTIVATIONS = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 STEPS = ("moe_sort", "moe_permute", "swiglu", "geglu", "moe_unpermute", "moe_glu_backward")
+STEPS += ("grouped_mm",)
 
 
 def all_on_kernels(test):
@@ -127,7 +129,6 @@ def by_hand(x, ids, weights, gate_up, down, activation="silu"):
         ((9, 2, 4, 32, 24), BF16, FP32, "silu"),
         ((5, 3, 5, 16, 40), FP16, FP16, "gelu_tanh"),
         ((7, 2, 3, 13, 7), FP32, FP32, "gelu"),
-        ((1, 2, 8, 8, 2600), BF16, BF16, "silu"),
     ],
 )
 def test_experts_and_their_gradients(rig, sizes, dtype, routing_dtype, activation):
@@ -139,6 +140,15 @@ def test_experts_and_their_gradients(rig, sizes, dtype, routing_dtype, activatio
     assert_near(found, expected, dtype)
     assert not found[3][1].any()
     assert not found[4][1].any()
+
+
+@pytest.mark.usefixtures("poisoned")
+def test_experts_with_long_rows_on_pytorchs_grouped_matmul(rig):
+    inputs = layer(rig.device, 1, 2, 8, 8, 2600, BF16, BF16)
+    with rig.use(include=set(STEPS) - {"grouped_mm"}), opreg.record() as log:
+        found = with_gradients(moe_experts, *inputs)
+    assert {row.op for row in log.rows if row.path == "native"} == {"grouped_mm", "grouped_glu"}
+    assert_near(found, with_gradients(by_hand, *in_fp64(inputs)), BF16)
 
 
 @pytest.mark.only("moe_decode")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
+from opreg.core.plan import Decline
 
 SQRT_HALF = tl.constexpr(0.7071067811865476)
 NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
@@ -74,3 +77,14 @@ def slope(x: Tensor, *approximate: str) -> Tensor:
         return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=approximate[0])
     share = x.sigmoid()  # `silu_backward` has no derivative of its own
     return share * (1 + x * (1 - share))
+
+
+# By the names that the experts take: each with its backward, and what tells it from SiLU.
+ACTIVATIONS = {"silu": SILU, "gelu": GELUS["none"], "gelu_tanh": GELUS["tanh"]}
+APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}
+
+
+def activation_named(name: str) -> tuple[Any, Any]:
+    if name not in ACTIVATIONS:
+        raise Decline("the activation is unknown")
+    return ACTIVATIONS[name]

@@ -30,12 +30,12 @@ def prefetch_rows(first: tl.tensor, rows: tl.tensor, pitch: tl.tensor, count: tl
     """The first `count` elements of aligned rows, of which each thread asks for one."""
     SIZE: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 8
     size = count.to(tl.int32) * SIZE & -16
-    if size > 0:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b64 row; mov.u32 $0, %tid.x; setp.lt.s32 p, $0, $2;"
-            " cvt.u64.u32 row, $0; mad.lo.s64 row, row, $3, $1;"
-            " @p cp.async.bulk.prefetch.L2.global [row], $4; }",
-            "=r,l,r,l,r", [first.to(tl.int64), rows.to(tl.int32), pitch.to(tl.int64) * SIZE, size],
-            tl.int32, False, 1,
-        )
+    rows = tl.where(size > 0, rows, 0).to(tl.int32)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 n; .reg .b64 row; mov.u32 n, %tid.x; setp.lt.s32 p, n, $2;"
+        " cvt.u64.u32 row, n; mad.lo.s64 row, row, $3, $1;"
+        " @p cp.async.bulk.prefetch.L2.global [row], $4; mov.u32 $0, 0; }",
+        "=r,l,r,l,r", [first.to(tl.int64), rows, pitch.to(tl.int64) * SIZE, size],
+        tl.int32, False, 1,
+    )
 # fmt: on

@@ -165,7 +165,9 @@ def _dot(a: Any, b: Any, total: Any, precision: Any, imprecise_terms: int) -> An
     factors = [_cast(each, tl.float32).data for each in (a, b)]
     if precision.name == "TF32":
         factors = [(each.view(np.uint32) & 0xFFFFE000).view(np.float32) for each in factors]
-    values = np.matmul(*[each.astype(np.float64) for each in factors]) + total.data
+    # Not `matmul`: the threads of BLAS spin for longer than a tile takes.
+    wide = [each.astype(np.float64, order="C") for each in factors]
+    values = np.einsum("...ik,...kj->...ij", *wide) + total.data
     return interpreter.TensorHandle(values.astype(total.data.dtype), total.dtype.scalar)
 
 

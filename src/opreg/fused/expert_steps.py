@@ -6,24 +6,17 @@ The rows of unrouted slots sort last, where the grouped matmul leaves whatever t
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from opreg.blocks.references import widened
-from opreg.fused.grouped import grouped_mm, matrices_gradient
-from opreg.fused.layers import geglu, swiglu
-from opreg.operators.moe.glu_backward import APPROXIMATIONS, moe_glu_backward
+from opreg.blocks.references import adjacent, widened
+from opreg.fused.grouped import gated, grouped_glu, grouped_mm, matrices_gradient
+from opreg.operators.moe.glu_backward import moe_glu_backward
 from opreg.operators.moe.permute import permute_rows
 from opreg.operators.moe.sort import sort_slots
 from opreg.operators.moe.unpermute import unpermute_rows
-
-
-def gated(activation: str) -> Callable[[Tensor], Tensor]:
-    approximate = APPROXIMATIONS[activation]
-    return partial(geglu, approximate=approximate[0]) if approximate else swiglu
 
 
 def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,12 +26,18 @@ def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def forward(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activation: str,
+    keeps: bool = True,
 ) -> tuple[Tensor, ...]:
-    """The result, and all that `backward` needs besides the inputs."""
+    """The result, and all that `backward` needs besides the inputs, if it `keeps` that."""
     slots, sources, ends = _sort(ids, down.shape[0])
-    projected = grouped_mm(permute_rows(x, slots, sources), gate_up.mT, ends)
-    rows = grouped_mm(gated(activation)(projected), down.mT, ends)
+    rows, projected = grouped_glu(adjacent(x), gate_up, ends, slots, sources, activation, keeps)
+    rows = grouped_mm(rows, down.mT, ends)
     return unpermute_rows(rows, slots, sources, weights), projected, slots, sources, ends
 
 

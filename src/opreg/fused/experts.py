@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opreg.blocks.activations import APPROXIMATIONS
 from opreg.blocks.references import FLOATS, INDICES, matmul_dtype, need_one_device, need_tensor
 from opreg.core.torch_private import is_transforming
 from opreg.fused import expert_steps as steps
-from opreg.operators.moe.glu_backward import APPROXIMATIONS
+from opreg.fused.grouped import gated
 from opreg.runtime.direct.dispatch import needs_grad
 from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 from opreg.runtime.direct.shards import numbered, on_shards
@@ -55,9 +56,9 @@ def moe_experts(
     dtype = matmul_dtype(down)
     cast = (x.to(dtype), topk_ids, topk_weights, gate_up.to(dtype), down.to(dtype))
     if not trains:
-        result = steps.forward(*cast, activation)[0]
+        result = steps.forward(*cast, activation, keeps=False)[0]
     elif is_transforming():
-        result = steps.any_experts(*cast, steps.gated(activation))
+        result = steps.any_experts(*cast, gated(activation))
     else:
         result = _experts(*cast, activation)[0]
     return result.to(x.dtype)
@@ -135,7 +136,7 @@ def _decode_fake(x: Tensor, *others: Any) -> Tensor:
 def _decode_by_steps(x: Tensor, *others: Any) -> Tensor:
     """In the weights' dtype even under autocast: casting them would cost more than the product."""
     _check(x, *others)
-    return steps.forward(x.to(others[2].dtype), *others)[0].to(x.dtype)
+    return steps.forward(x.to(others[2].dtype), *others, keeps=False)[0].to(x.dtype)
 
 
 def _fake(
@@ -162,7 +163,7 @@ def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         return *steps.backward(grad, saved, ctx.activation, needed), None
     # Views, or the gradient of `x` would include what reaches it through the router.
     x, ids, weights, gate_up, down = inputs = [each.view_as(each) for each in saved[:5]]
-    result = steps.any_experts(x, ids, weights, gate_up, down, steps.gated(ctx.activation))
+    result = steps.any_experts(x, ids, weights, gate_up, down, gated(ctx.activation))
     wanted = [each for each, is_needed in zip(inputs, needed) if is_needed]
     found = iter(torch.autograd.grad(result, wanted, grad, create_graph=True))
     return tuple(next(found) if is_needed else None for is_needed in needed)

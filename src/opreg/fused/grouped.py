@@ -1,21 +1,25 @@
-"""PyTorch's grouped matmul, for any device, dtype and size, in eager and compiled code.
+"""The functions of `operators/matmul/grouped`, in eager and compiled code.
 
-Group `g` is rows `ends[g - 1]` to `ends[g]`. Rows past the last group are never read, and in a
-result or a gradient they are not initialised.
+Where no kernel takes a call, PyTorch's grouped matmul does, or else a loop over the groups.
 """
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opreg.blocks.activations import APPROXIMATIONS
 from opreg.core.torch_private import is_transforming
-from opreg.runtime.direct.dispatch import is_plain, needs_grad
-from opreg.runtime.direct.library import OUTSIDE_GRAPHS, register
+from opreg.fused.layers import geglu, swiglu
+from opreg.operators.moe.permute import permute_rows
+from opreg.runtime.custom_op import schema_from
+from opreg.runtime.direct.dispatch import is_plain, needs_grad, run
+from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 
 MAX_GROUPS = 1023  # of PyTorch's kernel
 ALIGNMENT = 16
@@ -53,6 +57,10 @@ def _is_aligned(matrix: Tensor) -> bool:
 
 
 def _compute(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return run("grouped_mm", grouped_mm_natively, a, a, b, ends)
+
+
+def grouped_mm_natively(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     # A group may begin at any row, and has to begin on a boundary.
     has_dense_rows = a.stride(1) == 1 if b.dim() == 3 else a.stride(0) == b.stride(1) == 1
     is_native = (
@@ -122,3 +130,43 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 # PyTorch's own op has a fake kernel for bf16 only.
 _SCHEMA = "grouped_mm(Tensor a, Tensor b, Tensor ends) -> Tensor"
 _registered = register(_SCHEMA, _compute, _fake, _save, _gradient, OUTSIDE_GRAPHS, plain=_looped)
+
+
+def gated(activation: str) -> Callable[[Tensor], Tensor]:
+    approximate = APPROXIMATIONS[activation]
+    return partial(geglu, approximate=approximate[0]) if approximate else swiglu
+
+
+def grouped_glu_natively(
+    x: Tensor,
+    gate_up: Tensor,
+    ends: Tensor,
+    slots: Tensor,
+    sources: Tensor,
+    activation: str,
+    keeps: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated activations of each row's token, and if it `keeps` that, their projection."""
+    projected = grouped_mm(permute_rows(x, slots, sources), gate_up.mT, ends)
+    return gated(activation)(projected), projected if keeps else None
+
+
+def _glu_fake(
+    x: Tensor,
+    gate_up: Tensor,
+    ends: Tensor,
+    slots: Tensor,
+    sources: Tensor,
+    activation: str,
+    keeps: bool,
+) -> tuple[Tensor, Tensor | None]:
+    rows, both = sources.shape[0], gate_up.shape[1]
+    return x.new_empty(rows, both // 2), x.new_empty(rows, both) if keeps else None
+
+
+grouped_glu = define(
+    schema_from("grouped_glu", grouped_glu_natively),
+    grouped_glu_natively,
+    _glu_fake,
+    tags=OUTSIDE_GRAPHS,
+)

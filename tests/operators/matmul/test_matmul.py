@@ -11,7 +11,9 @@ from torch.nn.functional import linear
 
 import opreg
 from opreg.core.arguments import grid_of
+from opreg.core.compiler import compile_launch, cuda_target
 from opreg.core.describe import specs_of
+from opreg.operators.matmul import thin
 from opreg.runtime.planned import plan_call
 
 pytestmark = pytest.mark.only("matmul")
@@ -20,10 +22,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NAN = float("nan")
 DESCRIBED = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "descriptors": "all", "PARTS": 2}
 DESCRIBED |= {"per_core": 1, "flatten": True}
-UNORDERED = {
-    "one_row": {"config": {"ROWS": 1, "COLUMNS": 16, "DEPTH": 64}},
-    "thin": {"config": {"COLUMNS": 16, "DEPTH": 32, "SPLIT": 4}},
-}
+SPLIT = {name: {"config": {"COLUMNS": 16, "DEPTH": 64, "SPLIT": 4}} for name in thin.CLASSES}
 
 
 def whole(rig, *shape, dtype=BF16):
@@ -78,6 +77,25 @@ def test_descriptors_stay_within_their_matrices(one_rig, configured, first, seco
     assert pool.equal(expected)
 
 
+def test_descriptors_repeat_an_expanded_matrix(one_rig, configured):
+    a, b = whole(one_rig, 2, 24, 16), whole(one_rig, 16, 8).expand(2, 16, 8)
+    configs = configured({"*": {"config": DESCRIBED}})
+    assert one_rig.run(lambda: torch.bmm(a, b), configs=configs).equal(a @ b)
+
+
+def test_smaller_tiles_finish_what_whole_waves_leave(one_rig, configured):
+    plan = plan_of("mm", meta(1280, 4096), meta(4096, 4096).t())
+    assert [(each.programs, each.constants["ROWS"]) for each in plan.launches] == [
+        (128, 128),
+        (128, 64),
+    ]
+    rows, width = (386, 256) if one_rig.simulate else (1280, 4096)
+    a, b = whole(one_rig, rows, 4096), whole(one_rig, width, 4096)
+    coarse = {"*": {"config": {"ROWS": 128, "DEPTH": 2048, "per_core": 1}}}
+    options = {"configs": configured(coarse)} if one_rig.simulate else {}
+    assert one_rig.run(lambda: linear(a, b), "large", **options).equal((a.float() @ b.float().t()).to(BF16))
+
+
 def test_tasks_cover_a_tall_result(one_rig, configured):
     a, b = whole(one_rig, 16 * 17 + 3, 8), whole(one_rig, 8, 24)
     configs = configured({"*": {"config": {"ROWS": 16, "COLUMNS": 16, "DEPTH": 16}}})
@@ -87,8 +105,8 @@ def test_tasks_cover_a_tall_result(one_rig, configured):
 @pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (3, FP16), (16, BF16)])
 def test_a_few_rows_in_each_form_of_sum(one_rig, configured, rows, dtype):
     x, weight = (laid_out(one_rig, "padded", n, 136, dtype=dtype) for n in (rows, 21))
-    bias, shape_class = whole(one_rig, 21, dtype=dtype), "thin" if rows > 1 else "one_row"
-    for options in ({}, {"configs": configured(UNORDERED)}):
+    bias, shape_class = whole(one_rig, 21, dtype=dtype), "thin_16" if rows > 8 else "thin_8"
+    for options in ({}, {"configs": configured(SPLIT)}):
         found = one_rig.run(lambda: linear(x, weight, bias), shape_class, **options)
         assert found.equal(linear(x, weight, bias))
 
@@ -141,11 +159,10 @@ def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(one_rig, configure
     """Large terms cancel, and what is left shows the order. The interpreter rounds its sum once a
     step, so there all steps are made alike; a card is tried across its classes and tiles.
     """
-    depth, width, counts = (128, 16, (1, 2, 17, 40))
-    classes = {"*": {"config": {"DEPTH": 32}}, **UNORDERED}
-    classes["one_row"] = {"config": UNORDERED["one_row"]["config"] | {"DEPTH": 32}}
+    depth, width, counts = 128, 16, (1, 9, 17, 40)
+    classes = {"*": {"config": {"DEPTH": 64}}, **SPLIT}
     if not one_rig.simulate:
-        depth, width, counts, classes = 4096, 2048, (1, 2, 9, 17, 40, 700, 4000), {**UNORDERED}
+        depth, width, counts, classes = 4096, 4096, (1, 9, 17, 200, 500, 1280, 4000), {}
     x, weight = (one_rig.random(n, depth, dtype=dtype) for n in (max(counts), width))
     x[:, 0], x[:, -1], weight[:, 0], weight[:, -1] = 2**10, 2**10, 2**10, -(2**10)
     bias = one_rig.random(width, dtype=dtype)
@@ -170,8 +187,6 @@ def test_pytorchs_flags_reach_the_plan(monkeypatch):
         with flag("allow_tf32", allowed):
             (launch,) = plan_of("mm", square, square, target=target).launches
         assert launch.constants["TF32"] is allowed
-    thin = target.entries["thin"]
-    target = target.with_entry("thin", thin._replace(config={**thin.config, "SPLIT": 4}))
     for allowed, split in ((True, 4), ((False, False), 1)):
         with flag("allow_bf16_reduced_precision_reduction", allowed):
             (launch,) = plan_of("mm", meta(4, 4096), meta(4096, 4096).t(), target=target).launches
@@ -223,7 +238,7 @@ def test_a_new_length_compiles_nothing():
         lambda n: (meta(n, 4096).t(), meta(n, 1024)),
     ):
         plans = [plan_of("mm", *call(n)) for n in lengths]
-        assert len(distinct(plans)) <= len({plan.shape_class for plan in plans}) + 1
+        assert len(distinct(plans)) <= len({plan.shape_class for plan in plans})
 
 
 @pytest.mark.parametrize(("backend", "programs"), [("ascend", 24), ("cambricon", 16)])
@@ -236,3 +251,9 @@ def test_one_program_for_each_matrix_core(backend, programs, rows):
 def test_offsets_past_int32_are_wide():
     (launch,) = plan_of("mm", meta(20_000, 64), meta(64, 151_936)).launches
     assert launch.wide
+
+
+@pytest.mark.parametrize("bias", [(4096,), (4096, 4096)])
+def test_hoppers_largest_tiles_leave_room_for_a_bias(bias):
+    (launch,) = plan_of("addmm", meta(*bias), meta(4096, 4096), meta(4096, 4096).t()).launches
+    assert compile_launch(launch, cuda_target(9, 0)).metadata.shared <= 227 * 1024

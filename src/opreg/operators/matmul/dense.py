@@ -7,30 +7,33 @@ from typing import Any
 
 import torch
 
-from opreg.core.geometry import cdiv, dense_like
+from opreg.core.geometry import dense_like
 from opreg.core.op import Bound, Op, Target, op
-from opreg.core.plan import Decline, Plan, TensorSpec, destination
-from opreg.operators.matmul import operands, thin
+from opreg.core.plan import Decline, Launch, Plan, TensorSpec, destination
+from opreg.operators.matmul import operands, thin, waves
 from opreg.operators.matmul.operands import Matrices, need_floats
 from opreg.operators.matmul.tiled import Product, tiled_launch
 
-CLASSES = ("one_row", "thin", "few_rows", "small", "medium", "large", "unaligned", "fp32")
+CLASSES = (*thin.CLASSES, *waves.TILES, "unaligned", "fp32")
 SETTINGS = operands.SETTINGS | thin.SETTINGS
-FEW_ROWS = 32
 LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
-def _shape_class(target: Target, product: Product) -> str:
-    if product.a.tensor.dtype == torch.float32:
-        return "fp32"
-    if thin.is_thin(product):
-        return "one_row" if product.height == 1 else "thin"
-    if not (product.a.is_aligned and product.b.is_aligned):
-        return "unaligned"
-    if product.height <= FEW_ROWS:
-        return "few_rows"
-    tiles = product.batches * cdiv(product.height, 128) * cdiv(product.width, 128)
-    return "small" if tiles <= 64 else "medium" if tiles <= 132 else "large"
+def _launches(target: Target, product: Product) -> tuple[tuple[Launch, ...], str]:
+    """With their shape class."""
+    a, b = product.a, product.b
+    if a.tensor.dtype == torch.float32:
+        parts = [("fp32", product)]
+    elif not (a.is_aligned and b.is_aligned and product.depth):
+        parts = [("unaligned", product)]
+    elif (shape_class := thin.class_of(product)) is None:
+        parts = waves.pieces(target, product)
+    elif target.device.limits.has_few_cores:
+        parts = [(shape_class, product)]
+    else:
+        return (thin.thin_launch(target, shape_class, product),), shape_class
+    launches = [tiled_launch(target, target.config(name), part) for name, part in parts]
+    return tuple(launches), parts[0][0]
 
 
 def _plan(
@@ -65,11 +68,7 @@ def _plan(
         *(batches, height, width, depth, left.stored(), right.stored()),
         *(term if beta != 0 else None, Matrices.of(result).stored(False), alpha, beta),
     )
-    shape_class = _shape_class(target, product)
-    is_thin = shape_class in CLASSES[:2] and not target.device.limits.has_few_cores
-    make = thin.thin_launch if is_thin else tiled_launch
-    launch = make(target, target.config(shape_class), product)
-    return Plan(result, (launch,), shape_class, (a.numel + b.numel) * a.dtype.itemsize)
+    return Plan(result, *_launches(target, product), (a.numel + b.numel) * a.dtype.itemsize)
 
 
 def _broadcast(bias: TensorSpec, shape: tuple[int, ...]) -> operands.Stored:

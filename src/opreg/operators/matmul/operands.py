@@ -19,10 +19,11 @@ LEAST_SIDE = 16  # of a tile
 LANE_BYTES = 12  # of a core's buffer, for each element of the result's tile
 
 SETTINGS = {
-    "ROWS": powers_of_two(1, 256),
-    "COLUMNS": powers_of_two(1, 256),
-    "DEPTH": powers_of_two(16, 4096),
+    "ROWS": powers_of_two(16, 256),
+    "COLUMNS": powers_of_two(8, 256),
+    "DEPTH": powers_of_two(16, 2048),
     "PARTS": (1, 2, 4),
+    "STACK": powers_of_two(1, 32),
     "per_core": range(9),
     "descriptors": ("none", "inputs", "all"),
     "flatten": FLAG,
@@ -57,7 +58,7 @@ class Matrices(NamedTuple):
         pitch = width if height == 1 else pitch
         stride = pitch if batches == 1 else stride
         run = VECTOR_BYTES // self.tensor.dtype.itemsize
-        if not is_aligned(self.tensor, run, width, pitch, stride):
+        if pitch == 0 or not is_aligned(self.tensor, run, width, pitch, stride):
             run = 1
         return Stored(self.tensor, stride, pitch, step, run * (step == 1 or width == 1), flipped)
 
@@ -76,9 +77,8 @@ class Stored(NamedTuple):
 
     def described(self, wanted: bool, ragged: bool = False) -> Stored:
         """Through a descriptor, if that is wanted and can be."""
-        if wanted and self.is_aligned and self.pitch > 0 and self.stride > 0:
-            if min(self.tensor.shape) > 0 and max(self.tensor.shape) < INT32_LIMIT:
-                return self._replace(run=(RAGGED if ragged else DESCRIBED).value)
+        if wanted and self.is_aligned and all([size < INT32_LIMIT for size in self.tensor.shape]):
+            return self._replace(run=(RAGGED if ragged else DESCRIBED).value)
         return self
 
     def named(self, name: str) -> dict[str, Any]:
@@ -109,15 +109,16 @@ class Tiling(NamedTuple):
     depth: int
 
     @classmethod
-    def of(cls, target: Target, config: Config, *operands: Stored, sums: int = 1) -> Tiling:
-        """`sums` is how many tiles of results a program holds at once."""
+    def of(cls, target: Target, config: Config, *operands: Stored, gathers: bool = False) -> Tiling:
         sides = [max(LEAST_SIDE, config[name]) for name in ("ROWS", "COLUMNS", "DEPTH")]
         limits = target.device.limits
         if limits.has_few_cores:
             is_strided = any([each.run == 0 for each in operands])
-            lane = sums * LANE_BYTES + is_strided * 4 * STRIDED_ELEMENT_BYTES
+            lane = LANE_BYTES * (4 if gathers else 1) + is_strided * 4 * STRIDED_ELEMENT_BYTES
             while max(sides) ** 2 * lane > limits.buffer_bytes and max(sides) > LEAST_SIDE:
                 sides = [min(side, max(sides) // 2) for side in sides]
+            if gathers:  # its factors pass through the buffer too
+                sides[0] = max(LEAST_SIDE, sides[0] // 2)
         return cls(target, config, *sides)
 
     def describes(self, what: str) -> bool:
@@ -125,21 +126,29 @@ class Tiling(NamedTuple):
         fits = self.depth <= 256 and not self.target.device.limits.has_few_cores
         return fits and self.config["descriptors"] in (what, "all")
 
-    def launch(self, kernel: Any, tasks: int, dtype: torch.dtype, **arguments: Any) -> Launch:
+    def with_a_stage_less(self) -> Tiling:
+        """Leaves on-chip memory for an ending that needs more of it than the config allows for."""
+        stages = max(1, self.config["num_stages"] - 1)
+        return self._replace(config={**self.config, "num_stages": stages})
+
+    def launch(self, kernel: Any, tasks: int, arguments: dict[str, Any]) -> Launch:
         """Of a kernel that loops over tasks. It is given those of `arguments` that it takes."""
         config, limits = self.config, self.target.device.limits
         if tasks >= INT32_LIMIT:
             raise Decline("there are too many tiles")
         per_core = 1 if limits.has_few_cores else config["per_core"]
         programs = per_core * limits.matrix_cores if per_core else limits.max_programs
-        arguments |= {
+        arguments = arguments | {
             "tasks": tasks,
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
-            "PARTS": 1 if limits.has_few_cores else config["PARTS"],
+            "PARTS": 1
+            if limits.has_few_cores
+            else min(config["PARTS"], self.columns // LEAST_SIDE),
+            "STACK": config["STACK"],
             "FLATTEN": config["flatten"] and not limits.has_few_cores,
-            "TF32": takes_tf32(self.target, dtype),
+            "TF32": takes_tf32(self.target, arguments["a"].dtype),
         }
         taken = {name: arguments[name] for name in kernel.arg_names}
         options = {name: config[name] for name in ("num_warps", "num_stages")}

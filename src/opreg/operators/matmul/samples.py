@@ -41,7 +41,11 @@ def _dot(to: Mover) -> Tensor:
 
 @samples(
     dense.mm,
-    tune=[(1, 3072), (12, 2560), (24, 2560), (192, 1536, FP32), (200, 1531)],
+    tune=[
+        *[(1, 3072), (6, 2048), (12, 4096), (16, 1024)],
+        *[(64, 16384), (64, 8192), (64, 1024), (128, 1024), (256, 1024), (512, 1024)],
+        *[(192, 1024, FP32), (200, 1531)],
+    ],
     bench=[
         (14336, 4096, 4096),
         (4096, 3001, 14336),
@@ -64,7 +68,7 @@ def layer(
 
 @samples(
     dense.mm,
-    tune=[(768, 768), (1024, 1536), (2048, 2048)],
+    tune=[(512, 768)],
     bench=[(3001, 14336, 4096), (8192, 2048, 8192)],
     small=[],
     eager=torch.mm,
@@ -74,7 +78,7 @@ def weight_gradient(tokens: int, height: int = 64, width: int = 64) -> tuple[Ten
     return random(tokens, height).t(), random(tokens, width)
 
 
-@samples(dense.addmm, tune=[(160, 1280)], small=[(512, 1, 512)], eager=torch.addmm)
+@samples(dense.addmm, tune=[(160, 1024)], small=[(512, 1, 512)], eager=torch.addmm)
 def biased_layer(width: int, rows: int = 4, depth: int = 256) -> tuple[Tensor, ...]:
     return random(width), random(rows, depth), random(width, depth).t()
 

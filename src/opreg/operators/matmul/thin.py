@@ -15,18 +15,22 @@ from opreg.core.geometry import cdiv
 from opreg.core.language import jit, tl
 from opreg.core.launching import launch
 from opreg.core.op import FLAG, Target
-from opreg.core.plan import Config, Launch
+from opreg.core.plan import Launch
+from opreg.operators.matmul.operands import LEAST_SIDE
 from opreg.operators.matmul.tiled import Product
 from opreg.operators.matmul.tiles import for_any_size, multiply, whole_runs, with_bias
 
-MOST_ROWS = 16
 RUN = tl.constexpr(8)
+# The most rows of each class. With 16, reading `x` again for every few columns begins to cost.
+CLASSES = {"thin_8": 8, "thin_16": 16, "thin_16_wide": 16}
+WIDE = 8192  # columns, from which a program can take more of them and still leave no core idle
+LONGEST_ROW = 2**16  # of the weights. One program has to read all of it.
 
 SETTINGS = {
     "SPLIT": (1, 2, 4, 8),
     "fixed_order": FLAG,
-    "ahead": range(2**20),
-    "lead": range(2**20),
+    "ahead": range(0, 2**16 + 1, RUN.value),
+    "lead": range(2**16 + 1),
 }
 
 
@@ -37,19 +41,19 @@ def thin_matmul_kernel(
     height: int, width: int, depth: int, x_pitch: int, pitch: int,
     bias_pitch: int, bias_step: int, out_pitch: int, out_step: int, ahead: int, lead: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * COLUMNS
     if ahead is not None:
+        # Only a hint to the cache, so it is right even if the kernel before writes the weights.
         prefetch_rows(weights + first * pitch, tl.minimum(width - first, COLUMNS), pitch, ahead)
         wait()
     row, column = tl.arange(0, ROWS), first + tl.arange(0, COLUMNS)
-    total = products(
+    result = alpha * products(
         x + row * whole_runs(x_pitch, RUN), row < height,
         weights + column * whole_runs(pitch, RUN), column < width,
-        whole_runs(depth, RUN), lead, DEPTH, SPLIT, STAGES,
+        whole_runs(depth, RUN), lead, DEPTH, SPLIT,
     )
-    row, column, result = row[None, :], column[:, None], total * alpha
+    row, column = row[None, :], column[:, None]
     inside = (row < height) & (column < width)
     if bias is not None:
         term = tl.load(bias + (row * bias_pitch + column * bias_step), inside)
@@ -60,54 +64,56 @@ def thin_matmul_kernel(
 @jit
 def products(
     x: tl.tensor, x_live: tl.tensor, weights: tl.tensor, live: tl.tensor, depth: int, lead: int,
-    DEPTH: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    DEPTH: tl.constexpr, SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    """Of each row of weights with each row of `x`, given as pointers: `[weights, x]` in fp32."""
-    ROWS: tl.constexpr = x.shape[0]
-    COLUMNS: tl.constexpr = weights.shape[0]
+    """Of each row of weights with each row of `x`, given as pointers: `[weights, x]` in fp32.
+
+    `SPLIT` warps take turns along the rows. Only with one is the order that of the other kernels.
+    """
     lanes = tl.arange(0, DEPTH)[None, :]
-    if ROWS == 1:
-        total = tl.zeros([COLUMNS, DEPTH], tl.float32)
-    elif SPLIT > 1:
+    if SPLIT > 1:
         lanes = tl.arange(0, SPLIT)[:, None, None] * DEPTH + lanes[None, :, :]
-        total = tl.zeros([SPLIT, COLUMNS, ROWS], tl.float32)
+        total = tl.zeros([SPLIT, weights.shape[0], x.shape[0]], tl.float32)
     else:
-        total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for start in tl.range(0, depth, SPLIT * DEPTH, num_stages=STAGES):
+        total = tl.zeros([weights.shape[0], x.shape[0]], tl.float32)
+    for start in range(0, depth, SPLIT * DEPTH):
         inside = lanes < depth - start
         tile = tl.load(weights[:, None] + lanes + start, live[:, None] & inside, 0.0)
         rows = tl.load(x[:, None] + lanes + start, x_live[:, None] & inside, 0.0)
-        if ROWS == 1:
-            total += tile.to(tl.float32) * rows.to(tl.float32)
-        elif SPLIT > 1:
+        if SPLIT > 1:
             total = multiply(tile, tl.permute(rows, [0, 2, 1]), total, False)
         else:
             total = multiply(tile, tl.trans(rows), total, False)
         if lead is not None:
             signal_if(depth - start <= lead)
-    if ROWS == 1:
-        return tl.sum(total, 1)[:, None]
-    elif SPLIT > 1:
+    if SPLIT > 1:
         return tl.sum(total, 0)
     else:
         return total
 # fmt: on
 
 
-def is_thin(product: Product) -> bool:
+def class_of(product: Product) -> str | None:
+    """`None` unless it is a linear layer on a few aligned rows of 16-bit floats."""
     a, b = product.a, product.b
-    is_linear = product.batches == 1 and b.flipped and not a.flipped
-    return is_linear and product.height <= MOST_ROWS and a.run == b.run == RUN.value
+    if product.batches > 1 or a.flipped or not b.flipped or not a.run == b.run == RUN.value:
+        return None
+    if product.height > 16 or product.depth > LONGEST_ROW:
+        return None
+    if product.height <= 8:
+        return "thin_8"
+    return "thin_16_wide" if product.width >= WIDE else "thin_16"
 
 
 def _may_split(dtype: torch.dtype) -> bool:
     return flags().splits_bf16 if dtype == torch.bfloat16 else flags().splits_fp16
 
 
-def thin_launch(target: Target, config: Config, product: Product) -> Launch:
+def thin_launch(target: Target, shape_class: str, product: Product) -> Launch:
     a, b, bias, out = product.a, product.b, product.bias, product.out
+    config = target.config(shape_class)
     is_fixed = config["fixed_order"] or not _may_split(a.tensor.dtype)
-    rows = max(config["ROWS"], 8) if is_fixed else config["ROWS"]
+    split = 1 if is_fixed else min(config["SPLIT"], config["DEPTH"] // LEAST_SIDE)
     is_early = target.device.looks_ahead and config["lead"] > 0
     return launch(
         thin_matmul_kernel,
@@ -117,11 +123,11 @@ def thin_launch(target: Target, config: Config, product: Product) -> Launch:
         *(bias and bias.pitch, bias and bias.step, out.pitch, out.step),
         ahead=min(config["ahead"], product.depth) if is_early else None,
         lead=config["lead"] if is_early else None,
-        ROWS=rows if product.height <= rows else MOST_ROWS,
+        ROWS=CLASSES[shape_class],
         COLUMNS=config["COLUMNS"],
-        DEPTH=config["DEPTH"],
-        SPLIT=1 if is_fixed or rows == 1 else config["SPLIT"],
-        STAGES=config["num_stages"],
+        DEPTH=config["DEPTH"] // split,
+        SPLIT=split,
         num_warps=config["num_warps"],
+        num_stages=config["num_stages"],
         **({"launch_pdl": True} if is_early else {}),
     )

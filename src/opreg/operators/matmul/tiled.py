@@ -16,13 +16,11 @@ from opreg.operators.matmul.tiles import (
     read,
     source_of,
     steps_of,
+    tile_of,
+    whole_runs,
     with_bias,
     write,
 )
-
-# Tasks go down so many tiles before they move right, so that those which run together share both
-# factors in the cache.
-STACK = tl.constexpr(16)
 
 
 class Product(NamedTuple):
@@ -36,20 +34,21 @@ class Product(NamedTuple):
     out: Stored
     alpha: float
     beta: float
+    top: int = 0  # the rows above it are left alone
 
 
 # fmt: off
 @for_any_size
 def matmul_kernel(
     a: tl.tensor, b: tl.tensor, bias: tl.tensor, out: tl.tensor, alpha: float, beta: float,
-    tasks: int, batches: int, height: int, width: int, depth: int,
+    tasks: int, batches: int, top: int, height: int, width: int, depth: int,
     a_stride: int, a_pitch: int, a_step: int, b_stride: int, b_pitch: int, b_step: int,
     bias_stride: int, bias_pitch: int, bias_step: int,
     out_stride: int, out_pitch: int, out_step: int,
     A_RUN: tl.constexpr, A_FLIPPED: tl.constexpr, B_RUN: tl.constexpr, B_FLIPPED: tl.constexpr,
-    BIAS_RUN: tl.constexpr, BIAS_ROWS: tl.constexpr, OUT_RUN: tl.constexpr,
+    BIAS_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
-    FLATTEN: tl.constexpr, TF32: tl.constexpr,
+    STACK: tl.constexpr, FLATTEN: tl.constexpr, TF32: tl.constexpr,
 ) -> None:
     PART: tl.constexpr = COLUMNS // PARTS
     left = source_of(a, batches, height, depth, a_stride, a_pitch, ROWS, DEPTH, A_RUN, A_FLIPPED)
@@ -59,12 +58,12 @@ def matmul_kernel(
     result = source_of(
         out, batches, height, width, out_stride, out_pitch, ROWS, PART, OUT_RUN, False
     )
-    down, across, steps = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS), steps_of(depth, DEPTH)
+    top = whole_runs(top, 16)
+    down, across = tl.cdiv(height - top, ROWS), tl.cdiv(width, COLUMNS)
+    steps = steps_of(depth, DEPTH)
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
-        batch, tile = task // (down * across), task % (down * across)
-        top, within = tile // (STACK * across) * STACK, tile % (STACK * across)
-        stacked = tl.minimum(down - top, STACK)
-        row, column = (top + within % stacked) * ROWS, within // stacked * COLUMNS
+        band, piece = tile_of(task % (down * across), down, across, STACK)
+        batch, row, column = task // (down * across), top + band * ROWS, piece * COLUMNS
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for k in range(steps):
             x = read(
@@ -79,11 +78,16 @@ def matmul_kernel(
         for part in tl.static_range(PARTS):
             first, values = column + part * PART, part_of(total, part, PARTS) * alpha
             if bias is not None:
-                term = read(
-                    bias, batch, row, first, height, width,
-                    bias_stride, bias_pitch, bias_step, BIAS_ROWS, PART, BIAS_RUN, False,
-                )
-                values = with_bias(values, tl.broadcast_to(term, [ROWS, PART]), beta)
+                if bias_pitch is None:
+                    own = first + tl.arange(0, PART)
+                    term = tl.load(bias + (batch * bias_stride + own * bias_step), own < width)
+                    term = tl.broadcast_to(term[None, :], [ROWS, PART])
+                else:
+                    term = read(
+                        bias, batch, row, first, height, width,
+                        bias_stride, bias_pitch, bias_step, ROWS, PART, BIAS_RUN, False,
+                    )
+                values = with_bias(values, term, beta)
             write(
                 result, values, batch, row, first, height, width,
                 out_stride, out_pitch, out_step, OUT_RUN,
@@ -94,16 +98,17 @@ def matmul_kernel(
 def tiled_launch(target: Target, config: Config, product: Product) -> Launch:
     a, b, bias, out = product.a, product.b, product.bias, product.out
     tiling = Tiling.of(target, config, a, b, bias or out, out)
-    describes = product.depth > 0 and tiling.describes("inputs")
+    out = out.described(tiling.describes("all"))
     arguments = (
         product._asdict()
-        | a.described(describes).named("a")
-        | b.described(describes).named("b")
-        | out.described(tiling.describes("all")).named("out")
+        | a.described(tiling.describes("inputs")).named("a")
+        | b.described(tiling.describes("inputs")).named("b")
+        | out.named("out")
         | (bias.named("bias") if bias else dict.fromkeys(out.named("bias")))
     )
-    tiles = cdiv(product.height, tiling.rows) * cdiv(product.width, tiling.columns)
-    bias_rows = tiling.rows if bias and bias.pitch != 0 else 1
-    return tiling.launch(
-        matmul_kernel, product.batches * tiles, a.tensor.dtype, **arguments, BIAS_ROWS=bias_rows
-    )
+    if bias is not None and bias.pitch == 0:
+        arguments |= {"bias_pitch": None, "BIAS_RUN": None}
+    if tiling.describes("all") and (out.run >= 0 or arguments["bias_pitch"] is not None):
+        tiling = tiling.with_a_stage_less()
+    tiles = cdiv(product.height - product.top, tiling.rows) * cdiv(product.width, tiling.columns)
+    return tiling.launch(matmul_kernel, product.batches * tiles, arguments)

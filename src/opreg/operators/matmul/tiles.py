@@ -31,6 +31,7 @@ def source_of(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, FLIPPED: tl.constexpr,
 ) -> tl.tensor:
     """What `read` and `write` take for `[batches, height, width]`, in tiles of one shape."""
+    stride = tl.where(stride == 0, pitch, stride)  # see `_corner`
     if RUN == RAGGED:
         # Matrix `n` of these is the tile's worth of rows that ends just before row `n`.
         shape, first = [height + 1, HEIGHT, width], base - tl.cast(pitch, tl.int64) * HEIGHT
@@ -69,20 +70,21 @@ def _read(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:
     if RUN < 0:
-        batch, row = _corner(batch, row, height, HEIGHT, RUN)
+        batch, row = _corner(batch, row, height, stride, HEIGHT, RUN)
         return tl.reshape(source.load([batch, row, tl.cast(column, tl.int32)]), [HEIGHT, WIDTH])
     else:
         rows = row + tl.arange(0, HEIGHT)
-        matrix = source + batch * whole_runs(stride, RUN)
-        return read_rows(matrix, rows, rows < height, column, width, pitch, step, WIDTH, RUN)
+        starts = _starts(source, batch, rows, stride, pitch, RUN)
+        return read_rows(starts, rows < height, column, width, step, WIDTH, RUN)
 
 
 @jit
 def read_rows(
-    matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, column: int, width: int,
-    pitch: int, step: int, WIDTH: tl.constexpr, RUN: tl.constexpr,
+    starts: tl.tensor, live: tl.tensor, column: int, width: int, step: int,
+    WIDTH: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:
-    places, inside = _places(matrix, rows, column, width, pitch, step, WIDTH, RUN)
+    """A tile of rows that may start anywhere."""
+    places, inside = _places(starts, column, width, step, WIDTH, RUN)
     return tl.load(places, live[:, None] & inside, 0.0)
 
 
@@ -94,36 +96,44 @@ def write(
     HEIGHT: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1]
     if RUN < 0:
-        batch, row = _corner(batch, row, height, HEIGHT, RUN)
+        batch, row = _corner(batch, row, height, stride, HEIGHT, RUN)
         tile = tl.reshape(tile.to(source.dtype), [1, HEIGHT, WIDTH])
         source.store([batch, row, tl.cast(column, tl.int32)], tile)
     else:
-        rows, matrix = row + tl.arange(0, HEIGHT), source + batch * whole_runs(stride, RUN)
-        places, inside = _places(matrix, rows, column, width, pitch, step, WIDTH, RUN)
+        rows = row + tl.arange(0, HEIGHT)
+        starts = _starts(source, batch, rows, stride, pitch, RUN)
+        places, inside = _places(starts, column, width, step, WIDTH, RUN)
         tl.store(places, tile.to(source.dtype.element_ty), (rows < height)[:, None] & inside)
 
 
 @jit
 def _corner(
-    batch: int, row: int, end: int, HEIGHT: tl.constexpr, RUN: tl.constexpr
+    batch: int, row: int, end: int, stride: int, HEIGHT: tl.constexpr, RUN: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     if RUN == RAGGED:
         batch = tl.minimum(row + HEIGHT, end)
         row = row + HEIGHT - batch
+    else:
+        batch = tl.where(stride == 0, 0, batch)  # a descriptor cannot repeat one matrix
     return tl.cast(batch, tl.int32), tl.cast(row, tl.int32)
 
 
 @jit
+def _starts(
+    base: tl.tensor, batch: int, rows: tl.tensor, stride: int, pitch: int, RUN: tl.constexpr
+) -> tl.tensor:
+    return base + batch * whole_runs(stride, RUN) + rows * whole_runs(pitch, RUN)
+
+
+@jit
 def _places(
-    matrix: tl.tensor, rows: tl.tensor, column: int, width: int, pitch: int, step: int,
-    WIDTH: tl.constexpr, RUN: tl.constexpr,
+    starts: tl.tensor, column: int, width: int, step: int, WIDTH: tl.constexpr, RUN: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     lanes = tl.arange(0, WIDTH)[None, :]
     inside = lanes < whole_runs(width - column, RUN)
     if RUN == 0:
         column, lanes = column * step, lanes * step
-    offsets = rows[:, None] * whole_runs(pitch, RUN) + lanes
-    return matrix + whole_runs(column, RUN) + offsets, inside
+    return starts[:, None] + lanes + whole_runs(column, RUN), inside
 
 
 @jit
@@ -133,6 +143,16 @@ def whole_runs(count: int, RUN: tl.constexpr) -> tl.tensor:
         return count // RUN * RUN
     else:
         return count
+
+
+@jit
+def tile_of(task: int, down: int, across: int, STACK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Its place in a grid of tiles. Tasks go down a stack of them before they move right, so that
+    those which run together share both factors in the cache.
+    """
+    above, within = task // (STACK * across) * STACK, task % (STACK * across)
+    stacked = tl.minimum(down - above, STACK)
+    return above + within % stacked, within // stacked
 
 
 @jit
@@ -160,8 +180,10 @@ def _nearest_tf32(x: tl.tensor) -> tl.tensor:
 
 @jit
 def part_of(tile: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """One of 1, 2 or 4 runs of the tile's columns. Finishing each in turn takes less memory."""
-    if PARTS == 4:
+    """One of 1, 2, 4 or 8 runs of the tile's columns. Finishing each in turn takes less memory."""
+    if PARTS == 8:
+        return _half(_half(_half(tile, PART // 4), PART // 2 % 2), PART % 2)
+    elif PARTS == 4:
         return _half(_half(tile, PART // 2), PART % 2)
     elif PARTS == 2:
         return _half(tile, PART)

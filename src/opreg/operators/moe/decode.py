@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.blocks.activations import activation_named
 from opreg.blocks.division import divide, magic
 from opreg.blocks.references import (
     INDICES,
@@ -24,7 +25,6 @@ from opreg.core.op import WARPS, Target, op, powers_of_two
 from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.core.values import distinct, scaled
-from opreg.operators.moe.glu_backward import activation_named
 from opreg.operators.moe.maps import MAX_UNROLLED, choices
 from opreg.runtime.samples import (
     AT_BANDWIDTH,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.blocks.activations import GELUS, SILU, activate, slope
+from opreg.blocks.activations import APPROXIMATIONS, activate, activation_named, slope
 from opreg.blocks.references import (
     need_one_device,
     rows_or_zeros,
@@ -44,18 +44,6 @@ from opreg.runtime.samples import (
     random,
     samples,
 )
-
-ACTIVATIONS = {"silu": SILU, "gelu": GELUS["none"], "gelu_tanh": GELUS["tanh"]}
-
-
-# The arguments that tell each from SwiGLU.
-APPROXIMATIONS = {"silu": (), "gelu": ("none",), "gelu_tanh": ("tanh",)}
-
-
-def activation_named(name: str) -> tuple[Any, Any]:
-    if name not in ACTIVATIONS:
-        raise Decline("the activation is unknown")
-    return ACTIVATIONS[name]
 
 
 def _fake(

@@ -106,6 +106,7 @@ def define(
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     signature: str | Callable[..., str] = "",
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[..., Any]:
     """The op's function, for positional arguments that begin with a tensor.
 
@@ -117,7 +118,7 @@ def define(
     def compute(*args: Any) -> Any:
         return run(name, reference, args[0], *args)
 
-    registered = register(schema, compute, fake, setup_context, backward, plain=reference)
+    registered = register(schema, compute, fake, setup_context, backward, tags, reference)
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)

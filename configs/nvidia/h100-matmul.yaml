@@ -1,0 +1,45 @@
+# From sweeps over the projections of 1B to 70B models, and over Qwen3-30B-A3B's experts.
+version: 2
+backend: nvidia
+device: NVIDIA H100 80GB HBM3
+architecture: sm_90
+measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-31'}
+ops:
+  matmul:
+    thin_8:
+      use: kernel
+      config: &thin {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_stages: 5, ahead: 1024, lead: 2048}
+    thin_16:
+      use: kernel
+      config: {<<: *thin, num_stages: 4}
+    thin_16_wide:
+      use: kernel
+      config: {<<: *thin, COLUMNS: 32, DEPTH: 256, SPLIT: 1}
+    large:
+      config: &persistent
+        ROWS: 128
+        COLUMNS: 256
+        DEPTH: 64
+        PARTS: 2
+        per_core: 1
+        descriptors: all
+        flatten: true
+        num_warps: 8
+        num_stages: 4
+    medium:
+      config: {<<: *persistent, ROWS: 64, num_warps: 4, num_stages: 5}
+    small:
+      config: {<<: *persistent, ROWS: 64, COLUMNS: 128, DEPTH: 128, PARTS: 1, num_warps: 4}
+    tiny:
+      config: {ROWS: 64, COLUMNS: 64, DEPTH: 128, num_warps: 4, num_stages: 6}
+  grouped_mm:
+    rows: &grouped
+      use: kernel
+      config: *persistent
+    outer: *grouped
+    rows_back:
+      use: kernel
+      config: {<<: *persistent, PARTS: 1, num_stages: 3}
+    gated:
+      use: kernel
+      config: {<<: *persistent, PARTS: 1, descriptors: inputs}

@@ -122,6 +122,14 @@ def test_rewriting_rows_in_parts(one_rig, small_tiles, shape, dim, offset, patie
     verify(torch.native_layer_norm, rows, rows.shape[-1:], *one_rig.random(2, shape[dim]), 1e-5)
 
 
+@pytest.mark.parametrize("length", [201, 519])
+def test_the_ends_of_rows_at_every_distance_from_a_vector(one_rig, small_tiles, planners, length):
+    launched = planners.watch(rowwise, "task_launch")
+    x = one_rig.random(8, length, dtype=BF16)
+    check(one_rig, torch.softmax, x, 1, configs=small_tiles(1))
+    assert launched[0][6]["ENDS_APART"]
+
+
 @pytest.mark.parametrize("function", [torch.log_softmax, torch.cumsum])
 def test_a_large_result_lends_its_first_rows_as_scratch(one_rig, small_tiles, planners, function):
     planners.set(rowwise, BORROW_ROWS=3, BORROW_BYTES=0)

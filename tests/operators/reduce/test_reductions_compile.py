@@ -62,6 +62,12 @@ def test_only_inputs_that_are_walked_in_order_are_prefetched(monkeypatch):
         assert not launch_for(input).constants["FETCHES"]
 
 
+@pytest.mark.parametrize("width", [768, 1024, 3072, 4096])
+def test_the_gradient_of_a_bias_takes_no_new_kernel_at_a_new_length(width):
+    plans = [plan_for("sum", meta(rows, width), [0]) for rows in range(4000, 40_000, 997)]
+    assert len({plan.variants for plan in plans}) == 1
+
+
 def test_a_sum_over_repeated_heads_is_narrow():
     assert plan_for("sum", meta(4, 2048, 8, 4, 64), [3]).shape_class == "narrow"
     assert plan_for("sum", meta(4, 2048, 8, 6, 128), [3]).shape_class == "outer_short"

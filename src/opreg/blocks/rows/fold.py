@@ -22,6 +22,7 @@ from opreg.blocks.rows.layout import (
     split,
     term_for,
     tile,
+    wanted_parts,
 )
 from opreg.blocks.rows.tiles import (
     as_term,
@@ -33,7 +34,7 @@ from opreg.blocks.rows.tiles import (
     store,
     within,
 )
-from opreg.core.geometry import Dim, next_power_of_two
+from opreg.core.geometry import Dim, cdiv, next_power_of_two
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
 from opreg.core.op import Target
@@ -193,16 +194,24 @@ def fold_launches(
     kept: Sequence[Dim],
     extras: list[TensorSpec | None],
     first: bool = True,
+    longest: int = 0,
 ) -> tuple[Launch, ...]:
-    """Fold `source` into `result`. The scratch memory that this needs is added to `extras`."""
+    """Fold `source` into `result`. The scratch memory that this needs is added to `extras`.
+
+    Tiles of partial results are cut for rows of the `longest` that there may be, so that a new
+    number of them is no new kernel.
+    """
     acc = accumulator(fold.term)
     place_type = torch.int64 if fold.wide else torch.int32
     loaded = [source.spec] if source.places is None else [source.spec] * 2
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
         working = acc.itemsize * (14 if fold.kind == "place" else 6)
-        own = config if first else _for_partials(target, layout, config)
-        tiling = tile(target, layout, own, loaded, working, may_skew=first)
+        nominal = layout._replace(length=max(layout.length, longest))
+        own = config if first else _for_partials(target, nominal, config)
+        tiling = tile(target, nominal, own, loaded, working, may_skew=first)
+        if longest:
+            tiling = tiling._replace(layout=layout, tiles=cdiv(layout.length, tiling.columns))
         parts, steps = split(target, tiling, own, tiling.tiles)
         if tiling.tiles - steps < SAVED_STEPS:
             return tiling, 1, tiling.tiles
@@ -252,4 +261,6 @@ def fold_launches(
         return (launch,)
     results = result.spec.numel
     rest = [(written.spec.numel // results, (results, 0))]
-    return launch, *fold_launches(target, config, fold, written, result, rest, kept, extras, False)
+    most = wanted_parts(target, tiling, config) if first and parts > 1 else 0
+    then = fold_launches(target, config, fold, written, result, rest, kept, extras, False, most)
+    return launch, *then

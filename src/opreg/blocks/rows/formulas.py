@@ -14,11 +14,12 @@ from __future__ import annotations
 from opreg.core.language import jit, tl
 
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 # fmt: off
 @jit
-def _exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """A part that is all -inf adds nothing to its row, where `-inf - -inf` would add NaN."""
     return tl.exp(x - tl.where(peak == -INF, 0.0, peak))
 
@@ -45,7 +46,11 @@ def condense_tile(
     """The summary of `total` elements. Backward ops have the gradient in `x`, the output in `y`."""
     if SUMMARY == "exponentials":
         peak = tl.max(x, AXIS, keep_dims=True)
-        return peak, tl.sum(_exp_below(x, peak), AXIS, keep_dims=True)
+        if KIND == "softmax":  # whose result reuses these
+            terms = exp_below(x, peak)
+        else:  # half the instructions, as it drops the denormals that a sum would not notice
+            terms = tl.exp2((x - tl.where(peak == -INF, 0.0, peak)) * LOG2_E)
+        return peak, tl.sum(terms, AXIS, keep_dims=True)
     elif SUMMARY == "moments":
         return _moments(x, 1.0, valid, total, AXIS)
     else:
@@ -65,7 +70,7 @@ def condense(
     """The summary of `total` elements, from summaries of `counts` each."""
     if SUMMARY == "exponentials":
         peak = tl.max(tl.where(valid, a, -INF), AXIS, keep_dims=True)
-        return peak, tl.sum(tl.where(valid, b * _exp_below(a, peak), 0.0), AXIS, keep_dims=True)
+        return peak, tl.sum(tl.where(valid, b * exp_below(a, peak), 0.0), AXIS, keep_dims=True)
     elif SUMMARY == "moments":
         mean, spread = _moments(a, counts, valid, total, AXIS)
         return mean, spread + tl.sum(tl.where(valid, b, 0.0), AXIS, keep_dims=True)
@@ -82,7 +87,7 @@ def join(
     """`condense`, for two summaries. The first may be of no elements."""
     if SUMMARY == "exponentials":
         joint = tl.maximum(a, next_a)
-        return joint, b * _exp_below(a, joint) + next_b * _exp_below(next_a, joint)
+        return joint, b * exp_below(a, joint) + next_b * exp_below(next_a, joint)
     elif SUMMARY == "moments":
         gap, share = next_a - a, next_count / (count + next_count)
         mean = tl.where(count == 0, next_a, a + gap * share)
@@ -112,7 +117,7 @@ def rewrite(
 ) -> tl.tensor:
     """The result. For a norm `b` is now its scale; for cumsum `a` covers only earlier tiles."""
     if KIND == "softmax":
-        return _exp_below(x, a) * (1.0 / b)
+        return exp_below(x, a) * (1.0 / b)
     elif KIND == "log_softmax":
         return x - a - tl.log(b)
     elif KIND == "softmax_backward":

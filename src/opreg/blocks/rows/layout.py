@@ -278,8 +278,13 @@ def tiles_ahead(
     return reach // share, share
 
 
+def wanted_parts(target: Target, tiling: Tiling, config: Config) -> int:
+    """Of each row, so that every core has work."""
+    tasks: int = target.device.limits.cores * config["TASKS_PER_CORE"]
+    return tasks // tiling.all_bands
+
+
 def split(target: Target, tiling: Tiling, config: Config, most: int) -> tuple[int, int]:
-    """Into how many parts to cut each row so that every core has work, and the tiles in a part."""
-    wanted = target.device.limits.cores * config["TASKS_PER_CORE"] // tiling.all_bands
-    steps = cdiv(tiling.tiles, max(1, min(wanted, most)))
+    """Into how many parts to cut each row, and the tiles in a part."""
+    steps = cdiv(tiling.tiles, max(1, min(wanted_parts(target, tiling, config), most)))
     return cdiv(tiling.tiles, steps), steps

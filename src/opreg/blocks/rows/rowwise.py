@@ -150,6 +150,7 @@ def plan_rowwise(
     for phase, bands, parts, steps, slots, first in passes:
         tasks, holds = bands * parts, phase in ("whole", "shared")
         own: dict[str, Any] = {"PHASE": phase, "HOLDS": holds, "SLOTS": slots}
+        own["ENDS_APART"] = holds and tiling.skew > 0 and tiling.rows == 1 and kind != "cumsum"
         own["FETCHES"], lead = holds and ahead > 0, first * parts + ahead
         scalars = (
             float_bits(eps, torch.float32 if acc.itemsize == 4 else torch.float64),

@@ -17,6 +17,7 @@ from opreg.blocks.rows.formulas import (
     INF,
     condense,
     condense_tile,
+    exp_below,
     join,
     rewrite,
     scale_of,
@@ -24,6 +25,7 @@ from opreg.blocks.rows.formulas import (
 from opreg.blocks.rows.tiles import (
     CACHED,
     as_term,
+    ends_of,
     lanes,
     load,
     load_row,
@@ -37,6 +39,8 @@ from opreg.blocks.rows.tiles import (
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
 
+ALWAYS = tl.constexpr(True)
+
 
 # fmt: off
 @jit
@@ -45,14 +49,13 @@ def _read(
     length: tl.tensor, x_step: tl.tensor, x_pitch: tl.tensor, y_step: tl.tensor, y_pitch: tl.tensor,
     SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, EVICT: tl.constexpr,
+    PADS: tl.constexpr = ALWAYS,
 ) -> tuple[tl.tensor, ...]:
     """A tile of each input, padded with a value that adds nothing to the summary, if one does."""
     valid = within(c, start, length, SKEW)
     xs = as_term(load(x, r, c, start, rows, length, x_step, x_pitch, X_RUN, EVICT), TERM, ACC)
-    if SUMMARY == "exponentials":
-        xs = tl.where(valid, xs, -INF)
-    elif SUMMARY == "sum":
-        xs = tl.where(valid, xs, 0)
+    if PADS & (SUMMARY != "moments"):
+        xs = tl.where(valid, xs, -INF if SUMMARY == "exponentials" else 0)
     ys = xs
     if Y_RUN is not None:
         ys = load(y, r, c, start, rows, length, y_step, y_pitch, Y_RUN, EVICT).to(ACC)
@@ -95,6 +98,7 @@ def rowwise_kernel(
     y_step: tl.tensor, y_pitch: tl.tensor, y_inner: tl.tensor, y_outer: tl.tensor,
     out_step: tl.tensor, out_pitch: tl.tensor, out_inner: tl.tensor, out_outer: tl.tensor,
     KIND: tl.constexpr, SUMMARY: tl.constexpr, NORM: tl.constexpr,
+    ENDS_APART: tl.constexpr,  # a skewed row's ends get a small tile, which spares the large masks
     PHASE: tl.constexpr, HOLDS: tl.constexpr,  # whether the tile stays in registers throughout
     FETCHES: tl.constexpr, SLOTS: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
@@ -103,6 +107,10 @@ def rowwise_kernel(
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
+    # A tile's exponentials, taken below its own peak, need only a factor once the row's is known.
+    RESCALES: tl.constexpr = (KIND == "softmax") & (PHASE == "shared")
+    # Only a row's first and last tiles need padding, which costs registers and instructions.
+    PADS_EDGES: tl.constexpr = (SUMMARY != "moments") & (PHASE == "shared")
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     slot = tl.expand_dims(widen(tl.arange(0, SLOTS), WIDE), 1 - AXIS)
     length = length // UNIT * UNIT
@@ -129,12 +137,28 @@ def rowwise_kernel(
             if Y_RUN is not None:
                 prefetch(y, task + lead, share, numel)
         if HOLDS:
-            xs, ys, valid = _read(
-                x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
-                y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
-            )
+            if ENDS_APART:
+                ends, is_end = ends_of(skew, length, SKEW)
+                is_end &= begin == 0
+                x_ends = as_term(tl.load(x_origin + ends, is_end), TERM, ACC)
+                y_ends = x_ends
+                if Y_RUN is not None:
+                    y_ends = tl.load(y_origin + ends, is_end).to(ACC)
+            if (begin < SKEW) | (begin + COLS > length) if PADS_EDGES else ALWAYS:
+                xs, ys, _ = _read(
+                    x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
+                    y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
+                )
+            else:
+                xs, ys, _ = _read(
+                    x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
+                    y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT, False,
+                )
+            valid = within(c, begin - skew, length, SKEW)
             held = tl.minimum(length - begin, COLS).to(ACC)
             a, b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
+            if RESCALES:
+                peak, xs = a, exp_below(xs, a)
             if PHASE == "shared":
                 publish(board + part * ROWS, a, b)
             elif KIND == "cumsum":
@@ -168,6 +192,8 @@ def rowwise_kernel(
                     x_origin, y_origin, r, c, begin - skew, rows, length, x_step, x_pitch, y_step,
                     y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
                 )
+                if RESCALES:
+                    xs = exp_below(xs, peak)
             all_a, all_b = unpack(seen)
             a, b = condense(all_a, all_b, counts, slot < needed, total, SUMMARY, AXIS)
 
@@ -189,14 +215,19 @@ def rowwise_kernel(
                         x_origin, y_origin, r, c, start, rows, length, x_step, x_pitch, y_step,
                         y_pitch, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, EVICT,
                     )
-                result = rewrite(xs, ys, a, b, KIND, AXIS)
+                if RESCALES:
+                    result = xs * rewrite(peak, peak, a, b, KIND, AXIS)
+                else:
+                    result = rewrite(xs, ys, a, b, KIND, AXIS)
                 if WEIGHT_RUN is not None:
                     result *= load_row(weight, start, length, COLS, AXIS, WEIGHT_RUN).to(ACC)
                 if BIAS_RUN is not None:
                     result += load_row(bias, start, length, COLS, AXIS, BIAS_RUN).to(ACC)
                 origin = out + offset
                 store(origin, result, r, c, start, rows, length, out_step, out_pitch, OUT_RUN, SKEW)
-                if SKEW > 0:
+                if ENDS_APART:
+                    tl.store(origin + ends, rewrite(x_ends, y_ends, a, b, KIND, AXIS), is_end)
+                elif SKEW > 0:
                     if (begin + done == 0) | (begin + done + COLS > length):
                         store_ends(origin, result, r, c, start, rows, length, out_pitch, SKEW)
                 if KIND == "cumsum":

@@ -164,6 +164,14 @@ def store_ends(
 
 
 @jit
+def ends_of(skew: tl.tensor, length: tl.tensor, SKEW: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The columns near the ends of one skewed row, and which of them `store` leaves."""
+    c = tl.arange(0, 2 * SKEW)[None, :]
+    is_end = (c < (-skew & SKEW - 1)) | (c >= 2 * SKEW - ((length + skew) & SKEW - 1))
+    return tl.where(c < SKEW, c, length - 2 * SKEW + c), is_end
+
+
+@jit
 def _is_whole(c: tl.tensor, start: tl.tensor, length: tl.tensor, SKEW: tl.constexpr) -> tl.tensor:
     return (c >= (SKEW - 1 - start) // SKEW * SKEW) & (c < (length - start) // SKEW * SKEW)
 

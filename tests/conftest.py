@@ -16,6 +16,7 @@ pytest.register_assert_rewrite(*[it.stem for it in Path(__file__).parent.glob("s
 
 from replanning import Replanning  # noqa: E402
 from rig import CARD, RIGS, SIMULATED, assert_kernels_ran  # noqa: E402
+from shared_memory import on_chip  # noqa: E402, F401
 
 # One build of the gate serves the tests and scripts that move the cache folder.
 os.environ["TORCH_EXTENSIONS_DIR"] = str(gate.build.cache_folder())

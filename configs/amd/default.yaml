@@ -25,39 +25,34 @@ ops:
       config: {num_warps: 2}
       candidates: [{BLOCK: [256, 512, 1024], num_warps: [2, 4]}]
     sparse: *expanded
-    inner_2k: &inner_2k
-      config: {num_warps: 2}
-      candidates: &inner_2k_grid
-        - {method: [flat, strips], BLOCK: [1024, 4096], num_warps: [2, 8]}
-        - {method: staged, STAGED_BYTES: [8192, 32768], BLOCK: [2048, 4096], num_warps: [4, 8]}
-    inner_4k: *inner_2k
-    inner_8k: *inner_2k
-    inner_16k: &inner_16k
-      config: {num_warps: 4}
-      candidates: *inner_2k_grid
-    inner_32k: *inner_16k
-    inner_64k: &inner_64k
-      config: {num_warps: 8}
-      candidates: [{method: [flat, strips], BLOCK: [1024, 4096], num_warps: [2, 8]}]
-    inner_128k: *inner_64k
-    inner_long: *inner_64k
-    outer_2k: *inner_16k
-    outer_4k: *inner_2k
-    outer_8k: *inner_2k
-    outer_16k: *inner_2k
-    outer_32k: &outer_32k
-      config: {num_warps: 2}
-      candidates: [{method: [flat, strips], BLOCK: [1024, 4096], num_warps: [2, 8]}]
-    outer_64k: *outer_32k
-    outer_128k: *outer_32k
-    outer_long: *outer_32k
-    transposed_2k: *inner_16k
-    transposed_4k: *inner_16k
-    transposed_8k: *inner_16k
-    transposed_16k: *inner_16k
-    transposed_32k: &transposed_32k
-      config: {num_warps: 4}
-      candidates: [{method: [flat, strips], BLOCK: [1024, 4096], num_warps: [2, 8]}]
-    transposed_64k: *transposed_32k
-    transposed_128k: *transposed_32k
-    transposed_long: *transposed_32k
+    # Staging lines takes PTX. Without it, only strips along an outer dim win clearly on an H100.
+    inner_2k: &level
+      use: native
+      config: {method: flat, BLOCK: 1024, num_warps: 4}
+      candidates: &unstaged [{method: [flat, strips], BLOCK: [1024, 4096], num_warps: [2, 8]}]
+    inner_4k: *level
+    inner_8k: *level
+    inner_16k: *level
+    inner_32k: *level
+    inner_64k: *level
+    inner_128k: *level
+    inner_long: *level
+    transposed_2k: *level
+    transposed_4k: *level
+    transposed_8k: *level
+    transposed_16k: *level
+    transposed_32k: *level
+    transposed_64k: *level
+    transposed_128k: *level
+    transposed_long: *level
+    outer_2k: &strips
+      config: {method: strips, BLOCK: 1024, num_warps: 2, STRIP: 64}
+      native_below: 16 MiB
+      candidates: *unstaged
+    outer_4k: *strips
+    outer_8k: *strips
+    outer_16k: *strips
+    outer_32k: *strips
+    outer_64k: *strips
+    outer_128k: *strips
+    outer_long: *strips

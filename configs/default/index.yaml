@@ -32,17 +32,18 @@ ops:
       use: native
       config:
         {TILE_BYTES: 2048, ROW_BYTES: 2048, num_warps: 8, evict_first: false, STRIP_BYTES: 512,
-         WINDOW: 64, UNROLL: 2, TURNS: 1, CELLS: 8192}
+         WINDOW: 32, UNROLL: 4, TURNS: 1, CELLS: 8192}
       candidates: [{num_warps: [4, 8, 16]}]
     put_lines: *take_lines
     add_lines: *take_lines
     sum_table: &sum_table
-      config: {TILE_BYTES: 4096, ROW_BYTES: 4096, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2, TURNS: 1}
+      config: {TILE_BYTES: 2048, ROW_BYTES: 2048, STRIP_BYTES: 512, WINDOW: 32, UNROLL: 8, TURNS: 1}
       native_below: 16 MiB
-      candidates: [{UNROLL: [1, 2, 4], STRIP_BYTES: [256, 512]}]
+      candidates: [{UNROLL: [4, 8], WINDOW: [16, 32]}]
     sum_rows: *sum_table
+    sum_narrow: {<<: *sum_table, use: native}
     sum_elements: &sum_elements
       use: native
-      config: {TILE_BYTES: 512, ROW_BYTES: 512, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 2, TURNS: 1}
-      candidates: [{TILE_BYTES: [256, 512], UNROLL: [2, 4]}]
+      config: {TILE_BYTES: 2048, ROW_BYTES: 2048, STRIP_BYTES: 512, WINDOW: 32, UNROLL: 8, TURNS: 1}
+      candidates: [{UNROLL: [4, 8]}]
     sum_sparse: *sum_elements

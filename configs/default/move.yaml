@@ -34,9 +34,10 @@ ops:
       candidates:
         - {TILE_BYTES: [8192, 16384], TILE_ROWS: [16, 32, 64], num_warps: [4, 8]}
         - {TILE_BYTES: 32768, TILE_ROWS: [32, 64], num_warps: [8, 16]}
-  # The configs stage at most 32 KiB, which every GPU has. Along rows, only staged lines of 8 KiB
-  # and more win clearly on an H100.
+  # The configs stage at most 64 KiB, which every NVIDIA GPU has room for. Along rows, only staged
+  # lines of 8 KiB and more win clearly on an H100.
   gather:
+    "*": {config: {STAGED_BYTES: 64 KiB, STRIP: 1}, native_below: 2 MiB}
     expanded:
       config: {method: flat, BLOCK: 256, num_warps: 4}
       native_below: 4 MiB
@@ -46,96 +47,63 @@ ops:
       config: {method: flat, BLOCK: 256, num_warps: 4}
       native_below: 4 MiB
       candidates: [{BLOCK: [128, 256, 512, 1024], num_warps: [4, 8]}]
-    inner_2k:
+    inner_2k: &inner_2k
       use: native
-      config: {method: flat, BLOCK: 512, num_warps: 4, STAGED_BYTES: 8192, STRIP: 1}
-      native_below: 4 MiB
+      config: {method: flat, BLOCK: 1024, num_warps: 8}
       candidates:
         - {method: flat, BLOCK: [512, 1024], num_warps: [4, 8]}
-        - {method: staged, STAGED_BYTES: [4096, 8192], BLOCK: 1024, num_warps: 4}
-    inner_4k:
-      use: native
-      config: {method: staged, BLOCK: 1024, num_warps: 4, STAGED_BYTES: 8192, STRIP: 1}
-      native_below: 4 MiB
-      candidates: &short_lines
-        - {method: flat, BLOCK: [1024, 2048], num_warps: 8}
-        - {method: staged, STAGED_BYTES: [4096, 8192], BLOCK: [1024, 2048], num_warps: [4, 8]}
+        - {method: staged, STAGED_BYTES: 4 KiB, BLOCK: 1024, num_warps: [4, 8]}
+    inner_4k: *inner_2k
     inner_8k:
-      config: {method: staged, BLOCK: 1024, num_warps: 4, STAGED_BYTES: 8192, STRIP: 1}
-      native_below: 4 MiB
-      candidates: *short_lines
-    inner_16k: &inner_16k
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 16384, STRIP: 1}
-      native_below: 4 MiB
-      candidates:
-        - {method: flat, BLOCK: 4096, num_warps: 16}
-        - {method: staged, BLOCK: [2048, 4096], num_warps: [8, 16]}
-    inner_32k: *inner_16k
-    inner_64k: &inner_64k
+      config: {method: staged, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 8 KiB}
+      candidates: &one_line
+        - {method: staged, BLOCK: [1024, 2048], num_warps: 8}
+        - {method: staged, BLOCK: [2048, 4096], num_warps: 16}
+        - {method: flat, BLOCK: 1024, num_warps: 8}
+    inner_16k:
+      config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 16 KiB}
+      candidates: *one_line
+    inner_32k: &inner_32k
+      config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 32 KiB}
+      candidates: *one_line
+    inner_64k: *inner_32k
+    inner_128k: {<<: *inner_32k, use: native}
+    inner_long: &long
       use: native
-      config: {method: flat, BLOCK: 4096, num_warps: 16, STAGED_BYTES: 32768, STRIP: 1}
-      native_below: 4 MiB
-      candidates:
-        - {method: flat, BLOCK: [8192, 16384], num_warps: 32}
-        - {method: staged, BLOCK: [4096, 8192], num_warps: [16, 32]}
-    inner_128k: *inner_64k
-    inner_long:
-      use: native
-      config: {method: flat, BLOCK: 4096, num_warps: 16, STAGED_BYTES: 32768, STRIP: 1}
-      native_below: 4 MiB
-      candidates: [{method: flat, BLOCK: [1024, 4096, 16384], num_warps: [8, 32]}]
-    outer_2k:
-      config: {method: staged, BLOCK: 4096, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 2 MiB
+      config: {method: flat, BLOCK: 1024, num_warps: 8}
+      native_below: 16 MiB
+      candidates: [{method: flat, BLOCK: [1024, 4096], num_warps: [8, 16]}]
+    outer_2k: &outer_2k
+      config: {method: staged, BLOCK: 2048, num_warps: 16, STRIP: 16}
       candidates: &staged
-        - {method: staged, STAGED_BYTES: [16384, 32768], BLOCK: [2048, 4096], num_warps: 8}
-        - {method: staged, STAGED_BYTES: [32768, 65536], BLOCK: [4096, 8192], num_warps: 16}
-        - {method: strips, STRIP: 16, BLOCK: 4096, num_warps: 16}
-    outer_4k: &outer_4k
-      config: {method: strips, BLOCK: 1024, num_warps: 4, STAGED_BYTES: 32768, STRIP: 64}
-      native_below: 2 MiB
-      candidates: &large
-        - {method: staged, STAGED_BYTES: 32768, BLOCK: [2048, 4096], num_warps: 8}
-        - {method: staged, STAGED_BYTES: [65536, 131072], BLOCK: [4096, 8192], num_warps: 16}
-        - {method: strips, STRIP: [16, 64], BLOCK: 1024, num_warps: 4}
-        - {method: strips, STRIP: 16, BLOCK: 4096, num_warps: 16}
+        - {method: staged, STAGED_BYTES: [16 KiB, 32 KiB], BLOCK: 1024, num_warps: 8}
+        - {method: staged, STAGED_BYTES: [64 KiB, 128 KiB, 256 KiB], BLOCK: 4096, num_warps: 16}
+        - {method: strips, STRIP: [16, 64], BLOCK: 512, num_warps: 4}
         - {method: flat, BLOCK: 1024, num_warps: 8}
-    outer_8k: *outer_4k
-    outer_16k: *outer_4k
-    outer_32k: &outer_32k
-      config: {method: strips, BLOCK: 1024, num_warps: 4, STAGED_BYTES: 32768, STRIP: 64}
-      native_below: 2 MiB
-      candidates: &strips
-        - {method: strips, STRIP: [16, 32, 64], BLOCK: [512, 1024], num_warps: 4}
-        - {method: strips, STRIP: 16, BLOCK: 4096, num_warps: 16}
-        - {method: flat, BLOCK: 1024, num_warps: 8}
-    outer_64k: *outer_32k
-    outer_128k: *outer_32k
-    outer_long: *outer_32k
-    # These win on an H100, but a transposed gather took 1.3 times PyTorch's time on an H200.
-    transposed_2k: &transposed_2k
-      use: native
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 2 MiB
+    outer_4k: *outer_2k
+    outer_8k: *outer_2k
+    outer_16k: &outer_16k
+      config: {method: strips, BLOCK: 512, num_warps: 4, STRIP: 64}
+      native_below: 16 MiB
       candidates: *staged
-    transposed_4k: *transposed_2k
-    transposed_8k: &transposed_8k
-      use: native
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 2 MiB
-      candidates: *large
-    transposed_16k: *transposed_8k
-    transposed_32k: &transposed_32k
-      use: native
-      config: {method: flat, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 2 MiB
-      candidates: *large
-    transposed_64k: *transposed_32k
-    transposed_128k: &transposed_128k
-      use: native
-      config: {method: flat, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 2 MiB
-      candidates: *strips
-    transposed_long: *transposed_128k
+    outer_32k: *outer_16k
+    outer_64k: &outer_64k
+      config: {method: strips, BLOCK: 512, num_warps: 4, STRIP: 64}
+      native_below: 16 MiB
+      candidates:
+        - {method: strips, STRIP: [16, 32, 64], BLOCK: [512, 1024], num_warps: 4}
+        - {method: flat, BLOCK: 1024, num_warps: 8}
+    outer_128k: *outer_64k
+    outer_long: *outer_64k
+    transposed_2k:
+      config: {method: staged, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 16 KiB, STRIP: 16}
+      candidates: *staged
+    transposed_4k: *outer_2k
+    transposed_8k: *outer_2k
+    transposed_16k: &transposed_16k {<<: *outer_2k, use: native}
+    transposed_32k: *transposed_16k
+    transposed_64k: *transposed_16k
+    transposed_128k: *transposed_16k
+    transposed_long: *long
   arange:
     any: {use: native, config: {BLOCK: 1024}, candidates: [{BLOCK: [512, 2048]}]}

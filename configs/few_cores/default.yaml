@@ -50,6 +50,7 @@ ops:
       native_below: 1 MiB
       candidates: [{TILE_BYTES: [4096, 8192]}]
     sum_rows: *sum_table
+    sum_narrow: *sum_table
     sum_elements: *sum_table
     sum_sparse: *sum_table
   fused_norm:

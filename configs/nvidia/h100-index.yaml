@@ -41,25 +41,29 @@ ops:
       config: {TILE_BYTES: 1024, ROW_BYTES: 1024, num_warps: 4, evict_first: true}
       measured: false
     sum_table: &sum_table
-      config: {TILE_BYTES: 4096, num_warps: 4, STRIP_BYTES: 512, WINDOW: 64, UNROLL: 4, TURNS: 2}
-      native_below: 5 MiB
+      config: {TILE_BYTES: 2048, num_warps: 4, STRIP_BYTES: 512, WINDOW: 32, UNROLL: 8, TURNS: 1}
+      native_below: 3 MiB
     sum_rows: *sum_table
+    sum_narrow: {<<: *sum_table, use: kernel, native_below: 8 MiB}
     sum_elements:
       use: kernel
-      config: {TILE_BYTES: 512, num_warps: 4, UNROLL: 2}
+      config: {UNROLL: 8}
       native_below: 32 KiB
       native_above: 4 MiB
-    sum_sparse: {use: native, config: {TILE_BYTES: 512, num_warps: 4, UNROLL: 2}}
+    sum_sparse: {use: native, config: {UNROLL: 8}}
   # The same kernels meet a different one of PyTorch's in each op.
   embedding_dense_backward:
-    sum_table: &gradient {config: {UNROLL: 2}, native_below: 2 MiB}
+    sum_table: &gradient {native_below: 1 MiB}
     sum_rows: *gradient
+    sum_narrow: *gradient
   index_put:
     sum_table: {native_below: 64 KiB}
     sum_rows: {native_below: 64 KiB}
+    sum_narrow: {native_below: 64 KiB}
   scatter_add:
     sum_table: {native_below: 20 MiB}
     sum_rows: {native_below: 20 MiB}
+    sum_narrow: {use: native}
   # These never sum, and the gate hands back only what is under all of an op's thresholds.
   index: &index
     sum_elements: {use: native}

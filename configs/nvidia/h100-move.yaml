@@ -26,68 +26,55 @@ ops:
   gather:
     expanded: {config: {method: flat, BLOCK: 512, num_warps: 8}, measured: config}
     sparse: {use: kernel, config: {method: flat, BLOCK: 256, num_warps: 8}, measured: config}
-    inner_2k:
+    # From a sweep of ten shapes in each class, of 1 to 48 MiB.
+    inner_2k: &inner_2k
       use: kernel
-      config: {method: flat, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 8192, STRIP: 1}
-      measured: config
-    inner_4k:
-      use: kernel
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 4096, STRIP: 1}
-      measured: config
+      config: {method: flat, BLOCK: 1024, num_warps: 8}
+      native_below: 1 MiB
+    inner_4k: *inner_2k
     inner_8k:
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 8192, STRIP: 1}
-      measured: config
-    inner_16k: &inner_16k
-      config: {method: staged, BLOCK: 4096, num_warps: 8, STAGED_BYTES: 16384, STRIP: 1}
-      measured: config
-    inner_32k: *inner_16k
-    inner_64k: &inner_64k
+      config: {method: staged, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 8 KiB}
+      native_below: 1 MiB
+    inner_16k:
+      config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 16 KiB}
+      native_below: 1 MiB
+    inner_32k:
+      config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 32 KiB}
+      native_below: 1 MiB
+    inner_64k:
+      config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 64 KiB}
+      native_below: 1 MiB
+    inner_128k:
       use: kernel
-      config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 32768, STRIP: 1}
-      measured: config
-    inner_128k: *inner_64k
-    outer_2k:
-      config: {method: staged, BLOCK: 4096, num_warps: 16, STAGED_BYTES: 32768, STRIP: 16}
-      measured: config
-    outer_4k: &outer_4k
-      config: {method: strips, BLOCK: 4096, num_warps: 16, STAGED_BYTES: 32768, STRIP: 16}
-      measured: config
-    outer_8k: *outer_4k
-    outer_16k: *outer_4k
-    outer_32k:
-      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 32}
-      measured: config
-    outer_64k: &outer_64k
-      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 64}
-      measured: config
-    outer_128k: *outer_64k
-    transposed_2k: &transposed_2k
+      config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 128 KiB}
+      native_below: 1 MiB
+    outer_2k: &whole
       use: kernel
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 16384, STRIP: 16}
-      measured: config
-    transposed_4k: *transposed_2k
-    transposed_8k:
+      config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 128 KiB}
+      native_below: 1 MiB
+    outer_4k: *whole
+    outer_8k: *whole
+    outer_16k: &in_part
       use: kernel
-      config: {method: staged, BLOCK: 2048, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      measured: config
-    transposed_16k:
-      use: kernel
-      config: {method: staged, BLOCK: 4096, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      measured: config
-    transposed_32k: &transposed_32k
-      use: kernel
-      config: {method: flat, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      measured: config
-    transposed_64k: *transposed_32k
-    transposed_128k: *transposed_32k
-    inner_long:
-      use: kernel
-      config: {method: flat, BLOCK: 16384, num_warps: 8, STAGED_BYTES: 32768, STRIP: 1}
-      measured: config
-    outer_long:
-      config: {method: strips, BLOCK: 512, num_warps: 4, STAGED_BYTES: 32768, STRIP: 64}
-      native_below: 8192100
-    transposed_long:
-      use: kernel
-      config: {method: flat, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 32768, STRIP: 16}
-      native_below: 8192100
+      config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 256 KiB}
+      native_below: 1 MiB
+    outer_32k: *in_part
+    outer_64k: &strips
+      config: {method: strips, BLOCK: 512, num_warps: 4, STRIP: 64}
+      native_below: 16 MiB
+    outer_128k: *strips
+    outer_long: *strips
+    transposed_2k:
+      config: {method: staged, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 16 KiB}
+      native_below: 1 MiB
+    transposed_4k:
+      config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 64 KiB}
+      native_below: 1 MiB
+    transposed_8k: *whole
+    transposed_16k: *whole
+    transposed_32k: *in_part
+    transposed_64k: *in_part
+    transposed_128k: *in_part
+    # Every pick costs a sector of L2 traffic, as it does for PyTorch.
+    transposed_long: &level {use: native, config: {method: flat, BLOCK: 1024, num_warps: 8}}
+    inner_long: *level

@@ -5,7 +5,13 @@ backend: nvidia
 architecture: sm_90
 ops:
   gather:
-    inner_64k: {use: kernel}
+    inner_128k: &staged {use: kernel, native_below: 2 MiB}
+    outer_16k: *staged
+    outer_32k: *staged
+    transposed_16k: *staged
+    transposed_32k: *staged
+    transposed_64k: *staged
+    transposed_128k: *staged
   indexing:
     take_lines: {use: kernel}
     put_lines: {use: kernel}

@@ -17,6 +17,7 @@ ops:
     "*": {config: {TILE_BYTES: 65536, ROW_BYTES: 16384, BLOCK: 1024}}
     sum_table: &sum_table {config: {STRIP_BYTES: 4096, UNROLL: 1}}
     sum_rows: *sum_table
+    sum_narrow: *sum_table
     sum_elements: &sum_elements {config: {TILE_BYTES: 8192, ROW_BYTES: 8192, UNROLL: 1}}
     sum_sparse: *sum_elements
   moe_sum:

@@ -177,7 +177,7 @@ def test_without_assertions_an_index_out_of_range_raises_in_its_own_call():
         checking = {each.kernel.__name__ for each in stand_in.launches if can_fault(each)}
         assert checking == {
             *("gather_rows", "gather_elements", "gather_lines"),
-            *("move_tiles", "prepare_runs", "cross_entropy_kernel"),
+            *("move_tiles", "sum_chunks", "cross_entropy_kernel"),
         }, checking
         """,
     )

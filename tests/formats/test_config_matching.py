@@ -29,7 +29,7 @@ def test_hopper_has_the_h100s_settings_and_runs_no_call_that_it_does_not(name):
     [
         ("gather", "expanded", [H100, H200, A100]),
         ("scatter", "put_lines", [H100, H200]),
-        ("gather", "transposed_32k", [H100]),
+        ("gather", "inner_2k", [H100]),
         ("silu", "dense", []),
     ],
 )

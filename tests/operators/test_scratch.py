@@ -154,9 +154,9 @@ def test_passes_of_a_sum_in_order_round_once(rig, short_passes, planners):
 
 
 @pytest.mark.only("indexing")
-@pytest.mark.parametrize("window_bytes", [0, 1024])
-def test_a_hot_id_with_little_room_for_windows(rig, planners, window_bytes):
-    planners.set(passes, WINDOW_BYTES=window_bytes)
+@pytest.mark.parametrize("room", [1, 1024])
+def test_a_hot_id_with_little_room_for_sums(rig, planners, room):
+    planners.set(passes, SUMS_BYTES=room)
     index = (rig.indices(40, 700) == 0).long()
     check_sum(rig, lambda t, v: t.index_add_(0, index, v), terms(rig, 2, 64), terms(rig, 700, 64))
 

@@ -33,6 +33,7 @@ class Noting(SimulatedDevice):
     def __init__(self, like):
         super().__init__(like.name, like.limits)
         self.runs_ptx = self.looks_ahead = not like.limits.has_few_cores
+        self.onchip_bytes = 192 * 1024 * self.runs_ptx
         self.launched = []
 
     def load(self, launch):

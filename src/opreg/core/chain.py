@@ -18,11 +18,12 @@ from opreg.core.plan import Launch
 
 def chained(target: Target, launches: Sequence[Launch]) -> tuple[Launch, ...]:
     """All the launches of a plan, which `compile_launch` will wrap in `link_kernel`."""
-    last = len(launches) - 1
-    if last < 1 or not target.device.looks_ahead:
+    if len(launches) < 2 or not target.device.looks_ahead:
         return tuple(launches)
+    # A kernel that started beside a large user of shared memory would be left with little L1 cache.
+    signals = [not each.constants.get("shared_bytes") for each in launches[:-1]] + [False]
     return tuple(
-        each._replace(constants=each.constants | {"launch_pdl": n > 0, "signals": n < last})
+        each._replace(constants=each.constants | {"launch_pdl": n > 0, "signals": signals[n]})
         for n, each in enumerate(launches)
     )
 

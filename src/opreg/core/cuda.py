@@ -22,7 +22,7 @@ from opreg.core.plan import Launch
 
 # From cuda.h.
 MAX_THREADS, STATIC_SHARED_BYTES, MAX_DYNAMIC_SHARED_BYTES = 0, 1, 8
-PREFER_SHARED, PROGRAMMATIC_STREAM_SERIALIZATION = 1, 6
+PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CAUSES = {2: "out of memory", 710: "device-side assert triggered"}
 DEFAULT_SHARED_BYTES = 48 * 1024
 
@@ -64,7 +64,6 @@ class CudaKernel:
         if binary.threads > (most := self._attribute(MAX_THREADS)):
             raise RuntimeError(f"it needs {binary.threads} threads, and registers allow {most}")
         if binary.shared_bytes + self._attribute(STATIC_SHARED_BYTES) > DEFAULT_SHARED_BYTES:
-            _call("cuFuncSetCacheConfig", self._function, PREFER_SHARED)
             limit = MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes
             if driver().cuFuncSetAttribute(self._function, *limit):
                 raise RuntimeError(f"it needs {binary.shared_bytes:,} bytes of shared memory")

@@ -43,6 +43,7 @@ class CompileError(RuntimeError):
 class Device(ABC):
     architecture = ""  # such as "sm_90" or "gfx942", for config files to match
     runs_ptx = False  # so that kernels may use `onchip`
+    onchip_bytes = 0  # that a program may take there, and leave the L1 cache enough for its loads
     looks_ahead = False  # so that plans may use `chain` and `prefetch`
     compile_target: Any = None  # Triton's, if other processes can compile for this device
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 from ascend_offline import PYTHON, compile_all
+from offline import plan_for
 from sampled import distinct, index, meta, profile_of, target_of
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
 from opreg.core.describe import specs_of
+from opreg.core.device import Device
 
 HUGE = 2**20
 CALLS = [
@@ -28,7 +30,20 @@ def launches_for(backend):
     plans = [
         ops[name].plan(target_of(backend, ops[name]), *specs_of(args, [])) for name, *args in CALLS
     ]
-    return [launch for _, launch in distinct(plans) if "indexing" in launch.kernel.fn.__module__]
+    launches = [each for _, each in distinct(plans) if ".index." in each.kernel.fn.__module__]
+    assert launches
+    return launches
+
+
+@pytest.mark.parametrize("is_expanded", [False, True])
+def test_an_embeddings_backward_takes_no_new_kernel_at_a_new_length(monkeypatch, is_expanded):
+    monkeypatch.setattr(Device, "onchip_bytes", 192 * 1024)
+    variants = set()
+    for length in (33, 64, 129, 500, 2048, 4099, 30_000):
+        ids = index(1 if is_expanded else 8, length).expand(8, length)
+        call = meta(8, length, 768), ids, 30522, -1, False
+        variants.add(plan_for("embedding_dense_backward", *call).variants)
+    assert len(variants) == 1
 
 
 def test_for_a_gpu():

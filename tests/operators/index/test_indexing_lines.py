@@ -1,66 +1,22 @@
-"""The kernel that holds lines in shared memory. Without a card, NumPy stands in for its PTX."""
+"""The kernels that hold lines in shared memory. Without a card, NumPy stands in for their PTX."""
 
-import numpy as np
 import pytest
 import torch
-import triton.language as tl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from index_checks import check_sum, check_update, distinct, terms
 from rig import CARD
 from triton.backends.compiler import GPUTarget
-from triton.runtime.interpreter import TensorHandle
 
-from opreg.blocks import onchip
 from opreg.core.compiler import compile_launch
 from opreg.core.device import Device
-from opreg.operators.index import lines
-from opreg.operators.index.samples import by_element, lookup
+from opreg.operators.index.samples import by_element, lookup, uniform, update
+from opreg.operators.move.gather.samples import at_random
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 
 pytestmark = pytest.mark.only("indexing")
 BF16, FP32 = torch.bfloat16, torch.float32
-
-
-class SharedMemory:
-    """`onchip`, for the interpreter. An access out of bounds raises."""
-
-    bytes_for = staticmethod(onchip.bytes_for)
-    programs = 0
-
-    def allocate(self, count):
-        self.programs += 1
-        return np.full(count, 113, np.int32)
-
-    def read(self, cells, cell):
-        return tl.tensor(TensorHandle(cells[cell.handle.data], tl.int32), cell.type)
-
-    def write(self, cells, *operands):
-        np.put(cells, *self._unmasked(*operands))
-
-    def add(self, cells, *operands):
-        np.add.at(cells.view(np.float32), *self._unmasked(*operands))
-
-    def _unmasked(self, *operands):
-        cell, value, mask = np.broadcast_arrays(*[each.handle.data for each in operands])
-        assert (cell[mask] >= 0).all()
-        return cell[mask], value[mask]
-
-
-@pytest.fixture
-def on_chip(one_rig, monkeypatch, config_file):
-    if CARD:
-        if CARD.backend != "nvidia":
-            pytest.skip("needs PTX")
-        yield one_rig
-        return
-    monkeypatch.setattr(lines, "onchip", memory := SharedMemory())
-    monkeypatch.setattr(Device, "runs_ptx", True)
-    # Configs of its own give the scope plans of its own, which no other test will meet.
-    with one_rig.use(configs=config_file({"indexing": {"add_lines": {"native_below": 1}}})):
-        yield one_rig
-    assert memory.programs
 
 
 def padded_lines(tensor, gap, offset):
@@ -90,9 +46,8 @@ def test_lines_of_any_length_and_alignment(on_chip, size, count, gaps, dtype):
     check_sum(rig, lambda x, v: x.index_add(1, shared, v, alpha=-2), part, values, "add_lines")
     wrapped = (slice(None), index[0] - size)
     check_update(rig, part, lambda x: x.__setitem__(wrapped, values), "put_lines")
-    if size <= 8192:
-        negative = (shared - size).int()
-        rig.check(lambda: table[:, negative], "take_lines")
+    negative = (shared - size).int()
+    rig.check(lambda: table[:, negative], "take_lines")
 
 
 @pytest.mark.parametrize(
@@ -126,17 +81,18 @@ def test_a_bad_index_raises(on_chip, bad):
 @pytest.mark.skipif(CARD is not None, reason="a card compiles it above")
 def test_the_ptx_assembles(monkeypatch):
     monkeypatch.setattr(Device, "runs_ptx", True)
+    monkeypatch.setattr(Device, "onchip_bytes", 192 * 1024)
     profile = profile_for(known_backends()["nvidia"], True, True, None)
     for case, access in (
         (by_element("scatter_add_", (4096, 4096), 0, 4096), "red.shared.add.f32"),
         (by_element("scatter", (2**22, 1001), 1, 999, FP32), "st.shared.b32"),
-        (lookup("index_select", (64, 128), 64, dim=1), "ld.shared.b32"),
+        (lookup("index_select", (64, 128), 64, dim=1), "cp.async.cg"),
+        (at_random((5003, 3001), 0), "cp.async.ca"),
+        (update("index_add_", (50257, 64), 4096, uniform), "match.any"),
     ):
         op = profile.ops[case.op]
         plan = case.plan(op, profile.target(op, torch.device("cpu")), case.arguments("meta"))
-        (launch,) = plan.launches
-        compiled = compile_launch(launch, GPUTarget("cuda", 90, 32))
+        compiled = compile_launch(plan.launches[0], GPUTarget("cuda", 90, 32))
         assert access in compiled.asm["ptx"]
-        cells = launch.constants["LINES"] * launch.constants["DEPTH"]
-        is_declared = f".b32 cells[{cells}]" in compiled.asm["ptx"]
-        assert is_declared != (4 * cells < compiled.metadata.shared <= 227 * 1024)
+        # Any more would leave the L1 cache its smallest size, which slows every load.
+        assert 0 < compiled.metadata.shared <= 195 * 1024

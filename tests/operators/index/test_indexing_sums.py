@@ -3,14 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+import triton.language as tl
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from index_checks import check_sum, examples, precisely, shapes_for, terms
 from layouts import far_apart, strided
 from rig import CARD, assert_identical
 
 import opreg
-from opreg.operators.index import sums
+from opreg.blocks import grouping
+from opreg.core.device import Device
 from opreg.operators.index.samples import even, padded, uniform, zipf
 
 pytestmark = pytest.mark.only("indexing")
@@ -93,16 +95,16 @@ ON_A_CARD = [(draw, count) for draw in DRAWS for count in (700, 5001, 70_001, 60
     ("draw", "count"), ON_A_CARD if CARD else [(even, 400), (padded, 400), (zipf, 2100)]
 )
 def test_repeated_ids(one_rig, draw, count):
-    """Runs shorter and longer than a window, sorted in one launch and in several."""
+    """Runs shorter and longer than a chunk, sorted in one launch and in several."""
     values = terms(one_rig, count, 64)
-    for size, shape_class in ((97, "sum_table"), (count + 1, "sum_rows")):
+    for size in (97, count + 1):
         ids = draw(count, size).to(one_rig.device)
         table = terms(one_rig, size, 64)
-        check_sum(one_rig, lambda x, v: x.index_add_(0, ids, v), table, values, shape_class)  # noqa: B023
+        check_sum(one_rig, lambda x, v: x.index_add_(0, ids, v), table, values, "sum_narrow")  # noqa: B023
 
 
 @pytest.mark.backends("nvidia", "ascend", "cambricon")
-@pytest.mark.parametrize("width", [72, 2056, 4099])
+@pytest.mark.parametrize("width", [264, 2056, 4099])
 def test_long_runs_across_tile_edges(rig, width):
     lengths = torch.tensor([64, 1, 0, 140, 2])
     ids = torch.arange(5).repeat_interleave(lengths)[torch.randperm(207)].to(rig.device)
@@ -163,15 +165,62 @@ def test_one_value_a_line_needs_no_sort(one_rig, dim):
     check_sum(one_rig, lambda x, v: x.scatter_add(dim, index, v), table, src, "put_elements")
 
 
-def test_a_task_that_takes_several_turns(one_rig, config_file, planners):
-    planners.set(sums, MANY_TASKS=1)
-    small = {"config": {"TILE_BYTES": 1024, "ROW_BYTES": 1024, "TURNS": 3}}
-    configs = config_file({"indexing": {"sum_table": small, "sum_rows": small}})
-    count = 5000 if CARD else 50
-    values = terms(one_rig, count, 64)
-    for size in (count - 1, count + 1):
-        ids, table = zipf(count, size).to(one_rig.device), terms(one_rig, size, 64)
-        check_sum(one_rig, lambda x, v: x.index_add_(0, ids, v), table, values, configs=configs)  # noqa: B023
+def test_a_task_that_takes_several_turns(one_rig, config_file):
+    configs = config_file({"indexing": {"sum_table": {"config": {"TURNS": 3}}}})
+    ids, table, values = one_rig.indices(99, 20), terms(one_rig, 99, 256), terms(one_rig, 20, 256)
+    check_sum(
+        one_rig, lambda x, v: x.index_add(0, ids, v), table, values, "sum_table", configs=configs
+    )
+
+
+@pytest.mark.backends("portable", "ascend")
+@pytest.mark.parametrize("unroll", [1, 4])
+@settings(max_examples=40 if CARD else 6)
+@example(lengths=[8])
+@example(lengths=[8, 16, 24, 1, 15, 1, 17, 6, 2])  # runs that start and end on a chunk's edge
+@given(lengths=st.lists(st.sampled_from([0, 1, 7, 8, 9, 16, 17, 25]), min_size=1).filter(sum))
+def test_runs_around_the_length_of_a_chunk(rig, config_file, unroll, lengths):
+    ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(rig.device)
+    table, values = terms(rig, len(lengths), 64), terms(rig, len(ids), 64)
+    configs = config_file({"indexing": {"*": {"config": {"UNROLL": unroll}}}})
+    check_sum(rig, lambda x, v: x.index_add(0, ids, v), table, values, configs=configs)
+
+
+def alike(count, bound):
+    return torch.full((count,), bound - 1)
+
+
+def strided_ids(count, bound):
+    return uniform(count, bound // 128) * 128
+
+
+@pytest.mark.parametrize(
+    ("draw", "count", "size"),
+    [(draw, n, 151_936) for draw in (zipf, alike, strided_ids) for n in (33, 20_001, 2**17)]
+    if CARD
+    else [(zipf, 150, 300), (alike, 130, 9)],
+)
+def test_ids_that_are_grouped_on_the_chip(on_chip, planners, draw, count, size):
+    """Few enough of a program's to be listed, and too many."""
+    if not CARD:
+        small = {"OWNER_BITS": tl.constexpr(2), "OWNERS": tl.constexpr(4), "WARPS": 2, "UNROLL": 2}
+        planners.set(grouping, MIN_LIST=32, **small)
+        planners.set(Device, onchip_bytes=8 * (size // 4 + 2 + 32 * (1 + (draw is zipf))))
+    ids, values = draw(count, size).to(on_chip.device), terms(on_chip, count, 128)
+    table, wrapped = terms(on_chip, size, 128), (ids - size * (ids % 2)).int()
+    check_sum(on_chip, lambda x, v: x.index_put_((wrapped,), v, True), table, values)
+    wild, padding = ids.clone(), int(ids[0])
+    wild[1:3], ids[1:3] = torch.tensor([-1, 2**32 + 1]), padding
+    expected = precisely(lambda grad: backward(grad, ids, size, padding, False), values)
+    assert torch.equal(on_chip.run(lambda: backward(values, wild, size, padding, False)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [5001, 100_000, 200_000])
+def test_sums_repeat_bit_for_bit(card, count):
+    ids, grad = zipf(count, 32000).to(card.device), card.random(count, 256)
+    first, *others = card.run(lambda: [backward(grad, ids, 32000, -1, False) for _ in range(20)])
+    assert all(torch.equal(first, other) for other in others)
 
 
 def test_scale_grad_by_freq_goes_native(one_rig):
@@ -211,7 +260,7 @@ def test_deterministic_mode_changes_the_plan(one_rig, dtype):
         results = [table.scatter_add(0, index, src) for _ in range(20 if CARD else 1)]
         rows = [table.index_add(0, index[:, 0], src) for _ in results]
     racing = "slabs" if dtype == BF16 else "atomic_elements"
-    assert [row.shape_class for row in log.rows] == [racing, "sum_elements", "sum_table"]
+    assert [row.shape_class for row in log.rows] == [racing, "sum_elements", "sum_narrow"]
     for result, row in zip(results, rows):
         assert_identical(result, results[0])
         assert_identical(row, rows[0])

@@ -3,9 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import far_apart, shapes, sizes, strided, twin, whole_storage
-from rig import COMPLEX_DTYPES, STANDARD_DTYPES, assert_identical, error_of, python
+from rig import CARD, COMPLEX_DTYPES, STANDARD_DTYPES, assert_identical, error_of, python
 
 import opreg
+from opreg.blocks import picking
+from opreg.operators.move.gather import planner
 
 pytestmark = pytest.mark.only("gather")
 
@@ -57,17 +59,43 @@ DENSE = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("method", ["staged", "strips"])
-@pytest.mark.parametrize(("shape_class", "odd"), [(c, odd) for c in DENSE for odd in (0, 1)])
-def test_dense_picks(one_rig, config_file, shape_class, odd, method, dtype):
+every_layout = pytest.mark.parametrize(
+    ("shape_class", "odd"), [(name, odd) for name in DENSE for odd in (0, 1)]
+)
+
+
+def check_dense(rig, config_file, shape_class, odd, dtype, **settings):
     shape, dim, picked, transposed = DENSE[shape_class][odd]
-    x = one_rig.random(*shape, dtype=dtype)
+    x = rig.random(*shape, dtype=dtype)
     x = x.mT.contiguous().mT if transposed else x
-    index = one_rig.indices(shape[dim], *picked, dtype=torch.int32 if odd else torch.int64)
-    config = {"method": method, "BLOCK": 4096, "STAGED_BYTES": 8192, "STRIP": 16, "num_warps": 8}
+    index = rig.indices(shape[dim], *picked, dtype=torch.int32 if odd else torch.int64)
+    config = {"BLOCK": 8192, "num_warps": 32, **settings}
     configs = config_file({"gather": {shape_class: {"config": config}}})
-    one_rig.check(lambda: torch.gather(x, dim, index), shape_class, configs=configs)
+    rig.check(lambda: torch.gather(x, dim, index), shape_class, configs=configs)
+
+
+@every_layout
+def test_dense_picks_in_strips(one_rig, config_file, shape_class, odd):
+    check_dense(one_rig, config_file, shape_class, odd, torch.bfloat16, method="strips", STRIP=16)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.int64], ids=str)
+@every_layout
+def test_dense_picks_from_staged_lines(on_chip, config_file, shape_class, odd, dtype):
+    staged = {"method": "staged", "STAGED_BYTES": 8192 * min(2, dtype.itemsize)}
+    check_dense(on_chip, config_file, shape_class, odd, dtype, **staged)
+
+
+@pytest.mark.parametrize(
+    ("layout", "line"), [("inner", 2**17 + 1), ("outer", 2**14), ("transposed", 2**16 - 1)]
+)
+def test_lines_that_are_staged_in_part(on_chip, config_file, planners, layout, line):
+    staged = {"method": "staged", "STAGED_BYTES": 2**18, "BLOCK": 8192, "num_warps": 32}
+    plans = planners.watch(planner, "pick_launch")
+    configs = config_file({"gather": {"*": {"config": staged}}})
+    check_lines(on_chip, layout, line if CARD else line // 8, configs=configs)
+    assert picking.pick_launch(*plans[0]).constants["SPILLS"]
+    assert plans[0][-1], "nothing was staged"
 
 
 @pytest.mark.parametrize("line", [1000, 1800, 4096, 5001, 16384, 20000, 40000, 70000])
@@ -83,7 +111,7 @@ def test_lines_up_to_and_past_a_cores_buffer(rig, line):
     check_lines(rig, "inner", line)
 
 
-def check_lines(rig, layout, line):
+def check_lines(rig, layout, line, **options):
     lines = max(8, 2**17 // line)
     x, index = (
         rig.random(lines, line, dtype=torch.bfloat16),
@@ -93,7 +121,7 @@ def check_lines(rig, layout, line):
         x = x.t().contiguous().t()
     if layout == "outer":
         x, index = x.t(), index.t().contiguous()
-    rig.check(lambda: torch.gather(x, 0 if layout == "outer" else 1, index))
+    rig.check(lambda: torch.gather(x, 0 if layout == "outer" else 1, index), **options)
 
 
 def test_dense_picks_into_a_slice(rig):

@@ -5,6 +5,9 @@ import torch
 from opreg.core.backend import Backend, Evidence
 from opreg.core.device import Device, Limits
 
+# By compute capability: 35 KiB under what a program could have.
+ONCHIP_KIB = {(8, 0): 128, (9, 0): 192, (10, 0): 192, (10, 3): 192}
+
 
 def _probe() -> Evidence:
     if torch.version.cuda is None or torch.version.hip is not None:
@@ -19,13 +22,13 @@ def _open(device: torch.device) -> Device:
     from opreg.core.cuda import cuda_launcher, driver_version
     from opreg.core.gpu import GpuDevice
 
-    opened = GpuDevice(
-        device, cuda_launcher, cuda_target(*torch.cuda.get_device_capability(device))
-    )
+    capability = torch.cuda.get_device_capability(device)
+    opened = GpuDevice(device, cuda_launcher, cuda_target(*capability))
     opened.runs_ptx = True
+    opened.onchip_bytes = 1024 * ONCHIP_KIB.get(capability, 64) * (capability >= (8, 0))
     # Graphs can hold chained launches from CUDA 12.3 on.
     is_recent = driver_version() >= 12030
-    opened.looks_ahead = is_recent and torch.cuda.get_device_capability(device) >= (9, 0)
+    opened.looks_ahead = is_recent and capability >= (9, 0)
     return opened
 
 

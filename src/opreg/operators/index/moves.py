@@ -34,6 +34,7 @@ from opreg.operators.index.tiles import (
 
 MAX_DIMS = 4
 MIN_ROW = 8
+STEADY_ROW = 32
 MARKED_BYTES = 2**24  # of slices, past which marking them costs less than copying them
 MARKED_ROW = 256  # bytes
 REREAD = 2  # times that the mean row is taken, from which it should stay in the cache
@@ -170,8 +171,12 @@ def move(
     access: Access,
     scalar: tuple[int, int] = (0, 0),
     tile_bytes: int = 0,
+    steady: bool = False,
 ) -> None:
-    """Launch `move_tiles`, with the config's tile unless `tile_bytes` gives another."""
+    """Launch `move_tiles`, with the config's tile unless `tile_bytes` gives another.
+
+    If `steady`, one kernel serves all but the shortest rows, however they are aligned.
+    """
     if len(access.picks) > 1:
         access = _with_one_index(draft, access)
     table, values, picks, dims, wraps = access
@@ -185,7 +190,7 @@ def move(
     table_rows, values_rows, _ = zip(*strides)
 
     fills, has_each = action is FILL, bool(picks and inner[2])
-    vec = 1 if has_each or draft.has_few_cores else vector_length(table, values)
+    vec = 1 if steady or has_each or draft.has_few_cores else vector_length(table, values)
     table_layout = layout_of(table, inner[0], width, vec, step, *table_rows)
     values_layout = table_layout if fills else layout_of(values, inner[1], width, vec, *values_rows)
     itemsize = max(table.spec.dtype.itemsize, values.spec.dtype.itemsize)
@@ -202,7 +207,7 @@ def move(
             limits = draft.target.device.limits
             lanes = limits.lanes_within(min(lanes, SCATTERED_LANES), SCATTERED_LANE_BYTES)
         longest = lanes if tile_bytes else (STRIP if by_strips else config["ROW_BYTES"]) // itemsize
-        rows, columns = draft.tile(width, lanes, longest)
+        rows, columns = draft.tile(width, lanes, STEADY_ROW if steady else longest)
         buffer_bytes = lanes * SCATTERED_LANE_BYTES
     pieces = cdiv(width, columns)
     tasks = cdiv(count, rows) * pieces
@@ -226,6 +231,12 @@ def move(
         "num_warps": 4 if tile_bytes else config["num_warps"],
     }
     draft.launch(move_tiles, tasks, (table, values, index), scalars, constants, buffer_bytes)
+
+
+def move_indices(draft: Draft, action: tl.constexpr, access: Access) -> None:
+    """These are few, and their number changes from call to call."""
+    tile_bytes = 4 * draft.config["BLOCK"] * access.values.spec.dtype.itemsize
+    move(draft, action, access, tile_bytes=tile_bytes, steady=not draft.has_few_cores)
 
 
 def _suits_strips(rows: int, row_bytes: int) -> bool:
@@ -274,14 +285,13 @@ def locate(draft: Draft, picks: list[Pick], dims: list[Dim], wraps: bool = False
     sizes = [size for size, _ in dims]
     dense = dense_strides(sizes, range(len(sizes)))
     offsets = draft.scratch(prod(sizes))
-    tile_bytes = 4 * draft.config["BLOCK"] * draft.offset_type.itemsize
     for n in range(len(picks) or 1):
         walk = [
             (size, (0 if n else strides[0], stride, *strides[1 + n : 2 + n]))
             for (size, strides), stride in zip(dims, dense)
         ]
         access = Access(offsets, offsets, picks[n : n + 1], walk, wraps)
-        move(draft, RELOCATE if n else LOCATE, access, tile_bytes=tile_bytes)
+        move_indices(draft, RELOCATE if n else LOCATE, access)
     return offsets
 
 

@@ -14,9 +14,9 @@ from opreg.operators.index.draft import Draft
 from opreg.operators.index.moves import clear, copy
 from opreg.operators.index.sums import Rows, add_in_order, as_rows, sum_type, visits_table
 
-# A row takes up to 44 bytes. With the windows' sums and a widened table, that fits `MAX_SCRATCH`.
+# A row takes up to 44 bytes. With the chunks' sums and a widened table, that fits `MAX_SCRATCH`.
 PASS_ROWS = 2**19
-WINDOW_BYTES = 2**23  # half as many beside a widened table
+SUMS_BYTES = 2**23  # half as many beside a widened table, and twice as many beside few rows
 WIDENED = 2**20  # elements of a 16-bit table that stays in fp32 between passes
 
 
@@ -32,7 +32,8 @@ def add_in_passes(
     # Where ids and values are read as they lie, a row takes 20 bytes.
     is_simple = [(strides[0], *strides[2:]) for _, strides in rows.dims] == [(0, 1)]
     if _cut(rows, whole) is None or (is_simple and rows.number <= 2 * PASS_ROWS):
-        add_in_order(draft, rows, input, visits_table(rows, input), alpha, skip, WINDOW_BYTES)
+        room = SUMS_BYTES * (1 + (rows.number <= PASS_ROWS // 2))
+        add_in_order(draft, rows, input, visits_table(rows, input), alpha, skip, room)
         return
 
     table = total = rows.access.table
@@ -46,7 +47,7 @@ def add_in_passes(
     for part in _parts(rows.access._replace(table=total), whole):
         draft.extras.reuse_from(kept)
         own = part.access.table
-        add_in_order(draft, part, own, visits_table(part, own), alpha, skip, WINDOW_BYTES // 2)
+        add_in_order(draft, part, own, visits_table(part, own), alpha, skip, SUMS_BYTES // 2)
     if total is not table:
         copy(draft, total, table)
 

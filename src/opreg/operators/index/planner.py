@@ -11,14 +11,14 @@ from opreg.core.plan import Decline, Plan
 from opreg.operators.index import moves, passes, slabs, sums
 from opreg.operators.index.access import Access, Operand
 from opreg.operators.index.draft import Draft, as_words, halves
-from opreg.operators.index.lines import Lines, as_lines, move_by_lines
+from opreg.operators.index.lines import Lines, as_lines, move_by_lines, take_by_lines
 from opreg.operators.index.moves import MIN_ROW, arranged, moves_rows
 
 CLASSES = (
     *("take_rows", "take_slices", "take_lines", "take_elements"),
     *("put_rows", "put_lines", "put_elements", "points"),
     *("atomic_rows", "atomic_elements", "add_lines", "slabs", "slabs_inner"),
-    *("sum_table", "sum_rows", "sum_elements", "sum_sparse"),
+    *("sum_table", "sum_rows", "sum_narrow", "sum_elements", "sum_sparse"),
 )
 SETTINGS = {
     "TILE_BYTES": powers_of_two(2**7, 2**18),
@@ -35,6 +35,7 @@ SETTINGS = {
 }
 
 LONG_ROW = 1024  # bytes
+NARROW_ROW = 512  # bytes, under which a sum's time goes by its number of ids
 CROWDED = 8  # values for each element of the table, beside which widening it costs nothing
 SORTED_ROW = 64  # elements: the atomics of a shorter row cost less than sorting it
 SORTED_BYTES = 2**26  # of values, under which fp32 atomics cost less than a sort's launches
@@ -59,8 +60,8 @@ def take(target: Target, access: Access) -> Plan:
         if not is_plain or table.misalignment or row_bytes % VECTOR_BYTES or row_bytes < LONG_ROW:
             shape_class = "take_slices"
     draft = Draft(target, shape_class, access)
-    if by_lines and target.device.runs_ptx:
-        move_by_lines(draft, moves.TAKE, by_lines, access.table)
+    if by_lines and target.device.onchip_bytes:
+        take_by_lines(draft, by_lines)
     else:
         moves.move(draft, moves.TAKE, _in_words(access))
     return draft.plan(result, access.numel * table.dtype.itemsize)
@@ -117,7 +118,10 @@ def add(
         shape_class = _in_any_order(target, rows)
     else:
         shape_class = None if rows.is_at_least(MIN_ROW) else "sum_elements"
-    shape_class = shape_class or ("sum_table" if by_key else "sum_rows")
+    is_narrow = rows.width * dtype.itemsize < NARROW_ROW
+    shape_class = shape_class or (
+        "sum_narrow" if is_narrow else "sum_table" if by_key else "sum_rows"
+    )
 
     draft = Draft(target, "add_lines" if by_lines else shape_class, access, input or table)
     if input is not None and by_lines and target.device.runs_ptx:

@@ -1,4 +1,4 @@
-"""Add values to a table in a fixed order: sort by where they go, then sum each run."""
+"""Add values to a table in a fixed order: group them by where they go, then sum each run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from opreg.blocks.sorting import Keys, sort
+from opreg.blocks.grouping import group
+from opreg.blocks.sorting import Keys
 from opreg.core.geometry import (
     Dim,
     cdiv,
@@ -15,6 +16,7 @@ from opreg.core.geometry import (
     gcd,
     is_dense,
     merge_dims,
+    next_power_of_two,
 )
 from opreg.operators.index.access import Access, Operand, Pick
 from opreg.operators.index.draft import (
@@ -25,17 +27,20 @@ from opreg.operators.index.draft import (
     layout_of,
     vector_length,
 )
-from opreg.operators.index.moves import TAKE, clear, copy, locate, move
-from opreg.operators.index.sum_kernels import INPUT, ITSELF, ZERO, prepare_runs, sum_runs
+from opreg.operators.index.moves import TAKE, clear, copy, locate, move_indices
+from opreg.operators.index.sum_kernels import join_chunks, sum_chunks
 from opreg.operators.index.tiles import ADJACENT, ALIGNED, STRIDED
 
-SHORT_RUN, LONG_RUN = 16, 64  # between these, a run is long if it is well above the average
-PER_CORE = 8  # tasks that look for long runs
-MANY_TASKS = 24  # for each core, past which a task takes several turns
-PROBES = 16  # places where one of them looks
-MANY_STRIPS = 8  # in a row, past which they are twice as wide
-LONG_ROW_BYTES = 256  # beside which the search for a row's run costs little
-WALKED_ROWS = 2**19  # of a table that has more than the values, each with a bound in scratch
+LONG_ROW_BYTES = 256  # beside which asking whether a row has values costs little
+MIN_CHUNK = 8
+JOINABLE = 3
+WARP_BYTES = 512  # of a row, in one access
+BUSY_WARPS = 24  # on a core, for which chunks are cut shorter
+PROBES = 32  # chunks that a task tries for the start of a long run
+JOINERS = 16  # such tasks for each core, if there are chunks enough
+JOINED, MAX_DEPTH = 2048, 128  # sums that one adds at a time, and from how many chunks
+JOIN_WARPS = 1
+KEPT_BYTES, KEPT_ROW_BYTES = 4096, 2048  # in a tile of the rows that get no values
 
 
 class Rows(NamedTuple):
@@ -78,9 +83,8 @@ def visits_table(rows: Rows, input: Operand | None) -> bool:
         return False
     reached = [size for size, strides in rows.dims if strides[0]]
     is_whole = rows.size == prod(reached) * prod([pick.size for pick in rows.access.picks])
-    is_worthwhile = rows.size <= rows.number or (
-        rows.width * table.spec.dtype.itemsize >= LONG_ROW_BYTES and rows.size <= WALKED_ROWS
-    )
+    row_bytes = rows.width * table.spec.dtype.itemsize
+    is_worthwhile = rows.size <= rows.number or row_bytes >= LONG_ROW_BYTES
     return is_whole and is_worthwhile and rows.size * rows.width == table.spec.numel
 
 
@@ -97,103 +101,107 @@ def add_in_order(
     by_key: bool,
     alpha: float,
     skip: int | None,
-    window_bytes: int,
+    sums_bytes: int,
 ) -> None:
     """The table becomes `input`, which may be itself or `None` for zeros, plus the values.
 
-    The sums of the windows take at most `window_bytes`.
+    The sums of the chunks take at most `sums_bytes`.
     """
-    table, values = rows.access.table, rows.access.values
-    if not by_key and input is not table:
+    table, values, few_cores = rows.access.table, rows.access.values, draft.has_few_cores
+    keeps = by_key and input is not table and not few_cores
+    if not keeps and input is not table:
         clear(draft, table) if input is None else copy(draft, input, table)
-        input = table
-    keys, order = _sort(draft, rows)
+        input = input and table
+    keys, order, marks = _group(draft, rows)
     order, values_row = _in_values(draft, rows, order)
 
     config, count, width, size = draft.config, rows.number, rows.width, rows.size
     allowed, skip = (size, -1) if skip is None else (size + 1, skip)
-    # A long run's task adds up to two windows of rows, and a sum for each window: keep both short.
-    window = max(config["WINDOW"], (1 << cdiv((count - 1).bit_length(), 2)) // 4)
-    summed = sum_type(table.spec.dtype)
-    while count // window * width * summed.itemsize > window_bytes:
-        window *= 2
-    # A walk over the whole table lasts longer, and so hides the wait for a longer run.
-    short = min(max(SHORT_RUN, 3 * count // size), LONG_RUN)
-    owners = size if by_key else count
-    bounds = draft.scratch(owners + by_key, torch.int32)
-    sums = draft.scratch(max(1, count // window * width), summed)
+    itemsize, summed = table.spec.dtype.itemsize, sum_type(table.spec.dtype)
+    shift = _chunk_shift(draft, rows, sums_bytes)
+    chunks = cdiv(count, 1 << shift)
+    sums = draft.scratch(max(1, (count >> shift) * width), summed)
 
-    vec = 1 if draft.has_few_cores else vector_length(table, values)
+    vec = 1 if few_cores else vector_length(table, values)
     values_layout = layout_of(values, rows.values_column, width, vec, values_row)
     table_layout = min(
         layout_of(each, rows.table_column, width, vec, rows.pitch)
         for each in (table, input or table)
     )
     vec = vec if ALIGNED.value in (table_layout, values_layout) else 1
-    itemsize = table.spec.dtype.itemsize
-    lanes = config["TILE_BYTES"] // itemsize
-    if draft.has_few_cores:
+    lanes = min(config["TILE_BYTES"], config["ROW_BYTES"]) // itemsize
+    if few_cores:
         is_strided = STRIDED.value in (table_layout, values_layout)
-        height = depth = probes = 1
+        unroll, depth, probes, join_warps = 1, 1, 1, config["num_warps"]
         columns = strip = min(lanes, SCATTERED_LANES) if is_strided else lanes
         buffer_bytes = columns * (SCATTERED_LANE_BYTES if is_strided else 12 * itemsize)
     else:
-        height, columns = draft.tile(width, lanes, config["ROW_BYTES"] // itemsize)
-        strip = config["STRIP_BYTES"] // itemsize
-        depth, strip = draft.tile(width, lanes, strip * (1 + (width > MANY_STRIPS * strip)))
-        probes, buffer_bytes = PROBES, 0
+        columns = min(next_power_of_two(width), lanes)
+        unroll = cdiv(config["UNROLL"], 1 if vec > 1 else 2)  # each element then takes a register
+        depth, strip = draft.tile(width, JOINED, config["STRIP_BYTES"] // summed.itemsize)
+        depth, probes, join_warps, buffer_bytes = min(depth, MAX_DEPTH), PROBES, JOIN_WARPS, 0
     shared = {
-        "BY_KEY": by_key,
-        "DEPTH": depth,
-        "STRIP": strip,
+        "ONTO_ZERO": input is None,
         "VEC": vec,
-        "UNROLL": config["UNROLL"],
-        "VALUES": values_layout,
+        "TABLE": table_layout,
         "SUMS": (ALIGNED if vec > 1 else ADJACENT).value,
-        "EVICT": "evict_first" if config["evict_first"] else "",
-        "num_warps": config["num_warps"],
+        "LOOPS": few_cores,
     }
+    in_table, scale = (width, rows.pitch, rows.table_column), halves(alpha, summed)
 
-    strips, searches = cdiv(width, strip), cdiv(owners + by_key, config["BLOCK"])
-    tasks = searches + count // window * strips
+    pieces = cdiv(width, columns)
     draft.launch(
-        prepare_runs,
-        tasks,
-        (values, keys, order, bounds, sums),
+        sum_chunks,
+        chunks * pieces,
+        (table, input or table, values, keys, order, sums),
         (
-            *(tasks, searches, strips, count, count.bit_length() - 1, window, size, allowed, skip),
-            *(width, values_row, rows.values_column, values.start),
+            *(chunks * pieces, pieces, count, shift, size, allowed, skip, *in_table),
+            *(values_row, rows.values_column, table.start, values.start, *scale),
         ),
-        {"BLOCK": config["BLOCK"], **shared},
-        buffer_bytes + config["BLOCK"] * SCATTERED_LANE_BYTES,
+        {
+            "COLUMNS": columns,
+            "UNROLL": unroll,
+            "VALUES": values_layout,
+            "EVICT": "evict_first" if config["evict_first"] else "",
+            "num_warps": max(1, config["num_warps"] * columns // lanes),
+            **shared,
+        },
+        buffer_bytes,
     )
 
-    multiples, pieces = cdiv(count, short), cdiv(width, columns)
-    cores = draft.target.device.limits.cores
-    enough = PER_CORE * cores // strips
-    groups = max(cdiv(multiples, probes), min(multiples, enough)) if count > short else 0
-    spare = owners * pieces // (height * MANY_TASKS * cores)
-    turns = max(1, min(config["TURNS"], spare))
-    tasks = groups * strips + cdiv(owners, height * turns) * pieces
-    shift = window.bit_length() - 1
-    onto = ZERO if input is None else ITSELF if input is table else INPUT
+    strips, turns = cdiv(width, strip), config["TURNS"]
+    enough = JOINERS * draft.target.device.limits.cores // strips
+    groups = max(cdiv(chunks, probes), min(chunks, enough))
+    kept, across = draft.tile(width, KEPT_BYTES // itemsize, KEPT_ROW_BYTES // itemsize)
+    tasks = groups * strips + (cdiv(size, kept * turns) if keeps else 0)
     draft.launch(
-        sum_runs,
+        join_chunks,
         tasks,
-        (table, input or table, values, keys, order, bounds, sums),
+        (table, input or table, keys, marks if keeps and marks else keys, sums),
         (
-            *(tasks, groups, strips, pieces, turns, count, size, skip, short, shift),
-            *(width, rows.pitch, rows.table_column, values_row, rows.values_column),
-            *(table.start, values.start, *halves(alpha, summed)),
+            *(tasks, groups, strips, turns, count, count.bit_length() - 1, shift, size, skip),
+            *(*in_table, table.start, *scale),
         ),
-        {"ONTO": onto.value, "ROWS": height, "COLUMNS": columns, "TABLE": table_layout}
-        | {"PROBES": probes, **shared},
+        {"PROBES": probes, "DEPTH": depth, "STRIP": strip, "num_warps": join_warps, **shared}
+        | {"KEPT": kept * keeps, "ACROSS": across * keeps, "MARKED": bool(keeps and marks)},
         buffer_bytes,
     )
 
 
-def _sort(draft: Draft, rows: Rows) -> tuple[Operand, Operand]:
-    """The rows' keys in order, and the number of the row that has each."""
+def _chunk_shift(draft: Draft, rows: Rows, sums_bytes: int) -> int:
+    """Long chunks leave few sums to join, and short ones fill the card."""
+    count, dtype = rows.number, rows.access.table.spec.dtype
+    warps = count * cdiv(rows.width * dtype.itemsize, WARP_BYTES)
+    filling = warps // (BUSY_WARPS * draft.target.device.limits.cores)
+    chunk = max(MIN_CHUNK, min(draft.config["WINDOW"], filling))
+    fitting = cdiv(count * rows.width * sum_type(dtype).itemsize, sums_bytes)
+    # One task may have to join the sums of all the chunks.
+    joinable = count.bit_length() // 2 - JOINABLE
+    return max(chunk.bit_length() - 1, (fitting - 1).bit_length(), joinable)
+
+
+def _group(draft: Draft, rows: Rows) -> tuple[Operand, Operand, Operand | None]:
+    """The rows' keys in runs, the number of the row that has each, and any marks of the keys."""
     access, pitch = rows.access, rows.pitch
     dims = merge_dims([(n, (strides[0] // pitch, *strides[2:])) for n, strides in rows.dims])
     sizes, index = [size for size, _ in dims], access.picks[0].ids
@@ -203,12 +211,18 @@ def _sort(draft: Draft, rows: Rows) -> tuple[Operand, Operand]:
     elif not is_dense(sizes, strides := [each[1] for _, each in dims]) or index.start:
         source, index = index, draft.scratch(rows.number, index.spec.dtype)
         dense = dense_strides(sizes, range(len(sizes)))
-        copy(draft, source, index, list(zip(sizes, zip(strides, dense))) or [(1, (0, 0))])
+        walk: list[Dim] = list(zip(sizes, zip(strides, dense))) or [(1, (0, 0))]
+        move_indices(draft, TAKE, Access(source, index, (), walk))
     ids = Keys(index.position, index.spec.dtype, rows.number, rows.size, wraps=access.wraps)
-    launches, keys, order = sort(draft.target, ids, draft.extras)
+    values = access.values
+    wanted = values.position, values.spec.span * values.spec.dtype.itemsize
+    launches, keys, order, marks = group(draft.target, ids, draft.extras, *wanted)
     draft.launches += launches
-    count = rows.number
-    return draft.vector_at(keys, count, torch.int32), draft.vector_at(order, count, torch.int32)
+    return (
+        draft.vector_at(keys, rows.number, torch.int32),
+        draft.vector_at(order, rows.number, torch.int32),
+        None if marks is None else draft.vector_at(marks, rows.size, torch.int8),
+    )
 
 
 def _in_values(draft: Draft, rows: Rows, order: Operand) -> tuple[Operand, int]:
@@ -220,5 +234,5 @@ def _in_values(draft: Draft, rows: Rows, order: Operand) -> tuple[Operand, int]:
     offsets = locate(draft, [], [(size, (stride // pitch,)) for size, (stride,) in dims])
     ordered, count = draft.scratch(rows.number), rows.number
     access = Access(offsets, ordered, [Pick(order, count, 1)], [(count, (0, 1, 1))])
-    move(draft, TAKE, access, tile_bytes=4 * draft.config["BLOCK"])
+    move_indices(draft, TAKE, access)
     return ordered, pitch

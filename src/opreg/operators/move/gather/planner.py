@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from math import prod
-from typing import NamedTuple
 
+from opreg.blocks.picking import Lines, pays_to_stage, pick_launch
 from opreg.core.geometry import (
     VECTOR_BYTES,
     WORDS,
@@ -21,23 +21,16 @@ from opreg.core.plan import OUT, Config, Launch, Plan, TensorSpec
 from opreg.core.values import along, below
 from opreg.operators.move.gather import cores
 from opreg.operators.move.gather.function import gather
-from opreg.operators.move.gather.kernels import gather_flat, gather_tiles
+from opreg.operators.move.gather.kernels import gather_flat
 from opreg.operators.move.gather.problem import Gather, check
 
 LAYOUTS = ("inner", "outer", "transposed")
 LINE_KIB = (2, 4, 8, 16, 32, 64, 128)
 MIN_TILED_ELEMENTS = 2**16  # below this the launch is all that costs
-MIN_DEPTH = 64
-MAX_STAGED_BYTES = 128 * 1024
-
-
-class Lines(NamedTuple):
-    """A gather that picks densely from lines of its input."""
-
-    layout: str
-    picks: Dim
-    across: Dim  # from one line to the next
-    batch: list[Dim]
+MAX_STAGED_BYTES = 256 * 1024
+# To have this much of lines side by side, it pays to stage them only in part.
+ABREAST_BYTES = {"inner": 0, "outer": 32, "transposed": 16}
+MIN_LINE = 32  # shorter ones stay in the L1 cache anyway
 
 
 @op(
@@ -81,17 +74,13 @@ def plan(
     if target.device.limits.has_few_cores:
         return cores.plan(target, gather, dims, negative_indices)
     vectors = _moves_whole_vectors(gather, dims)
-    lines = None if vectors or numel < MIN_TILED_ELEMENTS else _find_lines(gather)
-    if lines is None:
-        shape_class = "expanded" if vectors else "sparse"
-    else:
-        fits = (f"{kib}k" for kib in LINE_KIB if gather.size * max(2, itemsize) <= kib * 1024)
-        shape_class = f"{lines.layout}_{next(fits, 'long')}"
+    found = None if vectors or numel < MIN_TILED_ELEMENTS else _find_lines(gather, negative_indices)
+    shape_class = _class_of(target, *found) if found else "expanded" if vectors else "sparse"
     config = target.config(shape_class)
-    if lines is None or config["method"] == "flat":
+    if found is None or config["method"] == "flat" or gather.size < MIN_LINE:
         launch = _flat(gather, dims, vectors, config, negative_indices)
     else:
-        launch = _tiles(gather, lines, config, target.device.limits.cores, negative_indices)
+        launch = _tiles(target, *found, config)
     return Plan(gather.result, (launch,), shape_class, numel * itemsize)
 
 
@@ -108,22 +97,26 @@ def _moves_whole_vectors(gather: Gather, dims: list[Dim]) -> bool:
     )
 
 
-def _find_lines(gather: Gather) -> Lines | None:
+def _find_lines(gather: Gather, wrap: bool) -> tuple[str, Lines] | None:
+    """For a gather that picks densely from lines of its input, also their layout."""
     picks = gather.dims[gather.axis]
     if picks[0] < 8 or picks[0] * 8 < gather.size:
         return None  # most of a line would be read for nothing
     others = merge_dims(dim for d, dim in enumerate(gather.dims) if d != gather.axis)
-    if picks[1][1:] == (1, 1):
-        if gather.step == 1:
-            return Lines("inner", picks, others[0] if others else (1, (0, 0, 0)), others[1:])
-        layout = "transposed"
-        across = next((dim for dim in others if dim[1][0] == 1), None)
+    across: Dim | None
+    if picks[1][1:] != (1, 1):
+        layout, across = "outer", others[0] if others and others[0][1][1:] == (1, 1) else None
+    elif gather.step != 1:
+        layout, across = "transposed", next((dim for dim in others if dim[1][0] == 1), None)
     else:
-        layout = "outer"
-        across = others[0] if others and others[0][1][1:] == (1, 1) else None
-    if across is None or across[0] < 8 or (gather.step != 1 and across[1][0] != 1):
+        layout, across = "inner", others[0] if others else (1, (0, 0, 0))
+    if across is None or (gather.step != 1 and across[1][0] != 1):
         return None
-    return Lines(layout, picks, across, [dim for dim in others if dim is not across])
+    if layout != "inner" and across[0] < 8:
+        return None
+    batch = [dim for dim in others if dim is not across]
+    along = gather.input, gather.index.dtype, gather.size, gather.step
+    return layout, Lines(*along, picks, across, batch, wrap, gather.wide)
 
 
 def _flat(gather: Gather, dims: list[Dim], vectors: bool, config: Config, wrap: bool) -> Launch:
@@ -164,65 +157,29 @@ def _flat(gather: Gather, dims: list[Dim], vectors: bool, config: Config, wrap: 
     )
 
 
-def _tiles(gather: Gather, lines: Lines, config: Config, sms: int, wrap: bool) -> Launch:
-    input, index, result = gather.input, gather.index, gather.result
-    itemsize = input.dtype.itemsize
-    count, (_, index_step, out_step) = lines.picks
-    line_count, (x_across, index_across, out_across) = lines.across
-    along, x_along = lines.layout != "outer", gather.step == 1
-
-    depth = max(MIN_DEPTH, next_power_of_two(gather.size))
-    line_bytes = depth * max(2, itemsize)  # bytes are staged in 16 bits
-    if config["method"] == "staged" and line_bytes <= MAX_STAGED_BYTES:
-        tile_lines = max(1, config["STAGED_BYTES"] // line_bytes)
+def _class_of(target: Target, layout: str, lines: Lines) -> str:
+    """Lines that it would not pay to stage count as long, whatever their length."""
+    line_bytes = lines.size * max(2, lines.input.dtype.itemsize)
+    kib = next((kib for kib in LINE_KIB if line_bytes <= kib * 1024), LINE_KIB[-1])
+    if height := _staged_lines(target, layout, lines, target.config(f"{layout}_{kib}k")):
+        is_long = not pays_to_stage(target, lines, height)
     else:
-        depth, tile_lines = 0, config["STRIP"]
-    tile_lines = min(tile_lines, next_power_of_two(line_count), config["BLOCK"] // 16)
-    picks = share = config["BLOCK"] // tile_lines
-    sizes = [cdiv(line_count, tile_lines), *[size for size, _ in lines.batch]]
-    if depth:
-        # Several programs stage the same lines only where the card would otherwise idle.
-        share = cdiv(count, picks * cdiv(2 * sms, prod(sizes))) * picks
-    sizes.insert(0, cdiv(count, share))
-    x_grid, index_grid, out_grid = zip(
-        # A step that is never taken might not fit the offset type.
-        (0, share * index_step, share * out_step) if share < count else (0, 0, 0),
-        [tile_lines * stride if tile_lines < line_count else 0 for stride in lines.across[1]],
-        *[strides for _, strides in lines.batch],
-    )
+        is_long = line_bytes > kib * 1024
+    return f"{layout}_long" if is_long else f"{layout}_{kib}k"
 
-    if along:
-        width, length, index_stride, out_stride = picks, count, index_across, out_across
-    else:
-        width, length, index_stride, out_stride = tile_lines, line_count, index_step, out_step
-    align = min(width, VECTOR_BYTES // min(itemsize, index.dtype.itemsize))
-    aligned = is_aligned(index, align, length, index_stride, *index_grid[2:]) and is_aligned(
-        result, align, out_stride, *out_grid[2:]
-    )
-    x_align = min(VECTOR_BYTES // itemsize, MIN_DEPTH if x_along else tile_lines)
-    x_counts = (gather.size, x_across) if x_along else (line_count, gather.step)
-    x_aligned = depth > 0 and is_aligned(input, x_align, *x_counts, *x_grid[2:])
-    return Launch(
-        gather_tiles,
-        prod(sizes),
-        (0, 1, OUT),
-        (WORDS[itemsize], index.dtype, WORDS[itemsize]),
-        (
-            *(gather.size, count, line_count, share),
-            *((gather.step, x_across), index_stride, out_stride),
-            *(dividers(sizes, gather.wide), x_grid, index_grid, out_grid),
-        ),
-        {
-            "LINES": tile_lines,
-            "PICKS": picks,
-            "DEPTH": depth,
-            "X_ALONG": x_along,
-            "X_ALIGN": x_align if x_aligned else 1,
-            "ALONG": along,
-            "ALIGN": align if aligned else 1,
-            "WRAP": wrap,
-            "num_warps": config["num_warps"],
-            "num_stages": 1,
-        },
-        gather.wide,
-    )
+
+def _staged_lines(target: Target, layout: str, lines: Lines, config: Config) -> int:
+    """How many lines a program stages, if any."""
+    room = target.device.onchip_bytes
+    if config["method"] != "staged" or not room:
+        return 0
+    wanted = min(config["STAGED_BYTES"], next_power_of_two(room))
+    height = max(1, wanted // lines.staged_bytes)
+    is_broad = height > 1 and height * lines.input.dtype.itemsize > ABREAST_BYTES[layout]
+    return height // 2 if wanted > room and is_broad else height
+
+
+def _tiles(target: Target, layout: str, lines: Lines, config: Config) -> Launch:
+    staged = _staged_lines(target, layout, lines, config)
+    height = staged or config["STRIP"]
+    return pick_launch(target, lines, height, config["BLOCK"], config["num_warps"], staged > 0)

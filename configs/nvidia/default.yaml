@@ -6,13 +6,16 @@ ops:
   add: &small_too
     strided: &any_size {native_below: 0}
     converted: *any_size
-    dense: {use: kernel, native_below: 0, native_above: 1 MiB}
+    dense: {use: kernel, native_below: 0, native_above: 128 MiB}
   sub: *small_too
   mul: *small_too
   neg: *small_too
   copy_:
     strided: *any_size
     converted: *any_size
+    dense: &to_32_mib {use: kernel, native_below: 0, native_above: 32 MiB}
+  fill_:
+    dense: *to_32_mib
   # Level with PyTorch on contiguous inputs, and twice as fast on slices, such as rotary's halves.
   cat:
     aligned: {use: kernel}

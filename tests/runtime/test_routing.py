@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,3 +144,12 @@ def test_the_quick_bound_never_calls_small_what_the_planner_would_take(
             assert tensors_in(function(*args))
         assert log.rows[0].reason == "only looking"
     profile._profile.cache_clear()
+
+
+def test_the_ops_of_a_family_that_reads_the_flags_say_so():
+    folder = Path(opreg.__file__).parent / "operators"
+    paths = [path for path in folder.rglob("*.py") if "core.flags" in path.read_text()]
+    readers = {path.relative_to(folder).parts[0] for path in paths}
+    assert readers
+    for op in registry.portable_ops().values():
+        assert op.reads_flags == (op.plan.__module__.split(".")[2] in readers), op.name

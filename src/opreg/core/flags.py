@@ -14,7 +14,6 @@ class Flags(NamedTuple):
     only_warns: bool  # where an op has no deterministic form
     default_dtype: torch.dtype
     matmul_tf32: bool
-    convolution_tf32: bool
     # Whether a matmul in bf16, and in fp16, may be split along K.
     splits_bf16: bool
     splits_fp16: bool
@@ -23,7 +22,7 @@ class Flags(NamedTuple):
 
 
 def flags() -> Flags:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     # From torch 2.9 on, the older flags raise once a program has set the newer ones.
     is_new = hasattr(torch.backends, "fp32_precision")
     return Flags(
@@ -31,7 +30,6 @@ def flags() -> Flags:
         torch.is_deterministic_algorithms_warn_only_enabled(),
         torch.get_default_dtype(),
         matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32,
-        cudnn.conv.fp32_precision == "tf32" if is_new else cudnn.allow_tf32,  # type: ignore[attr-defined]
         getattr(matmul, "allow_bf16_reduced_precision_reduction_split_k", True),
         getattr(matmul, "allow_fp16_reduced_precision_reduction_split_k", True),
         sdpa_switches(),

@@ -105,6 +105,7 @@ class Op:
     bound: Bound = Bound.BROADCAST
     needs_gate: bool = True
     host_scalars: bool = False
+    reads_flags: bool = False
     falls_back_on: str = ""
     valid: Mapping[str, Rule] | None = field(default_factory=dict)
     function: Callable[..., Any] | None = None
@@ -134,7 +135,7 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
     The planner takes a `Target`, then the op's arguments with a `TensorSpec` in place of each
     tensor. It returns a `Plan` or raises `Decline`. It takes every argument of the schema, and
     repeats the defaults. An output is always named `out`. An in-place overload adds
-    `inplace=True`, and its first tensor is then `OUT`. It may read what `flags.flags` gives.
+    `inplace=True`, and its first tensor is then `OUT`.
 
     opreg's own planners are traced, so that one run serves every length: see `symbols`. They keep
     to integer arithmetic and comparisons, with `geometry.gcd` and `floats.float_bits`. Hashing a
@@ -162,6 +163,8 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         needs_gate: false for an op that takes no scalars, and is rare enough to be patched from
             Python where the gate cannot be built.
         host_scalars: true if the planner takes 0-dim tensors on the CPU, which no kernel may read.
+        reads_flags: true if the planner calls `flags.flags`, which costs each call a little. Any
+            planner may ask PyTorch for its default dtype, and whether it is deterministic.
         falls_back_on: what the planner declines, for the table of ops.
         valid: how to fill the arguments for which random values will not do, such as indices,
             when a recorded call is rebuilt: see `values`. `None` says that any values do.

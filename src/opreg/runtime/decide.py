@@ -80,6 +80,7 @@ class Decider:
         # Autotuning changes the configs, and other people's planners expect plain integers.
         self._is_ours = op.plan.__module__.startswith("opreg.")
         self.can_be_traced = keep_tuned is None and self._is_ours
+        self.reads_flags = op.reads_flags or not self._is_ours
         self._keep_tuned = keep_tuned
         self._decider_of = decider_of
         self._tuned_at: dict[tuple[Device, str], int] = {}

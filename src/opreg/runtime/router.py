@@ -51,7 +51,8 @@ class Router:
         self.overload = overload  # empty for opreg's own functions
         self.inplace = inplace or is_inplace(overload)
         self.decisions: dict[Hashable, Decision] = {}
-        self.routes: Any = gate.module and gate.module.Routes()  # what the gate has learnt
+        # What the gate has learnt.
+        self.routes: Any = gate.module and gate.module.Routes(decider.reads_flags)
         arguments = schema_of(overload).arguments if overload else ()
         self._keywords = ["out" if it.is_out else it.name for it in arguments if it.kwarg_only]
         returns = [str(each.type) for each in schema_of(overload).returns] if overload else []

@@ -137,6 +137,7 @@ def _reference_backward(
 
 @custom_op(
     _reference, _fake, save=_save, gradient=_gradient,
+    reads_flags=True,
     falls_back_on=_FALLS_BACK_ON, valid=_VALID, **FORWARD,
 )
 def attention(
@@ -155,6 +156,7 @@ def attention(
 
 @custom_op(
     _reference_backward, _fake_backward,
+    reads_flags=True,
     aliases=("attention",), falls_back_on=_FALLS_BACK_ON, valid=_VALID, **BACKWARD,
 )
 def attention_backward(

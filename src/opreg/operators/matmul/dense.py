@@ -93,6 +93,7 @@ def _declare(name: str, plan: Callable[..., Plan], *more: str) -> Op:
         name,
         overloads=(name, f"{name}.out", *more),
         family="matmul",
+        reads_flags=True,
         classes=CLASSES,
         settings=SETTINGS,
         bound=Bound.REDUCE,

@@ -62,10 +62,11 @@ class Gate {
 
   void update_lane() {
     if (!lane) return;
-    lane->bound = patch->bound;
-    lane->native = &patch->native;
-    lane->skipped_below = patch->routes ? patch->routes->skipped_below.load() : 0;
-    lane->devices = patch->routes ? patch->routes->devices.load() : 0;
+    constexpr auto order = std::memory_order_release;
+    lane->bound.store(patch->bound, order);
+    lane->native.store(&patch->native, order);
+    lane->skipped_below.store(patch->routes ? patch->routes->skipped_below.load() : 0, order);
+    lane->devices.store(patch->routes ? patch->routes->devices.load() : 0, order);
   }
 };
 
@@ -135,10 +136,12 @@ static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
   passage.native().callBoxed(op, keys, stack);
 }
 
-Passage::Passage(const c10::OperatorHandle& op, c10::DispatchKeySet keys) : gate(nullptr) {
+[[gnu::hot]] Passage::Passage(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Gate* likely)
+    : gate(likely && likely->key == keys.highestPriorityTypeId() ? likely : nullptr) {
   std::lock_guard guard(lock);
-  for (Gate* each : gates.at(op))
-    if (each->patch && (!gate || each->key == keys.highestPriorityTypeId())) gate = each;
+  if (!gate)
+    for (Gate* each : gates.at(op))
+      if (each->patch && (!gate || each->key == keys.highestPriorityTypeId())) gate = each;
   patch_ = gate->patch;
   gate->update_lane();  // with what earlier calls have brought
 }
@@ -162,6 +165,7 @@ Gate* make_gate(const std::string& name, const std::string& overload, const std:
   if (gate->shortcut && !gate->shortcut->lane->op) {
     gate->lane = gate->shortcut->lane;
     gate->lane->op = &gate->op;
+    gate->lane->gate = gate;
     gate->lane->backend = c10::toBackendComponent(gate->key);
   }
   return gate;

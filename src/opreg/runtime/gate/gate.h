@@ -23,6 +23,7 @@ struct alignas(64) Lane {
   std::atomic<uint64_t> devices{0};
   std::atomic<const c10::KernelFunction*> native{nullptr};
   const c10::OperatorHandle* op = nullptr;
+  Gate* gate = nullptr;
   c10::BackendComponent backend{};
   std::atomic<Bound> bound{};
 };
@@ -55,7 +56,8 @@ struct Patch : Routing {
 // One call on its way through a gate.
 class Passage {
  public:
-  Passage(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
+  // `likely` spares looking the gate up.
+  Passage(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Gate* likely = nullptr);
 
   const c10::KernelFunction& native() const { return patch_->native; }
   bool is_open() const { return patch_->routes && !is_inside; }

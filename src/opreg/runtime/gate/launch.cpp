@@ -120,9 +120,7 @@ bool is_capturing(const CudaKernel& kernel, int device) {
 
 }  // namespace
 
-std::string Route::run(const Call& call, const int64_t* registers, Results& out) const {
-  c10::SmallVector<int64_t, 96> filled(numbers.begin(), numbers.end());
-  for (auto [place, source] : from_registers) filled[place] = registers[source];
+[[gnu::hot]] std::string Route::run(const Call& call, Numbers filled, Results& out) const {
   auto take = [next = filled.data()](size_t count) mutable {
     return Numbers(std::exchange(next, next + count), count);
   };

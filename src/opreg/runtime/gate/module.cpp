@@ -182,7 +182,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
 
   py::class_<Routes, std::shared_ptr<Routes>>(module, "Routes", py::module_local())
-      .def(py::init<>())
+      .def(py::init<bool>())
       .def("serve", &serve_direct)
       .def("__len__", &Routes::size);
   module.def("make_gate", [](std::string name, std::string overload, std::string key) {

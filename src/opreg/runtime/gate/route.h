@@ -112,7 +112,21 @@ struct Route {
   std::function<std::string(const Call& call, const at::TensorBase& seed)> draw;
 
   // Why this one call must go native after all, or "".
-  std::string run(const Call& call, const int64_t* registers, Results& results) const;
+  std::string run(const Call& call, Numbers filled, Results& results) const;
+};
+
+// A route as it applies to calls with exactly one key and one set of inputs.
+struct Fitted {
+  std::shared_ptr<const Route> route;
+  bool is_native;  // as the route says, which then need not be read
+  std::vector<int64_t> numbers;
+  Key words;  // the key, and then the inputs
+
+  bool is_for(const Key& key, const Key& inputs) const {
+    return words.size() == key.size() + inputs.size() &&
+           std::equal(key.begin(), key.end(), words.begin()) &&
+           std::equal(inputs.begin(), inputs.end(), words.begin() + key.size());
+  }
 };
 
 struct Lesson {
@@ -139,6 +153,8 @@ struct Router {
 
 class Routes {
  public:
+  explicit Routes(bool reads_flags) : reads_flags_(reads_flags) {}
+
   // Calls on these devices that are smaller than this go native with no more ado.
   std::atomic<uint64_t> devices{0};
   std::atomic<double> skipped_below{0};
@@ -158,15 +174,22 @@ class Routes {
 
   static constexpr size_t MAX_WORDS = 1 << 18, MAX_BRANCHES = 128;
   static constexpr size_t LONGEST_KEYS = 16;  // that fit at any length, as an optimizer's groups must
-  static constexpr int WATCHED_CALLS = 1024;
+  static constexpr int WATCHED_CALLS = 256, RECENT_BITS = 7;
 
-  Table traced_, exact_;
-  size_t words_ = 0;
   std::atomic<double> floor_{0};
   std::atomic<int> watched_{0};
   std::atomic<bool> has_refusals_{false};
+  bool reads_flags_;
+  // By a hash of their words. A model's layers repeat their shapes, and with cold caches a trace
+  // takes a microsecond.
+  std::vector<std::shared_ptr<const Fitted>> recent_;
+  Table traced_, exact_;
+  size_t words_ = 0;
 
   void meet(Router& router, const Call& call, int device);
+  std::shared_ptr<const Fitted> fit(Router& router, const Call& call, const Key& key,
+                                    const Key& inputs, bool is_small, Router::Answer& answer,
+                                    Results& results);
   std::shared_ptr<const Route> find(const Key& key, const Key& inputs, int64_t* registers,
                                     bool& may_trace) const;
   void learn(Key key, const Key& inputs, const Lesson& lesson, int64_t* registers);

@@ -10,7 +10,7 @@ namespace opreg {
 
 constexpr const char* SMALL = "native is faster at this size";
 
-void Call::add_tensor(c10::TensorImpl* tensor) {
+[[gnu::hot]] void Call::add_tensor(c10::TensorImpl* tensor) {
   if (!tensor->dtype_initialized()) return add(Argument::NONE);
   if (is_number(*tensor)) return add_number(*tensor);
   arguments.push_back({Argument::TENSOR, 0, tensor});
@@ -38,7 +38,7 @@ void Call::add_number(const c10::TensorImpl& wrapped) {
   }
 }
 
-Size Call::size(Bound bound) const {
+[[gnu::hot]] Size Call::size(Bound bound) const {
   Size size(bound);
   for (auto each = arguments.begin(); each != arguments.end(); each++) {
     if (each->kind == Argument::TENSOR) size.add(each->tensor());
@@ -51,28 +51,28 @@ Size Call::size(Bound bound) const {
 }
 
 // As `core/flags.py` has them.
-static int64_t flags() {
+static int64_t flags(bool all) {
   const auto& state = at::globalContext();
   int64_t bits = int64_t(c10::get_default_dtype_as_scalartype());
   auto add = [&](auto... each) { ((bits = bits << 1 | bool(each)), ...); };
   add(state.deterministicAlgorithms(), state.deterministicAlgorithmsWarnOnly());
+  if (!all) return bits;
   add(state.userEnabledFlashSDP(), state.userEnabledMemEfficientSDP(), state.userEnabledCuDNNSDP(),
       state.userEnabledMathSDP(), state.userEnabledOverrideableSDP());
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 9
-  for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
-    add(state.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32);
+  auto precision = state.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  add(precision == at::Float32Precision::TF32);
   auto whole = at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
   add(state.allowBF16ReductionCuBLAS() == whole, state.allowFP16ReductionCuBLAS() == whole);
 #elif TORCH_VERSION_MINOR == 9
-  for (auto op : {"matmul", "conv"}) add(state.float32Precision("cuda", op) == "tf32");
+  add(state.float32Precision("cuda", "matmul") == "tf32");
 #else
-  add(state.allowTF32CuBLAS(), state.allowTF32CuDNN());
+  add(state.allowTF32CuBLAS());
 #endif
   return bits;
 }
 
-void Call::describe(Key& key, Key& inputs) const {
-  key.push_back(flags());
+[[gnu::hot]] void Call::describe(Key& key, Key& inputs) const {
   if (is_long()) key.reserve(6 * arguments.size());
   Key& integers = is_long() ? key : inputs;
   for (const Argument& each : arguments) {
@@ -102,7 +102,12 @@ size_t Routes::Hash::operator()(const Key& key) const {
   return hash;
 }
 
-bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results& results) {
+static Key joined(Key key, const Key& inputs) {
+  key.append(inputs.begin(), inputs.end());
+  return key;
+}
+
+[[gnu::hot]] bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results& results) {
   auto go_native = [&](const std::string& reason) {
     if (is_recording) router.note(call, nullptr, reason);
     return false;
@@ -116,27 +121,53 @@ bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results
   if (is_small && bytes < skipped_below) return is_recording && go_native(SMALL);
   if (is_small && ++watched_ >= WATCHED_CALLS) skipped_below = floor_.load();
 
-  Key key, inputs;
+  Key key{flags(reads_flags_)}, inputs;
   call.describe(key, inputs);
+  size_t slot = (Hash()(key) ^ Hash()(inputs)) * 0x9E3779B97F4A7C15 >> (64 - RECENT_BITS);
+  std::shared_ptr<const Fitted> fitted;
+  if (std::lock_guard guard(lock); !recent_.empty()) fitted = recent_[slot];
+  if (!fitted || is_verifying || !fitted->is_for(key, inputs)) {
+    Router::Answer answer;
+    fitted = fit(router, call, key, inputs, is_small, answer, results);
+    if (!fitted && !is_small) return answer == Router::Answer::DONE;
+    if (auto kept = fitted; kept && !kept->route->holds && !call.is_long()) {
+      std::lock_guard guard(lock);
+      recent_.resize(1 << RECENT_BITS);
+      recent_[slot].swap(kept);
+    }
+  }
+  if (is_small) return is_recording && go_native(SMALL);
+  if (!fitted->is_native) {
+    std::string refusal = has_refusals_ ? router.refusal(call) : "";
+    if (refusal.empty()) refusal = fitted->route->run(call, fitted->numbers, results);
+    if (!refusal.empty()) return go_native(refusal);
+  }
+  if (is_recording) router.note(call, fitted->route.get(), "");
+  return !fitted->is_native;
+}
+
+// Null if Python has dealt with the call, as `answer` says.
+C10_NOINLINE std::shared_ptr<const Fitted> Routes::fit(Router& router, const Call& call,
+                                                       const Key& key, const Key& inputs, bool is_small,
+                                                       Router::Answer& answer, Results& results) {
   int64_t registers[MAX_REGISTERS];
   bool may_trace = inputs.size() <= MAX_REGISTERS / 4 && !(call.is_long() && inputs.empty());
   if (may_trace) std::copy(inputs.begin(), inputs.end(), registers);
   auto route = find(key, inputs, registers, may_trace);
   if (!route || (route->holds && !route->holds()) || (is_verifying && !route->is_native)) {
     Lesson lesson;
-    auto answer = router.ask(call, may_trace, is_small, lesson, results);
-    if (answer == Router::Answer::LESSON) learn(std::move(key), inputs, lesson, registers);
-    else if (!is_small) return answer == Router::Answer::DONE;
+    answer = router.ask(call, may_trace, is_small, lesson, results);
+    if (answer != Router::Answer::LESSON) return nullptr;
+    learn(key, inputs, lesson, registers);
     route = std::move(lesson.route);
   }
-  if (is_small) return is_recording && go_native(SMALL);
-  if (!route->is_native) {
-    std::string refusal = has_refusals_ ? router.refusal(call) : "";
-    if (refusal.empty()) refusal = route->run(call, registers, results);
-    if (!refusal.empty()) return go_native(refusal);
-  }
-  if (is_recording) router.note(call, route.get(), "");
-  return !route->is_native;
+  auto fitted = std::make_shared<Fitted>();
+  if (!call.is_long()) fitted->words = joined(key, inputs);
+  fitted->is_native = route->is_native;
+  fitted->numbers = route->numbers;
+  for (auto [place, source] : route->from_registers) fitted->numbers[place] = registers[source];
+  fitted->route = std::move(route);
+  return fitted;
 }
 
 void Routes::meet(Router& router, const Call& call, int device) {
@@ -146,11 +177,6 @@ void Routes::meet(Router& router, const Call& call, int device) {
   skipped_below = std::min<double>(floor_, floor.watched_from);
   has_refusals_ = has_refusals_ || floor.has_refusals;
   devices |= bit(device);
-}
-
-static Key joined(Key key, const Key& inputs) {
-  key.append(inputs.begin(), inputs.end());
-  return key;
 }
 
 std::shared_ptr<const Route> Routes::find(const Key& key, const Key& inputs, int64_t* registers,

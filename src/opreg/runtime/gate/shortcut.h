@@ -87,9 +87,9 @@ Result as_tuple(Results& results, std::index_sequence<N...>) {
 }
 
 template <class Result, class... Values>
-C10_NOINLINE Result pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                                       Values... values) {
-  Passage passage(op, keys);
+C10_NOINLINE Result pass(const Lane& lane, c10::DispatchKeySet keys, Values... values) {
+  const c10::OperatorHandle& op = *lane.op;
+  Passage passage(op, keys, lane.gate);
   if (passage.is_open()) {
     Call call = passage.begin();
     (add(call, values), ...);
@@ -116,12 +116,13 @@ C10_NOINLINE Result pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys
 template <class Result, class... Values>
 [[gnu::hot]] C10_NOINLINE Result enter_lane(const Lane& lane, c10::DispatchKeySet keys,
                                             Values... values) {
+  if (lane.skipped_below == 0) return pass<Result, Values...>(lane, keys, values...);
   Size size(lane.bound);
   (measure(size, values), ...);
   if (size.bytes() < lane.skipped_below && lane.devices & Routes::bit(size.device) &&
       keys.highestBackendKey() == lane.backend && !is_recording)
     return lane.native.load()->template call<Result, Values...>(*lane.op, keys, values...);
-  return pass<Result, Values...>(*lane.op, keys, values...);
+  return pass<Result, Values...>(lane, keys, values...);
 }
 
 template <class Op, class Schema = typename Op::schema>

@@ -58,7 +58,7 @@ def fault_of(info: Any, device: str) -> str | None:
     dtype = next(filter(info.supported_dtypes("cpu").__contains__, DTYPES), None)
     if dtype is None:
         return "the CPU has no kernel to compare with"
-    if info.has_nondeterministic_output:
+    if "empty" in info.name:
         return "its results cannot be compared"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

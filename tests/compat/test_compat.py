@@ -75,6 +75,11 @@ def test_flaggems_names_select_our_ops():
     assert patched() == everything() - set(MEANINGS.values())
 
 
+def test_a_name_selects_every_op_beneath_it():
+    flag_gems.enable(unused=["scaled_dot_product_attention"])
+    assert {op for op in everything() if "attention" in op} == everything() - patched() != set()
+
+
 def test_ops_that_opreg_lacks_do_not_break_a_list():
     lacking = ["svd", "tan", "logit", "flash_attention_forward", "scaled_softmax_backward"]
     with warnings.catch_warnings():

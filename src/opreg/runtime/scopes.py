@@ -160,7 +160,8 @@ def describe_ops(backend: Backend, patched: Container[str] = ()) -> dict[str, Op
     def origin(op: Op) -> str:
         if op.default is not None:
             return "user"
-        return "portable" if op is registry.portable_ops().get(op.name) else backend.name
+        shared = registry.portable_ops().get(op.name) or registry.bare_ops().get(op.name)
+        return "portable" if op is shared else backend.name
 
     return {
         name: OpInfo(

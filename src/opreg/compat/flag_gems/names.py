@@ -73,11 +73,11 @@ def only(include: Names) -> list[str]:
     return [OneOp(name) for name, op in ops.items() if name in wanted or not op.overloads]
 
 
-def op_called(function: str) -> str | None:
-    """The op with aten overloads that one of FlagGems' functions is a form of."""
+def ops_called(function: str) -> set[str]:
+    """The ops with aten overloads that one of FlagGems' functions stands for."""
     stem, ops = _stem(function), _registered()
     meanings = _meanings({name: op for name, op in ops.items() if op.overloads})
-    return meanings.get(stem) or meanings.get(_SYNONYMS.get(stem, ""))
+    return meanings.get(stem) or meanings.get(_SYNONYMS.get(stem, ""), set())
 
 
 def function_of(form: str) -> str:
@@ -118,12 +118,13 @@ def _stem(name: str) -> str:
     return _FORMS.sub("", function.strip("_"))
 
 
-def _meanings(ops: Mapping[str, scopes.OpInfo]) -> dict[str, str]:
-    return {
-        _stem(name): op.name
-        for op in ops.values()
-        for name in (*op.overloads, *op.aliases, op.name)
-    }
+def _meanings(ops: Mapping[str, scopes.OpInfo]) -> dict[str, set[str]]:
+    """Several ops may share an alias, as those under `scaled_dot_product_attention` do."""
+    meanings: dict[str, set[str]] = {}
+    for op in ops.values():
+        for name in (*op.overloads, *op.aliases, op.name):
+            meanings.setdefault(_stem(name), set()).add(op.name)
+    return meanings
 
 
 def _translate(names: list[str], ops: Mapping[str, scopes.OpInfo]) -> tuple[set[str], list[str]]:
@@ -135,8 +136,8 @@ def _translate(names: list[str], ops: Mapping[str, scopes.OpInfo]) -> tuple[set[
         if not isinstance(name, str):
             raise TypeError(f"ops are given by name, not as {name!r}")
         stem = _stem(name)
-        if op := meanings.get(stem) or meanings.get(_SYNONYMS.get(stem, "")):
-            found.add(op)
+        if meant := meanings.get(stem) or meanings.get(_SYNONYMS.get(stem, "")):
+            found |= meant
             continue
         lacking.append(name)
         is_real = hasattr(torch.ops.aten, stem) or hasattr(torch.ops.aten, f"_{stem}")

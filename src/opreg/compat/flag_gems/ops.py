@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opreg.compat.flag_gems.names import OneOp, function_of, op_called
+from opreg.compat.flag_gems.names import OneOp, function_of, ops_called
 from opreg.runtime import scopes
 
 aten = torch.ops.aten
@@ -45,6 +45,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         aten.nll_loss_forward(x, target, weight, reduction, ignore_index)
     ),
     "scaled_dot_product_attention": functional.scaled_dot_product_attention,
+    "sum": lambda x, dim=None, keepdim=False, **options: torch.sum(x, dim, keepdim, **options),
+    "fill": aten.fill,
+    "index": aten.index,
     "to_copy": aten._to_copy,
 }
 # Its names for keywords, where they are not PyTorch's.
@@ -58,17 +61,20 @@ _POSITIONAL = {
     "round": (1, "decimals"),
     "rsub": (2, "alpha"),
     "scatter": (4, "reduce"),
+    "where": (3, "out"),
+    **dict.fromkeys(("bmm", "true_divide"), (2, "out")),
+    **dict.fromkeys(("exp", "expm1", "hardsigmoid", "hardswish", "log10", "log1p"), (1, "out")),
 }
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    op = None if name.startswith("__") else op_called(name)
-    if op is None or (function := _pytorchs(function_of(name))) is None:
+    ops = set() if name.startswith("__") else ops_called(name)
+    if not ops or (function := _pytorchs(function_of(name))) is None:
         raise AttributeError(
             f"opreg's stand-in for flag_gems has no {name!r}, as opreg has no such op; "
             "call PyTorch's function"
         )
-    return partial(_call, name, op, function)
+    return partial(_call, name, ops, function)
 
 
 def _pytorchs(name: str) -> Callable[..., Any] | None:
@@ -78,20 +84,20 @@ def _pytorchs(name: str) -> Callable[..., Any] | None:
     )
 
 
-def _call(name: str, op: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    name: str, ops: set[str], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-    if name.endswith("_out") and not kwargs.keys() & {"out", "grad_input"}:
-        args, kwargs["out"] = args[:-1], args[-1]
-    if "grad_input" in kwargs and "softmax" in name:
-        kwargs["out" if "log" in name else "grad_input"] = kwargs.pop("grad_input")
     count, keywords = _POSITIONAL.get(function_of(name).strip("_"), (len(args), ""))
     kwargs |= zip(keywords.split(), args[count:], strict=len(args) > count + len(keywords.split()))
-    kwargs = {key: each for key, each in kwargs.items() if each is not None or key != "reduce"}
-    with _patched(op):
+    for optional in ("out", "reduce"):  # for which PyTorch has other overloads
+        if kwargs.get(optional) is None:
+            kwargs.pop(optional, None)
+    with _patched(ops):
         return function(*args[:count], **kwargs)
 
 
-def _patched(op: str) -> Any:
+def _patched(ops: set[str]) -> Any:
     live = scopes.active()
     selected = live.selected if live else frozenset()
-    return nullcontext() if op in selected else scopes.use(include=map(OneOp, {op, *selected}))
+    return nullcontext() if ops <= selected else scopes.use(include=map(OneOp, ops | selected))

@@ -65,7 +65,8 @@ def fault_of(info: Any, device: str) -> str | None:
         torch.manual_seed(0)
         samples = list(info.sample_inputs_func(info, "cpu", dtype, False))
         for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
-            if fault := _fault_in(info.op, (sample.input, *sample.args), sample.kwargs, device):
+            kwargs = sample.kwargs | ({"device": "cpu"} if info.is_factory_function else {})
+            if fault := _fault_in(info.op, (sample.input, *sample.args), kwargs, device):
                 return fault
     return None if samples else "it has no samples"
 
@@ -80,8 +81,6 @@ def _fault_in(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: str)
 
     if any(each.layout != torch.strided for each in tensors_in([args, *kwargs.values()])):
         return "it takes sparse tensors"
-    if not tensors_in(args) and "device" not in kwargs:  # it makes a tensor from nothing
-        kwargs = kwargs | {"device": "cpu"}
     expected, result = call("cpu"), call(device)
     if not tensors_in(expected):
         return None if result == expected else f"{result} is not {expected}"

@@ -93,7 +93,9 @@ def test_smaller_tiles_finish_what_whole_waves_leave(one_rig, configured):
     a, b = whole(one_rig, rows, 4096), whole(one_rig, width, 4096)
     coarse = {"*": {"config": {"ROWS": 128, "DEPTH": 2048, "per_core": 1}}}
     options = {"configs": configured(coarse)} if one_rig.simulate else {}
-    assert one_rig.run(lambda: linear(a, b), "large", **options).equal((a.float() @ b.float().t()).to(BF16))
+    assert one_rig.run(lambda: linear(a, b), "large", **options).equal(
+        (a.float() @ b.float().t()).to(BF16)
+    )
 
 
 def test_tasks_cover_a_tall_result(one_rig, configured):

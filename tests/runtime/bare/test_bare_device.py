@@ -53,13 +53,12 @@ def test_the_cpu_computes_only_to_check_a_first_use():
 @on_chip
 def test_a_wrong_kernel_is_caught_at_its_first_use():
     device = scopes.active().profile.device(torch.device(TOY, 0))
-    x = torch.randn(7, dtype=torch.float16)
+    x = torch.randn(7, dtype=torch.float64)  # a variant that no other test loads
     nothing = mock.patch.object(device, "load", return_value=lambda grid, words: None)
     with nothing, mock.patch.dict(variants_of(device).loaded), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         refused = "aten::sinh cannot run on toy: .* failed its check"
         with pytest.raises(NotImplementedError, match=refused):
-            # Its decomposition ends in the same op in fp32, which fails too.
             moved(x).sinh()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -128,6 +128,10 @@ class Job(NamedTuple):
     sides: tuple[str, ...] = SIDES
     # Each round at a length never seen before, as in serving. Such a job is bound by the host.
     serving: bool = False
+
+    def beside(self, peers: Collection[str]) -> Job:
+        """Without the rivals that are not among these."""
+        return self._replace(sides=tuple(s for s in self.sides if s in peers or s not in RIVALS))
 
     def __str__(self) -> str:
         name = f"{self.run.__name__.replace('_', ' ')} {self.batch}x{self.length}"

@@ -1,4 +1,4 @@
-"""Time common models that the host bounds, under `enable` and autocast, from an empty cache."""
+"""Time common models under `enable` and autocast, from an empty cache."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from opreg.core.text import table
 from opreg.tools.bench.models import ARCHITECTURES
 from opreg.tools.bench.worker import new_process
 
-ROUNDS = 16
+ROUNDS = 20
 SETTLING = 4  # rounds, after which no call should stall
 Row = dict[str, Any]
 Inputs = dict[str, Tensor]
@@ -68,6 +68,9 @@ SUBJECTS = {
     "Swin": Subject("swin", images),
     "ConvNeXt": Subject("convnext", images),
     "ResNet": Subject("resnet", images),
+    "Llama": Subject(
+        "llama", partial(text, 4, 1200), ARCHITECTURES["Llama-3.2-1B"].config, torch.bfloat16
+    ),
     "Qwen3-MoE": Subject(
         "qwen3_moe", partial(text, 1, 500), ARCHITECTURES["Qwen3-30B-A3B"].config, torch.bfloat16
     ),

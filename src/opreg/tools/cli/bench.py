@@ -14,7 +14,7 @@ from opreg.runtime.samples import all_workloads
 from opreg.tools.bench.budget import Budget
 from opreg.tools.bench.jobs import case_of, jobs_of
 from opreg.tools.bench.model_run import measure_models, models_lacking
-from opreg.tools.bench.models import NO_TRANSFORMERS
+from opreg.tools.bench.models import JOBS, NO_TRANSFORMERS
 from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.run import run, startup
 from opreg.tools.bench.saved import RESULTS, Saved, can_draw
@@ -82,7 +82,7 @@ def bench(
             left.append("the models")
         else:
             saved.models = [row for row in saved.models if row["model"] not in lacking]
-            for row in measure_models(device, lacking, patience):
+            for row in measure_models(device, lacking, patience, [j.beside(peers) for j in JOBS]):
                 saved.models.append(row)
                 saved.write()
     if (everything or models) and has_transformers and not saved.survey:

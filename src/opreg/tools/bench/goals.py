@@ -1,4 +1,4 @@
-"""Whether measurements meet what is asked of them. `docs/performance.md` gives the targets."""
+"""Whether measurements meet what is asked of them. `docs/performance.md` gives the goals."""
 
 from __future__ import annotations
 

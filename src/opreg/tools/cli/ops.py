@@ -13,7 +13,7 @@ This page is the output of `opreg ops`.
 
 An op's name, another of its names or its family's selects it in `include` and `exclude`. Functions
 that PyTorch builds from these overloads, such as `contiguous` and `stack`, reach them too. Every op
-also falls back on PyTorch's kernel for [the common causes](usage.md#when-a-call-goes-native)."""
+also falls back on PyTorch's kernel for [the common causes](routing.md#when-a-call-goes-native)."""
 
 
 def ops() -> int:

@@ -47,7 +47,7 @@ ops:
     transposed_long: *level
     outer_2k: &strips
       config: {method: strips, BLOCK: 1024, num_warps: 2, STRIP: 64}
-      native_below: 16 MiB
+      native_below: 24 MiB
       candidates: *unstaged
     outer_4k: *strips
     outer_8k: *strips

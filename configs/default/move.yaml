@@ -35,7 +35,8 @@ ops:
         - {TILE_BYTES: [8192, 16384], TILE_ROWS: [16, 32, 64], num_warps: [4, 8]}
         - {TILE_BYTES: 32768, TILE_ROWS: [32, 64], num_warps: [8, 16]}
   # The configs stage at most 64 KiB, which every NVIDIA GPU has room for. Along rows, only staged
-  # lines of 8 KiB and more win clearly on an H100.
+  # lines of 8 KiB and more win clearly on an H100. With `strips`, native_below counts the input if
+  # that is smaller than the result.
   gather:
     "*": {config: {STAGED_BYTES: 64 KiB, STRIP: 1}, native_below: 2 MiB}
     expanded:
@@ -84,12 +85,12 @@ ops:
     outer_8k: *outer_2k
     outer_16k: &outer_16k
       config: {method: strips, BLOCK: 512, num_warps: 4, STRIP: 64}
-      native_below: 16 MiB
+      native_below: 24 MiB
       candidates: *staged
     outer_32k: *outer_16k
     outer_64k: &outer_64k
       config: {method: strips, BLOCK: 512, num_warps: 4, STRIP: 64}
-      native_below: 16 MiB
+      native_below: 24 MiB
       candidates:
         - {method: strips, STRIP: [16, 32, 64], BLOCK: [512, 1024], num_warps: 4}
         - {method: flat, BLOCK: 1024, num_warps: 8}

@@ -1,5 +1,5 @@
-# From sweeps of each class's configs over the benchmark cases. Thresholds are where about 5 µs
-# were saved in a sweep of sizes. `CELLS` and `TURNS` were also swept on other shapes.
+# From sweeps of each class's configs over the benchmark cases, and of sizes against PyTorch.
+# `CELLS` and the sums were also swept on other shapes.
 version: 2
 backend: nvidia
 device: NVIDIA H100 80GB HBM3
@@ -44,16 +44,16 @@ ops:
       config: {TILE_BYTES: 2048, num_warps: 4, STRIP_BYTES: 512, WINDOW: 32, UNROLL: 8, TURNS: 1}
       native_below: 3 MiB
     sum_rows: *sum_table
-    sum_narrow: {<<: *sum_table, use: kernel, native_below: 8 MiB}
+    sum_narrow: {<<: *sum_table, use: kernel, native_below: 5 MiB}
     sum_elements:
       use: kernel
       config: {UNROLL: 8}
       native_below: 32 KiB
-      native_above: 4 MiB
+      native_above: 2 MiB
     sum_sparse: {use: native, config: {UNROLL: 8}}
   # The same kernels meet a different one of PyTorch's in each op.
   embedding_dense_backward:
-    sum_table: &gradient {native_below: 1 MiB}
+    sum_table: &gradient {native_below: 2 MiB}
     sum_rows: *gradient
     sum_narrow: *gradient
   index_put:
@@ -61,8 +61,8 @@ ops:
     sum_rows: {native_below: 64 KiB}
     sum_narrow: {native_below: 64 KiB}
   scatter_add:
-    sum_table: {native_below: 20 MiB}
-    sum_rows: {native_below: 20 MiB}
+    sum_table: {native_below: 5 MiB}
+    sum_rows: {native_below: 5 MiB}
     sum_narrow: {use: native}
   # These never sum, and the gate hands back only what is under all of an op's thresholds.
   index: &index

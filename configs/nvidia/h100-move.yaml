@@ -24,30 +24,30 @@ ops:
       config: {TILE_BYTES: 16384, TILE_ROWS: 32, num_warps: 4}
       measured: config
   gather:
-    expanded: {config: {method: flat, BLOCK: 512, num_warps: 8}, measured: config}
-    sparse: {use: kernel, config: {method: flat, BLOCK: 256, num_warps: 8}, measured: config}
+    expanded: {config: {method: flat, BLOCK: 512, num_warps: 8}, native_below: 4 KiB}
+    sparse: {use: kernel, config: {method: flat, BLOCK: 256, num_warps: 8}, native_below: 4 KiB}
     # From a sweep of ten shapes in each class, of 1 to 48 MiB.
     inner_2k: &inner_2k
       use: kernel
       config: {method: flat, BLOCK: 1024, num_warps: 8}
-      native_below: 1 MiB
+      native_below: 128 KiB
     inner_4k: *inner_2k
     inner_8k:
       config: {method: staged, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 8 KiB}
-      native_below: 1 MiB
+      native_below: 128 KiB
     inner_16k:
       config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 16 KiB}
-      native_below: 1 MiB
+      native_below: 128 KiB
     inner_32k:
       config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 32 KiB}
-      native_below: 1 MiB
+      native_below: 128 KiB
     inner_64k:
       config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 64 KiB}
-      native_below: 1 MiB
+      native_below: 128 KiB
     inner_128k:
       use: kernel
       config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 128 KiB}
-      native_below: 1 MiB
+      native_below: 128 KiB
     outer_2k: &whole
       use: kernel
       config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 128 KiB}
@@ -61,7 +61,7 @@ ops:
     outer_32k: *in_part
     outer_64k: &strips
       config: {method: strips, BLOCK: 512, num_warps: 4, STRIP: 64}
-      native_below: 16 MiB
+      native_below: 24 MiB
     outer_128k: *strips
     outer_long: *strips
     transposed_2k:

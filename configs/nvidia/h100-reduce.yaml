@@ -58,7 +58,7 @@ ops:
       measured: config
     long:
       use: kernel
-      config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 56, ahead: 2 MiB}
+      config: {BLOCK: 4096, WIDTH: 8192, num_warps: 4, patience: 64, registers: 64, ahead: 2 MiB}
       native_below: 384 KiB
       measured: config
     outer_short:

@@ -109,8 +109,10 @@ def rowwise_kernel(
 ) -> None:
     # A tile's exponentials, taken below its own peak, need only a factor once the row's is known.
     RESCALES: tl.constexpr = (KIND == "softmax") & (PHASE == "shared")
-    # Only a row's first and last tiles need padding, which costs registers and instructions.
-    PADS_EDGES: tl.constexpr = (SUMMARY != "moments") & (PHASE == "shared")
+    # Only a row's first and last tiles need padding. Beside `store_ends`, the branch would spill.
+    PADS_EDGES: tl.constexpr = (
+        (SUMMARY != "moments") & (KIND != "cumsum") & (PHASE == "shared") & (ROWS == 1)
+    )
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     slot = tl.expand_dims(widen(tl.arange(0, SLOTS), WIDE), 1 - AXIS)
     length = length // UNIT * UNIT

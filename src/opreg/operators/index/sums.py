@@ -33,13 +33,11 @@ from opreg.operators.index.tiles import ADJACENT, ALIGNED, STRIDED
 
 LONG_ROW_BYTES = 256  # beside which asking whether a row has values costs little
 MIN_CHUNK = 8
-JOINABLE = 3
 WARP_BYTES = 512  # of a row, in one access
 BUSY_WARPS = 24  # on a core, for which chunks are cut shorter
 PROBES = 32  # chunks that a task tries for the start of a long run
 JOINERS = 16  # such tasks for each core, if there are chunks enough
 JOINED, MAX_DEPTH = 2048, 128  # sums that one adds at a time, and from how many chunks
-JOIN_WARPS = 1
 KEPT_BYTES, KEPT_ROW_BYTES = 4096, 2048  # in a tile of the rows that get no values
 
 
@@ -139,7 +137,7 @@ def add_in_order(
         columns = min(next_power_of_two(width), lanes)
         unroll = cdiv(config["UNROLL"], 1 if vec > 1 else 2)  # each element then takes a register
         depth, strip = draft.tile(width, JOINED, config["STRIP_BYTES"] // summed.itemsize)
-        depth, probes, join_warps, buffer_bytes = min(depth, MAX_DEPTH), PROBES, JOIN_WARPS, 0
+        depth, probes, join_warps, buffer_bytes = min(depth, MAX_DEPTH), PROBES, 1, 0
     shared = {
         "ONTO_ZERO": input is None,
         "VEC": vec,
@@ -195,8 +193,8 @@ def _chunk_shift(draft: Draft, rows: Rows, sums_bytes: int) -> int:
     filling = warps // (BUSY_WARPS * draft.target.device.limits.cores)
     chunk = max(MIN_CHUNK, min(draft.config["WINDOW"], filling))
     fitting = cdiv(count * rows.width * sum_type(dtype).itemsize, sums_bytes)
-    # One task may have to join the sums of all the chunks.
-    joinable = count.bit_length() // 2 - JOINABLE
+    # One task may have to join the sums of all the chunks, so they grow as the count's root.
+    joinable = count.bit_length() // 2 - 3
     return max(chunk.bit_length() - 1, (fitting - 1).bit_length(), joinable)
 
 

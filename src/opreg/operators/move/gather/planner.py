@@ -30,7 +30,7 @@ MIN_TILED_ELEMENTS = 2**16  # below this the launch is all that costs
 MAX_STAGED_BYTES = 256 * 1024
 # To have this much of lines side by side, it pays to stage them only in part.
 ABREAST_BYTES = {"inner": 0, "outer": 32, "transposed": 16}
-MIN_LINE = 32  # shorter ones stay in the L1 cache anyway
+MIN_LINE = 128  # where picks lie along memory, the L1 cache serves shorter lines as well
 
 
 @op(
@@ -77,10 +77,12 @@ def plan(
     found = None if vectors or numel < MIN_TILED_ELEMENTS else _find_lines(gather, negative_indices)
     shape_class = _class_of(target, *found) if found else "expanded" if vectors else "sparse"
     config = target.config(shape_class)
-    if found is None or config["method"] == "flat" or gather.size < MIN_LINE:
+    if not found or config["method"] == "flat" or (found[0] != "outer" and gather.size < MIN_LINE):
         launch = _flat(gather, dims, vectors, config, negative_indices)
     else:
         launch = _tiles(target, *found, config)
+    if found and config["method"] == "strips":  # which gain only on an input that outgrows L2
+        numel = min(numel, input.numel)
     return Plan(gather.result, (launch,), shape_class, numel * itemsize)
 
 

@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import opreg
 from opreg.core.tensors import map_tensors, twin
+from opreg.operators.optim.adam import step as benchmark
 from opreg.operators.optim.lists import Chunks
 from opreg.runtime.checks.findings import MismatchWarning, tally
 from opreg.runtime.decide import DISABLED, Decider
@@ -197,3 +198,11 @@ def test_thousands_of_tensors_on_a_side_stream(card):
             card.run(lambda: torch._fused_adamw_(*ours, **OPTIONS))  # noqa: B023
             torch._fused_adamw_(*native, **OPTIONS)
             torch.testing.assert_close(*[torch.cat(it[0]) for it in (ours, native)])
+
+
+@pytest.mark.gpu
+def test_the_benchmark_judges_the_step_right(card):
+    case = benchmark(1, 256, FP32)
+    args = case.arguments(card.device)
+    judge, fresh = case.judge(args, exact=False), case.fresh(args)
+    assert judge(card.run(lambda: case.function(*fresh))) is None

@@ -200,7 +200,7 @@ def _bytes(tensors: list[Tensor], *_: Any) -> int:
 
 def norms(layers: int, hidden: int, dtype: torch.dtype = BF16) -> Case:
     name = f"{layers} layers of {hidden}, {SHORT_NAMES[dtype]}"
-    function = torch.ops.aten._foreach_norm
+    function = torch.ops.aten._foreach_norm.Scalar
     return Case(
         "foreach_norm",
         name,
@@ -212,7 +212,7 @@ def norms(layers: int, hidden: int, dtype: torch.dtype = BF16) -> Case:
 
 
 def _scaled(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
-    torch.ops.aten._foreach_mul_(tensors, factor)
+    torch.ops.aten._foreach_mul_.Tensor(tensors, factor)
     return tensors
 
 

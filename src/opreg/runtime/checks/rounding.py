@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from opreg.core.memory import is_out_of_memory
-from opreg.core.tensors import comparable, same, tensors_in
+from opreg.core.tensors import comparable, map_tensors, same, tensors_in
 
 # Gives a tensor or dtype among a call's arguments the form that it has in a rerun. It copies.
 Change = Callable[[Any], Any]
@@ -35,6 +35,9 @@ def rerunning(
     def rerun(change: Change) -> Any:
         def changed(value: Any) -> Any:
             if isinstance(value, list | tuple) and tensors_in(value):
+                # Such as an optimizer's step counts, which a card reads as fp32 whatever they are.
+                if not any(each.dim() for each in tensors_in(value)):
+                    return map_tensors(Tensor.clone, list(value))
                 return list(map(changed, value))
             return change(value)
 

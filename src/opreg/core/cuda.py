@@ -142,7 +142,7 @@ def driver() -> Any:
 
 
 def _address_of(name: str) -> int:
-    return ctypes.cast(getattr(driver(), name, None), c_void_p).value or 0
+    return ctypes.cast(getattr(driver(), name, 0), c_void_p).value or 0
 
 
 def _call(name: str, *args: Any) -> None:

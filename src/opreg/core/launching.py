@@ -78,5 +78,6 @@ def need_plain(kernel: Any) -> None:
     raise TypeError(
         f"opreg does not take kernels under @triton.{decorator}, which chooses their settings "
         "inside each call. Launch the plain kernel, `kernel.fn`, with settings from the planner: "
-        "list their values in the op's `settings=`, and `autotune=True` or `opreg tune` times them."
+        "list their values in the op's `settings=`. `autotune=True` times those that a config "
+        "file names as `candidates`."
     )

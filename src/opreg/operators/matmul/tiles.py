@@ -16,6 +16,7 @@ from opreg.core.language import jit, tl
 
 DESCRIBED = tl.constexpr(-1)  # the chip copies whole tiles, and checks their bounds
 RAGGED = tl.constexpr(-2)  # the same, but each access says where the rows end
+FAR = tl.constexpr(2**30)
 
 
 def for_any_size(kernel: Callable[..., None]) -> Any:
@@ -33,9 +34,13 @@ def source_of(
     """What `read` and `write` take for `[batches, height, width]`, in tiles of one shape."""
     stride = tl.where(stride == 0, pitch, stride)  # see `_corner`
     if RUN == RAGGED:
-        # Matrix `n` of these is the tile's worth of rows that ends just before row `n`.
-        shape, first = [height + 1, HEIGHT, width], base - tl.cast(pitch, tl.int64) * HEIGHT
-        return tl.make_tensor_descriptor(first, shape, [pitch, pitch, 1], [1, HEIGHT, WIDTH])
+        # Matrix `[FAR, n]` is the FAR rows that end just before row `n`: FAR steps of the first
+        # stride wrap around to FAR rows back. Moving `base` back would be simpler, but the chip
+        # may touch it when a load lies outside the matrix.
+        back = 2**64 // FAR - tl.cast(pitch, tl.int64)
+        return tl.make_tensor_descriptor(
+            base, [FAR + 1, height + 1, FAR, width], [back, pitch, pitch, 1], [1, 1, HEIGHT, WIDTH]
+        )
     elif RUN != DESCRIBED:
         return base
     elif FLIPPED:
@@ -70,8 +75,8 @@ def _read(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:
     if RUN < 0:
-        batch, row = _corner(batch, row, height, stride, HEIGHT, RUN)
-        return tl.reshape(source.load([batch, row, tl.cast(column, tl.int32)]), [HEIGHT, WIDTH])
+        tile = source.load(_corner(batch, row, column, height, stride, RUN))
+        return tl.reshape(tile, [HEIGHT, WIDTH])
     else:
         rows = row + tl.arange(0, HEIGHT)
         starts = _starts(source, batch, rows, stride, pitch, RUN)
@@ -93,29 +98,27 @@ def write(
     source: tl.tensor, tile: tl.tensor, batch: int, row: int, column: int, height: int, width: int,
     stride: int, pitch: int, step: int, RUN: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = tile.shape[0]
-    WIDTH: tl.constexpr = tile.shape[1]
     if RUN < 0:
-        batch, row = _corner(batch, row, height, stride, HEIGHT, RUN)
-        tile = tl.reshape(tile.to(source.dtype), [1, HEIGHT, WIDTH])
-        source.store([batch, row, tl.cast(column, tl.int32)], tile)
+        tile = tl.reshape(tile.to(source.dtype), source.block_shape)
+        source.store(_corner(batch, row, column, height, stride, RUN), tile)
     else:
-        rows = row + tl.arange(0, HEIGHT)
+        rows = row + tl.arange(0, tile.shape[0])
         starts = _starts(source, batch, rows, stride, pitch, RUN)
-        places, inside = _places(starts, column, width, step, WIDTH, RUN)
+        places, inside = _places(starts, column, width, step, tile.shape[1], RUN)
         tl.store(places, tile.to(source.dtype.element_ty), (rows < height)[:, None] & inside)
 
 
 @jit
 def _corner(
-    batch: int, row: int, end: int, stride: int, HEIGHT: tl.constexpr, RUN: tl.constexpr
+    batch: int, row: int, column: int, end: int, stride: int, RUN: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
+    """A tile's coordinates in its descriptor."""
+    row, column, end = tl.cast(row, tl.int32), tl.cast(column, tl.int32), tl.cast(end, tl.int32)
     if RUN == RAGGED:
-        batch = tl.minimum(row + HEIGHT, end)
-        row = row + HEIGHT - batch
+        return tl.full([], FAR, tl.int32), end, FAR - end + row, column
     else:
-        batch = tl.where(stride == 0, 0, batch)  # a descriptor cannot repeat one matrix
-    return tl.cast(batch, tl.int32), tl.cast(row, tl.int32)
+        # A descriptor cannot repeat one matrix, so it is told of a stride that is never used.
+        return tl.where(stride == 0, 0, batch).to(tl.int32), row, column
 
 
 @jit

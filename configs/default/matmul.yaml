@@ -23,10 +23,11 @@ ops:
       candidates: [{num_stages: [2, 4]}, {DEPTH: [32, 64], num_warps: 8}]
     thin_8: &thin
       config: {ROWS: 16, COLUMNS: 32, DEPTH: 128}
-      native_below: 1 MiB
+      native_below: 4 MiB
       candidates:
         - {COLUMNS: 16, DEPTH: [256, 512], SPLIT: 4, num_stages: [3, 4]}
         - {COLUMNS: [32, 64], DEPTH: 256, SPLIT: 1}
+    thin_8_short: *thin
     thin_16: *thin
     thin_16_wide: *thin
     large:
@@ -40,7 +41,8 @@ ops:
   grouped_mm:
     "*":
       use: native
-      config: {<<: *tiles, ROWS: 128, COLUMNS: 128, DEPTH: 32}
+      native_below: 32 MiB
+      config: {<<: *tiles, ROWS: 128, COLUMNS: 128, DEPTH: 32, STACK: 8}
       candidates: [{ROWS: [64, 128], DEPTH: 64}, {COLUMNS: 256, num_warps: 8}]
     other:
       config: {ROWS: 64, COLUMNS: 64, DEPTH: 16}

@@ -1,4 +1,5 @@
 # From sweeps over the projections of 1B to 70B models, and over Qwen3-30B-A3B's experts.
+# The thresholds are the defaults': under them a kernel saves too little to be worth compiling.
 version: 2
 backend: nvidia
 device: NVIDIA H100 80GB HBM3
@@ -9,12 +10,15 @@ ops:
     thin_8:
       use: kernel
       config: &thin {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_stages: 5, ahead: 1024, lead: 2048}
+    thin_8_short:
+      use: kernel
+      config: {<<: *thin, num_stages: 3}
     thin_16:
       use: kernel
-      config: {<<: *thin, num_stages: 4}
+      config: {<<: *thin, num_stages: 4, ahead: 2048}
     thin_16_wide:
       use: kernel
-      config: {<<: *thin, COLUMNS: 32, DEPTH: 256, SPLIT: 1}
+      config: {<<: *thin, COLUMNS: 32, DEPTH: 256, SPLIT: 1, ahead: 1536}
     large:
       config: &persistent
         ROWS: 128

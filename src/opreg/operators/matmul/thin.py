@@ -22,9 +22,9 @@ from opreg.operators.matmul.tiles import for_any_size, multiply, whole_runs, wit
 
 RUN = tl.constexpr(8)
 # The most rows of each class. With 16, reading `x` again for every few columns begins to cost.
-CLASSES = {"thin_8": 8, "thin_16": 16, "thin_16_wide": 16}
+CLASSES = {"thin_8": 8, "thin_8_short": 8, "thin_16": 16, "thin_16_wide": 16}
 WIDE = 8192  # columns, from which a program can take more of them and still leave no core idle
-LONGEST_ROW = 2**16  # of the weights. One program has to read all of it.
+SHORT = 2048  # weights in a row, up to which programs end so soon that more must run at once
 
 SETTINGS = {
     "SPLIT": (1, 2, 4, 8),
@@ -94,15 +94,16 @@ def products(
 
 
 def class_of(product: Product) -> str | None:
-    """`None` unless it is a linear layer on a few aligned rows of 16-bit floats."""
+    """`None` unless it is a linear layer of ordinary proportions on a few aligned 16-bit rows."""
     a, b = product.a, product.b
     if product.batches > 1 or a.flipped or not b.flipped or not a.run == b.run == RUN.value:
         return None
-    if product.height > 16 or product.depth > LONGEST_ROW:
+    # One program reads a whole row of weights, so a few very long ones would leave the chip idle.
+    if product.height > 16 or not 512 <= product.depth <= 4096 + 6 * product.width:
         return None
-    if product.height <= 8:
-        return "thin_8"
-    return "thin_16_wide" if product.width >= WIDE else "thin_16"
+    if product.height > 8:
+        return "thin_16_wide" if product.width >= WIDE else "thin_16"
+    return "thin_8_short" if product.width >= WIDE and product.depth <= SHORT else "thin_8"
 
 
 def _may_split(dtype: torch.dtype) -> bool:

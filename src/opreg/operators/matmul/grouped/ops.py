@@ -55,7 +55,15 @@ def _inverse(slots: Tensor, a: SimpleNamespace) -> None:
     slots.copy_(a.sources.argsort().view(slots.shape))
 
 
-def _grouped(name: str, **valid: Rule) -> Callable[[Callable[..., Plan]], Op]:
+def _gradient_call(
+    _: Plan, x: TensorSpec, gate_up: TensorSpec, ends: TensorSpec, slots: TensorSpec, *rest: Any
+) -> tuple[str, tuple[TensorSpec, ...]]:
+    return "grouped_mm", (dense_like(x, (slots.numel, gate_up.shape[1])), gate_up, ends)
+
+
+def _grouped(
+    name: str, valid: dict[str, Rule], **fields: Any
+) -> Callable[[Callable[..., Plan]], Op]:
     return op(
         name,
         family="grouped_mm",
@@ -65,7 +73,8 @@ def _grouped(name: str, **valid: Rule) -> Callable[[Callable[..., Plan]], Op]:
         reference=_late(f"{name}_natively"),
         ambiguous=_skip_unused_rows,
         valid={"ends": _even_groups, **valid},
-        falls_back_on="fp64; empty tensors" + "; transposed weights" * (name == "grouped_glu"),
+        reads_flags=True,
+        **fields,
     )
 
 
@@ -93,7 +102,7 @@ def _size(a: TensorSpec, b: TensorSpec) -> int:
     return (a.numel + b.numel) * a.dtype.itemsize
 
 
-@_grouped("grouped_mm")
+@_grouped("grouped_mm", {}, falls_back_on="fp64; empty tensors")
 def grouped_mm(target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec) -> Plan:
     _need_groups(a, b, ends, 2 if len(b.shape) == 2 else 3)
     if a.shape[1] != b.shape[-2]:
@@ -133,7 +142,12 @@ def _outer(target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec) -> Pl
     return Plan(result, launches, shape_class, _size(a, b) + result.numel * a.dtype.itemsize)
 
 
-@_grouped("grouped_glu", gate_up=scaled, sources=_any_order, slots=_inverse)
+@_grouped(
+    "grouped_glu",
+    {"gate_up": scaled, "sources": _any_order, "slots": _inverse},
+    gradient_call=_gradient_call,
+    falls_back_on="fp64; empty tensors; transposed weights",
+)
 def grouped_glu(
     target: Target,
     x: TensorSpec,

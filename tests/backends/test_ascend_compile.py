@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from ascend_offline import PYTHON, compile_all
-from sampled import distinct, index, meta, profile_of, sample_plans
+from sampled import affordable, distinct, index, meta, profile_of, sample_plans
 
 from opreg.core.describe import specs_of
 from opreg.core.op import Entry, Target
@@ -105,9 +105,10 @@ def test_compiles_within_the_buffer_and_stays_vector_code(name, shape_class):
 
 
 @pytest.mark.parametrize("family", SAMPLED)
-def test_every_class_of_the_shared_kernels_compiles(family):
+def test_every_class_of_the_shared_kernels_compiles(family, request):
     plans = {plan.shape_class: plan for plan in sample_plans("ascend", family).values()}
-    found = distinct(plans[shape_class] for shape_class in sorted(SAMPLED[family]))
+    wanted = {(family, each): plans[each] for each in sorted(SAMPLED[family])}
+    found = distinct(affordable(wanted, request).values())
     limit = profile().device(torch.device("cpu")).limits.buffer_bytes
     wrong = []
     for (shape_class, launch), answer in zip(found, compile_all(launch for _, launch in found)):

@@ -6,7 +6,7 @@ from math import prod
 import pytest
 import torch
 from offline import plan_for, ptx_of
-from sampled import FAMILIES, distinct, meta, sample_plans, unreached
+from sampled import FAMILIES, affordable, distinct, meta, sample_plans, unreached
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
@@ -26,10 +26,10 @@ VECTORISED = ("aligned", "many", "transposed", "expanded", "top2", "top8")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_class_compiles_with_its_shipped_config(family):
+def test_every_class_compiles_with_its_shipped_config(family, request):
     plans = sample_plans("nvidia", family)
     assert not unreached("nvidia", family, plans), "`opreg tune` must reach every class"
-    for shape_class, launch in distinct(plans.values()):
+    for shape_class, launch in distinct(affordable(plans, request).values()):
         ptx = ptx_of(launch, may_divide=family not in NEVER_DIVIDE)
         if family == "gather":
             assert "__assertfail" in ptx, shape_class
@@ -88,10 +88,11 @@ def tile_size(launch):
 
 @pytest.mark.parametrize("gpu", OTHER_GPUS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_kernel_compiles_for_other_gpus(family, gpu):
+def test_every_kernel_compiles_for_other_gpus(family, gpu, request):
     backend, gpu_target, shared_memory = OTHER_GPUS[gpu]
     plans = sample_plans(backend, family, gpu)
     assert not unreached(backend, family, plans)
+    plans = affordable(plans, request)
     launches = sorted((launch for _, launch in distinct(plans.values())), key=tile_size)
     assert all(
         each.constants.get("num_warps", 4) * gpu_target.warp_size <= 1024 for each in launches

@@ -1,5 +1,6 @@
 """The plans of the workloads' samples, for a card that need not be present."""
 
+import re
 from contextlib import suppress
 from functools import cache
 
@@ -61,3 +62,17 @@ def distinct(plans):
     """Each variant's launch, with its class."""
     found = {each.variant: (plan.shape_class, each) for plan in plans for each in plan.launches}
     return list(found.values())
+
+
+def affordable(plans, request):
+    """Attention's kernels take seconds each, so only `--whole` compiles all its classes. Those
+    that stay have every loop, and the most shared memory.
+    """
+    whole, kept = request.config.getoption("whole"), ("masked_128", "decode")
+    return {
+        (op, shape_class): plan
+        for (op, shape_class), plan in plans.items()
+        if whole
+        or not re.search("attention|sdpa", op)
+        or (op.startswith("attention") and shape_class in kept)
+    }

@@ -90,8 +90,9 @@ def _scatter(
         begin = start + step * ROWS
         row = begin + tl.arange(0, ROWS)
         if LOOP != UNMASKED:
-            mask_row = mask_head + tl.minimum(row, count - 1).to(tl.int64)[None, :] * mask_token
-            bias = load_bias(mask, mask_row, key[:, None], mask_key, length, GRAIN)
+            mask_row = mask_head + row.to(tl.int64)[None, :] * mask_token
+            is_real = row[None, :] < count
+            bias = load_bias(mask, mask_row, is_real, key[:, None], mask_key, length, GRAIN)
         query = load_tile(q, q_token, begin, None, count, ROWS, SIZE, keys.shape[1])
         upstream = load_tile(grad, grad_token, begin, None, count, ROWS, V_SIZE, acc_v.shape[1])
         products = tl.dot(keys, tl.trans(query), input_precision=PRECISION)

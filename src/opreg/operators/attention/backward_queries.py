@@ -63,7 +63,7 @@ def _gather(
         key = begin + tl.arange(0, KEYS)[None, :]
         if LOOP != UNMASKED:
             spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
-            bias = load_bias(mask, mask_row, spot, mask_key, high, GRAIN)
+            bias = load_bias(mask, mask_row, is_real[:, None], spot, mask_key, high, GRAIN)
         keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1])
         values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, upstream.shape[1])
         products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
@@ -162,8 +162,7 @@ def attention_backward_queries_kernel(
 
         own_k = at(k, batch, head // group, 0, k_batch, k_head, k_token, VEC)
         own_v = at(v, batch, head // group, 0, v_batch, v_head, v_token, VEC)
-        nearest = tl.minimum(token, queries - 1)
-        mask_row = at(0, batch, head, nearest, mask_batch, mask_head, mask_token, 1)[:, None]
+        mask_row = at(0, batch, head, token, mask_batch, mask_head, mask_token, 1)[:, None]
         grad_row = at(0, batch, head, token, grad_mask_batch, grad_mask_head, grad_mask_token, 1)
         start, until = low - is_general * (low % KEYS), high
         if grad_mask is not None:  # every entry of which must be written

@@ -86,7 +86,8 @@ def _attend(
     k: tl.tensor, k_token: tl.tensor, v: tl.tensor, v_token: tl.tensor,
     start: tl.tensor, low: tl.tensor, high: tl.tensor, common_low: tl.tensor,
     common_high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
-    mask: tl.tensor, mask_row: tl.tensor, mask_key: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    mask: tl.tensor, mask_row: tl.tensor, mask_key: tl.tensor, is_real: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor,
     seed: tl.tensor, head: tl.tensor, token: tl.tensor, cutoff: tl.tensor,
     LOOP: tl.constexpr, KEYS: tl.constexpr, GRAIN: tl.constexpr, SIZE: tl.constexpr,
     V_SIZE: tl.constexpr, DEFERS: tl.constexpr, PRECISION: tl.constexpr,
@@ -99,7 +100,7 @@ def _attend(
         key = begin + tl.arange(0, KEYS)[None, :]
         if LOOP != UNMASKED:  # ahead of the dot, or Triton gives the softmax this load's layout
             spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
-            bias = load_bias(mask, mask_row, spot, mask_key, high, GRAIN)
+            bias = load_bias(mask, mask_row, is_real[:, None], spot, mask_key, high, GRAIN)
         keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1])
         values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, acc.shape[1])
         products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
@@ -169,8 +170,7 @@ def attention_kernel(
         query, flat_head = load_rows(rows, is_real, SIZE, WIDTH), batch * heads + head
         own_k = at(k, batch, leader // group, 0, k_batch, k_head, k_token, VEC)
         own_v = at(v, batch, leader // group, 0, v_batch, v_head, v_token, VEC)
-        nearest = tl.minimum(token, queries - 1)
-        mask_row = at(0, batch, head, nearest, mask_batch, mask_head, mask_token, 1)[:, None]
+        mask_row = at(0, batch, head, token, mask_batch, mask_head, mask_token, 1)[:, None]
 
         peak, total, acc = _nothing(ROWS, V_WIDTH)
         if sinks is not None:
@@ -192,7 +192,8 @@ def attention_kernel(
                         peak, total, acc, query, own_k, k_token * VEC, own_v, v_token * VEC,
                         run, None if LOOP == UNMASKED else low, run_end,
                         common_low, common_high, first, stop, top,
-                        mask, mask_row, mask_key, scale, softcap, seed, flat_head, token, cutoff,
+                        mask, mask_row, mask_key, is_real,
+                        scale, softcap, seed, flat_head, token, cutoff,
                         LOOP, FEWER if LOOP == RAGGED else KEYS, GRAIN if LOOP == ALIGNED else 1,
                         SIZE, V_SIZE, DEFERS, PRECISION, STAGES, LOOPS,
                     )
@@ -214,8 +215,8 @@ def attention_kernel(
                                 run_peak, run_total, run_acc, query, own_k, k_token * VEC, own_v,
                                 v_token * VEC, run + tl.maximum(low - run, 0) // KEYS * KEYS, low,
                                 tl.minimum(high, run + SPLIT), common_low, common_high, own_first,
-                                own_stop, top, mask, mask_row, mask_key, scale, softcap, seed,
-                                flat_head, token, cutoff, LOOP, KEYS, 1, SIZE, V_SIZE, False,
+                                own_stop, top, mask, mask_row, mask_key, is_real, scale, softcap,
+                                seed, flat_head, token, cutoff, LOOP, KEYS, 1, SIZE, V_SIZE, False,
                                 PRECISION, STAGES, LOOPS,
                             )
                     peak, total, acc = _joined(peak, total, acc, run_peak, run_total, run_acc)

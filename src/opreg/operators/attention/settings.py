@@ -58,7 +58,7 @@ class Tile(NamedTuple):
     def buffer_bytes(self, problem: Problem) -> int:
         """From what Huawei's compiler accepts."""
         width = problem.row_bytes // problem.q.dtype.itemsize
-        for_scores = (144 if problem.seed else 48) * self.rows * self.keys
+        for_scores = (192 if problem.seed or problem.mask else 48) * self.rows * self.keys
         return for_scores + 20 * (self.rows + self.keys) * width
 
     def fitted(self, target: Target, problem: Problem, row_bytes: int) -> Tile:

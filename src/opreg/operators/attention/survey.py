@@ -42,11 +42,11 @@ def attention_survey_kernel(
         task, blocks = tl.program_id(0) + turn * tl.num_programs(0), tl.cdiv(queries, ROWS)
         slab = task // blocks
         batch, token = slab // heads, task % blocks * ROWS + tl.arange(0, ROWS)
-        is_real, nearest = token < queries, tl.minimum(token, queries - 1)
+        is_real = token < queries
         origin, end = real_keys(batch, 0, None, key_starts, key_lengths, 0, keys)
-        low, high = band(nearest + from_end * (end - queries), origin, end, before, after)
-        row = at(0, batch, slab % heads, nearest, mask_batch, mask_head, mask_token, 1)
-        row = row[:, None, None]
+        low, high = band(token + from_end * (end - queries), origin, end, before, after)
+        row = at(0, batch, slab % heads, token, mask_batch, mask_head, mask_token, 1)
+        row, is_read = row[:, None, None], is_real[:, None, None]
         early = (row % GRAIN).to(tl.int32)  # a row is read from the start of its first vector
 
         first, stop = tl.full([ROWS], NOWHERE, tl.int32), tl.zeros([ROWS], tl.int32)
@@ -55,8 +55,9 @@ def attention_survey_kernel(
         within = tl.arange(0, DEPTH)[None, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
         for start in range(tl.min(low, 0) // GRAIN, tl.cdiv(tl.max(high, 0), GRAIN) + 1,
                            DEPTH * LANES // GRAIN):
-            bias = load_bias(mask, row, start * GRAIN + within, mask_key, keys + early, GRAIN)
-            key = start * GRAIN + within - early
+            place = start * GRAIN + within
+            bias = load_bias(mask, row, is_read, place, mask_key, keys + early, GRAIN)
+            key = place - early
             in_band = is_within(key, low[:, None, None], high[:, None, None], LOOPS)
             bottom = tl.minimum(bottom, tl.min(tl.min(tl.where(in_band, bias, float("inf")), 1), 1))
             bias = tl.where(bias == bias, bias, float("inf"))  # `max` would pass over a NaN
@@ -81,11 +82,11 @@ def attention_survey_kernel(
         if HOLES:
             n = tl.arange(0, 32)[None, :]
             sees = ((n * chunk < stop[:, None]) & ((n + 1) * chunk > first[:, None])).to(tl.int32)
-            may_have_holes = (is_general > 0) & ~is_faint & (zeros > 0)
+            may_have_holes = is_real & (is_general > 0) & ~is_faint & (zeros > 0)
             found = (~may_have_holes[:, None]).to(tl.int32) + tl.zeros_like(sees)
             for start in range(0, tl.max(may_have_holes.to(tl.int32), 0) * chunk, 16):
                 spot = n[:, :, None] * chunk + start + tl.arange(0, 16)[None, None, :]
-                excludes = load_bias(mask, row, spot, mask_key, keys, 1) <= EXCLUDED
+                excludes = load_bias(mask, row, is_read, spot, mask_key, keys, 1) <= EXCLUDED
                 found |= tl.max((~excludes & (spot < keys)).to(tl.int32), 2)
             tl.store(words + SEEN_CHUNKS * queries, tl.sum((sees & found) << n, 1), is_real)
 # fmt: on

@@ -90,14 +90,14 @@ def loop_for(is_general: tl.tensor, strides: tl.tensor, GRAIN: tl.constexpr) -> 
 
 @jit
 def load_bias(
-    mask: tl.tensor, row: tl.tensor, key: tl.tensor, key_stride: tl.tensor, keys: tl.tensor,
-    GRAIN: tl.constexpr,
+    mask: tl.tensor, row: tl.tensor, is_real: tl.tensor, key: tl.tensor, key_stride: tl.tensor,
+    keys: tl.tensor, GRAIN: tl.constexpr,
 ) -> tl.tensor:
     """`row` is an offset. With a `GRAIN`, it and the first key are multiples of that, and the last
     vector is read whole: memory never ends within one.
     """
     pointers = mask + row // GRAIN * GRAIN + key * key_stride
-    bias = tl.load(pointers, key < tl.cdiv(keys, GRAIN) * GRAIN, 0).to(tl.float32)
+    bias = tl.load(pointers, is_real & (key < tl.cdiv(keys, GRAIN) * GRAIN), 0).to(tl.float32)
     if mask.dtype.element_ty == tl.uint8:
         bias = tl.where(bias == 0, -float("inf"), 0.0)
     return bias

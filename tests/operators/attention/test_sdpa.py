@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from inspect import signature
 from math import inf
 
 import pytest
@@ -164,10 +165,10 @@ def test_opinfo(rig, dtype, request):
     assert {"backward" in row.op for row in log.rows if row.path == "triton"} == {False, True}
 
 
-def overload_arguments(name, queries, keys):
+def overload_arguments(name, queries, keys, wants_bias=True):
     q, k = (meta(2, tokens, 4, 64).transpose(1, 2) for tokens in (queries, keys))
     bias, seed = meta(2, 1, queries, keys).expand(2, 4, -1, -1), meta(dtype=torch.int64)
-    lse, wanted = meta(2, 4, queries, dtype=torch.float32), [True] * 4
+    lse, wanted = meta(2, 4, queries, dtype=torch.float32), [True] * 3 + [wants_bias]
     start, rest = (q, q, k, k), (None, None, queries, keys, 0.0, False)
     return {
         "flash_attention": (q, k, k),
@@ -207,6 +208,18 @@ def test_a_new_length_needs_no_new_kernel(op):
     assert (
         len({plan_of(op, overload_arguments(op.name, 1, n)).variants for n in (2, *lengths)}) == 1
     )
+
+
+@pytest.mark.parametrize("op", [op for op in OVERLOADS if op.gradient_call], ids=lambda op: op.name)
+def test_the_kernels_that_compile_ahead_are_those_of_the_backward_pass(op):
+    bound = signature(op.plan).bind(None, *overload_arguments(op.name, 75, 90))
+    bound.apply_defaults()
+    forward = plan_specs(op, target_of("nvidia", op), specs_of(bound.args[1:], []), {}, False)
+    name, guessed = op.gradient_call(forward.plan, *forward.args)
+    backward = profile_of("nvidia").ops[name]
+    ahead = plan_specs(backward, target_of("nvidia", backward), guessed, {}, False).plan
+    real = overload_arguments(name, 75, 90, wants_bias=False)
+    assert ahead.variants == plan_of(backward, real).variants
 
 
 @pytest.mark.parametrize("fault", ["a key is missed", "the scale is off"])

@@ -6,7 +6,8 @@ that PyTorch's kernel gives it. That rules dropout out, except on a chip with no
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf, log
 from typing import Any
 
@@ -36,6 +37,7 @@ def _declare(name: str, overload: str, fields: dict[str, Any]) -> Callable[..., 
         overloads=(f"_scaled_dot_product_{overload}",),
         aliases=("scaled_dot_product_attention", "attention"),
         family="sdpa_backward" if is_backward else "sdpa",
+        gradient_call=None if is_backward else partial(_gradient_call, name),
         reads_flags=True,
         unset_integers=True,
         valid=None,
@@ -43,6 +45,29 @@ def _declare(name: str, overload: str, fields: dict[str, Any]) -> Callable[..., 
         falls_back_on="dropout; fp64; heads over 256; a back end chosen with `sdpa_kernel`",
         **fields,
     )
+
+
+def backward_arguments(
+    name: str, given: Sequence[Any], grad: Any, out: Any, lse: Any, seed: Any
+) -> tuple[Any, ...]:
+    """What autograd passes to the backward op of `name`, which was `given` all its arguments."""
+    backend, (q, k, v, *rest) = name.partition("_")[0], given
+    bias = None if backend in ("flash", "cpu") else rest.pop(0)
+    options = rest[1:3] if backend in ("cudnn", "efficient") else rest[:2]  # dropout and causality
+    wanted = [True, True, True, False]
+    start, lengths = (grad, q, k, v), (None, None, q.shape[2], k.shape[2], *options)
+    return {
+        "flash": (*start, out, lse, *lengths, seed, seed),
+        "cpu": (*start, out, lse, *options),
+        "cudnn": (*start, out, lse, seed, seed, bias, *lengths),
+        "efficient": (*start, bias, out, lse, seed, seed, options[0], wanted, options[1]),
+        "overrideable": (*start, bias, wanted, out, lse, *lengths, seed, seed),
+    }[backend]
+
+
+def _gradient_call(name: str, plan: Plan, *given: Any) -> tuple[str, Sequence[Any]]:
+    out, lse = plan.result, laid_out(plan.result, plan.result.shape[:3], dtype=FP32)
+    return f"{name}_backward", backward_arguments(name, given, out, out, lse, _unused(out))
 
 
 def _checked(problem: Problem) -> Problem:

@@ -134,8 +134,9 @@ def attention_backward_queries_kernel(
         delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
         # A query with no gradient adds to none, and padding mostly has none.
         is_felt = (tl.sum(tl.abs(upstream.to(tl.float32)), 1) != 0) | (delta != 0)
-        first, stop = tl.where(is_felt, first, NOWHERE), tl.where(is_felt, stop, 0)
-        low, high, common_low, common_high = outline(first, stop, is_felt)
+        low, high, common_low, common_high = outline(
+            tl.where(is_felt, first, NOWHERE), tl.where(is_felt, stop, 0), is_felt
+        )
         chunks, runs = seen_chunks(token, is_real, is_general, survey, slab, queries, HOLES)
         log_sums = at(lse, batch, head, token, lse_batch, lse_head, lse_token, 1)
         log_sum = (tl.load(log_sums, is_real, 0.0) - top * with_top) * LOG2_E

@@ -108,6 +108,10 @@ def _gradient(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     return *grads, grad_mask, grad_sinks, *[None] * (len(a) - 5)
 
 
+def _gradient_call(plan: Plan, *arguments: Any) -> tuple[str, tuple[Any, ...]]:
+    return "attention_backward", (plan.result, plan.result, plan.extras[0], False, *arguments)
+
+
 # fmt: off
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None,
@@ -137,7 +141,7 @@ def _reference_backward(
 
 @custom_op(
     _reference, _fake, save=_save, gradient=_gradient,
-    reads_flags=True,
+    gradient_call=_gradient_call,
     falls_back_on=_FALLS_BACK_ON, valid=_VALID, **FORWARD,
 )
 def attention(
@@ -156,7 +160,6 @@ def attention(
 
 @custom_op(
     _reference_backward, _fake_backward,
-    reads_flags=True,
     aliases=("attention",), falls_back_on=_FALLS_BACK_ON, valid=_VALID, **BACKWARD,
 )
 def attention_backward(

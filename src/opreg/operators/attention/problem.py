@@ -14,6 +14,7 @@ from opreg.operators.attention.extents import FAR
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_SIZE = 256
+FEW_KEYS = 128
 LEAST_TILE = 16  # of `tl.dot`, each way
 TOKEN_MAJOR = (3, 1, 2, 0)  # dims, innermost first, of heads that are views of a projection
 
@@ -82,6 +83,9 @@ class Problem(NamedTuple):
 
     @property
     def size(self) -> int:
+        """As thresholds count it. Few keys leave no tile to skip, however many the windows."""
+        if self.k.shape[2] < FEW_KEYS and not self.is_replanned:
+            return 0
         return (self.q.numel + self.k.numel + self.v.numel) * self.q.dtype.itemsize
 
     def check(self) -> None:

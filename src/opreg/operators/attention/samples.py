@@ -18,6 +18,7 @@ from opreg.core.memory import is_out_of_memory
 from opreg.core.tensors import tensors_in
 from opreg.core.torch_private import aten_overload
 from opreg.operators.attention import direct, reference
+from opreg.operators.attention.aten import backward_arguments
 from opreg.operators.attention.reference import Arguments
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import BF16, FP32, SHORT_NAMES, Case, Goal, Pace, Workloads, random
@@ -120,20 +121,14 @@ def _for_overload(op: str, batch: Batch) -> tuple[Any, ...]:
     """The arguments of an aten op. For a backward one, with what its forward pass would save."""
     a, (backend, _, direction) = _additive(batch), op.partition("_attention")
     bias = a.mask if a.mask is None else a.mask.expand(*a.q.shape[:3], -1)
+    own = {"cudnn": (bias, True), "efficient": (bias, True), "overrideable": (bias,)}
+    given = *a[:3], *own.get(backend, ()), 0.0, a.causal
     if not direction:
-        given = {"cudnn": (bias, True), "efficient": (bias, True), "overrideable": (bias,)}
-        return *a[:3], *given.get(backend, ()), 0.0, a.causal
-    start, (out, lse) = (torch.randn_like(a.q), *a[:3]), reference.forward(a)
+        return given
+    out, lse = reference.forward(a)
     lse = lse if bias is None else lse + bias.amax(3)
-    seeds, wanted = [torch.zeros((), dtype=torch.int64)] * 2, [True, True, True, False]
-    rest = None, None, batch.tokens, batch.tokens, 0.0, a.causal
-    return {
-        "flash": (*start, out, lse, *rest, *seeds),
-        "cpu": (*start, out, lse, 0.0, a.causal),
-        "overrideable": (*start, bias, wanted, out, lse, *rest, *seeds),
-        "cudnn": (*start, out, lse[..., None], *seeds, bias, *rest),
-        "efficient": (*start, bias, out, lse, *seeds, 0.0, wanted, a.causal),
-    }[backend]
+    saved = out, lse[..., None] if backend == "cudnn" else lse, torch.zeros((), dtype=torch.int64)
+    return backward_arguments(op, given, torch.randn_like(a.q), *saved)
 
 
 def _overload(op: str, *args: Any) -> Any:

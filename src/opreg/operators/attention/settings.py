@@ -58,13 +58,15 @@ class Tile(NamedTuple):
     def buffer_bytes(self, problem: Problem) -> int:
         """From what Huawei's compiler accepts."""
         width = problem.row_bytes // problem.q.dtype.itemsize
-        for_scores = (192 if problem.seed or problem.mask else 48) * self.rows * self.keys
+        for_scores = (144 if problem.seed else 48) * self.rows * self.keys
         return for_scores + 20 * (self.rows + self.keys) * width
 
     def fitted(self, target: Target, problem: Problem, row_bytes: int) -> Tile:
         cut = max(1, problem.row_bytes // row_bytes)
         rows, keys = max(LEAST_TILE, self.rows // cut), max(LEAST_TILE, self.keys // cut)
         tile, room = Tile(rows, keys, *self[2:]), target.device.limits.buffer_bytes
+        if problem.mask and target.device.limits.has_few_cores:  # more overflows at any width
+            tile = tile._replace(rows=min(rows, 32), keys=LEAST_TILE)
         while tile.buffer_bytes(problem) > room and max(tile[:2]) > LEAST_TILE:
             longer = "keys" if tile.keys >= tile.rows else "rows"
             tile = tile._replace(**{longer: getattr(tile, longer) // 2})

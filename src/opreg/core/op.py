@@ -154,7 +154,7 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
         ambiguous: for an op whose calls may have several right results, as where indices repeat
             in a write. It takes our results, native's and the arguments, and gives ours with
             native's choices in place of our valid ones. Those must then equal native's exactly.
-            `None` says that this call leaves no choice.
+            `None` says to compare as usual, after any changes that it has made in place.
         rounds_midway: true if terms are rounded to the result's dtype before they are summed, as
             attention's weights are. Checks then allow an element an error that follows its row.
         unset_integers: true if its integer results hold nothing, as unused seeds do.

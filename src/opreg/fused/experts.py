@@ -136,7 +136,9 @@ def _decode_fake(x: Tensor, *others: Any) -> Tensor:
 def _decode_by_steps(x: Tensor, *others: Any) -> Tensor:
     """In the weights' dtype even under autocast: casting them would cost more than the product."""
     _check(x, *others)
-    return steps.forward(x.to(others[2].dtype), *others, keeps=False)[0].to(x.dtype)
+    ids, weights, gate_up, down, activation = others
+    cast = (x.to(down.dtype), ids, weights, gate_up, down)
+    return steps.forward(*cast, activation, keeps=False)[0].to(x.dtype)
 
 
 def _fake(

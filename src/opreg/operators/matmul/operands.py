@@ -143,11 +143,9 @@ class Tiling(NamedTuple):
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
-            "PARTS": 1
-            if limits.has_few_cores
-            else min(config["PARTS"], self.columns // LEAST_SIDE),
+            "PARTS": min(config["PARTS"], self.columns // LEAST_SIDE),
             "STACK": config["STACK"],
-            "FLATTEN": config["flatten"] and not limits.has_few_cores,
+            "FLATTEN": config["flatten"],
             "TF32": takes_tf32(self.target, arguments["a"].dtype),
         }
         taken = {name: arguments[name] for name in kernel.arg_names}

@@ -48,7 +48,7 @@ def _count(rows: tl.tensor, shift: int) -> tl.tensor:
 @jit
 def span_of(ends: tl.tensor, group: tl.tensor, live: tl.tensor, rows: int) -> tuple[tl.tensor, ...]:
     """Within the rows, whatever `ends` holds."""
-    rows = rows.to(tl.int32)
+    rows = tl.cast(rows, tl.int32)
     start = tl.load(ends + (group - 1), live & (group > 0), 0)
     start = tl.minimum(tl.maximum(start, 0), rows)
     return start, tl.minimum(tl.maximum(tl.load(ends + group, live, 0), start), rows)

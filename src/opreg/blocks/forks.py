@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from opreg.core.geometry import next_power_of_two
 from opreg.core.language import jit, tl
@@ -20,6 +22,15 @@ else:
     @jit
     def load_unpadded(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
         return tl.load(pointer, mask)
+
+
+# Takes `flatten=`. A kernel's plain `range` ignores keywords. Name it through this module.
+flat_range = tl.range if "flatten" in inspect.signature(tl.range).parameters else range
+
+
+def with_descriptors(function: Callable[..., Any]) -> Any:
+    """`jit`, for a function that makes a descriptor. A fork without them could not even hash it."""
+    return jit(function) if hasattr(tl, "make_tensor_descriptor") else None
 
 
 @cache

@@ -127,6 +127,8 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (_builder, "create_dot", _dot),
         (tl, "device_assert", _device_assert),
         (cuda, "globaltimer", lambda: _scalar(tl.int64, np.int64, monotonic_ns())),
+        # Triton replaces `tl.range` by name, which misses `forks.flat_range`.
+        (core.range, "__iter__", lambda self: iter(range(self.start, self.end, self.step))),
         # Triton 3.6 converts loop bounds in a way that NumPy 2.4 refuses.
         (core.tensor, "__index__", lambda self: self.handle.data.item()),
         *[(libdevice, name, partial(_through_numpy, each)) for name, each in _LIBDEVICE.items()],

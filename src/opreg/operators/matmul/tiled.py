@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from opreg.blocks import forks
 from opreg.core.geometry import cdiv
 from opreg.core.language import tl
 from opreg.core.op import Target
@@ -61,7 +62,7 @@ def matmul_kernel(
     top = whole_runs(top, 16)
     down, across = tl.cdiv(height - top, ROWS), tl.cdiv(width, COLUMNS)
     steps = steps_of(depth, DEPTH)
-    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
+    for task in forks.flat_range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
         band, piece = tile_of(task % (down * across), down, across, STACK)
         batch, row, column = task // (down * across), top + band * ROWS, piece * COLUMNS
         total = tl.zeros([ROWS, COLUMNS], tl.float32)

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from opreg.blocks.forks import with_descriptors
 from opreg.core.language import jit, tl
 
 DESCRIBED = tl.constexpr(-1)  # the chip copies whole tiles, and checks their bounds
@@ -32,6 +33,17 @@ def source_of(
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, FLIPPED: tl.constexpr,
 ) -> tl.tensor:
     """What `read` and `write` take for `[batches, height, width]`, in tiles of one shape."""
+    if RUN < 0:
+        return _describe(base, batches, height, width, stride, pitch, HEIGHT, WIDTH, RUN, FLIPPED)
+    else:
+        return base
+
+
+@with_descriptors
+def _describe(
+    base: tl.tensor, batches: int, height: int, width: int, stride: int, pitch: int,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, FLIPPED: tl.constexpr,
+) -> tl.tensor:
     stride = tl.where(stride == 0, pitch, stride)  # see `_corner`
     if RUN == RAGGED:
         # Matrix `[FAR, n]` is the FAR rows that end just before row `n`: FAR steps of the first
@@ -41,8 +53,6 @@ def source_of(
         return tl.make_tensor_descriptor(
             base, [FAR + 1, height + 1, FAR, width], [back, pitch, pitch, 1], [1, 1, HEIGHT, WIDTH]
         )
-    elif RUN != DESCRIBED:
-        return base
     elif FLIPPED:
         shape = [batches, width, height]
         return tl.make_tensor_descriptor(base, shape, [stride, pitch, 1], [1, WIDTH, HEIGHT])

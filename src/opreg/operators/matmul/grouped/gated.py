@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from opreg.blocks import forks
 from opreg.blocks.division import divide
 from opreg.core.language import tl
 from opreg.operators.matmul.grouped.bands import band_of
@@ -34,17 +35,15 @@ def grouped_glu_kernel(
     HALF: tl.constexpr = COLUMNS // 2
     PART: tl.constexpr = HALF // PARTS
     if B_RUN < 0:
-        matrices = tl.make_tensor_descriptor(
-            b, [groups, 2, width, depth], [b_stride, width * b_pitch, b_pitch, 1],
-            [1, 2, HALF, DEPTH],
-        )
+        matrices = _in_halves(b, groups, width, depth, b_stride, b_pitch, HALF, DEPTH)
     result = source_of(out, 1, rows, width, 0, width, ROWS, PART, OUT_RUN, False)
     if projected is not None:
         second = projected + whole_runs(width, OUT_RUN)
         gates = source_of(projected, 1, rows, width, 0, 2 * width, ROWS, PART, OUT_RUN, False)
         ups = source_of(second, 1, rows, width, 0, 2 * width, ROWS, PART, OUT_RUN, False)
     down, steps = tl.load(bands), steps_of(depth, DEPTH)
-    for task in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=FLATTEN):
+    tasks = down * across
+    for task in forks.flat_range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
         group, row, end, column = band_of(bands, task, down, across, HALF, STACK)
         slot = tl.load(sources + row + tl.arange(0, ROWS), row + tl.arange(0, ROWS) < end, -1)
         live = (slot >= 0) & (slot < rows)
@@ -71,4 +70,14 @@ def grouped_glu_kernel(
                 write(gates, gate, 0, row, first, end, width, 0, 2 * width, 1, OUT_RUN)
                 write(ups, up, 0, row, first, end, width, 0, 2 * width, 1, OUT_RUN)
             write(result, ACTIVATION(gate) * up, 0, row, first, end, width, 0, width, 1, OUT_RUN)
+
+
+@forks.with_descriptors
+def _in_halves(
+    b: tl.tensor, groups: int, width: int, depth: int, stride: int, pitch: int,
+    HALF: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:
+    return tl.make_tensor_descriptor(
+        b, [groups, 2, width, depth], [stride, width * pitch, pitch, 1], [1, 2, HALF, DEPTH]
+    )
 # fmt: on

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from opreg.blocks import forks
 from opreg.core.language import tl
 from opreg.operators.matmul.grouped.bands import band_of, span_of
 from opreg.operators.matmul.tiles import (
@@ -31,7 +32,8 @@ def grouped_mm_kernel(
     right = source_of(b, groups, depth, width, b_stride, b_pitch, DEPTH, COLUMNS, B_RUN, B_FLIPPED)
     result = source_of(out, 1, rows, width, 0, out_pitch, ROWS, PART, OUT_RUN, False)
     down, steps = tl.load(bands), steps_of(depth, DEPTH)
-    for task in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=FLATTEN):
+    tasks = down * across
+    for task in forks.flat_range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
         group, row, end, column = band_of(bands, task, down, across, COLUMNS, STACK)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for k in range(steps):
@@ -65,7 +67,7 @@ def grouped_outer_kernel(
         out, groups, height, width, out_stride, out_pitch, ROWS, PART, OUT_RUN, False
     )
     down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
-    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
+    for task in forks.flat_range(tl.program_id(0), tasks, tl.num_programs(0), flatten=FLATTEN):
         band, piece = tile_of(task % (down * across), down, across, STACK)
         group, row, column = task // (down * across), band * ROWS, piece * COLUMNS
         start, end = span_of(ends, group, group < groups, rows)

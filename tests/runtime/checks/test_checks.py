@@ -71,7 +71,8 @@ def one_op_of_each_family():
     ]
     families = {op.config_name: op.name for op in reversed(with_samples)}
     assert families.keys() == {op.config_name for op in portable_ops().values()}
-    return sorted(families.values())
+    # Calls that draw random numbers are not checked as they run.
+    return sorted(op for op in families.values() if portable_ops()[op].matches != "distribution")
 
 
 @pytest.mark.parametrize("op", one_op_of_each_family())

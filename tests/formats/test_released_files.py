@@ -50,10 +50,10 @@ def test_every_config_opens_with_all_its_settings_and_thresholds(tmp_path):
         ("converted", {"native_below": 2**62}, MEASURED, False),
         ("converted", {"measure_first": True, "native_below": 0}, {}, False),
         ("converted", {"measure_first": True}, MEASURED, True),
-        ("aligned", {"config": {"BLOCK": 256}}, {}, False),
-        ("aligned", {"config": {"BLOCK": 256}}, MEASURED, True),
-        ("aligned", {"measure_first": False}, {}, True),
-        ("aligned", {"native_below": 4096}, {}, True),
+        ("many", {"config": {"BLOCK": 256}}, {}, False),
+        ("many", {"config": {"BLOCK": 256}}, MEASURED, True),
+        ("many", {"measure_first": False}, {}, True),
+        ("many", {"native_below": 4096}, {}, True),
     ],
 )
 def test_version_1_says_native_in_its_own_ways(config_file, shape_class, fields, keys, runs):

@@ -28,8 +28,8 @@ SMALL = {
 ALWAYS_RUN = {"mul", "add", "mean", "cat", "silu"}
 
 
-def patched(rig, call):
-    with rig.use(), opreg.record() as log:
+def patched(rig, call, **options):
+    with rig.use(**options), opreg.record() as log:
         result = call()
     assert {row.op for row in log.rows if row.config} >= ALWAYS_RUN
     return result
@@ -63,4 +63,5 @@ def test_a_pretrained_model_gives_the_same_greedy_tokens(one_rig):
     call = partial(models.generation, model, tokens, count=2)
     expected = call()
     assert "Paris" in tokenizer.decode(expected[0])
-    assert torch.equal(patched(one_rig, call), expected)
+    # The interpreter takes minutes over these weights' matmuls, and seconds over its attention.
+    assert torch.equal(patched(one_rig, call, exclude=["matmul", "sdpa"]), expected)

@@ -1,5 +1,6 @@
 # From sweeps over the projections of 1B to 70B models, and over Qwen3-30B-A3B's experts.
-# The thresholds are the defaults': under them a kernel saves too little to be worth compiling.
+# The lower thresholds are the defaults': under them a kernel is not worth compiling. The upper
+# ones are estimates: with 16 rows, cuBLAS is level at 128 MiB.
 version: 2
 backend: nvidia
 device: NVIDIA H100 80GB HBM3
@@ -15,9 +16,11 @@ ops:
       config: {<<: *thin, num_stages: 3}
     thin_16:
       use: kernel
+      native_above: 160 MiB
       config: {<<: *thin, num_stages: 4, ahead: 2048}
     thin_16_wide:
       use: kernel
+      native_above: 160 MiB
       config: {<<: *thin, COLUMNS: 32, DEPTH: 256, SPLIT: 1, ahead: 1536}
     large:
       config: &persistent

@@ -106,7 +106,7 @@ def test_tasks_cover_a_tall_result(one_rig, configured):
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (3, FP16), (16, BF16)])
 def test_a_few_rows_in_each_form_of_sum(one_rig, configured, rows, dtype):
-    x, weight = (laid_out(one_rig, "padded", n, 520, dtype=dtype) for n in (rows, 21))
+    x, weight = (laid_out(one_rig, "padded", n, 2056, dtype=dtype) for n in (rows, 21))
     bias, shape_class = whole(one_rig, 21, dtype=dtype), "thin_16" if rows > 8 else "thin_8"
     for options in ({}, {"configs": configured(SPLIT)}):
         found = one_rig.run(lambda: linear(x, weight, bias), shape_class, **options)
@@ -161,7 +161,7 @@ def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(one_rig, configure
     """Large terms cancel, and what is left shows the order. The interpreter rounds its sum once a
     step, so there all steps are made alike; a card is tried across its classes and tiles.
     """
-    depth, width, counts = 512, 16, (1, 9, 17, 40)
+    depth, width, counts = 2048, 16, (1, 9, 17, 40)
     classes = {"*": {"config": {"DEPTH": 256}}, **SPLIT}
     if not one_rig.simulate:
         depth, width, counts, classes = 4096, 4096, (1, 9, 17, 200, 500, 1280, 4000), {}

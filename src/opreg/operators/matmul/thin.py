@@ -98,8 +98,10 @@ def class_of(product: Product) -> str | None:
     a, b = product.a, product.b
     if product.batches > 1 or a.flipped or not b.flipped or not a.run == b.run == RUN.value:
         return None
-    # One program reads a whole row of weights, so a few very long ones would leave the chip idle.
-    if product.height > 16 or not 512 <= product.depth <= 4096 + 6 * product.width:
+    # One program reads a whole row of weights. Short ones do not repay its start, and a few very
+    # long ones would leave the chip idle.
+    least = 1024 if product.height <= 8 else 2048
+    if product.height > 16 or not least <= product.depth <= max(4096, 6 * product.width):
         return None
     if product.height > 8:
         return "thin_16_wide" if product.width >= WIDE else "thin_16"

@@ -16,8 +16,9 @@ ops:
   attention_backward: &backward
     "*": {config: {num_stages: 3, keys_num_stages: 3}, measured: config}
     plain_64: {config: {KEYS: 64, REGISTERS: 168, keys_REGISTERS: 168}}
+    plain_128:
+      config: {ROWS: 128, KEYS: 64, num_warps: 8, keys_ROWS: 64, keys_KEYS: 128, keys_num_warps: 8}
     masked_64: {config: {REGISTERS: 128, keys_ROWS: 64}}
-    biased: {config: {keys_ROWS: 32}}
     plain_wide: {config: {ROWS: 64, num_stages: 2, keys_num_stages: 1}}
     masked_wide: {config: {ROWS: 64, num_stages: 2, keys_num_stages: 1}, use: kernel}
   sdpa: *forward

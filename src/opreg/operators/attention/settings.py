@@ -41,7 +41,9 @@ BACKWARD: dict[str, Any] = {
 def class_of(problem: Problem) -> str:
     is_fresh = problem.is_replanned and problem.causal and problem.q.shape[2] % USUAL_LENGTH != 0
     kind = "masked" if problem.mask or is_fresh else "plain"
-    if problem.q.dtype == torch.float32 or problem.row_bytes > ROW_BYTES:
+    if problem.q.dtype == torch.float32:  # longer rows of it spill, and skipping gains little
+        return f"{kind}_wide" if problem.row_bytes <= ROW_BYTES else "plain_wide"
+    if problem.row_bytes > ROW_BYTES:
         return f"{kind}_wide"
     if problem.is_biased:
         return "biased"

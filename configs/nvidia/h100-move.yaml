@@ -34,20 +34,20 @@ ops:
     inner_4k: *inner_2k
     inner_8k:
       config: {method: staged, BLOCK: 1024, num_warps: 8, STAGED_BYTES: 8 KiB}
-      native_below: 128 KiB
+      native_below: 1 MiB
     inner_16k:
       config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 16 KiB}
-      native_below: 128 KiB
+      native_below: 1 MiB
     inner_32k:
       config: {method: staged, BLOCK: 2048, num_warps: 16, STAGED_BYTES: 32 KiB}
-      native_below: 128 KiB
+      native_below: 1 MiB
     inner_64k:
       config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 64 KiB}
-      native_below: 128 KiB
+      native_below: 1 MiB
     inner_128k:
       use: kernel
       config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 128 KiB}
-      native_below: 128 KiB
+      native_below: 1 MiB
     outer_2k: &whole
       use: kernel
       config: {method: staged, BLOCK: 4096, num_warps: 32, STAGED_BYTES: 128 KiB}

@@ -68,6 +68,11 @@ def test_the_gradient_of_a_bias_takes_no_new_kernel_at_a_new_length(width):
     assert len({plan.variants for plan in plans}) == 1
 
 
+def test_many_bands_across_memory_take_fewer_warps():
+    few, many = [plan_for("sum", meta(batch, 512, 2048), [1]).launches[0] for batch in (16, 64)]
+    assert many.constants["num_warps"] < few.constants["num_warps"]
+
+
 def test_a_sum_over_repeated_heads_is_narrow():
     assert plan_for("sum", meta(4, 2048, 8, 4, 64), [3]).shape_class == "narrow"
     assert plan_for("sum", meta(4, 2048, 8, 6, 128), [3]).shape_class == "outer_short"

@@ -42,6 +42,8 @@ from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
 
 SAVED_STEPS = 6  # cutting rows costs a launch, which takes about as long as this many tiles
+# Once the bands alone overfill a GPU, programs of fewer warps spend less on joining them.
+RESIDENT_WARPS, FEW_WARPS = 64, 4
 
 
 def _name(constants: dict[str, Any]) -> str:
@@ -210,6 +212,9 @@ def fold_launches(
         nominal = layout._replace(length=max(layout.length, longest))
         own = config if first else _for_partials(target, nominal, config)
         tiling = tile(target, nominal, own, loaded, working, may_skew=first)
+        if first and layout.outer and tiling.warps > FEW_WARPS:
+            if tiling.all_bands * tiling.warps > RESIDENT_WARPS * target.device.limits.cores:
+                tiling = tiling._replace(warps=FEW_WARPS)
         if longest:
             tiling = tiling._replace(layout=layout, tiles=cdiv(layout.length, tiling.columns))
         parts, steps = split(target, tiling, own, tiling.tiles)

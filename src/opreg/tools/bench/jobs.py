@@ -51,6 +51,7 @@ def warm_up(device: torch.device, peer: str, job: Job) -> Result:
     with PEERS[peer](case) as function:
         for args in calls:
             function(*args)
+    opreg.wait_for_kernels()  # or some would still go native when they are timed
     return {}
 
 

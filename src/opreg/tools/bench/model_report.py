@@ -74,10 +74,12 @@ def _accelerated_table(rows: list[Row]) -> str:
 
 
 def _number(values: dict[str, float], side: str, form: str, scale: float = 1) -> str:
-    return format(values[side] * scale, form) if side in values else "failed"
+    return format(values[side] * scale, form) if side in values else "none"
 
 
 def _timing(row: Row, side: str) -> str:
+    if side not in row["seconds"] | row["errors"]:
+        return "not run"
     if not _is_right(row, side):
         return f"wrong by {row['differences'][side]:.1e}" if side in row["seconds"] else "failed"
     return f"{row['seconds'][side] * 1e3:.1f} ({row['speedups'][side]:.2f})"

@@ -104,6 +104,9 @@ class Stage:
         """What is compared, as an array."""
         call = self._call(job)
         with self.scope(side):
+            if side in (ENABLE, ACCELERATE):  # some calls go native until their kernels are ready
+                call()
+                opreg.wait_for_kernels()
             result = call()
         if job.run is training_step:
             result = result[call.args[1].flatten()[:COMPARED_ROWS]]

@@ -18,7 +18,7 @@ from opreg.tools.bench.models import JOBS, NO_TRANSFORMERS
 from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.run import run, startup
 from opreg.tools.bench.saved import RESULTS, Saved, can_draw
-from opreg.tools.bench.survey import survey
+from opreg.tools.bench.survey import SUBJECTS, survey
 from opreg.tools.cli.arguments import path, seconds
 from opreg.tools.cli.card import open_card
 from opreg.tools.cli.info import versions
@@ -85,11 +85,14 @@ def bench(
             for row in measure_models(device, lacking, patience, [j.beside(peers) for j in JOBS]):
                 saved.models.append(row)
                 saved.write()
-    if (everything or models) and has_transformers and not saved.survey:
+    if (everything or models) and has_transformers and len(saved.survey) < 2 * len(SUBJECTS):
         if left or time.left <= 0:
             left.append("the survey of common models")
         else:
-            saved.survey = list(survey(device))
+            done = {row["model"] for row in saved.survey}
+            for row in survey(device, {n: s for n, s in SUBJECTS.items() if n not in done}):
+                saved.survey.append(row)
+                saved.write()
     if everything and not saved.startup:
         if left or time.left <= 0:
             left.append("start-up")

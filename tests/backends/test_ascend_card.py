@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from ctypes import c_float
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,8 @@ def test_every_op_loads_and_launches(tmp_path):
         assert (arrived["grid"], arrived["stream"]) == ([row["programs"], 1, 1], 0x57AEA)
         if row["checks"]:
             assert arrived["arguments"].pop(), "the flag's address"
-        assert arrived["arguments"] == row["expected"], row["op"]
+        sent = [c_float(each).value if type(each) is float else each for each in row["expected"]]
+        assert arrived["arguments"] == sent, row["op"]
 
     checking = {row["op"] for row in card["launches"] if row["checks"]}
     assert checking >= {"gather", "index", "index_add", "scatter", "cross_entropy"}

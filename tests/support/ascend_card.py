@@ -27,6 +27,7 @@ TOOLS = {
     "bishengir-compile": 'for last; do :; done; [ "$1" = --help ] || cp "$1" "$last"_reloc.o',
 }
 C_TYPES = {"i": ctypes.c_int32, "L": ctypes.c_int64, "K": ctypes.c_uint64, "O": ctypes.py_object}
+C_TYPES["f"] = ctypes.c_float
 
 card = SimpleNamespace(launched=[], loaded=[], raises_flag=False, has_headers=True)
 

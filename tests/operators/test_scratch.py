@@ -17,6 +17,7 @@ from opreg.runtime.samples import all_workloads
 
 BOUND = 32 * 2**20
 SORTED_ID = 44  # bytes, where PyTorch sorts the ids too
+ORDERED = {"sort": 16, "multinomial": 12}  # bytes an element; PyTorch's scratch grows here too
 H100 = "NVIDIA H100 80GB HBM3"
 CARDS = [("nvidia", H100), ("amd", None), ("ascend", None), ("cambricon", None)]
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
@@ -85,6 +86,7 @@ def test_every_sample_of_a_patched_op_is_within_the_bound_at_8_gib(card):
                     count = torch.utils._pytree.tree_leaves(args)[1].numel() if sorts else 0
                     # Attention notes a few words for each query.
                     noted = 48 * args[0][..., 0].numel() if "attention" in op.name else 0
+                    noted += args[0].numel() * ORDERED[case.op] if case.op in ORDERED else 0
                     assert scratch_of(plan) <= BOUND + SORTED_ID * count + noted, case.name
                     planned.add(case.op)
     assert planned >= {"index_add", "embedding_dense_backward", "softmax", "sum", "topk"}

@@ -66,6 +66,12 @@ CALLS = [
     ("gelu_backward", partial(aten.gelu_backward, approximate="tanh"), 2, FLOATS),
     ("threshold_backward", lambda g, x: aten.threshold_backward(g, x, 0), 2, NUMBERS),
     ("leaky_relu_backward", lambda g, x: aten.leaky_relu_backward(g, x, 0.2, False), 2, FLOATS),
+    (
+        "native_dropout_backward",
+        lambda g, x: aten.native_dropout_backward(g, x > 0, 1.25),
+        2,
+        FLOATS,
+    ),
     ("softplus_backward", lambda g, x: aten.softplus_backward(g, x, 2, 10), 2, FLOATS),
     ("hardtanh_backward", lambda g, x: aten.hardtanh_backward(g, x, -1, 7), 2, FLOATS),
     ("elu_backward", lambda g, x: aten.elu_backward(g, 1.5, 2, 0.5, False, x), 2, FLOATS),

@@ -78,8 +78,8 @@ def info(backend: str | None, configs: Path | None) -> int:
         for row in zip_longest(
             [name],
             [op.backend],
-            wrap(", ".join(op.overloads) or "nothing", 48),
-            wrap(", ".join(op.aliases), 24),
+            wrap(", ".join(op.overloads) or "nothing", 42),
+            wrap(", ".join(op.aliases), 22),
             fillvalue="",
         )
     ]

@@ -96,7 +96,7 @@ def sum_chunks(
         total, highest, more = tl.zeros([COLUMNS], SUM), before, position < count
         while more:
             if UNROLL > 1:
-                fetched: tl.tuple = ()
+                fetched = ()  # unannotated, as Triton 3.2 has no `tl.tuple` to look up
             for ahead in tl.static_range(UNROLL):
                 key, source, adds, ends = _entry(
                     keys, order, position + ahead, count, stop, size, skip, taken, finished, long
@@ -107,7 +107,7 @@ def sum_chunks(
                 if UNROLL > 1:
                     value = tl.load(term, inside & adds, 0, eviction_policy=EVICT)
                     old = _before(was, inside & ends, ONTO_ZERO)
-                    fetched = fetched + ((value, old, row, ends),)
+                    fetched = fetched + ((value, old, row, ends),)  # type: ignore[assignment]
                 elif adds:  # for chips with few cores, which have no tuples and only plain masks
                     total += tl.load(term, inside, 0, eviction_policy=EVICT).to(SUM)
                     if ends:
@@ -116,7 +116,7 @@ def sum_chunks(
                         total = tl.zeros([COLUMNS], SUM)
             if UNROLL > 1:
                 for ahead in tl.static_range(UNROLL):
-                    value, old, row, ends = fetched[ahead]
+                    value, old, row, ends = fetched[ahead]  # type: ignore[var-annotated]
                     total += value.to(SUM)
                     if ends:
                         new = _plus(old, total, alpha)

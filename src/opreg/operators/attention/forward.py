@@ -111,7 +111,9 @@ def _attend(
             is_seen = is_within(key, first[:, None], stop[:, None], LOOPS)
             scores = tl.where(is_seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights = tl.exp2(scores * factor - _finite(higher)[:, None])
+        # Rounded as the peak is. Fused with the subtraction, a huge product would miss the peak
+        # by more than an exponential can take.
+        weights = tl.exp2(tl.fma(scores, factor, 0.0) - _finite(higher)[:, None])
         fade = tl.exp2(peak - _finite(higher))
         peak, total = higher, total * fade + tl.sum(weights, 1)
         if seed is not None:

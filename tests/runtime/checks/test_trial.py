@@ -177,3 +177,13 @@ def test_a_mask_excuses_no_error_elsewhere(lowest):
     scores, mask = torch.randn(8, 8), torch.full((8, 8), lowest).triu(1)
     assert passes(scores * (1 + 1e-7) + mask, torch.add, scores, mask)
     assert not passes(scores + 1e-3 * (mask == 0) + mask, torch.add, scores, mask)
+
+
+def test_what_the_cpu_lacks_takes_its_keyword_tensors_back_to_the_device():
+    def native(*, out):
+        if out.is_cpu:
+            raise RuntimeError("not implemented for the CPU")
+        return out
+
+    device = SimpleNamespace(device=torch.device("meta"), limits=SimpleNamespace(lacks=()))
+    assert Call((), {"out": torch.ones(2)}, native).on_host(device).natively().is_meta

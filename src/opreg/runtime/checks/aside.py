@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Generator, Tensor
@@ -60,8 +61,8 @@ class Call(NamedTuple):
                 dtypes = {tensor.dtype for tensor in tensors_in([args, *kwargs.values()])}
                 if is_out_of_memory(error) or dtypes.intersection(device.limits.lacks):
                     raise
-            args, kwargs = map_tensors(lambda tensor: tensor.to(device.device), (args, kwargs))
-            return self.native(*args, **kwargs)
+            on_device = partial(map_tensors, lambda tensor: tensor.to(device.device))
+            return self.native(*on_device(args), **on_device(kwargs))
 
         return Call(on_host(self.args), on_host(self.kwargs), native, self.inplace)
 

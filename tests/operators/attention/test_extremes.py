@@ -51,3 +51,10 @@ def test_a_program_may_begin_with_nothing_but_a_huge_finite_mask(one_rig, fill, 
 
 def test_huge_scores_choose_one_key(one_rig):
     check_decoding(one_rig, size=2**20)
+
+
+def test_a_cap_far_above_the_scores_changes_nothing(one_rig):
+    tensors = [one_rig.random(1, 1, 8, 16) for _ in range(3)]
+    with one_rig.use():
+        found = attention(*tensors, softcap=1e9)
+    assert_close([found], [expected(*tensors)])

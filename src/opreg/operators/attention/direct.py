@@ -18,7 +18,8 @@ from opreg.operators.attention.settings import BACKWARD, FORWARD
 from opreg.runtime.custom_op import custom_op, for_backward
 
 FP32 = torch.float32
-_FALLS_BACK_ON = "fp64; heads over 256; empty inputs"
+MAX_SOFTCAP = 1000  # the kernels' tanh is off by 1e-7, which the cap multiplies
+_FALLS_BACK_ON = f"fp64; heads over 256; a cap over {MAX_SOFTCAP}; empty inputs"
 
 
 def _spread(starts: Tensor, total: int) -> None:
@@ -56,8 +57,10 @@ def _problem(*arguments: Any) -> Problem:
         ):
             raise Decline("a vector is strided, or has another length or dtype than is due")
     window, softcap = problem.window, problem.softcap
-    if (window is not None and window < 1) or (softcap is not None and not 0 < softcap < 1e30):
-        raise Decline("the window or the cap is out of range")
+    if window is not None and window < 1:
+        raise Decline("the window is empty")
+    if softcap is not None and not 0 < softcap <= MAX_SOFTCAP:
+        raise Decline(f"the cap is not positive, or is over {MAX_SOFTCAP}")
     if (problem.seed is None) != (problem.dropout == 0):
         raise Decline("the seed does not go with the dropout")
     return problem

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from opreg.formats.config.document import ConfigError
 from opreg.models.experts_hook import register_experts as _register_experts
+from opreg.models.loading import watch_loading as _watch_loading
 from opreg.operators.moe.sum.function import moe_sum
 from opreg.operators.move.cat.function import cat, vstack
 from opreg.operators.move.gather.function import gather
+from opreg.runtime import scopes as _scopes
 from opreg.runtime.checks.findings import MismatchWarning
 from opreg.runtime.report import record
 from opreg.runtime.scopes import disable, enable, ops, use
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _register_experts()
+_scopes.on_accelerate.append(_watch_loading)
 
 
 def __dir__() -> list[str]:

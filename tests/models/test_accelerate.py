@@ -17,7 +17,8 @@ from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 
 import opreg
-from opreg.models import stock as stock_code
+from opreg.models.attention import Attention
+from opreg.models.swap import swap_of
 
 LAYER = "model.layers.0"
 DENSE = ("fused_rms_norm", "add_rms_norm", "rotary", "swiglu")
@@ -45,6 +46,8 @@ def test_every_layer_of_a_family_is_swapped_and_restored(family):
     assert list(model.state_dict()) == list(stock.state_dict())
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
     assert_same(stock, model, "fused_rms_norm", "add_rms_norm", "rotary")
+    # Their attention is known whole, which saves launches and host time.
+    assert isinstance(swap_of(type(model.get_submodule(f"{LAYER}.self_attn"))), Attention)
 
     assert opreg.accelerate(model) == summary
     opreg.restore(model)
@@ -221,12 +224,12 @@ def test_a_helper_method_that_is_replaced_counts_before_and_after():
         if hasattr(module, "_norm"):
             module._norm = torch.tanh
     assert_same(stock, model, "rotary")
-    assert "_norm has been replaced" in opreg.accelerate(model).left["model.norm"]
+    assert "_norm" in opreg.accelerate(model).left["model.norm"]
 
 
 def test_a_decorator_of_pytorchs_is_a_patch_too(monkeypatch):
     monkeypatch.setattr(llama.LlamaMLP, "forward", torch.no_grad()(llama.LlamaMLP.forward))
-    assert "replaced" in opreg.accelerate(build()).left[f"{LAYER}.mlp"]
+    assert f"{LAYER}.mlp" in opreg.accelerate(build()).left
 
 
 def test_a_rotary_kernel_from_the_hub_is_left():
@@ -244,18 +247,8 @@ def test_code_of_another_version_is_left(monkeypatch):
     other = transformers.models.gemma.modeling_gemma.GemmaRMSNorm.forward
     monkeypatch.setattr(llama.LlamaRMSNorm, "forward", other)
     summary = opreg.accelerate(build())
-    assert f"in transformers {transformers.__version__} is not" in summary.left["model.norm"]
+    assert "model.norm" in summary.left
     assert f"{LAYER}.mlp" in summary.swapped
-
-
-def test_fingerprints_see_what_code_does_and_not_how_it_is_written():
-    def spelled(source):
-        return stock_code._spelled(stock_code.ast.parse(source))
-
-    plain = spelled("def f(x, y=0): return x + 0")
-    assert plain == spelled('def f(x: int, y: int = 0) -> int:\n "Doc"\n return (x+0)  # sum')
-    for other in ("x + 1", "x - 0", "y + 0", "x + None", "x + False", "0 + x"):
-        assert plain != spelled(f"def f(x, y=0): return {other}")
 
 
 def test_an_unknown_activation_is_left():
@@ -352,7 +345,7 @@ def test_other_heads(head):
     assert called == set(DENSE)
 
 
-def test_gemma_3_with_images_has_its_language_model_swapped():
+def test_gemma_3_with_images_has_its_language_model_and_loss_swapped():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     config = transformers.Gemma3Config(
@@ -363,7 +356,7 @@ def test_gemma_3_with_images_has_its_language_model_swapped():
     )
     stock = transformers.Gemma3ForConditionalGeneration(config)
     model = copy.deepcopy(stock)
-    assert "loss" in opreg.accelerate(model).left[""]
+    assert "with lm_head" in opreg.accelerate(model).swapped[""]
     assert_same(stock, model, "add_rms_norm", "geglu", token_type_ids=torch.zeros_like(tokens()))
 
 
@@ -392,8 +385,7 @@ def test_an_unknown_model_is_told_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     summary = opreg.accelerate(nn.Sequential(nn.Linear(2, 2)))
     assert not summary.swapped
-    assert "Sequential has no layer of the families" in str(summary)
-    assert "Llama, Mistral" in str(summary)
+    assert "Sequential has no layer that opreg has a fused form of" in str(summary)
 
 
 @pytest.mark.parametrize("function", ["accelerate", "restore"])

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from contextlib import suppress
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 from torch import nn
 
-from opreg.models.families import FAMILIES, SWAPS
-from opreg.models.head import Head, LogitlessHead
+from opreg.models.head import LogitlessHead
+from opreg.models.recognise import recognise
 from opreg.models.recompute import keep_for_backward
-from opreg.models.stock import Unknown, fingerprint, known_fingerprints
+from opreg.models.stock import Unknown
 from opreg.models.summary import Summary
 from opreg.models.swap import Swap, swap_of
 from opreg.runtime import scopes
@@ -21,40 +21,46 @@ from opreg.runtime.detect import detect
 from opreg.runtime.environment import is_off
 from opreg.runtime.registry import has_triton
 
+# The packages of the families that `scripts/families` could not compare with their stock models.
+UNCOMPARED = set(files("opreg.models").joinpath("uncompared.txt").read_text().split())
 
-def accelerate(model: nn.Module, fused_loss: bool = True) -> Summary:
-    """Swap the layers of a transformers model for fused ones, in place, and say what was done.
 
-    A layer is swapped only if it is known to compute the same thing. With `fused_loss`, a training
-    step that has labels computes its logits only if they are read.
-    `docs/accelerate.md` has the details.
+def accelerate(model: Any, fused_loss: bool = True) -> Summary:
+    """Swap the layers of a model for fused ones, in place, and say what was done.
+
+    A layer is swapped only if it is shown to compute the same thing. Of a trainer, both the model
+    and the reference model are swapped. With `fused_loss`, a training step that has labels computes
+    its logits only if they are read. `docs/accelerate.md` has the details.
     """
-    _need_module("accelerate", model)
+    model = _as_module("accelerate", model)
     if is_off():
         return Summary({}, {"": "OPREG_DISABLE is set"})
     restore(model)
     swapped, left = {}, {}
-    for name, module in model.named_modules():
+    modules = dict(model.named_modules())
+    for name, module in reversed(modules.items()):  # a layer's fusions depend on its children's
         try:
             swap = _swap(module, fused_loss)
         except Unknown as reason:
             left[name] = str(reason)
             continue
         if swap is not None:
-            swapped[name] = swap.does
+            swapped[name] = swap.says(module)
             prefix = f"{name}." if name else ""
             left |= {prefix + child: why for child, why in swap.leaves(module).items()}
     if not swapped and not left:
-        left[""] = (
-            f"{type(model).__name__} has no layer of the families of transformers that opreg"
-            f" knows: {', '.join(FAMILIES)}"
-        )
+        left[""] = f"{type(model).__name__} has no layer that opreg has a fused form of"
+    places = {name: place for place, name in enumerate(modules)}
+    swapped, left = (
+        dict(sorted(each.items(), key=lambda item: places.get(item[0], 0)))
+        for each in (swapped, left)
+    )
     return Summary(swapped, left, _lack_of_kernels(model) if swapped else "")
 
 
-def restore(model: nn.Module) -> None:
+def restore(model: Any) -> None:
     """Undo `accelerate`. What else has been done to the model since then stays."""
-    _need_module("restore", model)
+    model = _as_module("restore", model)
     swapped: dict[nn.Module, type] = {it: type(it) for it in model.modules() if swap_of(type(it))}
     keep_for_backward(swapped)
     for module, kind in swapped.items():
@@ -73,79 +79,69 @@ def _lack_of_kernels(model: nn.Module) -> str:
     )
 
 
-def _need_module(function: str, model: Any) -> None:
-    if not isinstance(model, nn.Module):
+def _as_module(function: str, given: Any) -> nn.Module:
+    if isinstance(given, nn.Module):
+        return given
+    held = {name: getattr(given, name, None) for name in ("model", "ref_model")}
+    if not isinstance(held["model"], nn.Module):
         raise TypeError(
-            f"opreg.{function} takes a torch.nn.Module, not {type(model).__name__}."
-            " Of a pipeline or a Trainer, pass its `model`."
+            f"opreg.{function} takes a torch.nn.Module, not {type(given).__name__}."
+            " It also takes a trainer or a pipeline, whose `model` is one."
         )
+    return nn.ModuleDict({name: each for name, each in held.items() if isinstance(each, nn.Module)})
 
 
 def _swap(module: Any, fused_loss: bool) -> Swap | None:
     """Returns `None` for a module of no interest, and raises `Unknown` for one that is left."""
-    subclass = _subclass_for(type(module), fused_loss)
-    if subclass is None:
+    own = vars(module).get("forward")
+    swap = recognise(module, fused_loss)
+    if swap is None:
         return None
-    swap = swap_of(subclass)
-    for method in swap.methods:
-        own = vars(module).get(method)
-        # A wrapper that was put around a fused forward still leads to it.
-        if own is not None and not hasattr(inspect.unwrap(own), "leads_to_swap"):
-            if "_hf_hook" in vars(module):
-                raise Unknown("the hooks of a device_map or of offloading have taken its forward")
-            raise Unknown(f"its {method} has been replaced")
+    if swap.stock.__module__.rpartition(".")[0] in UNCOMPARED:
+        raise Unknown("opreg has not been able to compare its family with the stock model")
+    # A wrapper that was put around a fused forward still leads to it.
+    if own is not None and not hasattr(inspect.unwrap(own), "leads_to_swap"):
+        if "_hf_hook" in vars(module):
+            raise Unknown("the hooks of a device_map or of offloading have taken its forward")
+        raise Unknown("its forward has been replaced")
     if why := swap.why_not(module):
         raise Unknown(why)
-    module.__class__ = subclass
+    module.__class__ = _subclass(swap)
     return swap
 
 
-def _subclass_for(kind: type, fused_loss: bool) -> type | None:
-    stock = next((base for base in kind.__mro__ if (base.__module__, base.__name__) in SWAPS), None)
-    if stock is None:
-        return None
-    swap: Any = SWAPS[stock.__module__, stock.__name__]
-    if isinstance(swap, str):
-        raise Unknown(swap)
-    if kind is not stock and not _is_sharded(kind, stock):
-        raise Unknown(f"{kind.__name__} is a subclass of {stock.__name__}, and may differ from it")
-    if issubclass(swap, LogitlessHead) and not fused_loss:
-        swap = Head
-    replaced = swap.replaces(stock)
-    if fingerprint(replaced) not in known_fingerprints().get(stock.__name__, ()):
-        version = sys.modules["transformers"].__version__
-        raise Unknown(f"its code in transformers {version} is not code that opreg was tested with")
-    return _subclass(kind, stock, swap, tuple(getattr(*each) for each in replaced))
-
-
-def _is_sharded(kind: type, stock: type) -> bool:
-    """Whether this is the subclass that FSDP2 makes, which adds no more than its own methods."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and kind.__bases__ == (fsdp.FSDPModule, stock)
-
-
 @cache
-def _subclass(kind: type, stock: type, swap: type[Swap], functions: tuple[Any, ...]) -> type:
-    """`functions` only keys the cache: a class that was made for others would never hold."""
+def _subclass(swap: Swap) -> type:
+    kind = swap.stock
 
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle would look the class up by its name, and find the stock one.
         plain = _unswapped(module.__class__)
-        return revive, (plain, issubclass(swap, LogitlessHead)), module.__getstate__()
+        return revive, (plain, isinstance(swap, LogitlessHead)), module.__getstate__()
 
     def start(module: Any, *args: Any, **kwargs: Any) -> None:
         # `type(model)(config)` makes a model that nobody has accelerated.
         module.__class__ = kind
-        kind.__init__(module, *args, **kwargs)  # type: ignore[misc]
+        kind.__init__(module, *args, **kwargs)
 
-    return swap(stock).subclass(kind, __reduce_ex__=reduce, __init__=start)
+    return swap.subclass(kind, __reduce_ex__=reduce, __init__=start)
 
 
 def revive(kind: type, fused_loss: bool) -> Any:
     """An empty module for a copy or a pickle to fill. Saved pickles name this function."""
-    with suppress(Unknown):  # when loaded beside another version of transformers
-        kind = _subclass_for(kind, fused_loss) or kind
-    return object.__new__(kind)
+    return object.__new__(_reviving(kind, fused_loss))
+
+
+@cache
+def _reviving(kind: Any, fused_loss: bool) -> type:
+    def fill(module: Any, state: Any) -> None:
+        module.__class__ = kind
+        module.__setstate__(state)
+        with suppress(Unknown):  # when loaded beside other code
+            if swap := recognise(module, fused_loss):
+                module.__class__ = _subclass(swap)
+
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__setstate__": fill})
 
 
 @cache

@@ -5,22 +5,34 @@ A layer still takes and returns the hidden states, as hooks, checkpointing and F
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg.core.torch_private import is_exporting
+from opreg.core.torch_private import children_of, is_exporting
 from opreg.models.attention import Attention
 from opreg.models.mlp import Mlp
 from opreg.models.moe import compiles_only_fused
-from opreg.models.norm import add_and_normalize, normalize, normalize_and_pass
-from opreg.models.swap import Swap, autocast_dtype, inlined, linear_terms, parts_of
+from opreg.models.norm import Norm, add_and_normalize, normalize, normalize_and_pass
+from opreg.models.swap import (
+    Swap,
+    arguments_of,
+    autocast_dtype,
+    inlined,
+    keywords_in,
+    linear_terms,
+    parts_of,
+    swap_of,
+)
+from opreg.models.tracing import Call, Reads, Tape
 from opreg.models.unseeded import UnseededAttention
 
 
 class Decoder(Swap):
     does = "residual adds"
+    joining = "post_attention_layernorm"  # the norm that takes the first add
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -30,6 +42,43 @@ class Decoder(Swap):
         }
         # The stock layer turns this old name into the new one.
         self.retired = "past_key_values" if "cache" in self.defaults else None
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        if {"input_layernorm", "self_attn", "mlp", cls.joining} <= children_of(module).keys():
+            yield ()
+
+    def confirm(self, module: Any, reads: Reads) -> None:
+        named = [name for name in arguments_of(module)[1:] if name.isidentifier()]
+        others = keywords_in(self.stock.forward, module) if "**" in arguments_of(module) else []
+        self.keywords = named + others
+        super().confirm(module, reads)
+
+    def calls(self, tape: Tape) -> list[Call]:
+        """With all its keywords, with all as `None`, and with each that is optional alone."""
+        x, given = tape.input("x"), {name: tape.input(name) for name in self.keywords}
+        needed = {
+            n: given[n] for n in self.signature.parameters if n in given.keys() - self.defaults
+        }
+        alone = (needed | {name: given[name]} for name in given)
+        return [((x,), each) for each in (given, dict.fromkeys(given), needed, *alone)]
+
+    def references(self) -> list[Callable[..., Any]]:
+        def reference(module: Any, x: Any, **kwargs: Any) -> Any:
+            normed = module.input_layernorm(x)
+            attended = module.self_attn(hidden_states=normed, **self.defaults | kwargs)[0]
+            return self.rest(module, x, attended)
+
+        return [reference]
+
+    def rest(self, module: Any, x: Any, attended: Any) -> Any:
+        x = x + attended
+        return x + module.mlp(module.post_attention_layernorm(x))
+
+    def why_not(self, module: Any) -> str | None:
+        if not isinstance(swap_of(type(getattr(module, self.joining))), Norm):
+            return f"its {self.joining} is not a fused RMSNorm, which would take the residual add"
+        return None
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or self.retired in kwargs:
@@ -66,6 +115,14 @@ class Decoder(Swap):
 
 class SandwichDecoder(Decoder):
     """Gemma 2's and 3's, which have a norm after the attention and the MLP as well."""
+
+    joining = "pre_feedforward_layernorm"
+
+    def rest(self, module: Any, x: Any, attended: Any) -> Any:
+        x = x + module.post_attention_layernorm(attended)
+        return x + module.post_feedforward_layernorm(
+            module.mlp(module.pre_feedforward_layernorm(x))
+        )
 
     def join(self, children: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, bool]:
         x = normalize(children["post_attention_layernorm"], x)

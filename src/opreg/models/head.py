@@ -6,8 +6,10 @@ So its arguments, outputs and auxiliary loss are those of the installed transfor
 
 from __future__ import annotations
 
+import dis
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,13 +19,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import is_exporting, is_transforming, reshards_after_forward
+from opreg.core.torch_private import (
+    children_of,
+    is_exporting,
+    is_transforming,
+    reshards_after_forward,
+)
+from opreg.models.formula import Formula
 from opreg.models.logits import Logits, deferred, linked
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
-from opreg.models.swap import Swap, linear_terms, why_not_linear
-from opreg.models.traced_logits import traced
+from opreg.models.stock import Unknown, names_in, undecorated, watch
+from opreg.models.swap import Swap, arguments_of, linear_terms, why_not_linear
+from opreg.models.traced_logits import TracedLogits, traced
+from opreg.models.tracing import Call, Reads, Tape, View
 
+_SOFTCAP = "final_logit_softcapping"
 _LOSSES = "transformers.loss.loss_utils"
 
 
@@ -37,13 +48,55 @@ class _StandIn:
         return getattr(self._original, name)
 
 
+class _HeadStandIn(_StandIn):
+    call: Callable[[Tensor], Tensor]
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.call(hidden)
+
+
+class _CausalLoss(Formula):
+    """transformers' `ForCausalLMLoss`."""
+
+    rounds_once = True
+
+    def calls(self, tape: Tape) -> list[Call]:
+        given = tuple(map(tape.input, ("logits", "labels", "vocab_size")))
+        names = "num_items_in_batch", "ignore_index", "shift_labels", "another_keyword"
+        return [(given, {name: tape.input(name) for name in some}) for some in ((), names)]
+
+    def references(self) -> list[Callable[..., Any]]:
+        def reference(_: Any, logits: Any, labels: Any, classes: Any, **options: Any) -> Any:
+            ignored, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
+            if (target := options.get("shift_labels")) is None:
+                target = functional.pad(labels, (0, 1), value=ignored)[..., 1:]
+            loss = functional.cross_entropy(
+                logits.view(-1, classes),
+                target.view(-1),
+                ignore_index=ignored,
+                reduction="mean" if count is None else "sum",
+            )
+            return loss if count is None else loss / count
+
+        return [reference]
+
+
+class _Reached(Exception):
+    """Ends the trace of a model at its loss, and carries the logits."""
+
+
+def is_head(kind: type) -> bool:
+    """Whether this is a model of transformers that predicts tokens."""
+    return hasattr(kind, "loss_function") and hasattr(kind, "generate")
+
+
 @as_in_forward
 def _loss_function(module: Any) -> Any:
     return module.loss_function
 
 
 class Head(Swap):
-    does = "cross-entropy"
+    does = "cross-entropy, of logits that are kept"
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -51,9 +104,23 @@ class Head(Swap):
         self.labels_at = list(self.signature.parameters).index("labels") - 1
 
     @classmethod
-    def replaces(cls, stock: type) -> list[tuple[Any, str]]:
-        losses = sys.modules[_LOSSES]
-        return [(stock, "forward"), (losses, "ForCausalLMLoss"), (losses, "fixed_cross_entropy")]
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        if is_head(type(module)) and "labels" in arguments_of(module):
+            yield ()
+
+    def confirm(self, module: Any, reads: Reads) -> None:
+        """The model's own code runs, so it has only to call the known loss, and bear a stand-in."""
+        self.watched = self.watched[:1] + watch(sys.modules[_LOSSES], "ForCausalLMLoss")
+        forward = undecorated(self.stock.forward)
+        if "loss_function" not in names_in(forward):
+            raise Unknown("it does not use the loss_function of transformers, and keeps its logits")
+        stores = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(forward))
+        if stores or {"super", "setattr"} & {*names_in(forward)}:
+            raise Unknown("its forward sets attributes or calls super(), so its loss is not fused")
+        try:
+            _CausalLoss().compare(lambda _, *args, **options: self.loss(*args, **options), None, {})
+        except Unknown:
+            raise Unknown("transformers' loss is not the cross-entropy that opreg fuses") from None
 
     def why_not(self, module: Any) -> str | None:
         return None if module.loss_function is self.loss else "it has a loss function of its own"
@@ -71,15 +138,55 @@ class Head(Swap):
         model.loss_function = self.loss_of_logits
         return model
 
-    def loss_of_logits(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if type(logits) is not Tensor:
-            return self.loss(logits, *args, **kwargs)
-        return _loss(partial(_of_logits, logits), logits, *args, **kwargs)
+    def loss_of_logits(
+        self, logits: Tensor, labels: Any, vocab_size: int, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if type(logits) is not Tensor or logits.shape[-1] != vocab_size:
+            return self.loss(logits, labels, vocab_size, *args, **kwargs)
+        return _loss(partial(_of_logits, logits), logits, labels, vocab_size, *args, **kwargs)
 
 
 class LogitlessHead(Head):
     does = "cross-entropy, with lm_head in training"
-    capped = False
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        if "lm_head" in children_of(module):
+            yield from super().guesses(module)
+
+    def confirm(self, module: Any, reads: Reads) -> None:
+        super().confirm(module, reads)
+        if not self.gives_loss(module, reads, lambda config: config, lambda logits: logits):
+            raise Unknown("its logits change between lm_head and the loss")
+
+    def gives_loss(self, module: Any, reads: Reads, change: Any, expected: Any) -> bool:
+        """Whether the loss gets `expected` of what `lm_head` returns, under the changed config."""
+
+        def stop(logits: Any, *_: Any, **__: Any) -> None:
+            raise _Reached(repr(logits))
+
+        verdicts = set()
+        for answer in (False, True):  # to each branch on a tensor
+            tape = Tape(torch.bfloat16, skips_casts=True)
+            tape.answers = [answer] * 16
+            logits, head = tape.input("logits"), _HeadStandIn(tape.input("lm_head"))
+            head.call = lambda _: logits  # noqa: B023
+            given = {"training": True, "lm_head": head, "loss_function": stop}
+            given["config"] = change(View(module, {}, tape, reads).config)
+            inputs = {name: tape.input(name) for name in ("input_ids", "labels")}
+            with tape, suppress(Exception):  # such as a check of the arguments
+                try:
+                    undecorated(self.stock.forward)(View(module, given, tape, reads), **inputs)
+                except _Reached as reached:
+                    verdicts.add(reached.args[0] == repr(expected(logits)))
+        return verdicts == {True}
+
+    def says(self, module: Any) -> str:
+        return Head.does if why_not_linear(module.lm_head) else self.does
+
+    def take_softcap(self, model: Any) -> float | None:
+        """The soft cap of the logits, which the stand-in then no longer applies."""
+        return None
 
     def leaves(self, module: Any) -> dict[str, str]:
         why = why_not_linear(module.lm_head)
@@ -91,17 +198,13 @@ class LogitlessHead(Head):
         if terms is None or not trains or is_exporting() or is_transforming():
             return super().stand_in(module)
         model: Any = _StandIn(module)
-        (weight, bias), softcap, inputs = terms, None, []
-        if self.capped:
-            softcap, model.config = module.config.final_logit_softcapping, _StandIn(module.config)
-            model.config.final_logit_softcapping = None
+        (weight, bias), softcap = terms, self.take_softcap(model)
 
         def lm_head(hidden: Tensor) -> Tensor:
-            inputs.append(Projection(hidden, weight, bias, softcap))
-            return _logits(inputs[0], module)
+            return _logits(Projection(hidden, weight, bias, softcap), module)
 
-        def criterion(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-            source = inputs.pop()
+        def criterion(logits: Any, target: Tensor, **options: Any) -> Tensor:
+            source = logits.source
             loss = fused.linear_cross_entropy(
                 source.hidden.flatten(0, -2), weight, target, bias, softcap=softcap, **options
             )
@@ -110,17 +213,49 @@ class LogitlessHead(Head):
                 return loss
             return linked(loss, logits, partial(_of_logits, target=target, **options))
 
-        def loss_function(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return _loss(partial(criterion, logits), inputs[0].hidden, *args, **kwargs)
+        def loss_function(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+            if not (_is_untouched(logits) and logits.source.weight is weight):
+                return self.loss_of_logits(logits, *args, **kwargs)
+            return _loss(partial(criterion, logits), logits.source.hidden, *args, **kwargs)
 
-        model.lm_head, model.loss_function = lm_head, loss_function
+        model.lm_head, model.loss_function = _HeadStandIn(module.lm_head), loss_function
+        model.lm_head.call = lm_head
         return model
 
 
 class CappedHead(LogitlessHead):
-    """Gemma 2's and 3's, whose logits may go through a `tanh`."""
+    """Gemma's since the second, whose logits may go through a `tanh`."""
 
-    capped = True
+    def confirm(self, module: Any, reads: Reads) -> None:
+        Head.confirm(self, module, reads)
+        self.is_nested = not hasattr(module.config, _SOFTCAP)
+        config = getattr(module.config, "text_config", None) if self.is_nested else module.config
+        cases = (None, lambda logits: logits), (7.0, lambda logits: (logits / 7).tanh() * 7)
+        if not hasattr(config, _SOFTCAP) or not all(
+            self.gives_loss(module, reads, partial(self.with_softcap, cap), expected)
+            for cap, expected in cases
+        ):
+            raise Unknown("its logits are not capped")
+
+    def with_softcap(self, cap: float | None, config: Any) -> Any:
+        changed: Any = _StandIn(config)
+        text: Any = _StandIn(config.text_config) if self.is_nested else changed
+        text.final_logit_softcapping = cap
+        if self.is_nested:
+            changed.text_config, changed.get_text_config = text, lambda: text
+        return changed
+
+    def take_softcap(self, model: Any) -> float | None:
+        config = model.config
+        model.config = self.with_softcap(None, config)
+        return (config.text_config if self.is_nested else config).final_logit_softcapping
+
+
+def _is_untouched(logits: Tensor) -> bool:
+    """Whether these are still what `lm_head` gave, or a cast of it, and have had no loss yet."""
+    if isinstance(logits, TracedLogits):
+        return logits.computed is None
+    return isinstance(logits, Logits) and logits.source is not None and logits.detour is None
 
 
 def _of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:

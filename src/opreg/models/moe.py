@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
@@ -10,14 +11,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
-from opreg.models.swap import PLAIN, Swap, swap_of, weight_of
+from opreg.core.torch_private import parameters_of
+from opreg.models.experts_hook import INTERFACE
+from opreg.models.formula import Example, Random
+from opreg.models.stock import is_own
+from opreg.models.swap import PLAIN, Swap, arguments_of, swap_of, weight_of
+from opreg.models.tracing import Reads
 
 # The ways to run experts that are known to compute what the class's own loop does.
 _IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", "opreg")
 
 
-class Qwen3Router(Swap):
+class Router(Swap):
     does = "softmax and top-k"
+    rounds_once = True
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        has_weight = parameters_of(module).get("weight") is not None
+        if has_weight and hasattr(module, "top_k") and arguments_of(module) == ("hidden_states",):
+            yield ()
+
+    def references(self) -> list[Callable[..., Any]]:
+        def reference(module: Any, x: Any) -> Any:
+            logits = functional.linear(x.reshape(-1, module.hidden_dim), module.weight)
+            weights, ids = logits.float().softmax(-1).topk(module.top_k, -1)
+            return logits, self.finish(module, weights, logits.dtype), ids
+
+        return [reference]
+
+    def finish(self, module: Any, weights: Any, dtype: torch.dtype) -> Any:
+        if module.norm_topk_prob:
+            weights /= weights.sum(-1, True)
+        return weights.to(dtype)
+
+    def example(self, module: Any, values: Random, weights: Random) -> Example:
+        return {"weight": weights(8, 4), "hidden_dim": 4, "top_k": 2}, (values(2, 3, 4),)
 
     def forward(self, module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         weight = weight_of(module)
@@ -30,17 +59,48 @@ class Qwen3Router(Swap):
         return fused.moe_route(logits, module.top_k, normalize=bool(module.norm_topk_prob))
 
 
-class MixtralRouter(Qwen3Router):
+class MixtralRouter(Router):
+    """Its weights always add up to one, and stay in fp32."""
+
+    def finish(self, module: Any, weights: Any, dtype: torch.dtype) -> Any:
+        weights /= weights.sum(-1, True)
+        return weights
+
     def route(self, module: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
         return fused.moe_route(logits, module.top_k, dtype=torch.float32)
 
 
 class Experts(Swap):
+    """Any that use transformers' experts interface, through which they declare their layout."""
+
     does = "permute, grouped matmuls, activation and combine"
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
         self.experts = import_module("opreg.models.experts")  # which needs transformers
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        if is_own(type(module).forward, INTERFACE) and hasattr(module, "has_gate"):
+            yield ()
+
+    def confirm(self, module: Any, reads: Reads) -> None:
+        """The class's own loop branches on the routing, so only its numbers can be compared."""
+        self.watched = self.watched[:1]
+        self.up = "gate_up_proj" if module.has_gate else "up_proj"
+        declared = self.experts.moe.batched_mm_experts_forward
+        self.probe(self.stock.forward.__wrapped__, declared, module, reads)
+
+    def example(self, module: Any, values: Random, weights: Random) -> Example:
+        parts: dict[str, Any] = {"num_experts": 3, "hidden_size": 4, "hidden_dim": 4}
+        for name, shape in ((self.up, (16 if module.has_gate else 8, 4)), ("down_proj", (4, 8))):
+            parts[name] = weights(3, *shape[:: -1 if module.is_transposed else 1])
+            parts[f"{name}_bias"] = weights(3, shape[0]) if module.has_bias else None
+        parts["_apply_post_expert_norm"] = lambda out, *_: out.tanh()
+        ids = torch.tensor([[0, 1], [2, 0], [1, 2]], device="cpu")
+        # Large enough to reach a clamp.
+        sizes = torch.tensor([[1.0], [30.0], [1000.0]], device="cpu")
+        return parts, (values(3, 4) * sizes, ids, values(3, 2) / sizes**2)
 
     def why_not(self, module: Any) -> str | None:
         if (chosen := module.config._experts_implementation) not in _IMPLEMENTATIONS:
@@ -49,7 +109,7 @@ class Experts(Swap):
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         chosen = module.config._experts_implementation
-        if chosen in _IMPLEMENTATIONS and type(module.gate_up_proj) in PLAIN:
+        if chosen in _IMPLEMENTATIONS and type(getattr(module, self.up)) in PLAIN:
             return self.experts.experts_forward(module, *args, **kwargs)
         return self.stock.forward(module, *args, **kwargs)
 

@@ -2,32 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import is_transforming
-from opreg.models.recompute import as_in_forward
-from opreg.models.swap import Swap, inlined, weight_of
+from opreg.core.torch_private import children_of, is_transforming, parameters_of
+from opreg.models.formula import Example, Random
+from opreg.models.swap import Swap, inlined, is_unary, weight_of
 from opreg.operators.layers.rms_norm.backward import fused_rms_norm_backward
 from opreg.runtime.custom_op import for_backward
 
 
 class Norm(Swap):
-    does = "RMSNorm"
-    offset = 0.0
+    """Scales by `offset + weight`. Unless it `narrows`, a wider weight widens its result."""
 
-    def weight(self, module: Any) -> Any:
-        """`None` if this call must take the stock code."""
-        return weight_of(module)
+    does = "RMSNorm"
+    rounds_once = True
+
+    def __init__(self, stock: Any, eps_name: str, offset: float, narrows: bool) -> None:
+        super().__init__(stock)
+        self.eps_name, self.offset, self.narrows = eps_name, offset, narrows
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        weight = parameters_of(module).get("weight")
+        is_vector = weight is not None and weight.dim() == 1 and weight.shape != (1,)
+        if is_vector and not children_of(module) and is_unary(module):
+            floats = [name for name, value in vars(module).items() if type(value) is float]
+            yield from product(floats, (0.0, 1.0), (False, True))
+
+    def references(self) -> list[Callable[..., Any]]:
+        def scale(module: Any) -> Any:
+            return self.offset + module.weight if self.offset else module.weight
+
+        def by_rsqrt(module: Any, x: Any) -> Any:
+            out = x.float() * (x.float().pow(2).mean(-1, True) + self.eps(module)).rsqrt()
+            return (out * scale(module)).to(x.dtype if self.narrows else wide(module, x))
+
+        def by_sqrt(module: Any, x: Any) -> Any:
+            out = x.float() / (x.float().pow(2).mean(-1, True) + self.eps(module)).sqrt()
+            return (out * scale(module)).to(x.dtype if self.narrows else wide(module, x))
+
+        def by_operator(module: Any, x: Any) -> Any:
+            shape, weight = module.weight.shape, scale(module).float()
+            out = functional.rms_norm(x.float(), shape, weight, self.eps(module))
+            return out.to(x.dtype if self.narrows else wide(module, x))
+
+        def wide(module: Any, x: Any) -> Any:
+            return x.dtype if x.dtype is module.weight.dtype else torch.float32
+
+        return [by_rsqrt, by_sqrt, by_operator]
+
+    def example(self, module: Any, values: Random, weights: Random) -> Example:
+        return {"weight": weights(16)}, (values(2, 3, 16),)
 
     def eps(self, module: Any) -> float:
-        return module.variance_epsilon
+        return getattr(module, self.eps_name)
 
     def dtype(self, x: torch.dtype, weight: torch.dtype) -> torch.dtype:
-        return x if x is weight else torch.promote_types(x, weight)
+        return x if x is weight or self.narrows else torch.promote_types(x, weight)
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) == 1 and not kwargs:
@@ -35,32 +73,11 @@ class Norm(Swap):
         return self.stock.forward(module, *args, **kwargs)
 
     def apply(self, module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        weight = self.weight(module)
+        weight = weight_of(module)
         if weight is None or type(x) is not Tensor:
             return self.stock.forward(module, x)
         dtype = dtype or self.dtype(x.dtype, weight.dtype)
         return fused.rms_norm(x, weight, self.eps(module), offset=self.offset, dtype=dtype)
-
-
-class GemmaNorm(Norm):
-    """Scales by `1 + weight`, and casts after it."""
-
-    methods = ("forward", "_norm")
-    offset = 1.0
-
-    def weight(self, module: Any) -> Any:
-        return None if _has_own_norm(module) else weight_of(module)
-
-    def eps(self, module: Any) -> float:
-        return module.eps
-
-    def dtype(self, x: torch.dtype, weight: torch.dtype) -> torch.dtype:
-        return x
-
-
-@as_in_forward
-def _has_own_norm(module: Any) -> bool:
-    return "_norm" in vars(module)
 
 
 def normalize(module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -74,7 +91,7 @@ def normalize_and_pass(module: Any, x: Tensor, dtype: torch.dtype | None) -> tup
     if not (x.requires_grad and torch.is_grad_enabled()) or is_transforming():
         return normalize(module, x, dtype), x
     norm = inlined(module, Norm)
-    weight = norm and norm.weight(module)
+    weight = norm and weight_of(module)
     if weight is None or type(x) is not Tensor:
         return module(x), x
     dtype = dtype or norm.dtype(x.dtype, weight.dtype)
@@ -103,7 +120,7 @@ def add_and_normalize(
 ) -> tuple[Tensor, Tensor, bool]:
     """`module(residual + x)`, that sum, and whether no other code has seen the sum."""
     norm = inlined(module, Norm)
-    weight = norm and norm.weight(module)
+    weight = norm and weight_of(module)
     plain = type(x) is type(residual) is Tensor and x.shape == residual.shape
     if weight is None or not plain:
         total = residual + x

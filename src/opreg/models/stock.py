@@ -1,40 +1,25 @@
-"""Tell whether a class of transformers still runs the code that a fused layer was written for."""
+"""The code that a layer runs before it is swapped: whose it is, and what it calls."""
 
 from __future__ import annotations
 
-import ast
-import hashlib
 import inspect
-import textwrap
-from collections.abc import Iterable
-from functools import cache
-from importlib.resources import files
-from types import CodeType
+import sys
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
 
-# Whose decorators may wrap stock code. So may `torch.no_grad`, where the source has it.
-_PACKAGES = {"transformers", "kernels"}
-# Fields of a syntax tree that do not change what it computes.
-_IDLE = ("annotation", "returns", "type_comment", "ctx", "kind")
+# Whose decorators may wrap a layer's code. Any other wrapper is somebody's patch.
+_DECORATORS = ("transformers.", "kernels.", "torch.utils._contextlib")  # the last has `no_grad`
+# Whose decorators only choose how to call it: under a checkpoint, or with the hub's kernels.
+_PLUMBING = ("transformers.modeling_layers", "transformers.integrations.hub_kernels", "kernels.")
+_BLIND_SPOTS = {"random", "isinstance", "issubclass", "is_tensor", "callable", "environ", "getenv"}
+
+Watched = list[tuple[Any, str, Any]]  # a class or a file, a name in it, and what that named
 
 
 class Unknown(Exception):
     """Why a layer cannot be trusted to compute what its fused form does."""
-
-
-def fingerprint(functions: Iterable[tuple[Any, str]]) -> str:
-    """Of the live functions, each named by its class or module. Raises `Unknown` for a stranger."""
-    outlines = [_outline(_code(owner, name)) for owner, name in functions]
-    return hashlib.sha256("".join(outlines).encode()).hexdigest()[:12]
-
-
-@cache
-def known_fingerprints() -> dict[str, list[str]]:
-    """By class name. `scripts/fingerprints` writes the file."""
-    lines = files("opreg.models").joinpath("fingerprints.txt").read_text().splitlines()
-    return {name: prints for name, *prints in map(str.split, lines)}
 
 
 def is_own(function: Any, module: str) -> bool:
@@ -42,47 +27,91 @@ def is_own(function: Any, module: str) -> bool:
     return getattr(function, "__globals__", {}).get("__name__") == module
 
 
-def _code(owner: Any, name: str) -> CodeType:
-    function = getattr(owner, name, None)
-    if function is None:
-        raise Unknown(f"this version of transformers has no {name}")
-    if isinstance(function, nn.Module) and "forward" not in vars(function):
+def _is_hub_function(function: Any) -> bool:
+    return isinstance(function, nn.Module) and hasattr(type(function), "kernel_layer_name")
+
+
+def undecorated(function: Any) -> Any:
+    if _is_hub_function(function) and "forward" not in vars(function):
         # The `kernels` package makes a module of each function that the hub can replace.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    packages = set()
     while inspect.isfunction(function):
-        packages.add(function.__globals__.get("__name__", "").partition(".")[0])
         if not hasattr(function, "__wrapped__"):
-            strangers, code = packages - _PACKAGES, function.__code__
-            if not strangers or (strangers == {"torch"} and "'no_grad'" in _outline(code)):
-                return code
+            return function
+        if not function.__globals__.get("__name__", "").startswith(_DECORATORS):
             break
         function = function.__wrapped__
-    raise Unknown(f"{owner.__name__.rpartition('.')[2]}.{name} has been replaced")
+    raise Unknown(f"its {getattr(function, '__name__', 'code')} has been replaced")
 
 
-@cache
-def _outline(code: CodeType) -> str:
-    try:
-        source = inspect.getsource(code)
-    except OSError:
-        raise Unknown("transformers was installed without its source") from None
-    return _spelled(ast.parse(textwrap.dedent(source)))
+def without_plumbing(function: Any) -> Any:
+    while hasattr(function, "__wrapped__") and function.__globals__["__name__"].startswith(
+        _PLUMBING
+    ):
+        function = function.__wrapped__
+    return function
 
 
-def _spelled(node: Any) -> str:
-    """`ast.dump` without docstrings and annotations, and the same in every version of Python."""
-    if isinstance(node, list):
-        return ",".join(_spelled(each) for each in node if not _is_docstring(each))
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    fields = [
-        f"{name}={_spelled(value)}"
-        for name, value in sorted(ast.iter_fields(node))
-        if name not in _IDLE and value not in (None, [])
-    ]
-    return f"{type(node).__name__}({';'.join(fields)})"
+def names_in(function: Any) -> tuple[str, ...]:
+    """The globals and attributes that the function mentions."""
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
 
 
-def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+def need_traceable(function: Any) -> None:
+    """Raises `Unknown` for code that may branch on something that a trace cannot see."""
+    for name in names_in(function):
+        if name in _BLIND_SPOTS or "autocast" in name:
+            raise Unknown(f"its code uses {name}, which opreg cannot follow")
+
+
+def file_of(function: Any) -> Any:
+    """The module whose globals the function reads, or `None` for code that was never imported."""
+    names = undecorated(function).__globals__
+    file = sys.modules.get(names.get("__name__"))
+    return file if getattr(file, "__dict__", None) is names else None
+
+
+def watch(owner: Any, name: str) -> Watched:
+    """A function, and the functions and constants that it may name. A patch to any changes it."""
+    found = [(owner, name, getattr(owner, name))]
+    for *_, function in found:
+        try:
+            file, function = file_of(function), undecorated(function)
+        except Unknown:
+            continue
+        for each in names_in(function):
+            helper = getattr(file, "__dict__", {}).get(each, ...)
+            is_new = not any(file is seen and each == called for seen, called, _ in found)
+            if isinstance(helper, FunctionType | nn.Module | int | float | None) and is_new:
+                found.append((file, each, helper))
+    return found
+
+
+def is_unpatched(watched: Watched) -> bool:
+    return all(getattr(owner, name, None) is function for owner, name, function in watched)
+
+
+class _Globals(dict[str, Any]):
+    """Some names of its own, over the live ones of a file."""
+
+    file: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.file[name]
+
+
+def rebound(function: Any, names: dict[str, Any]) -> Any:
+    """A copy of the function, inside its decorators, for which these globals have other values."""
+    scope, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        if not any(cell.cell_contents is inner for cell in cells or ()):
+            raise Unknown(f"its {function.__name__} has a decorator that opreg cannot see through")
+        copy = CellType(rebound(inner, names))
+        cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        # Python reads the names with underscores straight from the dict.
+        scope = _Globals({name: scope[name] for name in scope if name.startswith("__")} | names)
+        scope.file = function.__globals__
+    made = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made

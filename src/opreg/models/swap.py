@@ -7,8 +7,7 @@ instance would tie the module in a cycle, and send `DataParallel`'s replicas to 
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -18,36 +17,54 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from opreg.core.torch_private import children_of, has_unknown_pack_hook, is_bare, parameters_of
+from opreg.models.formula import Formula
 from opreg.models.recompute import as_in_forward, was_stock
-from opreg.models.stock import is_own
+from opreg.models.stock import file_of, is_own, need_traceable, watch, without_plumbing
+from opreg.models.tracing import PART, Reads, describe
 
 # FSDP and quantizers put subclasses of these in their place, which kernels cannot read.
 PLAIN = (Tensor, nn.Parameter)
 
 
-class Swap:
-    """The fused form of one class of transformers."""
+class Swap(Formula):
+    """The fused form of one class of layer."""
 
     does: ClassVar[str]  # for the summary
-    methods: ClassVar[tuple[str, ...]] = ("forward",)  # of the class, which this stands in for
-    functions: ClassVar[tuple[str, ...]] = ()  # likewise, of the class's file
     forward: Callable[..., Any]  # takes the module, then the module's arguments
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        self.file: Any = sys.modules[stock.__module__]
+        self.file = file_of(stock.forward)
         self.signature = inspect.signature(stock.forward)
-        self.watched = [(owner, name, getattr(owner, name)) for owner, name in self.replaces(stock)]
+        self.watched = watch(stock, "forward")
+        self.assumed: list[tuple[Any, Any]] = []
 
     @classmethod
-    def replaces(cls, stock: type) -> list[tuple[Any, str]]:
-        file = sys.modules[stock.__module__]
-        return [(stock, name) for name in cls.methods] + [(file, name) for name in cls.functions]
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        """The other arguments of each instance that may fit the module's parts and signature."""
+        raise NotImplementedError
 
-    def holds(self) -> bool:
-        """Whether nobody has since patched the code that this stands in for."""
-        for owner, name, function in self.watched:  # noqa: SIM110 (`all` takes twice as long)
+    def confirm(self, module: Any, reads: Reads) -> None:
+        """Raises `Unknown` unless this computes what the module does. Notes what it has read."""
+        self.need_traceable()
+        assumed = self.compare(without_plumbing(self.stock.forward), module, reads)
+        self.assumed = [(path, was) for path, was in assumed.items() if was is not PART]
+        for path, was in self.assumed:
+            if inspect.isfunction(was) and hasattr(self.stock, path[0]):
+                self.watched += watch(self.stock, path[0])[1:]
+        self.need_traceable()
+
+    def need_traceable(self) -> None:
+        for *_, function in self.watched:
+            need_traceable(function)
+
+    def holds(self, module: Any) -> bool:
+        """Whether nobody has since patched the code that this stands in for, or its settings."""
+        for owner, name, function in self.watched:
             if getattr(owner, name) is not function:
+                return False
+        for path, was in self.assumed:  # noqa: SIM110 (`all` takes twice as long)
+            if describe(module, path) != was:
                 return False
         return True
 
@@ -57,6 +74,10 @@ class Swap:
 
     def why_not(self, module: Any) -> str | None:
         return None
+
+    def says(self, module: Any) -> str:
+        """What will run fused in this module."""
+        return self.does
 
     def leaves(self, module: Any) -> dict[str, str]:
         """The children that are called as they are though stock ones would not be, and why."""
@@ -86,6 +107,26 @@ class Swap:
         return type(base.__name__, (base,), names | own)
 
 
+def arguments_of(module: Any) -> tuple[str, ...]:
+    """The names of its `forward`'s parameters, with their stars."""
+    parameters = [*inspect.signature(type(module).forward).parameters.values()][1:]
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    return tuple(stars.get(each.kind) or each.name for each in parameters)  # type: ignore[call-overload]
+
+
+def is_unary(module: Any) -> bool:
+    """Whether a call takes one tensor and only runs `forward`, so that it can be inlined."""
+    return len(arguments_of(module)) == 1 and type(module).__call__ is nn.Module.__call__
+
+
+def keywords_in(forward: Any, module: Any) -> list[str]:
+    """Names to pass as `**kwargs`: any that the code might look for there, and one more."""
+    texts = [each for each in inspect.unwrap(forward).__code__.co_consts if isinstance(each, str)]
+    owners = module, getattr(module, "config", None)
+    unused = [each for each in texts if not any(hasattr(owner, each) for owner in owners)]
+    return [*filter(str.isidentifier, unused), "another_keyword"]
+
+
 def swap_of(kind: type) -> Any:
     """The `Swap` that made this class or a base of it, or else `None`."""
     return getattr(kind, "_opreg_swap", None)
@@ -99,13 +140,13 @@ def _can_fuse() -> bool:
 @as_in_forward
 def _holding(module: Any) -> Any:
     swap = swap_of(type(module))
-    return swap if swap and swap.holds() and not was_stock(module) else None
+    return swap if swap and swap.holds(module) and not was_stock(module) else None
 
 
 @as_in_forward
 def _skippable(module: Any) -> Any:
     swap = swap_of(type(module))
-    if swap and type(module).forward is swap.entry and is_bare(module) and swap.holds():
+    if swap and type(module).forward is swap.entry and is_bare(module) and swap.holds(module):
         return swap
     return None
 

@@ -2,20 +2,60 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
-from opreg.models.swap import Swap
+from opreg.models.formula import Example, Random
+from opreg.models.swap import Swap, arguments_of
+from opreg.models.tracing import Call, Tape
 
 # The others change their frequencies as the sequence grows.
 _FIXED = ("default", "linear", "llama3", "yarn")
 
 
+def _tables(module: Any, x: Any, angles: Any) -> Any:
+    twice, scale = torch.cat((angles, angles), -1), module.attention_scaling
+    return (twice.cos() * scale).to(x.dtype), (twice.sin() * scale).to(x.dtype)
+
+
+def _by_product(module: Any, x: Any, positions: Any) -> Any:
+    return _tables(module, x, positions[..., None].float() * module.inv_freq.float())
+
+
+def _by_matmul(module: Any, x: Any, positions: Any) -> Any:
+    column = module.inv_freq[None, :, None].expand(positions.shape[0], -1, 1).float()
+    return _tables(module, x, (column @ positions[:, None, :].float()).transpose(1, 2))
+
+
 class Table(Swap):
     does = "cos and sin, in fewer launches"
+    rounds_once = True
+    has_gradients = False
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        if arguments_of(module) == ("x", "position_ids") and hasattr(module, "rope_type"):
+            yield ()
+
+    def need_traceable(self) -> None:
+        """Older releases turn autocast off around their matmul. The fused form has none."""
+
+    def references(self) -> list[Callable[..., Any]]:
+        return [_by_product, _by_matmul]
+
+    def calls(self, tape: Tape) -> list[Call]:
+        return [((tape.input("x"), tape.input("positions")), {})]
+
+    def symbols(self, tape: Tape) -> dict[str, Any]:
+        return {"rope_type": "default"}  # each call checks it
+
+    def example(self, module: Any, values: Random, weights: Random) -> Example:
+        positions = torch.arange(1000, 1006, device="cpu").view(2, 3)
+        return {"inv_freq": weights(4), "rope_type": "default"}, (values(1), positions)
 
     def why_not(self, module: Any) -> str | None:
         if module.rope_type not in _FIXED:

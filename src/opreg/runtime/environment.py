@@ -36,6 +36,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "simulate": _flag,
     "autotune": _flag,
     "verify": _verify,
+    "accelerate": _flag,
 }
 VARIABLES = {option: f"OPREG_{option.upper()}" for option in _READERS}
 

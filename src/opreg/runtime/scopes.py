@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     autotune: bool | None
     verify: bool | Literal["strict"] | None
     configs: str | os.PathLike[str] | None
+    accelerate: bool | None
 
 
 @dataclass(eq=False)
@@ -67,6 +68,7 @@ class OpInfo(NamedTuple):
 _lock = fork_safe_lock()
 _scopes: tuple[Scope, ...] = ()
 _enabled: Scope | None = None
+on_accelerate: list[Callable[[], None]] = []  # called when a scope with that option begins
 
 
 def enable(**options: Unpack[Options]) -> None:
@@ -82,6 +84,7 @@ def enable(**options: Unpack[Options]) -> None:
         verify: run native beside each kernel, give the program native's result, and warn of each
             op that differs. With "strict", raise instead.
         configs: a YAML file, or a folder of them, laid over the shipped configs.
+        accelerate: call `opreg.accelerate` on each model that `from_pretrained` loads.
     """
     global _enabled
     with _lock:
@@ -231,6 +234,9 @@ def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
     except BaseException:
         _make_live(before)
         raise
+    if scope.options.get("accelerate"):
+        for start in on_accelerate:
+            start()
     return scope
 
 

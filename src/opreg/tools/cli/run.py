@@ -38,6 +38,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--force", **flag, help="use Triton even where native is faster")
     add("--simulate", **flag, help="run kernels on CPU tensors, under Triton's interpreter")
     add("--autotune", **flag, help="tune each unmeasured shape class at its first use")
+    add("--accelerate", **flag, help="fuse the layers of each model that transformers loads")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("words", nargs=argparse.REMAINDER, metavar="program", help="and all of its arguments")
 

@@ -1,0 +1,58 @@
+"""`accelerate` for models that other code loads."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from tiny_models import build
+from transformers import AutoModelForCausalLM
+
+import opreg
+from opreg.models.swap import swap_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:opreg found no accelerator")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    build().save_pretrained(folder)
+    return folder
+
+
+def is_fused(model):
+    return swap_of(type(model)) is not None
+
+
+def test_models_that_load_within_the_scope(saved, monkeypatch):
+    load = AutoModelForCausalLM.from_pretrained
+    with opreg.use(accelerate=True):
+        assert is_fused(load(saved))
+        assert is_fused(load(saved, output_loading_info=True)[0])
+        with opreg.use(accelerate=False):
+            assert not is_fused(load(saved))
+    assert not is_fused(load(saved))
+    monkeypatch.setenv("OPREG_ACCELERATE", "1")
+    with opreg.use():
+        assert is_fused(load(saved))
+
+
+def test_opreg_run(saved, tmp_path):
+    script = tmp_path / "program.py"
+    script.write_text(
+        "from transformers import LlamaForCausalLM as Stock\n"
+        f"assert type(Stock.from_pretrained({str(saved)!r})).__bases__ == (Stock,)\n"
+    )
+    command = [sys.executable, "-m", "opreg", "run", "--accelerate", script]
+    subprocess.run(command, check=True, timeout=120)
+
+
+def test_a_trainer_has_its_reference_model_swapped_too():
+    trainer = SimpleNamespace(model=build(), ref_model=build())
+    assert {"model", "ref_model.model.norm"} <= set(opreg.accelerate(trainer).swapped)
+    assert is_fused(trainer.model)
+    assert is_fused(trainer.ref_model)
+    opreg.restore(trainer)
+    assert not is_fused(trainer.ref_model)
+    assert "model" in opreg.accelerate(SimpleNamespace(model=build(), ref_model=None)).swapped

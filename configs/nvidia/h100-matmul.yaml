@@ -3,7 +3,7 @@
 # ones are estimates: with 16 rows, cuBLAS is level at 128 MiB.
 version: 2
 backend: nvidia
-device: NVIDIA H100 80GB HBM3
+device: [NVIDIA H100 80GB HBM3, NVIDIA H200]
 architecture: sm_90
 measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-31'}
 ops:

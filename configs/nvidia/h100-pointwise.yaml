@@ -2,7 +2,7 @@
 # The thresholds are the defaults.
 version: 2
 backend: nvidia
-device: NVIDIA H100 80GB HBM3
+device: [NVIDIA H100 80GB HBM3, NVIDIA H200]
 architecture: sm_90
 measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-25'}
 ops:

@@ -43,7 +43,7 @@ def test_the_tools_and_the_tests_of_all_ops_find_it(tmp_path):
     shutil.copy(TESTS / "support" / "one_file_op.py", package / "operators" / "table")
     (configs / "default" / "scale_rows.yaml").write_text(CONFIG)
 
-    done = python(SCRIPT, cwd=tmp_path)
+    done = python(SCRIPT, cwd=tmp_path, environment={"PYTEST_ADDOPTS": ""})
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr
     assert re.search(r"`scale_rows` +\|.*\| strided tensors", done.stdout)
     assert (

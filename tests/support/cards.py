@@ -10,6 +10,7 @@ from opreg.runtime.profile import profile_for
 
 H100 = ("NVIDIA H100 80GB HBM3", "sm_90")
 H200 = ("NVIDIA H200", "sm_90")
+H20 = ("NVIDIA H20", "sm_90")
 A100 = ("NVIDIA A100-SXM4-80GB", "sm_80")
 
 

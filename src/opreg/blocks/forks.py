@@ -25,7 +25,7 @@ else:
 
 
 # Takes `flatten=`. A kernel's plain `range` ignores keywords. Name it through this module.
-flat_range = tl.range if "flatten" in inspect.signature(tl.range).parameters else range
+flat_range: Any = tl.range if "flatten" in inspect.signature(tl.range).parameters else range
 
 
 def with_descriptors(function: Callable[..., Any]) -> Any:

@@ -144,7 +144,7 @@ def _reference_backward(
 
 @custom_op(
     _reference, _fake, save=_save, gradient=_gradient,
-    gradient_call=_gradient_call,
+    gradient_call=_gradient_call, reads_flags=True,
     falls_back_on=_FALLS_BACK_ON, valid=_VALID, **FORWARD,
 )
 def attention(
@@ -162,7 +162,7 @@ def attention(
 
 
 @custom_op(
-    _reference_backward, _fake_backward,
+    _reference_backward, _fake_backward, reads_flags=True,
     aliases=("attention",), falls_back_on=_FALLS_BACK_ON, valid=_VALID, **BACKWARD,
 )
 def attention_backward(

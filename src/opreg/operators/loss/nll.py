@@ -25,7 +25,7 @@ from opreg.core.language import jit, tl
 from opreg.core.op import Bound, Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec, destination
 from opreg.core.values import below, positive
-from opreg.runtime.samples import FP32, random, samples
+from opreg.runtime.samples import FP32, SECTOR_BYTES, random, samples
 
 NONE, MEAN, SUM = range(3)  # PyTorch's numbers for the reductions
 PARTS = 64  # of the labels, which are summed side by side
@@ -252,9 +252,12 @@ def _log_probabilities(tokens: int, vocabulary: int = 250) -> tuple[Any, ...]:
     return scores, torch.randint(vocabulary, (tokens,)), None, MEAN, 1
 
 
-LOSSES = samples(plan_nll_loss, bench=[(4096, 32000)], eager=torch.ops.aten.nll_loss_forward)(
-    _log_probabilities
-)
+LOSSES = samples(
+    plan_nll_loss,
+    bench=[(4096, 32000)],
+    eager=torch.ops.aten.nll_loss_forward,
+    reads=lambda _, labels, *rest: labels.nbytes + SECTOR_BYTES * labels.numel(),
+)(_log_probabilities)
 
 
 @samples(plan_nll_loss_backward, small=(), eager=torch.ops.aten.nll_loss_backward)

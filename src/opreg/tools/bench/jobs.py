@@ -64,7 +64,8 @@ def measure(device: torch.device, peer: str, job: Job) -> Result:
     fresh = own_arguments(peer, case, args)
     with PEERS[peer](case) as function, opreg.record() as log:
         result = function(*fresh)
-    if wrong := judge(result):
+    # Eager is the standard, though its atomic sums differ from one run to the next.
+    if peer != "eager" and (wrong := judge(result)):
         return {"error": f"{case.op} {case.name}: {wrong}"}
     facts = {
         "bytes": case.floor_bytes(args, result),

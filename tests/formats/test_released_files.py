@@ -12,6 +12,7 @@ from opreg.core.op import Entry
 from opreg.formats.config.files import load_file
 from opreg.formats.config.writer import save
 from opreg.formats.workload.file import load
+from opreg.operators.move.cat.problem import PLAIN_DISCOUNT
 from opreg.runtime.detect import known_backends
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import shipped_ops
@@ -95,3 +96,17 @@ def test_every_call_of_a_workload_is_planned():
     plans = plan_all(calls, profile_for(known_backends()["nvidia"], True, False, None), CPU)
     assert not plans.unusable
     assert {call.op for call, _ in plans.calls} >= {c.op for c in calls if c.path == "triton"}
+
+
+def test_version_1_thresholds_keep_their_meaning(config_file):
+    sizes = {"native_below": 2**20, "native_above": 2**26}
+    ops = {
+        "cat": {"many": sizes, "many_strided": sizes},
+        "pointwise": {"dense": {"native_below": 0}},
+    }
+    configs = config_file(ops)
+    cat = entries_on(H100, "cat", configs)
+    assert cat["many"][1:3] == (2**20 // PLAIN_DISCOUNT, 2**26 // PLAIN_DISCOUNT)
+    assert cat["many_strided"][1:3] == (2**20, 2**26)
+    assert entries_on(H100, "add")["dense"].why_native(2**30)
+    assert entries_on(H100, "add", configs)["dense"].why_native(2**30) is None

@@ -68,14 +68,15 @@ def entries_for(
         for shape_class in op.classes if match else ():
             if (fields := file.fields_of(op, shape_class)) is not None:
                 below = entries[shape_class]
+                if file.version == 1:
+                    of = op.name, shape_class
+                    fields = upgraded(fields, of, bool(file.measured), bool(below.measured))
                 entry = _laid_over(below, fields, file)
                 entries[shape_class] = _borrowed(below, entry) if match is Match.SIBLING else entry
     return entries
 
 
 def _laid_over(below: Entry, fields: dict[str, Any], file: ConfigFile) -> Entry:
-    if file.version == 1:
-        fields = upgraded(fields, bool(file.measured), bool(below.measured))
     measured = bool(file.measured) or below.measured
     return below._replace(
         **{"measured": measured, **fields, "config": {**below.config, **fields["config"]}}

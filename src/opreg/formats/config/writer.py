@@ -57,17 +57,17 @@ def save(
 def _earlier_ops(document: dict[str, object], path: Path) -> dict[str, object]:
     """Reworded to mean the same in the file that replaces theirs, which is a measured one."""
     is_measured, ops = bool(_under(document, "measured")), _under(document, "ops")
-    tables = [_under(ops, name) for name in list(ops)]
-    entries = [(name, _under(table, name)) for table in tables for name in list(table)]
+    tables = {op: _under(ops, op) for op in list(ops)}
+    entries = [((op, name), _under(it, name)) for op, it in tables.items() for name in list(it)]
     if Value(document, path).version(VERSION) == 1:
         for _, fields in entries:
             for key, read in ("native_below", Value.size), ("measure_first", Value.flag):
                 if key in fields:
                     fields[key] = read(Value(fields[key], path))
         # An op that only adds settings must not open a class that its family closed.
-        closed = {name for name, fields in entries if fields.get("native_below", 0) >= NEVER}
-        for name, fields in entries:
-            reworded = upgraded(fields, is_measured, is_measured and name in closed)
+        closed = {of[1] for of, fields in entries if fields.get("native_below", 0) >= NEVER}
+        for of, fields in entries:
+            reworded = upgraded(fields, of, is_measured, is_measured and of[1] in closed)
             fields.clear()
             fields.update(reworded)
     for _, fields in () if is_measured else entries:

@@ -89,11 +89,12 @@ def _check_schema(overload: str) -> None:
     schema = schema_of(overload)
     written = [each for each in schema.arguments if each.alias_info]
     expected = schema.arguments[:1] if is_inplace(overload) else schema.arguments[-1:]
+    is_expected = [each.name for each in written] == [each.name for each in expected]
     if not schema.returns or any(str(each.type) != "Tensor" for each in schema.returns):
         problem = "returns something other than tensors"
     elif not all(each.alias_info.is_write for each in written):
         problem = "returns a view"
-    elif written and (written != expected or not (is_inplace(overload) or written[0].is_out)):
+    elif written and not (is_expected and (is_inplace(overload) or written[0].is_out)):
         problem = "writes to other arguments than its first, or one output"
     else:
         return

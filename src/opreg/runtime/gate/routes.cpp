@@ -30,7 +30,7 @@ constexpr const char* SMALL = "native is faster at this size";
 void Call::add_number(const c10::TensorImpl& wrapped) {
   if (!takes_numbers_) refusal = "a Python number stands for a tensor";
   const void* data = wrapped.data();
-  switch (wrapped.dtype().toScalarType()) {
+  switch (type_of(wrapped)) {
     case c10::kDouble: return add_float(*static_cast<const double*>(data));
     case c10::kLong: return add(Argument::INTEGER, *static_cast<const int64_t*>(data));
     case c10::kBool: return add(Argument::BOOLEAN, *static_cast<const bool*>(data));
@@ -81,7 +81,7 @@ static int64_t flags(bool all) {
       auto sizes = tensor.sizes(), strides = tensor.strides();
       int64_t form =
           (reinterpret_cast<uintptr_t>(tensor.data()) & 15) | tensor.is_contiguous() << 4 |
-          int64_t(tensor.dtype().toScalarType()) << 8 | int64_t(tensor.device_type()) << 16 |
+          int64_t(type_of(tensor)) << 8 | int64_t(tensor.device_type()) << 16 |
           int64_t(uint16_t(tensor.device().index())) << 24 | int64_t(sizes.size()) << 40;
       key.push_back(form << 4 | each.kind);
       for (int64_t size : sizes) integers.push_back(size);

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <c10/core/ScalarTypeToTypeMeta.h>
 #include <c10/core/TensorImpl.h>
 
 #include <algorithm>
@@ -13,6 +14,11 @@ namespace opreg {
 // In `2 ** x` it makes such a tensor on the device, which the host cannot read.
 inline bool is_number(const c10::TensorImpl& tensor) {
   return tensor.is_wrapped_number() && tensor.is_cpu();
+}
+
+// As torch 2.7's `toScalarType` is not const.
+inline c10::ScalarType type_of(const c10::TensorImpl& tensor) {
+  return c10::typeMetaToScalarType(tensor.dtype());
 }
 
 // How large an overload's result can be, in the order of `core.op.Bound`.
@@ -30,7 +36,7 @@ class Size {
     if (!tensor.dtype_initialized() || is_number(tensor)) return;
     bool is_first = !dtypes_, is_table = is_first && bound_ >= Bound::LOOK_UP;
     if (is_first) device = tensor.device().index();
-    dtypes_ |= bit(tensor.dtype().toScalarType());
+    dtypes_ |= bit(type_of(tensor));
     if (is_table || bound_ != Bound::SELECT) widest_ = std::max(widest_, tensor.itemsize());
     if (!is_table || bound_ == Bound::LOOK_UP) inputs_ += double(tensor.numel()) * tensor.itemsize();
     if (bound_ == Bound::REDUCE) return;

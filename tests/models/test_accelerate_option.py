@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from tiny_models import build
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import opreg
 from opreg.models.swap import swap_of
@@ -56,3 +56,13 @@ def test_a_trainer_has_its_reference_model_swapped_too():
     opreg.restore(trainer)
     assert not is_fused(trainer.ref_model)
     assert "model" in opreg.accelerate(SimpleNamespace(model=build(), ref_model=None)).swapped
+
+
+def test_transformers_is_as_it_was_after_disable():
+    before = vars(PreTrainedModel)["from_pretrained"]
+    assert before.__func__.__globals__["__name__"].startswith("transformers.")
+    opreg.enable(accelerate=True)
+    during = vars(PreTrainedModel)["from_pretrained"]
+    opreg.disable()
+    assert during is not before
+    assert vars(PreTrainedModel)["from_pretrained"] is before

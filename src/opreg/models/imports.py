@@ -20,6 +20,10 @@ def after_import(module: str, name: str, action: Callable[[Any], None]) -> None:
         sys.meta_path.insert(0, _Watcher())
 
 
+def stop_waiting(module: str) -> None:
+    _waiting.pop(module, None)
+
+
 def _act() -> None:
     for module, (name, action) in [*_waiting.items()]:
         found = getattr(sys.modules.get(module), name, None)

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
-from opreg.models.imports import after_import
+from opreg.models.imports import after_import, stop_waiting
 from opreg.runtime import scopes
 
+_HOME = "transformers.modeling_utils"
+_wrapped: list[tuple[Any, Any, Any]] = []  # the class, its own method and ours, while that is in
 
-@cache
-def watch_loading() -> None:
-    after_import("transformers.modeling_utils", "PreTrainedModel", _wrap)
+
+def watch_loading(is_wanted: bool) -> None:
+    if is_wanted:
+        if not _wrapped:
+            after_import(_HOME, "PreTrainedModel", _wrap)
+        return
+    stop_waiting(_HOME)
+    for base, own, ours in _wrapped:
+        # Under somebody else's wrapper ours has to stay, and does nothing.
+        if vars(base)["from_pretrained"] is ours:
+            base.from_pretrained = own
+            _wrapped.clear()
 
 
 def _wrap(base: Any) -> None:
-    load = base.from_pretrained.__func__
+    own, load = vars(base)["from_pretrained"], base.from_pretrained.__func__
 
     @wraps(load)
     def from_pretrained(*args: Any, **kwargs: Any) -> Any:
@@ -26,4 +37,5 @@ def _wrap(base: Any) -> None:
             accelerate(loaded[0] if isinstance(loaded, tuple) else loaded)  # `output_loading_info`
         return loaded
 
-    base.from_pretrained = classmethod(from_pretrained)
+    base.from_pretrained = ours = classmethod(from_pretrained)
+    _wrapped.append((base, own, ours))

@@ -68,7 +68,7 @@ class OpInfo(NamedTuple):
 _lock = fork_safe_lock()
 _scopes: tuple[Scope, ...] = ()
 _enabled: Scope | None = None
-on_accelerate: list[Callable[[], None]] = []  # called when a scope with that option begins
+on_accelerate: list[Callable[[bool], None]] = []  # told whether any scope has that option
 
 
 def enable(**options: Unpack[Options]) -> None:
@@ -234,9 +234,6 @@ def _enter(named: dict[str, Any], replacing: Scope | None = None) -> Scope:
     except BaseException:
         _make_live(before)
         raise
-    if scope.options.get("accelerate"):
-        for start in on_accelerate:
-            start()
     return scope
 
 
@@ -317,6 +314,8 @@ def _make_live(scopes: tuple[Scope, ...]) -> None:
         wanted = _slots(profile, scopes[-1].selected)
     report.verifier = scopes[-1].verifier if scopes else None
     patch.reconcile(wanted)
+    for tell in on_accelerate:
+        tell(any(scope.options.get("accelerate") for scope in scopes))
 
 
 @functools.lru_cache(maxsize=64)

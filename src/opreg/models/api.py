@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from opreg.models.head import LogitlessHead
+from opreg.models.head import LogitlessHead, takes_loss
 from opreg.models.recognise import recognise
 from opreg.models.recompute import keep_for_backward
 from opreg.models.stock import Unknown
@@ -38,7 +38,12 @@ def accelerate(model: Any, fused_loss: bool = True) -> Summary:
     restore(model)
     swapped, left = {}, {}
     modules = dict(model.named_modules())
+    heads = {name: module for name, module in modules.items() if takes_loss(type(module))}
+    inner = {part for head in heads.values() for part in head.modules() if part is not head}
     for name, module in reversed(modules.items()):  # a layer's fusions depend on its children's
+        if name in heads and module in inner:
+            left[name] = "the model around it computes the loss, from this one's logits"
+            continue
         try:
             swap = _swap(module, fused_loss)
         except Unknown as reason:

@@ -71,7 +71,8 @@ class Attention(Swap):
         return partial(function, names)
 
     def symbols(self, tape: Tape) -> dict[str, Any]:
-        return {name: tape.input(name) for name in ("layer_idx", "expand_kv")}
+        names = "layer_idx", "expand_kv", "attention_dropout", "config._attn_implementation"
+        return {name: tape.input(name) for name in names}
 
     def calls(self, tape: Tape) -> list[Call]:
         x, tables = tape.input("x", rank=3), (tape.input("cos"), tape.input("sin"))

@@ -29,7 +29,7 @@ from opreg.models.formula import Formula
 from opreg.models.logits import Logits, deferred, linked
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
-from opreg.models.stock import Unknown, names_in, undecorated, watch
+from opreg.models.stock import Unknown, names_in, need_contained, undecorated, watch
 from opreg.models.swap import Swap, arguments_of, linear_terms, why_not_linear
 from opreg.models.traced_logits import TracedLogits, traced
 from opreg.models.tracing import Call, Reads, Tape, View
@@ -90,6 +90,20 @@ def is_head(kind: type) -> bool:
     return hasattr(kind, "loss_function") and hasattr(kind, "generate")
 
 
+def takes_loss(kind: Any) -> bool:
+    """Whether this is such a model, and computes the loss itself from what its parts return."""
+    losses = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
+    return is_head(kind) and not losses.isdisjoint(names_in(kind.forward))
+
+
+def _collects_outputs(forward: Any) -> bool:
+    """That decorator looks the model's class up, and would find nothing for a stand-in."""
+    if not hasattr(forward, "__wrapped__"):
+        return False
+    is_collector = "_CAN_RECORD_REGISTRY" in forward.__code__.co_names
+    return is_collector or _collects_outputs(forward.__wrapped__)
+
+
 @as_in_forward
 def _loss_function(module: Any) -> Any:
     return module.loss_function
@@ -117,6 +131,8 @@ class Head(Swap):
         stores = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(forward))
         if stores or {"super", "setattr"} & {*names_in(forward)}:
             raise Unknown("its forward sets attributes or calls super(), so its loss is not fused")
+        if _collects_outputs(self.stock.forward):
+            raise Unknown("it collects its layers' outputs itself, so its loss is not fused")
         try:
             _CausalLoss().compare(lambda _, *args, **options: self.loss(*args, **options), None, {})
         except Unknown:
@@ -156,6 +172,7 @@ class LogitlessHead(Head):
 
     def confirm(self, module: Any, reads: Reads) -> None:
         super().confirm(module, reads)
+        need_contained(self.stock.forward)
         if not self.gives_loss(module, reads, lambda config: config, lambda logits: logits):
             raise Unknown("its logits change between lm_head and the loss")
 
@@ -228,6 +245,9 @@ class CappedHead(LogitlessHead):
 
     def confirm(self, module: Any, reads: Reads) -> None:
         Head.confirm(self, module, reads)
+        # The cap moves to `lm_head`, ahead of whatever an argument that no trace had may do.
+        if not getattr(self.file, "__name__", "").startswith("transformers.models."):
+            raise Unknown("its logits may change before they are capped")
         self.is_nested = not hasattr(module.config, _SOFTCAP)
         config = getattr(module.config, "text_config", None) if self.is_nested else module.config
         cases = (None, lambda logits: logits), (7.0, lambda logits: (logits / 7).tanh() * 7)
@@ -248,7 +268,7 @@ class CappedHead(LogitlessHead):
     def take_softcap(self, model: Any) -> float | None:
         config = model.config
         model.config = self.with_softcap(None, config)
-        return (config.text_config if self.is_nested else config).final_logit_softcapping
+        return getattr(config.text_config if self.is_nested else config, _SOFTCAP, None)
 
 
 def _is_untouched(logits: Tensor) -> bool:

@@ -129,7 +129,7 @@ class Mlp(Swap):
         gate, up = project(children[of_gate], x), project(children[of_up], x)
         down = children[self.down]
         terms = linear_terms(down)
-        if not type(gate) is type(up) is Tensor:
+        if not type(gate) is type(up) is Tensor or gate.shape != up.shape:
             out = down(self.activate(children, gate) * up)
         elif terms is None or terms[1] is not None or is_transforming():
             out = down(gated.product(gate, up))

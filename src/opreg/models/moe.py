@@ -14,9 +14,9 @@ from opreg import fused
 from opreg.core.torch_private import parameters_of
 from opreg.models.experts_hook import INTERFACE
 from opreg.models.formula import Example, Random
-from opreg.models.stock import is_own
+from opreg.models.stock import Unknown, is_own, names_in, need_contained
 from opreg.models.swap import PLAIN, Swap, arguments_of, swap_of, weight_of
-from opreg.models.tracing import Reads
+from opreg.models.tracing import Reads, Tape
 
 # The ways to run experts that are known to compute what the class's own loop does.
 _IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm", "opreg")
@@ -39,6 +39,9 @@ class Router(Swap):
             return logits, self.finish(module, weights, logits.dtype), ids
 
         return [reference]
+
+    def symbols(self, tape: Tape) -> dict[str, Any]:
+        return {"top_k": tape.input("top_k")}
 
     def finish(self, module: Any, weights: Any, dtype: torch.dtype) -> Any:
         if module.norm_topk_prob:
@@ -89,7 +92,11 @@ class Experts(Swap):
         self.watched = self.watched[:1]
         self.up = "gate_up_proj" if module.has_gate else "up_proj"
         declared = self.experts.moe.batched_mm_experts_forward
-        self.probe(self.stock.forward.__wrapped__, declared, module, reads)
+        loop = self.stock.forward.__wrapped__
+        need_contained(loop)
+        if any(name == "training" or "drop" in name for name in names_in(loop)):
+            raise Unknown("its loop has dropout, or differs between training and evaluation")
+        self.probe(loop, declared, module, reads)
 
     def example(self, module: Any, values: Random, weights: Random) -> Example:
         parts: dict[str, Any] = {"num_experts": 3, "hidden_size": 4, "hidden_dim": 4}

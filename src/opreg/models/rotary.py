@@ -17,13 +17,16 @@ from opreg.models.stock import (
     Unknown,
     file_of,
     names_in,
+    need_contained,
     need_traceable,
     rebound,
     undecorated,
     watch,
 )
-from opreg.models.swap import Swap, autocast_dtype
-from opreg.models.tracing import Call, Reads, Tape
+from opreg.models.swap import Swap, arguments_of, autocast_dtype
+from opreg.models.tracing import Call, Reads, Tape, View
+
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 def _whole(x: Any, cos: Any, sin: Any) -> Any:
@@ -73,6 +76,15 @@ class Rotation(Formula):
     def example(self, module: Any, values: Random, weights: Random) -> Example:
         table = 2, 3, 4 if self.has_short_tables else 8
         return {}, (values(2, 4, 3, 8), values(2, 2, 3, 8), weights(*table), weights(*table))
+
+    def apply_as_laid_out(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        """Contiguous where the stock results are, for code that may go on to `view` them."""
+        if len(args) != 4 or kwargs:
+            return stock(*args, **kwargs)
+        return tuple(
+            out.contiguous() if self.turn is not _whole or x.is_contiguous() else out
+            for out, x in zip(self.apply(stock, *args), args)
+        )
 
     def apply(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 4 or kwargs or not self._takes(*args):
@@ -152,10 +164,12 @@ class Rotating(Swap):
 
     def confirm(self, module: Any, reads: Reads) -> None:
         self.watched, functions = self.watched[:1], {}
+        is_compared = self.file.__name__.startswith("transformers.models.")
         for name in _rotating_names(self.stock.forward):
             self.watched += watch(self.file, name)
             if rotation := rotation_of(self.file, name):
-                functions[name] = partial(rotation.apply, getattr(self.file, name))
+                apply = rotation.apply if is_compared else rotation.apply_as_laid_out
+                functions[name] = partial(apply, getattr(self.file, name))
         constants = undecorated(self.stock.forward).__code__.co_consts
         moves_heads = any(type(each) is tuple and "unsqueeze_dim" in each for each in constants)
         if not functions or moves_heads:
@@ -164,7 +178,26 @@ class Rotating(Swap):
             self.watched += watch(self.file, sinks.EAGER)
             functions[sinks.EAGER] = partial(sinks.attend, getattr(self.file, sinks.EAGER))
         self.fuses_sinks = sinks.EAGER in functions
+        if not self.fuses_sinks and self._never_calls([*functions], module, reads):
+            raise Unknown("it applies no rotary embedding")
         self.forward = rebound(self.stock.forward, functions)
+
+    def _never_calls(self, names: list[str], module: Any, reads: Reads) -> bool:
+        """Whether its settings lead past those functions. Code that cannot be traced may not."""
+        tape, called = Tape(torch.float32, skips_casts=True), []
+
+        def note(q: Any, k: Any, *_: Any, **__: Any) -> Any:
+            called.append(True)
+            return q, k
+
+        scope = dict.fromkeys(names, note) | {_INTERFACE: tape.input(_INTERFACE)}
+        inputs = {name: tape.input(name) for name in arguments_of(module) if name.isidentifier()}
+        with suppress(Exception), tape:
+            need_contained(self.stock.forward)
+            view = View(module, {"training": True}, tape, reads)
+            rebound(undecorated(self.stock.forward), scope)(view, **inputs)
+            return not called
+        return False
 
     def _has_sinks(self, module: Any, reads: Reads) -> bool:
         with suppress(Unknown):

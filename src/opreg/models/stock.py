@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from opreg.models.contained import instructions_of, outside_name
+
 # Whose decorators may wrap a layer's code. Any other wrapper is somebody's patch.
 _DECORATORS = ("transformers.", "kernels.", "torch.utils._contextlib")  # the last has `no_grad`
 # Whose decorators only choose how to call it: under a checkpoint, or with the hub's kernels.
@@ -57,8 +59,15 @@ def names_in(function: Any) -> tuple[str, ...]:
     return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
 
 
+def need_contained(function: Any) -> None:
+    """Raises `Unknown` for code that it is not safe to run on symbols."""
+    if name := outside_name(function):
+        raise Unknown(f"its code uses {name}, which opreg cannot follow")
+
+
 def need_traceable(function: Any) -> None:
     """Raises `Unknown` for code that may branch on something that a trace cannot see."""
+    need_contained(function)
     for name in names_in(function):
         if name in _BLIND_SPOTS or "autocast" in name:
             raise Unknown(f"its code uses {name}, which opreg cannot follow")
@@ -82,7 +91,7 @@ def watch(owner: Any, name: str) -> Watched:
         for each in names_in(function):
             helper = getattr(file, "__dict__", {}).get(each, ...)
             is_new = not any(file is seen and each == called for seen, called, _ in found)
-            if isinstance(helper, FunctionType | nn.Module | int | float | None) and is_new:
+            if isinstance(helper, FunctionType | nn.Module | int | float | str | None) and is_new:
                 found.append((file, each, helper))
     return found
 
@@ -108,6 +117,8 @@ def rebound(function: Any, names: dict[str, Any]) -> Any:
             raise Unknown(f"its {function.__name__} has a decorator that opreg cannot see through")
         copy = CellType(rebound(inner, names))
         cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
+    elif any(each.opname == "STORE_GLOBAL" for each in instructions_of(function.__code__)):
+        raise Unknown(f"its {function.__name__} sets a global")
     else:
         # Python reads the names with underscores straight from the dict.
         scope = _Globals({name: scope[name] for name in scope if name.startswith("__")} | names)

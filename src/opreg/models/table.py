@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opreg.core.torch_private import is_transforming
 from opreg.models.formula import Example, Random
+from opreg.models.stock import need_contained
 from opreg.models.swap import Swap, arguments_of
 from opreg.models.tracing import Call, Tape
 
@@ -43,6 +44,7 @@ class Table(Swap):
 
     def need_traceable(self) -> None:
         """Older releases turn autocast off around their matmul. The fused form has none."""
+        need_contained(self.stock.forward)
 
     def references(self) -> list[Callable[..., Any]]:
         return [_by_product, _by_matmul]

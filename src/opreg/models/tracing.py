@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from opreg.models.stock import Unknown, need_traceable
+from opreg.models.stock import Unknown, need_contained, need_traceable
 
 Path = tuple[str, ...]  # of attributes, from a module
 Reads = dict[Path, Any]  # with what `describe` gave
@@ -213,8 +213,8 @@ class View:
         kind = reads[path] = describe(module, path)
         value = reduce(getattr, path, module)
         if isinstance(value, MethodType) and value.__self__ is module:
-            if tape is not None and not tape.answers:
-                need_traceable(value)
+            if tape is not None:
+                (need_contained if tape.answers else need_traceable)(value)
             return MethodType(value.__func__, self)
         if tape is None or isinstance(value, MethodType):
             return value

@@ -154,6 +154,14 @@ def test_resize_keeps_the_elements():
 
 
 @on_chip
+def test_older_views_share_a_tensor_that_has_grown():
+    x = moved(torch.arange(4.0))
+    view = x[1:3]
+    x.resize_(4096).fill_(7)
+    assert view.cpu().tolist() == [7, 7]
+
+
+@on_chip
 def test_moving_a_model_keeps_its_weights_tied():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     model[1].weight = model[0].weight

@@ -199,5 +199,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     is_verifying = verifying;
   });
   module.def("mark_as_number", [](py::handle tensor) { impl_of(tensor)->set_wrapped_number(true); });
+  // For a chip whose storages cannot resize themselves. `other`'s is left empty.
+  module.def("take_memory", [](py::handle tensor, py::handle other) {
+    auto* own = impl_of(tensor)->storage().unsafeGetStorageImpl();
+    auto* given = impl_of(other)->storage().unsafeGetStorageImpl();
+    own->set_data_ptr_noswap(given->set_data_ptr({nullptr, given->device()}));
+    own->set_nbytes(given->nbytes());
+    given->set_nbytes(0);
+  });
   module.def("exchange_inside", [](bool value) { return std::exchange(is_inside, value); });
 }

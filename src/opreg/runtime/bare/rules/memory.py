@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opreg.core.geometry import dense_strides
 from opreg.core.torch_private import aten_overload, is_ordinary, keyset
+from opreg.runtime import gate
 from opreg.runtime.bare.rules.table import COMPOSITES, rule
 
 # The CPU's kernels for these read and write metadata alone, so they serve any device.
@@ -48,7 +49,7 @@ def set_tensor(tensor: Tensor, source: Tensor | None = None) -> Tensor:
 
 @rule("resize_")
 def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
-    """Only an allocator can grow a storage in place, so a tensor that outgrows its own moves."""
+    """A storage that is outgrown takes over larger memory, so older views still share it."""
     if tensor.shape == tuple(size) and memory_format is None:
         return tensor
     stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
@@ -57,7 +58,9 @@ def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
         grown = tensor.new_empty(needed, dtype=torch.uint8)
         if storage.nbytes():
             grown[: storage.nbytes()] = set_whole_storage(grown.new_empty(0), storage)
-        storage = grown.untyped_storage()
+        # An allocator in Python ties its memory's life to the storage that it came in.
+        storage.donor = grown.untyped_storage()  # type: ignore[attr-defined]
+        gate.module.take_memory(tensor, grown)
     return set_storage(tensor, storage, offset, size, stride)
 
 

@@ -118,8 +118,8 @@ class Decider:
     ) -> tuple[Choice, Decision]:
         """`args` and `kwargs` are the call's, with a `TensorSpec` for each tensor."""
         choice = self.choose(target, args, kwargs, call.inplace)
-        if choice.planned is not None and self.op.gradient_call and call.args[0].requires_grad:
-            self._start_gradient(choice.planned)
+        if choice.planned is not None:
+            self._start_gradient(call, choice.planned)
         try:
             if choice.planned is not None and self._should_tune(choice.planned):
                 self._tune(call, choice.planned)
@@ -138,10 +138,12 @@ class Decider:
             variants_of(target.device).start(choice.planned.plan.launches)
         return choice, Decision(choice.why_native)
 
-    def _start_gradient(self, forward: Planned) -> None:
-        device = forward.target.device
-        if self.op.gradient_call and self._decider_of and device.compile_target is not None:
-            name, args = self.op.gradient_call(forward.plan, *forward.args)
+    def _start_gradient(self, call: Call, forward: Planned) -> None:
+        device, predict = forward.target.device, self.op.gradient_call
+        if predict is None or self._decider_of is None or device.compile_target is None:
+            return
+        if call.args[0].requires_grad:
+            name, args = predict(forward.plan, *forward.args)
             decider = self._decider_of(name)
             choice = decider.choose(decider.target(forward.plan.result.device), args, {}, False)
             if choice.planned is not None and (choice.why_native is None or choice.is_near):
@@ -192,9 +194,7 @@ class Decider:
             try:
                 with _trial(call, planned, "checked") as trial:
                     fault = trial.fault(plan)
-            except (
-                Unjudged
-            ):  # as the gradient of a bare chip's dropout, which the CPU cannot redraw
+            except Unjudged:  # as the CPU cannot redraw a bare chip's dropout for its gradient
                 return True
             if fault is None and not trial.is_conclusive:
                 return False

@@ -20,6 +20,12 @@ class Flags(NamedTuple):
     # Whether attention may use the flash, efficient, cuDNN, math and overrideable back ends.
     attention: tuple[bool, ...]
 
+    @property
+    def chooses_attention(self) -> bool:
+        """Turning cuDNN off is a common cure for its planning, and chooses no kernel."""
+        flash, efficient, _, math, _ = self.attention
+        return not (flash and efficient and math)
+
 
 def flags() -> Flags:
     matmul = torch.backends.cuda.matmul

@@ -42,9 +42,16 @@ def forward(
 
 
 def backward(
-    grad: Tensor, saved: tuple[Tensor, ...], activation: str, needed: tuple[bool, ...]
+    grad: Tensor,
+    saved: tuple[Tensor, ...],
+    activation: str,
+    needed: tuple[bool, ...],
+    widens: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `forward`'s tensors. Each temporary is dropped as soon as it can be."""
+    """The gradients of `forward`'s tensors. Each temporary is dropped as soon as it can be.
+
+    If it `widens`, those of the matrices are in fp32, which spares autocast's pass over them.
+    """
     x, _, weights, gate_up, down, projected, slots, sources, ends = saved
     for_x, _, for_weights, for_gate_up, for_down = needed[:5]
     grad_x = grad_gate_up = grad_down = None
@@ -53,13 +60,13 @@ def backward(
         grouped_mm(rows, down, ends), projected, slots, sources, weights.contiguous(), activation
     )
     if for_down:
-        grad_down = matrices_gradient(weighted, rows, down.mT, ends).mT
+        grad_down = matrices_gradient(weighted, rows, down.mT, ends, widens).mT
     del rows, weighted
     if for_x:
         grad_x = unpermute_rows(grouped_mm(grad_projected, gate_up, ends), slots, sources)
     if for_gate_up:
         rows = permute_rows(x, slots, sources)
-        grad_gate_up = matrices_gradient(rows, grad_projected, gate_up.mT, ends).mT
+        grad_gate_up = matrices_gradient(rows, grad_projected, gate_up.mT, ends, widens).mT
     return grad_x, None, grad_weights if for_weights else None, grad_gate_up, grad_down
 
 

@@ -25,18 +25,24 @@ MAX_GROUPS = 1023  # of PyTorch's kernel
 ALIGNMENT = 16
 
 
-def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """`[rows, K] @ [groups, K, N] -> [rows, N]`, or `[M, rows] @ [rows, N] -> [groups, M, N]`."""
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor, widens: bool = False) -> Tensor:
+    """`[rows, K] @ [groups, K, N] -> [rows, N]`, or `[M, rows] @ [rows, N] -> [groups, M, N]`.
+
+    If it `widens`, the result is in fp32.
+    """
     if is_plain((a, b, ends), None) and not needs_grad((a, b)):
-        return _compute(a, b, ends)
-    return (_looped if is_transforming() else _registered)(a, b, ends)
+        return run("grouped_mm", grouped_mm_natively, a, a, b, ends, widens)
+    result = (_looped if is_transforming() else _registered)(a, b, ends)
+    return result.float() if widens else result
 
 
-def matrices_gradient(rows: Tensor, grad: Tensor, like: Tensor, ends: Tensor) -> Tensor:
+def matrices_gradient(
+    rows: Tensor, grad: Tensor, like: Tensor, ends: Tensor, widens: bool = False
+) -> Tensor:
     """Of `b` in `grouped_mm(rows, b, ends)`, laid out as it is, or autograd would copy it."""
     if like.stride(2) == 1:
-        return grouped_mm(rows.t(), grad, ends)
-    return grouped_mm(grad.t(), rows, ends).mT
+        return grouped_mm(rows.t(), grad, ends, widens)
+    return grouped_mm(grad.t(), rows, ends, widens).mT
 
 
 @cache
@@ -60,7 +66,9 @@ def _compute(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return run("grouped_mm", grouped_mm_natively, a, a, b, ends)
 
 
-def grouped_mm_natively(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+def grouped_mm_natively(a: Tensor, b: Tensor, ends: Tensor, widens: bool = False) -> Tensor:
+    if widens:
+        return grouped_mm_natively(a, b, ends).float()
     # A group may begin at any row, and has to begin on a boundary.
     has_dense_rows = a.stride(1) == 1 if b.dim() == 3 else a.stride(0) == b.stride(1) == 1
     is_native = (

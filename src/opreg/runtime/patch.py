@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial, reduce
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 
 from opreg.core import torch_private
 from opreg.core.op import Bound, Op
-from opreg.runtime import gate, report
+from opreg.runtime import dropout, gate, report
 from opreg.runtime.decide import Decider
 from opreg.runtime.router import Router, is_inplace
 
@@ -63,14 +63,18 @@ class PythonPatch:
             native = partial(_through_out, getattr(torch.ops.aten, slot.overload).out)
         self._new_router = partial(Router, native=native, overload=slot.overload)
         self._router = self._new_router(decider)
+        self._register(slot, self._route)
+
+    def _register(self, slot: Slot, kernel: Callable[..., Any]) -> None:
+        overload, key = slot
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Warning only once for all operators")
             if _CAN_CAPTURE:
-                self._library.impl(slot.overload, self._route, key, allow_override=True)
-                self._kept_alive.append(torch.library.get_kernel(name, key))
+                self._library.impl(overload, kernel, key, allow_override=True)
+                self._kept_alive.append(torch.library.get_kernel(f"aten::{overload}", key))
             else:
-                self._library.impl(slot.overload, self._route, key)
+                self._library.impl(overload, kernel, key)
 
     def point_at(self, decider: Decider) -> None:
         if decider is not self._router.decider:
@@ -82,6 +86,16 @@ class PythonPatch:
 
     def remove(self) -> None:
         torch_private.unregister(self._library)
+
+
+class DropoutPatch(PythonPatch):
+    """The one patch above autograd: see `dropout`."""
+
+    def __init__(self, slot: Slot, decider: Decider) -> None:
+        self._register(slot, partial(dropout.attend, decider.op.function))
+
+    def point_at(self, decider: Decider) -> None:
+        """The op's function finds the live scope itself."""
 
 
 _installed: dict[Slot, GatePatch | PythonPatch] = {}
@@ -110,7 +124,18 @@ def reconcile(wanted: Mapping[Slot, Decider]) -> None:
 
 
 def _install(slot: Slot, decider: Decider) -> None:
-    _installed[slot] = (PythonPatch if gate.why_missing() else GatePatch)(slot, decider)
+    if slot.overload == dropout.OVERLOAD:
+        _installed[slot] = DropoutPatch(slot, decider)
+    else:
+        _installed[slot] = (PythonPatch if gate.why_missing() else GatePatch)(slot, decider)
+
+
+@cache
+def dropout_slots(dispatch_key: str) -> list[Slot]:
+    """None where a vendor, or opreg for a bare chip, has already replaced the whole function."""
+    keys = dispatch_key, f"Autograd{dispatch_key}"
+    is_taken = any(torch_private.has_own_kernel(dropout.OVERLOAD, key) for key in keys)
+    return [] if is_taken else [Slot(dropout.OVERLOAD, keys[1])]
 
 
 @cache  # so that the answer is from before any patch

@@ -18,7 +18,7 @@ from opreg.core.backend import Backend
 from opreg.core.locks import fork_safe_lock
 from opreg.core.names import match_name
 from opreg.core.op import Op
-from opreg.runtime import environment, gate, patch, registry, report
+from opreg.runtime import dropout, environment, gate, patch, registry, report
 from opreg.runtime.checks.verifier import Verifier
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
@@ -320,9 +320,12 @@ def _make_live(scopes: tuple[Scope, ...]) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _slots(profile: Profile, selected: frozenset[str]) -> dict[patch.Slot, Decider]:
-    return {
+    slots = {
         slot: profile.deciders[name]
         for name, op in profile.ops.items()
         if name in selected
         for slot in patch.slots_of(op, profile.dispatch_key)
     }
+    if selected >= dropout.OPS and (attention := profile.deciders["attention"]).force:
+        slots |= dict.fromkeys(patch.dropout_slots(profile.dispatch_key), attention)
+    return slots

@@ -121,17 +121,28 @@ def test_a_chosen_kernel_runs(one_rig):
     assert [(row.path, "has chosen" in row.reason) for row in log.rows] == [("native", True)] * 2
 
 
-@pytest.mark.gpu
-def test_dropout_stays_native(card, choice):
-    tensors, options = call_of(card, "padded")
+def test_dropout_stays_native_unless_forced(one_rig, choice):
+    tensors, options = call_of(one_rig, "padded")
 
     def dropped():
         torch.manual_seed(0)
         return sdpa(*tensors, dropout_p=0.5, **options)
 
-    with card.use():
+    with one_rig.use(include=["attention"], force=False):
         found = dropped()
     assert found.equal(dropped())
+
+
+def test_forced_dropout_has_its_gradients_after_the_scope(one_rig):
+    (q, k, _), options = call_of(one_rig, "padded")
+    v = torch.eye(TOKENS, dtype=BF16, device=one_rig.device).expand(2, 2, -1, -1).requires_grad_()
+    with one_rig.use(include=["attention"]), opreg.record() as log:
+        weights = sdpa(q, k, v, dropout_p=0.25, **options)
+    assert [(row.op, row.path) for row in log.rows] == [("attention", "triton")]
+    is_seen = sdpa(q, k, v, **options) != 0
+    assert (weights != 0)[is_seen].float().mean().item() == pytest.approx(0.75, abs=0.02)
+    grad = torch.randn_like(weights)
+    assert_close(torch.autograd.grad(weights, v, grad), [weights.double().mT @ grad.double()])
 
 
 def test_gradients_repeat_in_deterministic_mode(one_rig):

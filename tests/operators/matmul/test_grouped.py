@@ -141,3 +141,25 @@ def test_the_experts_take_no_more_memory_and_repeat_for_any_batch(card, dtype):
     with card.use():
         all_rows = moe_experts(*args)
         assert moe_experts(*[each[-50:] for each in args[:3]], *args[3:]).equal(all_rows[-50:])
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="torch is too old")
+def test_pytorchs_function_is_patched_with_its_gradients(one_rig):
+    a, b = whole(one_rig, USED + 6, 16), whole(one_rig, 3, 24, 16)
+    ends = ends_of(one_rig, [8, 8, len(a)])
+
+    def with_gradients():
+        rows, matrices = (each.clone().requires_grad_() for each in (a, b))
+        result = torch.nn.functional.grouped_mm(rows, matrices.mT, offs=ends)
+        return result, *torch.autograd.grad(result, (rows, matrices), result.detach().sign())
+
+    assert all(map(torch.equal, one_rig.run(with_gradients), with_gradients()))
+
+
+@pytest.mark.parametrize("config", [{}, DESCRIBED], ids=["pointers", "descriptors"])
+def test_a_widened_result_is_not_rounded(one_rig, config_file, config):
+    a, b = (one_rig.random(ROWS, width, dtype=BF16) for width in (40, 72))
+    configs = config_file({"grouped_mm": {"*": {"config": config}}}, version=2)
+    found = one_rig.run(lambda: grouped_mm(a.t(), b, ends_of(one_rig), True), configs=configs)
+    sums = [a[start:end].t().double() @ b[start:end].double() for start, end in SPANS]
+    torch.testing.assert_close(found, torch.stack(sums).float(), rtol=1e-4, atol=1e-4)

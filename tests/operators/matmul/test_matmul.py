@@ -13,6 +13,7 @@ import opreg
 from opreg.core.arguments import grid_of
 from opreg.core.compiler import compile_launch, cuda_target
 from opreg.core.describe import specs_of
+from opreg.core.plan import Decline
 from opreg.operators.matmul import thin
 from opreg.runtime.planned import plan_call
 
@@ -259,3 +260,19 @@ def test_offsets_past_int32_are_wide():
 def test_hoppers_largest_tiles_leave_room_for_a_bias(bias):
     (launch,) = plan_of("addmm", meta(*bias), meta(4096, 4096), meta(4096, 4096).t()).launches
     assert compile_launch(launch, cuda_target(9, 0)).metadata.shared <= 227 * 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 700, 5000])
+def test_results_in_fp32(card, rows):
+    a, b = whole(card, rows, 2048), whole(card, 2048, 2048).t()
+    total = whole(card, rows, 2048, dtype=FP32)
+    card.check(lambda: torch.mm(a, b, out_dtype=FP32))
+    card.check(lambda: torch.addmm(total, a, b, out_dtype=FP32))
+
+
+def test_a_result_in_fp32_is_planned_for_halves_only():
+    a = meta(64, 64, dtype=BF16)
+    assert plan_of("mm", a, a, FP32).result.dtype == FP32
+    with pytest.raises(Decline, match="differ in dtype"):
+        plan_of("mm", a, a, FP16)

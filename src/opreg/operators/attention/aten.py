@@ -42,7 +42,7 @@ def _declare(name: str, overload: str, fields: dict[str, Any]) -> Callable[..., 
         unset_integers=True,
         valid=None,
         bound=Bound.REDUCE,
-        falls_back_on="dropout; fp64; heads over 256; a back end chosen with `sdpa_kernel`",
+        falls_back_on="unforced dropout; fp64; heads over 256; a choice by `sdpa_kernel`",
         **fields,
     )
 
@@ -71,9 +71,7 @@ def _gradient_call(name: str, plan: Plan, *given: Any) -> tuple[str, Sequence[An
 
 
 def _checked(problem: Problem) -> Problem:
-    # Turning cuDNN off is a common cure for its planning, and chooses no kernel.
-    flash, efficient, _, math, _ = flags().attention
-    if not (flash and efficient and math):
+    if flags().chooses_attention:
         raise Decline("the program has chosen among PyTorch's attention kernels")
     if problem.dropout != 0:
         raise Decline("PyTorch's kernels draw other random numbers for dropout")

@@ -41,12 +41,18 @@ def _plan(
     ranks: tuple[int, int],
     a: TensorSpec,
     b: TensorSpec,
+    out_dtype: torch.dtype | None,
     out: TensorSpec | None,
     bias: TensorSpec | None = None,
     beta: Any = 0,
     alpha: Any = 1,
 ) -> Plan:
-    need_floats(a, b, bias, out)
+    need_floats(a, b)
+    dtype = out_dtype or a.dtype
+    if dtype not in (a.dtype, torch.float32) or any(
+        [it and it.dtype != dtype for it in (bias, out)]
+    ):
+        raise Decline("the tensors differ in dtype")
     if (len(a.shape), len(b.shape)) != ranks:
         raise Decline("a factor has the wrong number of dims")
     shape = a.shape[:-1] + b.shape[-1:] * (ranks[1] > 1)
@@ -57,7 +63,7 @@ def _plan(
     (batches, height, depth), width = left.shape, right.shape[2]
     if right.shape[:2] != (batches, depth):
         raise Decline("the factors' shapes do not match")
-    result = destination(dense_like(a, shape), out)
+    result = destination(dense_like(a, shape)._replace(dtype=dtype), out)
     term = bias and _broadcast(bias, shape)
     alpha, beta = _scale(alpha), _scale(beta)
     if 0 in shape:
@@ -88,10 +94,11 @@ def _scale(value: Any) -> float:
     return value if isinstance(value, float) else float(value)
 
 
-def _declare(name: str, plan: Callable[..., Plan], *more: str) -> Op:
+def _declare(name: str, ranks: tuple[int, int], plan: Callable[..., Plan], *more: str) -> Op:
+    widening = (f"{name}.dtype", f"{name}.dtype_out") if ranks[1] > 1 else ()
     return op(
         name,
-        overloads=(name, f"{name}.out", *more),
+        overloads=(name, f"{name}.out", *more, *widening),
         family="matmul",
         reads_flags=True,
         classes=CLASSES,
@@ -103,11 +110,16 @@ def _declare(name: str, plan: Callable[..., Plan], *more: str) -> Op:
 
 def _product(name: str, ranks: tuple[int, int]) -> Op:
     def plan(
-        target: Target, input: TensorSpec, other: TensorSpec, *, out: TensorSpec | None = None
+        target: Target,
+        input: TensorSpec,
+        other: TensorSpec,
+        out_dtype: torch.dtype | None = None,
+        *,
+        out: TensorSpec | None = None,
     ) -> Plan:
-        return _plan(target, ranks, input, other, out)
+        return _plan(target, ranks, input, other, out_dtype, out)
 
-    return _declare(name, plan)
+    return _declare(name, ranks, plan)
 
 
 def _added_product(name: str, ranks: tuple[int, int]) -> Op:
@@ -116,15 +128,16 @@ def _added_product(name: str, ranks: tuple[int, int]) -> Op:
         input: TensorSpec,
         a: TensorSpec,
         b: TensorSpec,
+        out_dtype: torch.dtype | None = None,
         *,
         beta: Any = 1,
         alpha: Any = 1,
         out: TensorSpec | None = None,
         inplace: bool = False,
     ) -> Plan:
-        return _plan(target, ranks, a, b, input if inplace else out, input, beta, alpha)
+        return _plan(target, ranks, a, b, out_dtype, input if inplace else out, input, beta, alpha)
 
-    return _declare(name, plan, f"{name}_")
+    return _declare(name, ranks, plan, f"{name}_")
 
 
 dot = _product("dot", (1, 1))

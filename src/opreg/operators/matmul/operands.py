@@ -138,12 +138,14 @@ class Tiling(NamedTuple):
             raise Decline("there are too many tiles")
         per_core = 1 if limits.has_few_cores else config["per_core"]
         programs = per_core * limits.matrix_cores if per_core else limits.max_programs
+        # So that a part takes the on-chip memory that the config allows for.
+        widening = arguments["out"].dtype.itemsize // arguments["a"].dtype.itemsize
         arguments = arguments | {
             "tasks": tasks,
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
-            "PARTS": min(config["PARTS"], self.columns // LEAST_SIDE),
+            "PARTS": min(config["PARTS"] * widening, self.columns // LEAST_SIDE),
             "STACK": config["STACK"],
             "FLATTEN": config["flatten"],
             "TF32": takes_tf32(self.target, arguments["a"].dtype),

@@ -17,7 +17,7 @@ from opreg.blocks.activations import activation_named
 from opreg.blocks.division import magic
 from opreg.blocks.row_tiles import need_dense
 from opreg.core.geometry import cdiv, dense_like
-from opreg.core.op import Op, Target, op
+from opreg.core.op import Bound, Op, Target, op
 from opreg.core.plan import Decline, Plan, TensorSpec
 from opreg.core.values import Rule, scaled, spread
 from opreg.operators.matmul.grouped import gated, kernels
@@ -61,19 +61,24 @@ def _gradient_call(
     return "grouped_mm", (dense_like(x, (slots.numel, gate_up.shape[1])), gate_up, ends)
 
 
+_FAMILY: dict[str, Any] = {
+    "family": "grouped_mm",
+    "classes": CLASSES,
+    "settings": SETTINGS,
+    "ambiguous": _skip_unused_rows,
+    "reads_flags": True,
+}
+
+
 def _grouped(
     name: str, valid: dict[str, Rule], **fields: Any
 ) -> Callable[[Callable[..., Plan]], Op]:
     return op(
         name,
-        family="grouped_mm",
-        classes=CLASSES,
-        settings=SETTINGS,
         function=_late(name),
         reference=_late(f"{name}_natively"),
-        ambiguous=_skip_unused_rows,
         valid={"ends": _even_groups, **valid},
-        reads_flags=True,
+        **_FAMILY,
         **fields,
     )
 
@@ -103,14 +108,17 @@ def _size(a: TensorSpec, b: TensorSpec) -> int:
 
 
 @_grouped("grouped_mm", {}, falls_back_on="fp64; empty tensors")
-def grouped_mm(target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec) -> Plan:
+def grouped_mm(
+    target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec, widens: bool = False
+) -> Plan:
     _need_groups(a, b, ends, 2 if len(b.shape) == 2 else 3)
     if a.shape[1] != b.shape[-2]:
         raise Decline("the shapes do not match")
+    like = a._replace(dtype=torch.float32) if widens else a
     if len(b.shape) == 2:
-        return _outer(target, a, b, ends)
+        return _outer(target, a, b, ends, like)
     (rows, depth), width = a.shape, b.shape[2]
-    result = dense_like(a, (rows, width))
+    result = dense_like(like, (rows, width))
     left, right, out = _rows(a), Matrices.of(b).stored(), _rows(result)
     tiling, shape_class = _tiling(
         target, "rows" if right.flipped else "rows_back", left, right, out
@@ -126,9 +134,11 @@ def grouped_mm(target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec) -
     return Plan(result, launches, shape_class, _size(a, b), extras=(bands,))
 
 
-def _outer(target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec) -> Plan:
+def _outer(
+    target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec, like: TensorSpec
+) -> Plan:
     (height, rows), width, groups = a.shape, b.shape[1], ends.shape[0]
-    result = dense_like(a, (groups, height, width))
+    result = dense_like(like, (groups, height, width))
     left, right, out = Matrices.of(a).transposed.stored(may_flip=False), _rows(b), _rows(result)
     tiling, shape_class = _tiling(target, "outer", left, right, out)
     arguments = (
@@ -140,6 +150,31 @@ def _outer(target: Target, a: TensorSpec, b: TensorSpec, ends: TensorSpec) -> Pl
     tasks = groups * cdiv(height, tiling.rows) * cdiv(width, tiling.columns)
     launches = (tiling.launch(kernels.grouped_outer_kernel, tasks, arguments),)
     return Plan(result, launches, shape_class, _size(a, b) + result.numel * a.dtype.itemsize)
+
+
+@op(
+    "grouped_matmul",
+    overloads=("_grouped_mm",),
+    bound=Bound.NONE,
+    falls_back_on="a batch of first factors; a bias; what PyTorch's own kernel refuses or pads",
+    valid={"ends": _even_groups},
+    **_FAMILY,
+)
+def grouped_matmul(
+    target: Target,
+    a: TensorSpec,
+    b: TensorSpec,
+    ends: TensorSpec | None = None,
+    bias: TensorSpec | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Plan:
+    """`torch.nn.functional.grouped_mm`, which transformers' own experts call."""
+    if ends is None or bias is not None or out_dtype not in (None, a.dtype):
+        raise Decline("there are no offsets, or there is a bias or another dtype")
+    plan = grouped_mm.plan(target, a, b, ends)
+    if not all([Matrices.of(each).stored().is_aligned for each in (a, b, plan.result)]):
+        raise Decline("the rows of a matrix are not on 16-byte boundaries")
+    return plan
 
 
 @_grouped(

@@ -64,6 +64,13 @@ def product(form: str, tokens: int, sizes: Sizes) -> Case:
     return Case(op.name, name, op.reference, build, _all_bytes, Pace(1))
 
 
+def patched(tokens: int, sizes: Sizes) -> Case:
+    case = product("down", tokens, sizes)
+    return case._replace(
+        op="grouped_matmul", function=lambda *args: torch.ops.aten._grouped_mm(*args)
+    )
+
+
 def _sample(form: str, sizes: Sizes, size: int) -> Case:
     """Small samples have smaller experts too."""
     top_k, experts, hidden, inner = sizes if size >= 2**22 else (*TINY[:3], sizes[3] % 8 + 16)
@@ -124,11 +131,12 @@ WORKLOADS = Workloads(
     benchmarks=[
         *map(training, (4000, 9001, 16384)),
         *(product(form, 4096, MIXTRAL) for form in FORMS[1:]),
+        *(patched(tokens, QWEN3_30B) for tokens in (200, 3001)),
     ],
     samples=[
         *(partial(_sample, form, TUNED) for form in FORMS),
         partial(_sample, "down", (*TUNED[:3], 501)),
     ],
-    small=[product("down", 16, (2, 8, 256, 128))],
+    small=[product("down", 16, (2, 8, 256, 128)), patched(16, (2, 8, 256, 128))],
     growing=lambda tokens: product("down", tokens, TINY),
 )

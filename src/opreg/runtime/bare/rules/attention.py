@@ -12,10 +12,9 @@ from opreg.core.flags import flags
 from opreg.core.plan import Decline
 from opreg.core.torch_private import aten_overload
 from opreg.runtime.bare.rules.table import COMPOSITES, rule
+from opreg.runtime.dropout import fits
 
 FUSED = "_scaled_dot_product_fused_attention_overrideable"
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_HEAD_SIZE = 256
 
 
 @rule("scaled_dot_product_attention", table=COMPOSITES)
@@ -34,24 +33,10 @@ def attend(
     unfused form. That one also has the errors for bad arguments.
     """
     *_, is_allowed = flags().attention
-    is_plain_mask = mask is None or (
-        not causal and mask.dtype in (torch.bool, torch.float32, q.dtype)
-    )
-    if is_allowed and is_plain_mask and 0 <= dropout < 1 and _fits(q, k, v, enable_gqa):
+    if is_allowed and fits(q, k, v, mask, dropout, causal, enable_gqa):
         return aten_overload(FUSED)(q, k, v, mask, dropout, causal, scale=scale)[0]
     unfused = aten_overload("scaled_dot_product_attention").decompose
     return unfused(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
-
-
-def _fits(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> bool:
-    if not all(each.dim() == 4 and each.numel() and each.dtype == q.dtype for each in (q, k, v)):
-        return False
-    return (
-        q.dtype in DTYPES
-        and (len(q), q.shape[3], k.shape[:3]) == (len(k), k.shape[3], v.shape[:3])
-        and (q.shape[1] % k.shape[1] == 0 if is_grouped else q.shape[1] == k.shape[1])
-        and max(q.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
-    )
 
 
 def _widened(tensor: Tensor) -> Tensor:

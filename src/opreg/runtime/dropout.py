@@ -1,0 +1,70 @@
+"""`scaled_dot_product_attention` with dropout, under `force`.
+
+Our kernels drop other weights than PyTorch's, so both passes have to be ours, even if the backward
+comes after the scope. No patch below autograd can promise that, so this one takes the whole call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.flags import flags
+from opreg.core.torch_private import aten_overload, hide_from_dynamo
+
+OVERLOAD = "scaled_dot_product_attention"
+OPS = frozenset({"attention", "flash_attention"})  # the scope has to have selected both
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_SIZE = 256
+
+
+def fits(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    grouped: bool,
+) -> bool:
+    """Whether the call is valid, and one for our kernels."""
+    if mask is not None and (causal or mask.dtype not in (torch.bool, torch.float32, q.dtype)):
+        return False
+    if not all(each.dim() == 4 and each.numel() and each.dtype == q.dtype for each in (q, k, v)):
+        return False
+    return (
+        0 <= dropout < 1
+        and q.dtype in DTYPES
+        and (len(q), q.shape[3], k.shape[:3]) == (len(k), k.shape[3], v.shape[:3])
+        and (q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1])
+        and max(q.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
+    )
+
+
+@hide_from_dynamo
+def attend(
+    ours: Callable[..., Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if (
+        dropout
+        and type(q) is Tensor
+        and not flags().chooses_attention
+        and fits(q, k, v, mask, dropout, causal, enable_gqa)
+        and (not causal or q.shape[2] == k.shape[2])  # ours aligns the last query and key
+    ):
+        seed = torch.randint(2**62, (1,), device=q.device)
+        return ours(q, k, v, mask, None, seed, *[None] * 4, causal, None, scale, None, dropout)[0]
+    native = aten_overload(OVERLOAD).decompose
+    return native(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)

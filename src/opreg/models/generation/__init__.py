@@ -1,0 +1,1 @@
+"""`generate` with a captured step. `docs/generation.md` says how it behaves."""

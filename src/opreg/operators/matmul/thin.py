@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 
 from opreg.blocks.prefetch import prefetch_rows
+from opreg.blocks.sizes import for_any_size, whole_runs
 from opreg.core.chain import signal_if, wait
 from opreg.core.flags import flags
 from opreg.core.geometry import cdiv
@@ -18,7 +19,7 @@ from opreg.core.op import FLAG, Target
 from opreg.core.plan import Launch
 from opreg.operators.matmul.operands import LEAST_SIDE
 from opreg.operators.matmul.tiled import Product
-from opreg.operators.matmul.tiles import for_any_size, multiply, whole_runs, with_bias
+from opreg.operators.matmul.tiles import multiply, with_bias
 
 RUN = tl.constexpr(8)
 # The most rows of each class. With 16, reading `x` again for every few columns begins to cost.

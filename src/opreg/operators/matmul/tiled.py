@@ -5,20 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from opreg.blocks import forks
+from opreg.blocks.sizes import for_any_size, whole_runs
 from opreg.core.geometry import cdiv
 from opreg.core.language import tl
 from opreg.core.op import Target
 from opreg.core.plan import Config, Launch
 from opreg.operators.matmul.operands import Stored, Tiling
 from opreg.operators.matmul.tiles import (
-    for_any_size,
     multiply,
     part_of,
     read,
     source_of,
     steps_of,
     tile_of,
-    whole_runs,
     with_bias,
     write,
 )

@@ -9,21 +9,13 @@ Every kernel adds a row's products in the order of the inner dim, in fp32, whate
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from opreg.blocks.forks import with_descriptors
+from opreg.blocks.sizes import whole_runs
 from opreg.core.language import jit, tl
 
 DESCRIBED = tl.constexpr(-1)  # the chip copies whole tiles, and checks their bounds
 RAGGED = tl.constexpr(-2)  # the same, but each access says where the rows end
 FAR = tl.constexpr(2**30)
-
-
-def for_any_size(kernel: Callable[..., None]) -> Any:
-    """`jit`, with no further variant for any value of a parameter that is declared an `int`."""
-    sizes = [name for name, kind in kernel.__annotations__.items() if kind == "int"]
-    return jit(kernel, do_not_specialize=sizes)
 
 
 # fmt: off
@@ -147,15 +139,6 @@ def _places(
     if RUN == 0:
         column, lanes = column * step, lanes * step
     return starts[:, None] + lanes + whole_runs(column, RUN), inside
-
-
-@jit
-def whole_runs(count: int, RUN: tl.constexpr) -> tl.tensor:
-    """`count` itself, in a form that shows the compiler that it is a multiple of the run."""
-    if RUN > 1:
-        return count // RUN * RUN
-    else:
-        return count
 
 
 @jit

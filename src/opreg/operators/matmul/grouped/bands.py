@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from opreg.blocks.sizes import for_any_size
 from opreg.core.geometry import dense_like
 from opreg.core.language import jit, tl
 from opreg.core.launching import launch
 from opreg.core.plan import Launch, TensorSpec
 from opreg.operators.matmul.operands import Tiling
-from opreg.operators.matmul.tiles import for_any_size, tile_of
+from opreg.operators.matmul.tiles import tile_of
 
 BLOCK = tl.constexpr(256)
 

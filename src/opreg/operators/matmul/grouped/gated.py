@@ -4,18 +4,10 @@ from __future__ import annotations
 
 from opreg.blocks import forks
 from opreg.blocks.division import divide
+from opreg.blocks.sizes import for_any_size, whole_runs
 from opreg.core.language import tl
 from opreg.operators.matmul.grouped.bands import band_of
-from opreg.operators.matmul.tiles import (
-    for_any_size,
-    multiply,
-    part_of,
-    read_rows,
-    source_of,
-    steps_of,
-    whole_runs,
-    write,
-)
+from opreg.operators.matmul.tiles import multiply, part_of, read_rows, source_of, steps_of, write
 
 
 # fmt: off

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from opreg.blocks import forks
+from opreg.blocks.sizes import for_any_size
 from opreg.core.language import tl
 from opreg.operators.matmul.grouped.bands import band_of, span_of
 from opreg.operators.matmul.tiles import (
-    for_any_size,
     multiply,
     part_of,
     read,

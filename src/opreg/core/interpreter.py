@@ -160,7 +160,7 @@ def _binary(*operands: Any) -> Any:
 
 def _dot(a: Any, b: Any, total: Any, precision: Any, imprecise_terms: int) -> Any:
     """The stock one multiplies bf16's bits as integers, ignores TF32, and sums in an order that
-    depends on the tile's shape. In fp64 the order does not show.
+    depends on the tile's shape. This rounds the total after every 16 products, as tensor cores do.
     """
     if a.dtype.scalar not in (tl.bfloat16, tl.float16, tl.float32):
         return _stock_dot(a, b, total, precision, imprecise_terms)
@@ -169,8 +169,11 @@ def _dot(a: Any, b: Any, total: Any, precision: Any, imprecise_terms: int) -> An
         factors = [(each.view(np.uint32) & 0xFFFFE000).view(np.float32) for each in factors]
     # Not `matmul`: the threads of BLAS spin for longer than a tile takes.
     wide = [each.astype(np.float64, order="C") for each in factors]
-    values = np.einsum("...ik,...kj->...ij", *wide) + total.data
-    return interpreter.TensorHandle(values.astype(total.data.dtype), total.dtype.scalar)
+    values = total.data
+    for start in range(0, wide[0].shape[-1], 16):
+        step = wide[0][..., start : start + 16], wide[1][..., start : start + 16, :]
+        values = (np.einsum("...ik,...kj->...ij", *step) + values).astype(values.dtype)
+    return interpreter.TensorHandle(values, total.dtype.scalar)
 
 
 def _cast(source: Any, to: Any) -> Any:

@@ -69,12 +69,13 @@ class Target(NamedTuple):
 
     device: Device
     entries: dict[str, Entry]
+    invariant: bool = False  # the op declares that it can be, and the scope asks for it
 
     def config(self, shape_class: str) -> Config:
         return self.entries[shape_class].config
 
     def with_entry(self, shape_class: str, entry: Entry) -> Target:
-        return Target(self.device, self.entries | {shape_class: entry})
+        return self._replace(entries=self.entries | {shape_class: entry})
 
 
 class Bound(IntEnum):
@@ -100,6 +101,7 @@ class Op:
     matches: Matches = "rounding"
     ambiguous: Callable[..., list[torch.Tensor] | None] | None = None
     rounds_midway: bool = False
+    invariant: bool = False
     unset_integers: bool = False
     family: str = ""
     bound: Bound = Bound.BROADCAST
@@ -157,6 +159,10 @@ def op(name: str, **declaration: Any) -> Callable[[Callable[..., Plan]], Op]:
             `None` says to compare as usual, after any changes that it has made in place.
         rounds_midway: true if terms are rounded to the result's dtype before they are summed, as
             attention's weights are. Checks then allow an element an error that follows its row.
+        invariant: true if, under `target.invariant`, a token's result has the same bits in any
+            batch, layout and alignment: see `blocks/ordered.py`. `invariant=True` then gives the
+            op every call, with the shipped configs, and compiles it with no implicit FMA. It
+            refuses any other op that rounds, inside a module's forward.
         unset_integers: true if its integer results hold nothing, as unused seeds do.
         family: a name for ops that share classes, settings and configs.
         bound: see `Bound`. It must never come out under `Plan.size`.

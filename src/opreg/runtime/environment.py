@@ -37,6 +37,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "autotune": _flag,
     "verify": _verify,
     "accelerate": _flag,
+    "invariant": _flag,
 }
 VARIABLES = {option: f"OPREG_{option.upper()}" for option in _READERS}
 

@@ -70,6 +70,10 @@ def plan_call(
         plan = op.plan(target, *args, **kwargs)
     for launch in plan.launches:
         need_plain(launch.kernel)
+    if target.invariant:  # which products a compiler fuses into sums depends on the tile's layout
+        apart = {"enable_fp_fusion": False}
+        launches = [each._replace(constants=each.constants | apart) for each in plan.launches]
+        plan = plan._replace(launches=tuple(launches))
     plan = plan.located(tensors, tensors[0] if kwargs.get("inplace") else kwargs.get("out"))
     plan = plan._replace(shape_class=plan.shape_class or op.classes[0])
     return Planned(op, target, args, kwargs, plan, resizes)

@@ -34,9 +34,11 @@ class Profile:
         autotune: bool,
         user_files: tuple[ConfigFile, ...],
         _users_ops: tuple[Op, ...],  # only so that a new one makes a new profile
+        invariant: bool = False,
     ) -> None:
         self.backend = backend
         self.simulate = simulate
+        self.invariant = invariant
         self.device_type = "cpu" if simulate else backend.device_type
         self.dispatch_key = "CPU" if simulate else backend.dispatch_key
         self.is_unproven = not (simulate or backend.proven)
@@ -59,13 +61,17 @@ class Profile:
         self.deciders: dict[str, Decider] = {}
         for name, op in self.ops.items():
             target, others = partial(self.target, op), self.deciders.__getitem__
-            self.deciders[name] = Decider(op, backend, force, target, simulate, keep_tuned, others)
+            is_fixed = invariant and op.invariant
+            self.deciders[name] = Decider(
+                op, backend, force or is_fixed, target, simulate, keep_tuned, others
+            )
 
     def files(self, op: Op | None = None, device: torch.device | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""
         device = device or torch.device(self.device_type, 0)
         opened, card = self.device(device), self.card_of(device)
         layers: list[Sequence[ConfigFile]] = []
+        is_fixed = self.invariant and op is not None and op.invariant
         if op is None or op.default is None:
             # The defaults of a portable op mean nothing to a planner with other settings.
             shared = op and (portable_ops().get(op.name) or bare_ops().get(op.name))
@@ -73,8 +79,11 @@ class Profile:
                 layers.append(_default_files())
                 if opened.limits.has_few_cores:
                     layers.append(_few_core_files(opened.limits.buffer_bytes))
-            layers += [_vendor_files(self.backend), self._autotuned, self.tuned_for_workloads]
-        layers.append(self.user_files)
+            layers.append(_vendor_files(self.backend))
+            if not is_fixed:
+                layers += [self._autotuned, self.tuned_for_workloads]
+        if not is_fixed:
+            layers.append(self.user_files)
         return [file for each in layers for file in closest_last(each, card, opened.architecture)]
 
     @property
@@ -104,15 +113,20 @@ class Profile:
             self._warned_of_card = True
             named = ", ".join(f"{f.path} is for {f.audience}" for f in self.user_files)
             warnings.warn(f"opreg: no config given applies to {card}: {named}", stacklevel=2)
-        return Target(opened, entries_for(op, self.files(op, device), card, opened.architecture))
+        entries = entries_for(op, self.files(op, device), card, opened.architecture)
+        return Target(opened, entries, self.invariant and op.invariant)
 
 
 def profile_for(
-    backend: Backend, simulate: bool, force: bool, configs: Path | None, autotune: bool = False
+    backend: Backend,
+    simulate: bool,
+    force: bool,
+    configs: Path | None,
+    autotune: bool = False,
+    invariant: bool = False,
 ) -> Profile:
-    return _profile(
-        backend, simulate, force, autotune, user_files(backend, configs), users_ops(backend)
-    )
+    files, ops = user_files(backend, configs), users_ops(backend)
+    return _profile(backend, simulate, force, autotune and not invariant, files, ops, invariant)
 
 
 _profile = lru_cache(maxsize=16)(Profile)

@@ -18,7 +18,7 @@ from opreg.core.backend import Backend
 from opreg.core.locks import fork_safe_lock
 from opreg.core.names import match_name
 from opreg.core.op import Op
-from opreg.runtime import dropout, environment, gate, patch, registry, report
+from opreg.runtime import dropout, environment, gate, invariance, patch, registry, report
 from opreg.runtime.checks.verifier import Verifier
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     verify: bool | Literal["strict"] | None
     configs: str | os.PathLike[str] | None
     accelerate: bool | None
+    invariant: bool | None
 
 
 @dataclass(eq=False)
@@ -85,6 +86,7 @@ def enable(**options: Unpack[Options]) -> None:
             op that differs. With "strict", raise instead.
         configs: a YAML file, or a folder of them, laid over the shipped configs.
         accelerate: call `opreg.accelerate` on each model that `from_pretrained` loads.
+        invariant: give a token the same bits in any batch, in generation and in training.
     """
     global _enabled
     with _lock:
@@ -262,9 +264,13 @@ def _resolve(options: dict[str, Any]) -> Scope:
         _say_no_accelerator()
         return Scope(options, None)
     force, autotune = bool(options.get("force", simulate)), bool(options.get("autotune"))
-    profile = profile_for(backend, simulate, force, configs, autotune)
+    invariant = bool(options.get("invariant"))
+    profile = profile_for(backend, simulate, force, configs, autotune, invariant)
     verifier = Verifier(options) if options.get("verify") else None
-    scope = Scope(options, profile, registry.select(profile.ops, include, exclude), verifier)
+    selected = registry.select(profile.ops, include, exclude)
+    if invariant:
+        selected |= {name for name, op in profile.ops.items() if op.invariant}
+    scope = Scope(options, profile, selected, verifier)
     if profile.is_bare:
         from opreg.runtime.bare import fallback
 
@@ -309,9 +315,9 @@ def _say_no_accelerator() -> None:
 def _make_live(scopes: tuple[Scope, ...]) -> None:
     global _scopes
     _scopes = scopes
-    wanted = {}
-    if scopes and (profile := scopes[-1].profile):
-        wanted = _slots(profile, scopes[-1].selected)
+    profile = scopes[-1].profile if scopes else None
+    wanted = _slots(profile, scopes[-1].selected) if profile else {}
+    invariance.is_on = profile is not None and profile.invariant
     report.verifier = scopes[-1].verifier if scopes else None
     patch.reconcile(wanted)
     for tell in on_accelerate:

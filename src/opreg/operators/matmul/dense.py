@@ -101,6 +101,7 @@ def _declare(name: str, ranks: tuple[int, int], plan: Callable[..., Plan], *more
         overloads=(name, f"{name}.out", *more, *widening),
         family="matmul",
         reads_flags=True,
+        invariant=True,
         classes=CLASSES,
         settings=SETTINGS,
         bound=Bound.REDUCE,

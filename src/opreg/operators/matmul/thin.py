@@ -19,7 +19,7 @@ from opreg.core.op import FLAG, Target
 from opreg.core.plan import Launch
 from opreg.operators.matmul.operands import LEAST_SIDE
 from opreg.operators.matmul.tiled import Product
-from opreg.operators.matmul.tiles import multiply, with_bias
+from opreg.operators.matmul.tiles import multiply, scaled, with_bias
 
 RUN = tl.constexpr(8)
 # The most rows of each class. With 16, reading `x` again for every few columns begins to cost.
@@ -42,6 +42,7 @@ def thin_matmul_kernel(
     height: int, width: int, depth: int, x_pitch: int, pitch: int,
     bias_pitch: int, bias_step: int, out_pitch: int, out_step: int, ahead: int, lead: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
+    FIXED: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * COLUMNS
     if ahead is not None:
@@ -49,11 +50,12 @@ def thin_matmul_kernel(
         prefetch_rows(weights + first * pitch, tl.minimum(width - first, COLUMNS), pitch, ahead)
         wait()
     row, column = tl.arange(0, ROWS), first + tl.arange(0, COLUMNS)
-    result = alpha * products(
+    total = products(
         x + row * whole_runs(x_pitch, RUN), row < height,
         weights + column * whole_runs(pitch, RUN), column < width,
         whole_runs(depth, RUN), lead, DEPTH, SPLIT,
     )
+    result = scaled(total, alpha, out.dtype.element_ty, FIXED)
     row, column = row[None, :], column[:, None]
     inside = (row < height) & (column < width)
     if bias is not None:
@@ -116,7 +118,7 @@ def _may_split(dtype: torch.dtype) -> bool:
 def thin_launch(target: Target, shape_class: str, product: Product) -> Launch:
     a, b, bias, out = product.a, product.b, product.bias, product.out
     config = target.config(shape_class)
-    is_fixed = config["fixed_order"] or not _may_split(a.tensor.dtype)
+    is_fixed = target.invariant or config["fixed_order"] or not _may_split(a.tensor.dtype)
     split = 1 if is_fixed else min(config["SPLIT"], config["DEPTH"] // LEAST_SIDE)
     is_early = target.device.looks_ahead and config["lead"] > 0
     return launch(
@@ -131,6 +133,7 @@ def thin_launch(target: Target, shape_class: str, product: Product) -> Launch:
         COLUMNS=config["COLUMNS"],
         DEPTH=config["DEPTH"] // split,
         SPLIT=split,
+        FIXED=target.invariant,
         num_warps=config["num_warps"],
         num_stages=config["num_stages"],
         **({"launch_pdl": True} if is_early else {}),

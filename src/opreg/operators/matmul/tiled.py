@@ -15,6 +15,7 @@ from opreg.operators.matmul.tiles import (
     multiply,
     part_of,
     read,
+    scaled,
     source_of,
     steps_of,
     tile_of,
@@ -48,7 +49,7 @@ def matmul_kernel(
     A_RUN: tl.constexpr, A_FLIPPED: tl.constexpr, B_RUN: tl.constexpr, B_FLIPPED: tl.constexpr,
     BIAS_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
-    STACK: tl.constexpr, FLATTEN: tl.constexpr, TF32: tl.constexpr,
+    STACK: tl.constexpr, FLATTEN: tl.constexpr, TF32: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     PART: tl.constexpr = COLUMNS // PARTS
     left = source_of(a, batches, height, depth, a_stride, a_pitch, ROWS, DEPTH, A_RUN, A_FLIPPED)
@@ -76,7 +77,8 @@ def matmul_kernel(
             )
             total = multiply(x, y, total, TF32)
         for part in tl.static_range(PARTS):
-            first, values = column + part * PART, part_of(total, part, PARTS) * alpha
+            first = column + part * PART
+            values = scaled(part_of(total, part, PARTS), alpha, a.dtype.element_ty, FIXED)
             if bias is not None:
                 if bias_pitch is None:
                     own = first + tl.arange(0, PART)
@@ -104,6 +106,7 @@ def tiled_launch(target: Target, config: Config, product: Product) -> Launch:
         | a.described(tiling.describes("inputs")).named("a")
         | b.described(tiling.describes("inputs")).named("b")
         | out.named("out")
+        | {"FIXED": target.invariant and (bias is not None or product.alpha != 1)}
         | (bias.named("bias") if bias else dict.fromkeys(out.named("bias")))
     )
     if bias is not None and bias.pitch == 0:

@@ -10,6 +10,7 @@ Every kernel adds a row's products in the order of the inner dim, in fp32, whate
 from __future__ import annotations
 
 from opreg.blocks.forks import with_descriptors
+from opreg.blocks.ordered import as_stored
 from opreg.blocks.sizes import whole_runs
 from opreg.core.language import jit, tl
 
@@ -195,6 +196,12 @@ def _half(tile: tl.tensor, RIGHT: tl.constexpr) -> tl.tensor:
         return right
     else:
         return left
+
+
+@jit
+def scaled(total: tl.tensor, alpha: float, DTYPE: tl.constexpr, FIXED: tl.constexpr) -> tl.tensor:
+    """If `FIXED`, `addmm` rounds as `mm`, `mul` and `add` would: `linear` may take either way."""
+    return as_stored(as_stored(total, DTYPE, FIXED) * alpha, DTYPE, FIXED)
 
 
 @jit

@@ -172,14 +172,16 @@ def weight_of(module: Any) -> Any:
 _LINEAR = nn.Linear.forward if is_own(nn.Linear.forward, nn.Linear.__module__) else None
 
 
-@as_in_forward
-def _is_bare_linear(module: Any) -> bool:
+def is_bare_linear(module: Any) -> bool:
     return type(module) is nn.Linear and nn.Linear.forward is _LINEAR and is_bare(module)
+
+
+_was_bare_linear = as_in_forward(is_bare_linear)
 
 
 def linear_terms(module: Any) -> Any:
     """The weight and bias, if calling the module is no more than `functional.linear` of them."""
-    if _is_bare_linear(module):
+    if _was_bare_linear(module):
         own = parameters_of(module)
         weight, bias = own.get("weight"), own.get("bias", False)
         if type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):

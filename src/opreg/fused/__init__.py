@@ -5,6 +5,7 @@ from opreg.fused.experts import moe_experts
 from opreg.fused.layers import add_rms_norm, geglu, moe_route, rms_norm, rotary, swiglu
 from opreg.fused.linear_loss import linear_cross_entropy
 from opreg.fused.loss import cross_entropy
+from opreg.fused.sampling import sample
 
 __all__ = [
     "add_rms_norm",
@@ -16,5 +17,6 @@ __all__ = [
     "moe_route",
     "rms_norm",
     "rotary",
+    "sample",
     "swiglu",
 ]

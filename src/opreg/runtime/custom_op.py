@@ -18,9 +18,12 @@ Function = Callable[..., Any]
 
 # An integer that `torch.compile` takes for a constant. A plain `int` may be symbolic.
 StaticInt = Annotated[int, "static"]
+# An argument that the op writes to. Checks and tuning repeat a call, so that must change nothing.
+Written = Annotated[Tensor, "written"]
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
+    Written: "Tensor!",
     int: "SymInt",
     StaticInt: "int",
     float: "float",

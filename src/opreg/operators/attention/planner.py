@@ -41,7 +41,7 @@ def plan_forward(
     decodes = queries <= DECODED and problem.cu_queries is None and lse_length == queries
     shape_class, pack = ("decode", int(problem.group)) if decodes else (class_of(problem), 1)
     config, tile = target.config(shape_class), configured_tile(target, problem, shape_class)
-    if is_fixed := config["fixed_order"]:
+    if is_fixed := target.invariant or config["fixed_order"]:
         tile = fixed_tile(target, problem)
     elif decodes and pack <= LEAST_TILE:
         tile = tile._replace(rows=LEAST_TILE)

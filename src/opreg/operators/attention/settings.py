@@ -29,6 +29,7 @@ _TILE = {
 FORWARD: dict[str, Any] = {
     "classes": (*_CLASSES, "decode"),
     "settings": _TILE | {"TASKS_PER_CORE": (1, 2, 3, 4), "fixed_order": FLAG},
+    "invariant": True,
     "rounds_midway": True,
 }
 BACKWARD: dict[str, Any] = {

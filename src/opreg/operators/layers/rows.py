@@ -48,11 +48,6 @@ def read_weights(
 # fmt: on
 
 
-@jit
-def inverse_rms(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(squares / length.to(tl.float32) + as_float(eps))
-
-
 def need_alike(*tensors: TensorSpec) -> None:
     for tensor in tensors:
         if not isinstance(tensor, TensorSpec):

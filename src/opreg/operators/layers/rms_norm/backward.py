@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from opreg.blocks.division import widen
+from opreg.blocks.normalizing import inverse_rms
 from opreg.blocks.rows.layout import SETTINGS, is_wide, scratch
 from opreg.blocks.rows.tiles import lanes, load, load_firsts, locate, my_tasks, store
 from opreg.core.chain import chained
@@ -16,7 +17,6 @@ from opreg.core.tasks import task_launch
 from opreg.operators.layers.rms_norm import reference
 from opreg.operators.layers.rows import (
     Tiled,
-    inverse_rms,
     need_alike,
     need_weight,
     number_bits,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opreg.blocks.division import widen
+from opreg.blocks.normalizing import inverse_rms
 from opreg.blocks.rows.layout import is_wide
 from opreg.blocks.rows.tiles import lanes, locate, my_tasks, store
 from opreg.core.language import jit, tl
@@ -25,7 +26,6 @@ from opreg.operators.layers.rms_norm.backward import (
 from opreg.operators.layers.rows import (
     SETTINGS,
     Tiled,
-    inverse_rms,
     need_alike,
     need_weight,
     number_bits,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.blocks.normalizing import normalized, normalized_backward
 from opreg.blocks.references import (
     FLOATS,
     need_floats,
@@ -14,7 +15,6 @@ from opreg.blocks.references import (
     need_shape,
     rounded,
 )
-from opreg.operators.layers.normalizing import normalized, normalized_backward
 
 Dtype = torch.dtype | None
 

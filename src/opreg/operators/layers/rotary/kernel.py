@@ -7,10 +7,12 @@ of each pair that is rotated, and the `rest`, which is not.
 from __future__ import annotations
 
 from opreg.blocks.division import widen
+from opreg.blocks.normalizing import inverse_rms
+from opreg.blocks.ordered import tile_sum
 from opreg.blocks.rows.tiles import lanes, store
 from opreg.core.kernel_names import shown_as
 from opreg.core.language import jit, tl
-from opreg.operators.layers.rows import inverse_rms, padded
+from opreg.operators.layers.rows import padded
 
 
 # fmt: off
@@ -60,10 +62,12 @@ def _write(
 
 
 @jit
-def _row_sum(pairs: tl.tensor, rest: tl.tensor, REST: tl.constexpr) -> tl.tensor:
-    total = tl.sum(pairs, 1, keep_dims=True)
+def _row_sum(
+    pairs: tl.tensor, rest: tl.tensor, REST: tl.constexpr, FIXED: tl.constexpr
+) -> tl.tensor:
+    total = tile_sum(pairs, 1, FIXED)
     if REST > 0:
-        total += tl.sum(rest, 1, keep_dims=True)
+        total += tile_sum(rest, 1, FIXED)
     return total
 
 
@@ -104,7 +108,7 @@ def _turn(
     IN_RUN: tl.constexpr, X_RUN: tl.constexpr, WEIGHT_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     COS_RUN: tl.constexpr, BACKWARD: tl.constexpr, INTERLEAVED: tl.constexpr, SUMS: tl.constexpr,
     ROWS: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr, PACKED: tl.constexpr,
-    WIDE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    WIDE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     """Every `tasks`-th tile of q or of k. Going back, `source` is a gradient, `x` the input."""
     r, c = lanes(ROWS, HALF, 1, False)
@@ -140,18 +144,18 @@ def _turn(
                 x_a, x_b, x_rest = _read(
                     origin, r, rows, half, dim, x_step, HALF, REST, INTERLEAVED, X_RUN, EVICT, WIDE
                 )
-                squares = _row_sum(x_a * x_a + x_b * x_b, x_rest * x_rest, REST)
+                squares = _row_sum(x_a * x_a + x_b * x_b, x_rest * x_rest, REST, False)
                 scale = tl.where(r < rows, inverse_rms(squares, dim, eps), 0.0)
                 x_a, x_b, x_rest = x_a * scale, x_b * scale, x_rest * scale
                 share_a, share_b = share_a + a * x_a, share_b + b * x_b
                 share_rest += rest * x_rest
                 a, b, rest = a * weight_a, b * weight_b, rest * weight_rest
-                pull = _row_sum(a * x_a + b * x_b, rest * x_rest, REST) / dim.to(tl.float32)
+                pull = _row_sum(a * x_a + b * x_b, rest * x_rest, REST, False) / dim.to(tl.float32)
                 a, b = (a - x_a * pull) * scale, (b - x_b * pull) * scale
                 rest = (rest - x_rest * pull) * scale
         else:
             if WEIGHT_RUN is not None:
-                scale = inverse_rms(_row_sum(a * a + b * b, rest * rest, REST), dim, eps)
+                scale = inverse_rms(_row_sum(a * a + b * b, rest * rest, REST, FIXED), dim, eps)
                 a, b, rest = a * scale * weight_a, b * scale * weight_b, rest * scale * weight_rest
             a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
         place = out + ((batch * seq + position) * heads + head) * dim
@@ -187,7 +191,7 @@ def rotary_kernel(
     SUMS: tl.constexpr,  # whether each task leaves its share of the weights' gradients
     ROWS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr,
     PACKED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     """The first tasks are q's, and the others k's. A task's share has a row for either weight."""
     half, dim = half // UNIT * UNIT, dim // UNIT * UNIT
@@ -202,7 +206,7 @@ def rotary_kernel(
             batches, q_heads, seq, half, dim, eps, cos_batch, cos_seq, cos_step,
             q_batch, q_head, q_seq, q_step, xq_batch, xq_head, xq_seq, xq_step,
             Q_RUN, X_RUN, WEIGHT_RUN, OUT_RUN, COS_RUN, BACKWARD, INTERLEAVED, SUMS,
-            ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES,
+            ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES, FIXED,
         )
     else:
         _turn(
@@ -210,6 +214,6 @@ def rotary_kernel(
             batches, k_heads, seq, half, dim, eps, cos_batch, cos_seq, cos_step,
             k_batch, k_head, k_seq, k_step, xk_batch, xk_head, xk_seq, xk_step,
             K_RUN, X_RUN, WEIGHT_RUN, OUT_RUN, COS_RUN, BACKWARD, INTERLEAVED, SUMS,
-            ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES,
+            ROWS, HALF, REST, PACKED, WIDE, EVICT, STAGES, FIXED,
         )
 # fmt: on

@@ -166,6 +166,7 @@ def _plan(
             "UNIT": unit,
             "EVICT": "evict_first" if config["evict_first"] else "",
             "STAGES": stages,
+            "FIXED": target.invariant,
             "num_warps": config["num_warps"],
         },
         wide,
@@ -228,7 +229,9 @@ _rotary = partial(
 )
 
 
-@_rotary(reference.rotary, reference.fake, save=_save, gradient=_gradient, shards=_shards)
+@_rotary(
+    reference.rotary, reference.fake, save=_save, gradient=_gradient, shards=_shards, invariant=True
+)
 def rotary(
     target: Target,
     q: TensorSpec,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.blocks.normalizing import normalized, normalized_backward
 from opreg.blocks.references import (
     need_floats,
     need_numbers,
@@ -14,7 +15,7 @@ from opreg.blocks.references import (
     need_tensor,
     widened,
 )
-from opreg.operators.layers.normalizing import normalized, normalized_backward
+from opreg.blocks.rotation import halves_of, pairs_of, rotated
 
 
 def _check(
@@ -50,18 +51,6 @@ def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _empty_by_token(x, dtype).copy_(x)
 
 
-def _pairs(x: Tensor, rot: int, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    if interleaved:
-        return x[..., 0:rot:2], x[..., 1:rot:2]
-    return x[..., : rot // 2], x[..., rot // 2 : rot]
-
-
-def _halves(table: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """The table's values for the first and for the second of each pair, for every head."""
-    first, second = _pairs(table[:, None], table.shape[2])
-    return first, first if interleaved else second
-
-
 def source_of(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return widened(x) if weight is None else normalized(x, weight, eps)
 
@@ -78,14 +67,9 @@ def rotary(
 ) -> tuple[Tensor, Tensor]:
     _check(q, k, cos, sin, q_weight, k_weight)
     need_numbers("rotary", eps=eps)
-    rot = cos.shape[2]
-    (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
 
     def rotate(x: Tensor, weight: Tensor | None) -> Tensor:
-        source = source_of(x, weight, eps)
-        a, b = _pairs(source, rot, interleaved)
-        parts = a * cos_a - b * sin_a, b * cos_b + a * sin_b, source[..., rot:]
-        return _by_token(torch.cat(parts, -1), x.dtype)
+        return _by_token(rotated(source_of(x, weight, eps), cos, sin, interleaved), x.dtype)
 
     return rotate(q, q_weight), rotate(k, k_weight)
 
@@ -110,11 +94,11 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of `q`, of `k` and of the stacked weights. Only a norm reads `q` and `k`."""
     rot = cos.shape[2]
-    (cos_a, cos_b), (sin_a, sin_b) = _halves(cos, interleaved), _halves(sin, interleaved)
+    (cos_a, cos_b), (sin_a, sin_b) = halves_of(cos, interleaved), halves_of(sin, interleaved)
 
     grads, of_weights = [], []
     for grad, x, weight in ((grad_q, q, q_weight), (grad_k, k, k_weight)):
-        a, b = _pairs(widened(grad), rot)
+        a, b = pairs_of(widened(grad), rot)
         pairs = a * cos_a + b * sin_b, b * cos_b - a * sin_a
         turned = torch.stack(pairs, -1 if interleaved else -2).reshape(*grad.shape[:3], rot)
         grad_x = torch.cat((turned, grad[..., rot:]), -1)
@@ -135,7 +119,7 @@ def table_gradients(
     grad: Tensor, source: Tensor, shape: torch.Size, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
     """What `source` adds to the gradients of `cos` and `sin`, which are seldom learnt."""
-    (a, b), (grad_a, grad_b) = _pairs(source, shape[2], interleaved), _pairs(grad, shape[2])
+    (a, b), (grad_a, grad_b) = pairs_of(source, shape[2], interleaved), pairs_of(grad, shape[2])
 
     def summed(first: Tensor, second: Tensor) -> Tensor:
         halves = (first + second, torch.zeros_like(second)) if interleaved else (first, second)

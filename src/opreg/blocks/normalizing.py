@@ -1,13 +1,18 @@
-"""RMSNorm in plain PyTorch, which the references of the norms and of `rotary` share."""
+"""RMSNorm, for the kernels and the references of the ops that hold one."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from opreg.blocks.references import (
-    widened,
-)
+from opreg.blocks.references import widened
+from opreg.core.language import jit, tl
+from opreg.core.tasks import as_float
+
+
+@jit
+def inverse_rms(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares / length.to(tl.float32) + as_float(eps))
 
 
 def normalized(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:

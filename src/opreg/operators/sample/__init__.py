@@ -1,0 +1,1 @@
+"""Choose the next token of each row of logits."""

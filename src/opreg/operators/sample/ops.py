@@ -1,0 +1,1 @@
+from opreg.operators.sample.reference import sample as sample

@@ -213,7 +213,8 @@ def test_a_change_to_one_module_counts_before_and_after(path, change):
 def test_patched_code_counts_before_and_after(monkeypatch, owner, name, left):
     (stock, after), before = pair(initializer_range=0.02), build(initializer_range=0.02)
     monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
-    assert left in opreg.accelerate(before).left
+    summary = opreg.accelerate(before)
+    assert left in summary.left or "rotary embedding stays stock" in summary.swapped[left]
     assert_same(stock, before)
     assert_same(stock, after)
 

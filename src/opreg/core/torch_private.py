@@ -360,11 +360,10 @@ def wrap_recomputation(checkpoint: Any, around: Callable[..., Any]) -> None:
     wrap(checkpoint, "recompute_fn", around)
 
 
-def is_any_attention_ruled_out() -> bool:
-    """By PyTorch's flags, which `sdpa_kernel` also sets."""
+def is_attention_chosen() -> bool:
+    """Whether PyTorch's flags, which `sdpa_kernel` sets, rule out a kernel other than cuDNN's."""
     return not (
-        _C._get_cudnn_sdp_enabled()
-        and _C._get_flash_sdp_enabled()
+        _C._get_flash_sdp_enabled()
         and _C._get_mem_efficient_sdp_enabled()
         and _C._get_math_sdp_enabled()
         and _C._get_overrideable_sdp_enabled()
@@ -376,26 +375,6 @@ def is_attention_patched() -> bool:
 
 
 _attention = _C._nn.scaled_dot_product_attention
-_CUDNN = int(_C._SDPBackend.CUDNN_ATTENTION)
-
-
-def prefers_cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any) -> bool:
-    """Whether `scaled_dot_product_attention` would give cuDNN this call."""
-    return torch._fused_sdp_choice(q, k, v, mask, enable_gqa=True) == _CUDNN
-
-
-def flash_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
-) -> torch.Tensor:
-    return torch._scaled_dot_product_flash_attention(q, k, v, scale=scale)[0]
-
-
-def efficient_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any, scale: float
-) -> torch.Tensor:
-    """`bias` has all four dims, and its rows start at multiples of 8 elements."""
-    trains = torch.is_grad_enabled()
-    return torch._scaled_dot_product_efficient_attention(q, k, v, bias, trains, scale=scale)[0]
 
 
 def hollow_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:

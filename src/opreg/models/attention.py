@@ -1,4 +1,4 @@
-"""Attention layers, whose rotary embedding is fused. The attention itself stays the model's."""
+"""Attention layers, whose rotary embedding is fused."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from opreg import fused
-from opreg.models.decoding import without_cudnn
+from opreg.models.attending import attend
+from opreg.models.interfaced import Interfaced
 from opreg.models.norm import Norm, normalize
 from opreg.models.rotary import rotation_of, why_not_local
 from opreg.models.stock import Unknown, file_of, names_in, rebound, watch, without_plumbing
@@ -32,7 +33,7 @@ _ROTATE, _INTERLEAVE = "apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"
 _ATTEND = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
 
-class Attention(Swap):
+class Attention(Interfaced):
     does = "rotary embedding"
     rotations: ClassVar[tuple[str, ...]] = (_ROTATE,)  # the functions of its file that it replaces
     inputs: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")  # all that read its input
@@ -62,7 +63,8 @@ class Attention(Swap):
             if not found or found.has_short_tables or found.is_interleaved != (name == _INTERLEAVE):
                 raise Unknown("its rotary embedding is of a kind that has no kernel")
         self.keywords = keywords_in(self.stock.forward, module)
-        super().confirm(module, reads)
+        Swap.confirm(self, module, reads)
+        self.with_interface({})
 
     def traceable(self, function: Any, tape: Tape) -> Any:
         names = {name: tape.input(name) for name in (*self.rotations, *_ATTEND)}
@@ -90,10 +92,10 @@ class Attention(Swap):
             remember = partial(self.remember, module, cache, kwargs=kwargs)
             q, k, v = self.plain_states(names, module, x, tables, remember)
             interface, eager = (names[name] for name in _ATTEND)
-            attend = interface.get_interface(module.config._attn_implementation, eager)
+            stock = interface.get_interface(module.config._attn_implementation, eager)
             dropout = module.attention_dropout if module.training else 0.0
             options = dict(dropout=dropout, scaling=module.scaling, **self.options(module))
-            out, weights = attend(module, q, k, v, mask, **options, **kwargs)
+            out, weights = stock(module, q, k, v, mask, **options, **kwargs)
             return module.o_proj(out.reshape(*x.shape[:2], -1)), weights
 
         return [reference]
@@ -134,18 +136,14 @@ class Attention(Swap):
             x.dim() == tables[0].dim() == 3 and x.shape[1] == tables[0].shape[1]
         ):
             given = x, tables, attention_mask, cache
-            return self.stock.forward(module, *given, **kwargs)
+            return self.interfaced(module, *given, **kwargs)
         children = parts_of(module)
         q, k, v = self.states(module, children, x, tables, cache, kwargs)
         chosen, eager = module.config._attn_implementation, self.file.eager_attention_forward
-        attend = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
+        stock = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
         dropout = module.attention_dropout if module.training else 0.0
         options = dict(dropout=dropout, scaling=module.scaling, **self.options(module), **kwargs)
-        out = weights = None
-        if cache is not None and x.shape[1] == 1 and q.is_cuda:
-            out = without_cudnn(attend, q, k, v, attention_mask, options)
-        if out is None:
-            out, weights = attend(module, q, k, v, attention_mask, **options)
+        out, weights = attend(stock, module, q, k, v, attention_mask, **options)
         out = out.reshape(x.shape[0], x.shape[1], -1).contiguous()
         return project(children["o_proj"], out), weights
 

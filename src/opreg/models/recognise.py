@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from opreg.core.torch_private import children_of, parameters_of
-from opreg.models import attention, decoder, head, mlp, moe, norm, rotary, table
+from opreg.models import attention, decoder, head, interfaced, mlp, moe, norm, rotary, table
 from opreg.models.formula import DIFFERS
 from opreg.models.stock import Unknown, Watched, is_unpatched, names_in, undecorated, watch
 from opreg.models.swap import Swap
@@ -29,6 +29,7 @@ SWAPS: tuple[type[Swap], ...] = (
     attention.WindowedTokenNormedAttention,
     attention.LatentAttention,
     rotary.Rotating,
+    interfaced.Interfaced,
     decoder.Decoder,
     decoder.SandwichDecoder,
     moe.Router,

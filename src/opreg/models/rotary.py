@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from opreg import fused
-from opreg.models import sinks
+from opreg.models.attending import INTERFACE
 from opreg.models.formula import Example, Formula, Random
+from opreg.models.interfaced import Interfaced
 from opreg.models.stock import (
     Unknown,
     file_of,
@@ -23,10 +24,8 @@ from opreg.models.stock import (
     undecorated,
     watch,
 )
-from opreg.models.swap import Swap, arguments_of, autocast_dtype
+from opreg.models.swap import arguments_of, autocast_dtype
 from opreg.models.tracing import Call, Reads, Tape, View
-
-_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 
 def _whole(x: Any, cos: Any, sin: Any) -> Any:
@@ -152,7 +151,7 @@ def _rotating_names(forward: Any) -> list[str]:
     return found
 
 
-class Rotating(Swap):
+class Rotating(Interfaced):
     """Any other attention layer. Its own code runs, and finds a fused function under that name."""
 
     does = "rotary embedding, if this layer applies one"
@@ -174,13 +173,9 @@ class Rotating(Swap):
         moves_heads = any(type(each) is tuple and "unsqueeze_dim" in each for each in constants)
         if not functions or moves_heads:
             raise Unknown("its rotary embedding is of a kind that has no kernel")
-        if self._has_sinks(module, reads):
-            self.watched += watch(self.file, sinks.EAGER)
-            functions[sinks.EAGER] = partial(sinks.attend, getattr(self.file, sinks.EAGER))
-        self.fuses_sinks = sinks.EAGER in functions
-        if not self.fuses_sinks and self._never_calls([*functions], module, reads):
+        if self._never_calls([*functions], module, reads):
             raise Unknown("it applies no rotary embedding")
-        self.forward = rebound(self.stock.forward, functions)
+        self.forward = self.with_interface(functions)
 
     def _never_calls(self, names: list[str], module: Any, reads: Reads) -> bool:
         """Whether its settings lead past those functions. Code that cannot be traced may not."""
@@ -190,7 +185,7 @@ class Rotating(Swap):
             called.append(True)
             return q, k
 
-        scope = dict.fromkeys(names, note) | {_INTERFACE: tape.input(_INTERFACE)}
+        scope = dict.fromkeys(names, note) | {INTERFACE: tape.input(INTERFACE)}
         inputs = {name: tape.input(name) for name in arguments_of(module) if name.isidentifier()}
         with suppress(Exception), tape:
             need_contained(self.stock.forward)
@@ -198,17 +193,6 @@ class Rotating(Swap):
             rebound(undecorated(self.stock.forward), scope)(view, **inputs)
             return not called
         return False
-
-    def _has_sinks(self, module: Any, reads: Reads) -> bool:
-        with suppress(Unknown):
-            eager = undecorated(getattr(self.file, sinks.EAGER, None))
-            return "sinks" in names_in(eager) and not sinks.Sinks().compare(eager, module, reads)
-        return False
-
-    def says(self, module: Any) -> str:
-        if self.fuses_sinks and module.config._attn_implementation in (None, "eager"):
-            return f"attention with sinks, and {self.does}"
-        return self.does
 
     def why_not(self, module: Any) -> str | None:
         return why_not_local(module)

@@ -70,6 +70,10 @@ class Swap(Formula):
 
     def compiled(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Inductor fuses pointwise code with its neighbours, and cannot fuse an opaque op."""
+        return self.unfused(module, *args, **kwargs)
+
+    def unfused(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For a call in which nothing may be fused."""
         return self.stock.forward(module, *args, **kwargs)
 
     def why_not(self, module: Any) -> str | None:
@@ -94,7 +98,7 @@ class Swap(Formula):
                 return swap.compiled(module, *args, **kwargs)
             if swap and _can_fuse():
                 return swap.forward(module, *args, **kwargs)
-            return stock.forward(module, *args, **kwargs)
+            return (swap.unfused if swap else stock.forward)(module, *args, **kwargs)
 
         # Dynamo limits the recompiles of a code object, so each class gets its own.
         forward.__code__ = forward.__code__.replace()

@@ -53,7 +53,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if inspect.isroutine(getattr(Tensor, name, None)):
+        # Those two are fields of what `max` and `topk` give, and methods only of a sparse tensor.
+        if inspect.isroutine(getattr(Tensor, name, None)) and name not in ("values", "indices"):
             return lambda *args, **kwargs: self._tape.step(name, self, *args, **kwargs)
         # Any other may be compared with `None`, which leaves no step. So reading it is one.
         return self._tape.step(name if name in _QUERIES else f".{name}", self)

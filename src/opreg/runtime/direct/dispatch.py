@@ -84,6 +84,12 @@ def _default_scope() -> scopes.Scope | None:
     return _default
 
 
+def device_with_kernel(op: str) -> str | None:
+    """The type of device on which a direct call of `op` would now reach its planner."""
+    scope = scopes.active() or _default_scope()
+    return scope.profile.device_type if scope and scope.profile and op in scope.selected else None
+
+
 def is_patched(op: str, first: Tensor) -> bool:
     """Whether PyTorch's own function already leads to the kernel."""
     scope = scopes.active()

@@ -18,6 +18,7 @@ class Slots(NamedTuple):
 
     keys: Tensor  # [batch, heads, capacity, size], contiguous, and already rotated
     values: Tensor
-    starts: Tensor  # [batch], int32
-    lengths: Tensor  # [batch], int32. It counts the new token already
+    starts: Tensor  # [batch], int64
+    lengths: Tensor  # [batch], int64. It counts the new token already
     window: int | None
+    arrivals: Tensor | None = None  # the zeros that `attention_step` counts in

@@ -14,5 +14,8 @@ ops:
     aligned: &cross_entropy_backward_aligned
       config: {BLOCK: 2048, num_warps: 4, evict_first: false}
     skewed: *cross_entropy_backward_aligned
+  score_logits_backward:
+    aligned: *cross_entropy_backward_aligned
+    skewed: *cross_entropy_backward_aligned
   rescale:
     any: {config: {BLOCK: 16384, num_warps: 8}}

@@ -1,17 +1,18 @@
-"""`fused.linear_cross_entropy`, against a linear layer and PyTorch's cross-entropy."""
+"""`fused.linear_cross_entropy` and `token_logprobs`, against a linear layer and PyTorch's own."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from rig import CARD
-from stock_loss import stock
+from stock_loss import TERMS, stock, stock_logprobs
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import opreg
-from opreg.fused import linear_cross_entropy, linear_loss, loss_chunks
+from opreg.fused import linear_cross_entropy, linear_loss, loss_chunks, token_logprobs
 
 pytestmark = pytest.mark.only("linear_cross_entropy")
 
@@ -20,6 +21,12 @@ DEVICE = CARD.device if CARD else "cpu"
 on_kernels = pytest.mark.usefixtures("on_kernels")
 # The interpreter takes 10 ms a token, so without a card these walk their chunks on the references.
 on_kernels_of_a_card = on_kernels if CARD else lambda test: test
+
+
+# One chunk; four that round a 16-bit sum; and many, which are summed in fp32.
+SIZES = [(100, 32, 501), (1000, 32, 501), (20_000, 8, 67)]
+if CARD:
+    SIZES += [(8000, 512, 5001), (1024, 2048, 50257)]
 
 
 def unfused(hidden, weight, target, bias=None, **options):
@@ -94,6 +101,87 @@ def test_the_kernels_agree_with_the_stock_layers(rig, reduction, factor, softcap
     torch.testing.assert_close(found, step(unfused, args, **options))
 
 
+@pytest.mark.parametrize(("reduction", "dtype"), [("mean", FP32), ("none", FP32), ("sum", FP16)])
+@pytest.mark.usefixtures("tiny_chunks")
+@on_kernels
+def test_smoothing_z_loss_and_class_weights(reduction, dtype):
+    args, options = head(5, 8, 37, dtype), {"reduction": reduction, **TERMS}
+    options["class_weight"] = 9 * torch.rand(37, device=DEVICE)
+    found, right = step(linear_cross_entropy, args, **options), step(unfused, args, **options)
+    close = {"rtol": 0.01, "atol": 0.01} if dtype == FP16 else {}
+    torch.testing.assert_close(found, right, **close)
+
+
+def mixed(function, shares):
+    """A function like a loss, of the log-probabilities and the entropy."""
+
+    def loss(*args, **options):
+        return sum(share * each for share, each in zip(shares, function(*args, **options)) if share)
+
+    return loss
+
+
+@pytest.mark.parametrize("shares", [(1, 0), (0, 1), (1, -0.4)], ids=str)
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.usefixtures("tiny_chunks")
+@on_kernels
+def test_token_logprobs_and_entropy_with_their_gradients(products, shares, is_frozen):
+    hidden, weight, tokens, bias = head(4, 8, 37)
+    frozen = [each.requires_grad_(not is_frozen) for each in (weight, bias)]
+    args = [hidden.view(2, 2, 8), frozen[0], tokens.view(2, 2), frozen[1]]
+    options = {"temperature": 0.7, "softcap": 3.0 if shares[1] else None}
+    found, right = (
+        step(mixed(f, shares), args, **options) for f in (token_logprobs, stock_logprobs)
+    )
+    torch.testing.assert_close(found, right)
+    # Of two chunks, in two parts of the classes. The entropy's gradient is never found ahead.
+    assert products[2, 8] == (8 if is_frozen and shares[1] else 4)
+
+
+@pytest.mark.parametrize("size", SIZES, ids=str)
+@pytest.mark.parametrize("is_frozen", [False, True])
+@on_kernels_of_a_card
+def test_token_logprobs_in_bf16_are_as_accurate_as_the_stock_layers(size, is_frozen):
+    args, shares = head(*size, BF16, bias=False), (1, 0 if is_frozen else 0.5)
+    wide = cast(args, FP64)
+    for each in (args, wide):
+        each[1].requires_grad_(not is_frozen)
+    right = step(mixed(stock_logprobs, shares), wide)
+    ours, theirs = (step(mixed(f, shares), args) for f in (token_logprobs, stock_logprobs))
+    assert [each.dtype for each in ours] == [each.dtype for each in theirs]
+    assert (
+        errors([None, *ours], [None, *right]) <= 2 * errors([None, *theirs], [None, *right])
+    ).all()
+
+
+@on_kernels
+def test_tokens_that_cannot_occur_leave_the_entropy_finite():
+    hidden, weight, tokens, bias = head(3, 8, 20)
+    bias.data[10:], tokens = -torch.inf, tokens.clamp(max=9)
+    loss = mixed(token_logprobs, (1, 1))
+    found = step(loss, [hidden, weight, tokens, bias])
+    right = step(loss, cast([hidden, weight[:10], tokens, bias[:10]], FP32))
+    torch.testing.assert_close([*found[:2], found[2][:10], found[3][:10]], right)
+    assert not found[2][10:].any()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_invariant_token_logprobs_are_those_of_a_sampler(one_rig, monkeypatch, dtype):
+    count = 700 if CARD else 5
+    if not CARD:
+        monkeypatch.setattr(loss_chunks, "chunking", lambda *_: (2, False))
+    hidden, weight, tokens, _ = head(count, 32, 50_001 if CARD else 40, dtype, bias=False)
+    options = {"temperature": 0.7, "softcap": 4.0}
+    with one_rig.use(invariant=True):
+        together = token_logprobs(hidden, weight, tokens, **options)
+        with torch.no_grad():
+            alone = token_logprobs(hidden[-1:], weight, tokens[-1:], **options)
+            logits = (functional.linear(hidden[-1:], weight) / 4).tanh() * 4
+            sampled = (logits.float() / 0.7).log_softmax(-1)[0, tokens[-1]]
+    assert [each[-1] for each in together] == [each[0] for each in alone]
+    assert alone.logprobs[0] == sampled
+
+
 @pytest.mark.parametrize(("source", "dtype"), [(BF16, BF16), (FP32, FP16), (BF16, FP32)])
 @pytest.mark.parametrize(("size", "factor"), [(5000, 1.0), (77, 1 / 3)])
 def test_rescale_rounds_once(rig, source, dtype, size, factor):
@@ -101,12 +189,6 @@ def test_rescale_rounds_once(rig, source, dtype, size, factor):
     right = (x.float() * factor).to(dtype)
     assert rig.run(lambda: linear_loss.rescale(x, factor, dtype)).equal(right)
     assert rig.run(lambda: linear_loss._scaled(x, factor, dtype)).equal(right)
-
-
-# One chunk; four that round a 16-bit sum; and many, which are summed in fp32.
-SIZES = [(100, 32, 501), (1000, 32, 501), (20_000, 8, 67)]
-if CARD:
-    SIZES += [(8000, 512, 5001), (1024, 2048, 50257)]
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
@@ -170,6 +252,10 @@ def test_only_the_gradients_that_are_needed_are_computed(products, trained):
     )
 
 
+def plain_criterion(target):
+    return linear_loss.Criterion(target, None, None, -100, None, 0.0)
+
+
 def test_no_tensor_holds_more_than_a_quarter_of_the_logits():
     class Largest(TorchDispatchMode):
         elements = 0
@@ -180,9 +266,12 @@ def test_no_tensor_holds_more_than_a_quarter_of_the_logits():
                 self.elements = max(self.elements, result.numel())
             return result
 
-    shared = loss_chunks.Head(*head(2048, 8, 256), -100, None, FP32)
+    hidden, weight, target, bias = head(2048, 8, 256)
+    shared, criterion = loss_chunks.Head(hidden, weight, bias, FP32), plain_criterion(target)
     with torch.no_grad(), Largest() as largest:
-        loss_chunks.walk(shared, torch.ones((), device=DEVICE), [FP32] * 3)
+        loss_chunks.walk(
+            shared, linear_loss._visit(criterion, torch.ones((), device=DEVICE)), [FP32] * 3
+        )
     assert largest.elements == 2048 * 256 // 4
 
 
@@ -254,14 +343,24 @@ def test_higher_and_forward_derivatives():
 
     assert torch.autograd.gradcheck(loss, (hidden, weight, bias), check_forward_ad=True)
     assert torch.autograd.gradgradcheck(loss, (hidden, weight, bias))
+    for is_frozen in (False, True):
+        given = hidden, weight.detach().requires_grad_(not is_frozen)
+        for check in (
+            partial(torch.autograd.gradcheck, check_forward_ad=True),
+            torch.autograd.gradgradcheck,
+        ):
+            assert check(partial(token_logprobs, tokens=target, temperature=0.7), given)
     once, twice = (torch.autograd.grad(tied(weight), weight, create_graph=c) for c in (False, True))
     torch.testing.assert_close(once, twice)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_registered_op(reduction):
-    arguments = (*head(5, 8, 20, BF16), -100, None, BF16, reduction, [reduction == "mean"] * 3)
+    (hidden, weight, target, bias), ahead = head(5, 8, 20, BF16), reduction == "mean"
+    arguments = (hidden, weight, bias, BF16, *plain_criterion(target), reduction, [ahead] * 3)
     torch.library.opcheck(torch.ops.opreg.linear_cross_entropy, arguments)
+    arguments = (hidden, weight.requires_grad_(not ahead), None, BF16, target, -100, 1.0, None, 2.0)
+    torch.library.opcheck(torch.ops.opreg.token_logprobs, (*arguments, ahead))
 
 
 @on_kernels
@@ -269,7 +368,9 @@ def test_the_registered_op(reduction):
 def test_one_compile_serves_every_length():
     def both(hidden, weight, target, bias):
         fused = linear_cross_entropy(hidden, weight, target, bias, reduction="sum", softcap=9.0)
-        return fused / 7 + opreg.fused.cross_entropy(hidden, target.clamp(max=7))
+        fused = fused / 7 + sum(token_logprobs(hidden, weight, target, temperature=2)).sum()
+        fused = fused + linear_cross_entropy(hidden, weight, target, **TERMS)
+        return fused + opreg.fused.cross_entropy(hidden, target.clamp(max=7))
 
     backend = "inductor" if CARD else "aot_eager"
     compiled = torch.compile(both, backend=backend, fullgraph=True, dynamic=True)
@@ -308,6 +409,18 @@ def test_bad_arguments(change, error, message):
     arguments = {"hidden": torch.ones(2, 3), "weight": torch.ones(5, 3), "target": target}
     with pytest.raises(error, match=message):
         linear_cross_entropy(**arguments | change)
+
+
+@pytest.mark.parametrize(("temperature", "error"), [(0, ValueError), (None, TypeError)])
+def test_a_bad_temperature(temperature, error):
+    with pytest.raises(error, match="token_logprobs: temperature must be"):
+        token_logprobs(*head(2, 3, 5), temperature=temperature)
+
+
+def test_the_logprobs_of_no_tokens():
+    found = step(mixed(token_logprobs, (1, 1)), head(0, 8, 20))
+    assert [each.shape for each in found] == [(0,), (0, 8), (20, 8), (20,)]
+    assert not found[2].any()
 
 
 @on_kernels

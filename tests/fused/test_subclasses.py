@@ -45,7 +45,13 @@ def calls(dtype=torch.float64):
         (partial(fused.cross_entropy, reduction="none"), x, TARGET),
         (fused.linear_cross_entropy, x, *head),
         (partial(fused.linear_cross_entropy, reduction="none"), x, *head[:2]),
+        (weighted_loss, x, TARGET, torch.tensor([1, 3, 2, 1, 1, 4, 2, 1])),
+        (partial(fused.token_logprobs, temperature=0.7), x, *head[:2]),
     ]
+
+
+def weighted_loss(x, target, weights):
+    return fused.cross_entropy(x, target, class_weight=weights.float(), z_loss=0.1)
 
 
 def step(function, args, whole=lambda tensor: tensor):

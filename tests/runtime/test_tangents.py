@@ -56,7 +56,8 @@ def unusual():
     q, k = random(1, 2, 3, 8), random(1, 1, 3, 8)
     turning = (random(1, 3, 4), random(1, 3, 4), weight, random(8))
     experts = (x, ids, shares, random(3, 8, 8), random(3, 8, 4), "silu")
-    head = (x, random(5, 8), target, random(5), -100, 3.0, F64)
+    head = (x, random(5, 8), random(5), F64, target)
+    loss, choice = (*head, None, None, -100, 3.0, 0.1), (*head, -100, 0.5, 3.0, 0.7)
     return {
         "add_rms_norm": (x, y, weight, 1e-6, 1.0, None),
         "cross_entropy": (x, target, -100, "mean", 3.0),
@@ -65,8 +66,8 @@ def unusual():
         "geglu": (x, y, "tanh"),
         "geglu_backward": (random(3, 8), x, y, "none", True),
         "grouped_mm": (rows, random(2, 8, 4), torch.tensor([2, 6], dtype=torch.int32)),
-        "linear_cross_entropy": (*head, "mean", [True] * 3),
-        "linear_cross_entropy_backward": (*head, scale, [True] * 3),
+        "linear_cross_entropy": (*loss, "mean", [True] * 3),
+        "linear_cross_entropy_backward": (*loss, scale, [True] * 3),
         "merge_rows": (x, torch.tensor([2, 0, 2]), 4, 3),
         "moe_decode": experts,
         "moe_experts": experts,
@@ -84,6 +85,8 @@ def unusual():
         "swiglu": (x, None),
         "swiglu_backward": (random(3, 4), x, None, True),
         "take_rows": (x, torch.tensor([2, 7, 0])),
+        "token_logprobs": (*choice, False),
+        "token_logprobs_backward": (*choice, random(5, 3), random(4, 3), [True] * 3),
     }
 
 

@@ -4,6 +4,7 @@ from opreg.fused.attending import attention
 from opreg.fused.experts import moe_experts
 from opreg.fused.layers import add_rms_norm, geglu, moe_route, rms_norm, rotary, swiglu
 from opreg.fused.linear_loss import linear_cross_entropy
+from opreg.fused.logprobs import token_logprobs
 from opreg.fused.loss import cross_entropy
 from opreg.fused.sampling import sample
 
@@ -19,4 +20,5 @@ __all__ = [
     "rotary",
     "sample",
     "swiglu",
+    "token_logprobs",
 ]

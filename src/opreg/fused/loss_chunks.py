@@ -1,21 +1,22 @@
-"""Walk a linear layer and its cross-entropy a chunk of tokens at a time.
+"""Walk a linear layer, and a function of its logits, a chunk of tokens at a time.
 
 One buffer holds a chunk's logits, and then their gradient, which two matmuls take on at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from opreg.blocks.references import widened
+from opreg.blocks.references import matmul_dtype, need_floats, need_shape, widened
 from opreg.core.geometry import cdiv
-from opreg.operators.loss.cross_entropy import ops, reference
-from opreg.runtime.custom_op import run_plainly
+from opreg.fused.criterion import Call, by_reference, on_kernels
+from opreg.operators.loss.cross_entropy.reference import need_target
 
 ALIGNMENT = 128  # of a chunk's tokens, and of its rows' stride
 # On an H100, a matmul over classes that are no multiple of this is up to seven times slower.
@@ -27,15 +28,18 @@ FEWEST_TOKENS, FROZEN_TOKENS, SUMMING_TOKENS = 256, 512, 2048
 MOST_ROUNDINGS = 4
 
 
+# Takes the logits of a slice of the flattened tokens. It gives values, with those tokens along
+# their last dim, and the logits' gradient if any other is wanted.
+Visit = Callable[[Call, Tensor, slice], tuple[Tensor, Any]]
+Dtypes = Sequence[torch.dtype | None]  # of the leaves' gradients; `None` for one that is not wanted
+
+
 class Head(NamedTuple):
-    """The arguments that the forward and the backward share."""
+    """The linear layer, with its input."""
 
     hidden: Tensor
     weight: Tensor
-    target: Tensor
     bias: Tensor | None
-    ignore_index: int
-    softcap: float | None
     dtype: torch.dtype  # of the matmuls
 
     @property
@@ -49,6 +53,52 @@ class Head(NamedTuple):
 
     def operands(self) -> list[Any]:
         return [None if leaf is None else leaf.to(self.dtype) for leaf in self.leaves]
+
+    def gradient_dtypes(self, wanted: Sequence[bool]) -> Dtypes:
+        dtypes = self.dtype, self.weight.dtype, self.loss_dtype
+        return [dtype if is_wanted else None for dtype, is_wanted in zip(dtypes, wanted)]
+
+    def gradients_like(self, dtypes: Dtypes) -> list[Tensor | None]:
+        pairs = zip(self.leaves, dtypes)
+        return [None if dtype is None else x.new_empty(x.shape, dtype=dtype) for x, dtype in pairs]
+
+    def or_empty(self, grads: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        """An op's results cannot be `None`."""
+        return tuple(self.hidden.new_empty(0) if grad is None else grad for grad in grads)
+
+    def differentiable_gradients(
+        self, function: Callable[[Tensor], Any], grads: Any, wanted: Sequence[bool]
+    ) -> Iterator[Tensor]:
+        """Those of `function(logits)`, with all the logits, for a second derivative."""
+        # Views, or a tied weight would also get what reaches it through the hidden states.
+        views: list[Any] = [None if leaf is None else leaf.view_as(leaf) for leaf in self.leaves]
+        found = function(linear(*Head(views[0], views[1], views[2], self.dtype).operands()))
+        leaves = list(compress(views, wanted))
+        return iter(torch.autograd.grad(found, leaves, grads, create_graph=True))
+
+
+HEAD_SCHEMA = "Tensor hidden, Tensor weight, Tensor? bias, ScalarType dtype"
+
+
+def need_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> None:
+    need_floats(op, hidden=hidden, weight=weight, **({} if bias is None else {"bias": bias}))
+    if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"{op}: weight must have shape [classes, {hidden.shape[-1]}], not {list(weight.shape)}"
+        )
+    if bias is not None:
+        need_shape(op, "bias", bias, weight.shape[:1])
+    need_target(op, target, hidden)
+
+
+def head_of(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    """With the dtype that `F.linear` would compute in here."""
+    dtype, *others = (matmul_dtype(each) for each in (hidden, weight, bias) if each is not None)
+    if any(other != dtype for other in others):
+        raise TypeError(
+            f"{op}: outside autocast, the dtypes must be the same, not {[dtype, *others]}"
+        )
+    return Head(hidden, weight, bias, dtype)
 
 
 def has_wide_matmul(device: torch.device) -> bool:
@@ -70,56 +120,41 @@ def chunking(tokens: int, width: int, summed_in: torch.dtype | None) -> tuple[in
     return min(share, SUMMING_TOKENS), rounds
 
 
-def walk(
-    head: Head, scale: Tensor | None, dtypes: Sequence[torch.dtype | None]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Each token's loss, and the gradients of those times `scale`, which is one number or one each.
-
-    `dtypes` are those of the gradients of the hidden states, the weight and the bias, or `None`.
-    """
-    size, widens = chunking(head.target.numel(), head.weight.shape[1], dtypes[1])
-    grads = gradients_like(head, (dtypes[0], torch.float32 if widens else dtypes[1], dtypes[2]))
-    losses = _visit_chunks(head, size, scale, *grads)
-    return losses, [None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, dtypes)]
+def walk(head: Head, visit: Visit, dtypes: Dtypes) -> tuple[Tensor, list[Tensor | None]]:
+    """The values of all the tokens, and the gradients of the hidden states, weight and bias."""
+    size, widens = chunking(head.hidden.shape[:-1].numel(), head.weight.shape[1], dtypes[1])
+    grads = head.gradients_like((dtypes[0], torch.float32 if widens else dtypes[1], dtypes[2]))
+    values = _visit_chunks(head, size, visit, *grads)
+    grads = [None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, dtypes)]
+    return values[0] if len(values) == 1 else torch.cat(values, -1), grads
 
 
-def at_once(
-    head: Head, scale: Tensor | None, dtypes: Sequence[torch.dtype | None]
-) -> tuple[Tensor, list[Tensor | None]]:
+def at_once(head: Head, visit: Visit, dtypes: Dtypes) -> tuple[Tensor, list[Tensor | None]]:
     """`walk` in plain PyTorch, which holds all the logits."""
     hidden, weight, bias = head.operands()
-    logits, target = linear(hidden, weight, bias), head.target
-    losses, statistics, _ = reference.forward(
-        logits, target, head.ignore_index, "none", head.softcap
-    )
-    if scale is None:
-        return losses, [None] * 3
-    grad = reference.backward(logits, target, statistics, scale, head.ignore_index, head.softcap)
-    rows = widened(grad).reshape(target.numel(), weight.shape[0])
-    of_weight = rows.t() @ widened(hidden).reshape(target.numel(), weight.shape[1])
-    grads = (rows @ widened(weight)).view(hidden.shape), of_weight, rows.sum(0)
-    return losses, [None if dtype is None else each.to(dtype) for each, dtype in zip(grads, dtypes)]
-
-
-def gradients_like(head: Head, dtypes: Sequence[torch.dtype | None]) -> list[Tensor | None]:
-    pairs = zip(head.leaves, dtypes)
-    return [None if dtype is None else x.new_empty(x.shape, dtype=dtype) for x, dtype in pairs]
+    rows = hidden.reshape(hidden.shape[:-1].numel(), weight.shape[1])
+    values, grad = visit(by_reference, linear(rows, weight, bias), slice(None))
+    if not any(dtypes):
+        return values, [None] * 3
+    grad = widened(grad)
+    grads = (grad @ widened(weight)).view(hidden.shape), grad.t() @ widened(rows), grad.sum(0)
+    return values, [None if dtype is None else each.to(dtype) for each, dtype in zip(grads, dtypes)]
 
 
 def _visit_chunks(
     head: Head,
     size: int,
-    scale: Tensor | None,
+    visit: Visit,
     grad_hidden: Tensor | None,
     grad_weight: Tensor | None,
     grad_bias: Tensor | None,
-) -> Tensor:
-    (classes, width), tokens = head.weight.shape, head.target.numel()
+) -> list[Tensor]:
+    (classes, width), tokens = head.weight.shape, head.hidden.shape[:-1].numel()
     hidden, weight, bias = head.operands()
-    hidden, target = hidden.reshape(tokens, width), head.target.flatten()
-    losses = hidden.new_empty(head.target.shape, dtype=head.loss_dtype)
+    hidden, values = hidden.reshape(tokens, width), []
     buffer = hidden.new_empty(min(size, tokens), cdiv(classes, ALIGNMENT) * ALIGNMENT)
-    buffer[:, classes:].zero_()  # bf16 matmuls on some CPUs read past a row, and spread its NaNs
+    if classes % ALIGNMENT:  # bf16 matmuls on some CPUs read past a row, and spread its NaNs
+        buffer[:, classes:].zero_()
     # The odd classes go first, so that a sum over the many is rounded only once.
     even = classes - classes % WHOLE_CLASSES
     parts = [slice(*ends) for ends in ((even, classes), (0, even)) if ends[0] < ends[1]]
@@ -128,30 +163,14 @@ def _visit_chunks(
 
     for first in range(0, tokens or 1, size):
         chunk = slice(first, first + size)
-        x, labels = hidden[chunk], target[chunk]
+        x = hidden[chunk]
         logits = buffer[: len(x), :classes]
         for part in parts:
             if bias is None:
                 torch.mm(x, weight[part].t(), out=logits[:, part])
             else:
                 torch.addmm(bias[part], x, weight[part].t(), out=logits[:, part])
-        each, statistics, _ = ops.cross_entropy(
-            logits, labels, head.ignore_index, "none", head.softcap
-        )
-        losses.view(tokens)[chunk] = each
-        if scale is None:
-            continue
-        scales = scale.flatten()[chunk] if scale.dim() else scale
-        run_plainly(
-            ops.cross_entropy_backward,
-            logits,
-            labels,
-            statistics,
-            scales,
-            head.ignore_index,
-            head.softcap,
-            out=logits,
-        )
+        values.append(visit(on_kernels, logits, chunk)[0])
         for part in parts:
             if grad_hidden is not None:
                 rows = grad_hidden.view(tokens, width)[chunk]
@@ -160,7 +179,7 @@ def _visit_chunks(
                 _add_product(grad_weight[part], logits[:, part].t(), x, overwrite=first == 0)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
-    return losses
+    return values
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:

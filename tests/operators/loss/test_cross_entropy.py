@@ -9,7 +9,7 @@ from ascend_offline import PYTHON, compile_all
 from offline import plan_for, ptx_of
 from rig import CARD, python
 from sampled import meta, profile_of, target_of
-from stock_loss import stock
+from stock_loss import TERMS, stock
 
 import opreg
 from opreg.core.describe import specs_of
@@ -31,10 +31,9 @@ def check(rig, logits, target, shape_class=None, **options):
     before = logits.clone()
     with rig.use(), opreg.record() as log:
         loss, grad = with_gradient(cross_entropy, logits, target, **options)
-    assert {(row.op, row.path) for row in log.rows} == {
-        ("cross_entropy", "triton"),
-        ("cross_entropy_backward", "triton"),
-    }
+    op = "score_logits" if options.keys() & {"class_weight", *TERMS} else "cross_entropy"
+    ran = {(row.op, row.path) for row in log.rows}
+    assert ran == {(op, "triton"), (f"{op}_backward", "triton")}
     assert shape_class in (None, log.rows[-1].shape_class)
     right_loss, right_grad = with_gradient(stock, logits.double(), target, **options)
     torch.testing.assert_close(loss, right_loss.float(), equal_nan=True)
@@ -43,7 +42,8 @@ def check(rig, logits, target, shape_class=None, **options):
         grad,
         right_grad.to(logits.dtype),
         rtol=max(info.eps, 3e-5),
-        atol=info.eps * info.smallest_normal + 1e-6 * ("softcap" in options),
+        atol=info.eps * info.smallest_normal
+        + 1e-6 * ("softcap" in options or op != "cross_entropy"),
         equal_nan=True,
     )
     torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
@@ -78,6 +78,43 @@ def test_layouts(rig, layout):
         logits = make(lambda *shape, dtype=dtype: 3 * rig.random(*shape, dtype=dtype))
         target = rig.indices(logits.shape[-1], *logits.shape[:-1], 2)[..., 1]
         check(rig, logits, target, shape_class, reduction=reduction)
+
+
+@pytest.mark.parametrize(
+    ("layout", "reduction", "terms"),
+    [
+        ("aligned", "mean", "label_smoothing"),
+        ("odd", "mean", "class_weight label_smoothing z_loss"),
+        ("odd and shifted", "none", "class_weight label_smoothing softcap"),
+        ("less than a vector", "sum", "class_weight z_loss"),
+        ("sequence first", "mean", "class_weight"),
+        ("one row, no batch", "none", "z_loss softcap"),
+    ],
+)
+def test_smoothing_z_loss_and_class_weights(rig, layout, reduction, terms):
+    dtype = BF16 if "softcap" in terms else FP32
+    logits = LAYOUTS[layout][0](lambda *shape: 3 * rig.random(*shape, dtype=dtype))
+    target = rig.indices(logits.shape[-1], *logits.shape[:-1], 2)[..., 1]
+    if target.dim():
+        target[(0,) * target.dim()] = -100
+    values = TERMS | {"class_weight": rig.random(logits.shape[-1]).abs(), "softcap": 4.0}
+    check(
+        rig, logits, target, reduction=reduction, **{name: values[name] for name in terms.split()}
+    )
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_those_terms_at_infinite_and_huge_logits(one_rig, term):
+    logits = one_rig.random(4, 33)
+    logits[0, 3], logits[1, 7], logits[3] = -inf, nan, nan
+    logits[2] += 1e6 if term == "label_smoothing" else 50
+    target = torch.tensor([1, 1, 1, -100], device=logits.device)
+    options = {"reduction": "none", term: TERMS[term]}
+    loss, grad = one_rig.run(lambda: with_gradient(cross_entropy, logits, target, **options))
+    right = with_gradient(stock, logits[:3].double(), target[:3], **options)
+    torch.testing.assert_close((loss[:3], grad[:3]), right, equal_nan=True, check_dtype=False)
+    assert not loss[3]
+    assert not grad[3].any()
 
 
 def test_a_row_in_pieces_with_targets_at_its_ends(rig, config_file):
@@ -119,9 +156,10 @@ def test_infinite_and_huge_logits(one_rig):
 
 @pytest.mark.skipif(CARD, reason="a failed assertion leaves a card unusable")
 @pytest.mark.parametrize("label", [-1, 9, 2**32 + 1])
-def test_a_target_out_of_bounds_is_an_error(rig, label):
+@pytest.mark.parametrize("class_weight", [None, torch.ones(9)])
+def test_a_target_out_of_bounds_is_an_error(rig, label, class_weight):
     with rig.use(), pytest.raises(IndexError, match="out of bounds"):
-        cross_entropy(rig.random(1, 9), torch.tensor([label]))
+        cross_entropy(rig.random(1, 9), torch.tensor([label]), class_weight=class_weight)
 
 
 @pytest.mark.gpu
@@ -152,9 +190,9 @@ def test_offsets_past_int32(card):
 @pytest.mark.parametrize("rows", [0, 5])
 def test_the_plain_form(rows, reduction):
     logits, target = torch.randn(rows, 7, dtype=torch.float64), torch.tensor([6, -100, 0, 1, 1])
-    for softcap in (None, 1.5):
+    for options in ({}, {"softcap": 1.5}, {"class_weight": torch.rand(7), **TERMS}):
         ours, right = (
-            with_gradient(function, logits, target[:rows], reduction=reduction, softcap=softcap)
+            with_gradient(function, logits, target[:rows], reduction=reduction, **options)
             for function in (cross_entropy, stock)
         )
         torch.testing.assert_close(ours, right, equal_nan=True)
@@ -167,11 +205,12 @@ def test_only_the_logits_themselves_are_kept(one_rig):
     assert [each.data_ptr() for each in kept if each.numel() > 8] == [logits.data_ptr()]
 
 
-def test_higher_and_forward_derivatives():
+@pytest.mark.parametrize("terms", [{}, {"class_weight": torch.tensor([1.0, 2, 3, 4]), **TERMS}])
+def test_higher_and_forward_derivatives(terms):
     logits = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
 
     def loss(logits):
-        return cross_entropy(logits, torch.tensor([1, -100, 3]), softcap=2.0)
+        return cross_entropy(logits, torch.tensor([1, -100, 3]), softcap=2.0, **terms)
 
     assert torch.autograd.gradcheck(loss, logits, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(loss, logits)
@@ -201,6 +240,12 @@ def test_the_registered_op(one_rig):
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"softcap": nan}, ValueError, "softcap must be positive"),
         ({"softcap": "30"}, TypeError, "softcap must be a number"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be between 0 and 1"),
+        ({"label_smoothing": None}, TypeError, "label_smoothing must be a number"),
+        ({"z_loss": -1}, ValueError, "z_loss must be finite and not negative"),
+        ({"class_weight": [1.0] * 3}, TypeError, "class_weight must be a tensor"),
+        ({"class_weight": torch.ones(2)}, ValueError, r"class_weight must have shape \[3\]"),
+        ({"class_weight": torch.ones(3, requires_grad=True)}, ValueError, "has no gradient"),
     ],
 )
 def test_bad_arguments(change, error, message):
@@ -221,12 +266,22 @@ def test_odd_vocabularies_move_in_vectors_under_a_softcap():
     assert "st.global.v4.b32" in backward
 
 
+def test_a_rows_loss_is_the_same_wherever_it_lies_in_the_invariant_mode(one_rig):
+    logits, target = 3 * one_rig.random(3, 40_001), one_rig.indices(40_001, 3)
+    for terms in ({}, TERMS):
+        with one_rig.use(invariant=True):
+            together = cross_entropy(logits, target, reduction="none", **terms)
+            alone = cross_entropy(logits[2].clone(), target[2], reduction="none", **terms)
+        assert together[2] == alone
+
+
 @pytest.mark.skipif(not PYTHON, reason="OPREG_ASCEND_PYTHON is not set")
 def test_a_softcap_compiles_for_ascend():
     rows, saved = (meta(9, 50257, dtype=FP32), meta(9, dtype=torch.int64)), meta(2, 9, dtype=FP32)
     calls = {
         "cross_entropy": (*rows, 0, "none", 30.0),
         "cross_entropy_backward": (*rows, saved, saved[0], 0, 30.0),
+        "score_logits": (*rows, None, 0, 30.0, 0.7),
     }
     launches = []
     for name, args in calls.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +101,8 @@ def cross_entropy_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    options = {"ignore_index": ignore_index, "reduction": reduction}
-    if weight is None and not label_smoothing and inp.dim() == 2 and target.dim() == 1:
-        return fused.cross_entropy(inp, target, **options).to(inp.dtype)  # type: ignore[arg-type]
-    return functional.cross_entropy(inp, target, weight, label_smoothing=label_smoothing, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
+    options["label_smoothing"] = label_smoothing
+    if inp.dim() == 2 and target.dim() == 1:
+        return fused.cross_entropy(inp, target, class_weight=weight, **options).to(inp.dtype)
+    return functional.cross_entropy(inp, target, weight, **options)

@@ -64,6 +64,7 @@ def rescale_kernel(
     _fake,
     aliases=("linear_cross_entropy",),
     settings={"BLOCK": powers_of_two(64, 2**17), "num_warps": WARPS},
+    invariant=True,
     falls_back_on="fp64",
 )
 def rescale(

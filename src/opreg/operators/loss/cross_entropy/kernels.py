@@ -22,7 +22,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 # fmt: off
 @jit
-def _split(
+def split(
     n: tl.tensor, size: tl.tensor, multiplier: tl.tensor, code: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     quotient = divide(n, size, multiplier, code, False, False)
@@ -30,7 +30,7 @@ def _split(
 
 
 @jit
-def _body(
+def body_of(
     offset: tl.tensor, classes: tl.tensor, VEC: tl.constexpr, SKEWED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first column and the length, for a row `offset` elements past a vector's boundary."""
@@ -41,7 +41,7 @@ def _body(
 
 
 @jit
-def _ends(
+def ends_of(
     head: tl.tensor, body: tl.tensor, classes: tl.tensor, VEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The columns outside the body, and which of them are in the row."""
@@ -51,7 +51,7 @@ def _ends(
 
 
 @jit
-def _vectors(first: tl.tensor, column: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
+def vectors(first: tl.tensor, column: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
     pointers = first + column
     if VEC > 1:
         pointers = tl.multiple_of(pointers, 16)
@@ -59,7 +59,7 @@ def _vectors(first: tl.tensor, column: tl.tensor, VEC: tl.constexpr) -> tl.tenso
 
 
 @jit
-def _logits(
+def read_logits(
     pointers: tl.tensor, mask: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tensor:
     values = tl.load(pointers, mask, -INF, eviction_policy=EVICT).to(tl.float32)
@@ -92,25 +92,26 @@ def cross_entropy_kernel(
     """Summarise `steps` blocks of a row. Its first task also picks the target's logit."""
     cap = as_float(cap_bits)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        row, piece = _split(task, pieces, pieces_multiplier, pieces_code)
-        j, i = _split(row, inner, inner_multiplier, inner_code)
+        row, piece = split(task, pieces, pieces_multiplier, pieces_code)
+        j, i = split(row, inner, inner_multiplier, inner_code)
         offset = i * logits_inner + j * logits_outer
         label = tl.load(target + (i * target_inner + j * target_outer)).to(tl.int64)
-        head, body = _body(skew + offset, classes, VEC, SKEWED)
+        head, body = body_of(skew + offset, classes, VEC, SKEWED)
         peak, total = tl.full([], LOWEST, tl.float32), tl.full([], 0, tl.float32)
         first = piece * steps.to(tl.int32)
         for step in range(first, tl.minimum(first + steps.to(tl.int32), tl.cdiv(body, BLOCK))):
             column = step * BLOCK + tl.arange(0, BLOCK)
-            pointers = _vectors(logits + (offset + head), column, VEC)
-            values = _logits(pointers, column < body, cap, CAPPED, EVICT)
+            pointers = vectors(logits + (offset + head), column, VEC)
+            values = read_logits(pointers, column < body, cap, CAPPED, EVICT)
             peak, total = _include(peak, total, values)
         if piece == 0:
             is_class = (label >= 0) & (label < classes)
-            tl.store(picks + row, _logits(logits + (offset + label), is_class, cap, CAPPED, EVICT))
+            picked = read_logits(logits + (offset + label), is_class, cap, CAPPED, EVICT)
+            tl.store(picks + row, picked)
             tl.store(picks + rows + row, tl.where(label == ignore_index, 0.0, 1.0))
             if SKEWED:
-                end, inside = _ends(head, body, classes, VEC)
-                ends = _logits(logits + offset + end, inside, cap, CAPPED, EVICT)
+                end, inside = ends_of(head, body, classes, VEC)
+                ends = read_logits(logits + offset + end, inside, cap, CAPPED, EVICT)
                 peak, total = _include(peak, total, ends)
             is_sound = is_class | (label == ignore_index)
             require(is_sound, faults, "cross_entropy: a target is out of bounds")
@@ -186,13 +187,13 @@ def cross_entropy_backward_kernel(
     """A task is one block. They run backwards, as the last rows may still be in the cache."""
     cap = as_float(cap_bits)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        row, piece = _split(tasks - 1 - task, pieces, pieces_multiplier, pieces_code)
-        j, i = _split(row, inner, inner_multiplier, inner_code)
+        row, piece = split(tasks - 1 - task, pieces, pieces_multiplier, pieces_code)
+        j, i = split(row, inner, inner_multiplier, inner_code)
         source = logits + (i * logits_inner + j * logits_outer)
         offset = i * out_inner + j * out_outer
-        head, body = _body(skew + offset, classes, VEC, SKEWED)
+        head, body = body_of(skew + offset, classes, VEC, SKEWED)
         column = piece * BLOCK + tl.arange(0, BLOCK)
-        pointers = _vectors(source + head, column, READ_VEC)
+        pointers = vectors(source + head, column, READ_VEC)
         values = tl.load(pointers, column < body, 0.0, eviction_policy=EVICT)
         label = tl.load(target + (i * target_inner + j * target_outer)).to(tl.int64)
         scale = tl.load(scales + (i * scales_inner + j * scales_outer))
@@ -200,11 +201,11 @@ def cross_entropy_backward_kernel(
         ignored, wanted = label == ignore_index, label.to(tl.int32)
         is_target = column == wanted - head
         grad = _gradient(values, is_target, peak, log_total, scale, ignored, cap, CAPPED)
-        pointers = _vectors(out + (offset + head), column, VEC)
+        pointers = vectors(out + (offset + head), column, VEC)
         tl.store(pointers, grad.to(out.dtype.element_ty), column < body)
         if SKEWED:
             if piece == 0:
-                end, inside = _ends(head, body, classes, VEC)
+                end, inside = ends_of(head, body, classes, VEC)
                 ends = tl.load(source + end, inside, 0.0)
                 few = _gradient(ends, end == wanted, peak, log_total, scale, ignored, cap, CAPPED)
                 tl.store(out + offset + end, few.to(out.dtype.element_ty), inside)

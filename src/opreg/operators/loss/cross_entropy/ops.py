@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import log
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ FINISH = {"ROWS": 1024, "num_warps": 16}
 
 DECLARATION: dict[str, Any] = {
     "family": "cross_entropy",
-    "aliases": ("linear_cross_entropy",),
+    "aliases": ("linear_cross_entropy", "token_logprobs"),
     "classes": ("short", "aligned", "skewed", "shifted"),
     "settings": {
         "BLOCK": powers_of_two(64, 2**17),
@@ -42,6 +43,7 @@ DECLARATION: dict[str, Any] = {
         "evict_first": FLAG,
         "TASKS_PER_CORE": powers_of_two(1, 128),  # that the forward cuts few rows into
     },
+    "invariant": True,
     "falls_back_on": "fp64; leading dims that do not merge into two",
 }
 
@@ -70,7 +72,7 @@ class Rows(NamedTuple):
     def launch(
         self,
         kernel: Any,
-        pointers: dict[int, torch.dtype],
+        pointers: Iterable[tuple[int, torch.dtype]],
         pieces: int,
         ignore_index: int,
         softcap: float | None,
@@ -93,7 +95,7 @@ class Rows(NamedTuple):
         constants |= {"CAPPED": softcap is not None, "SKEWED": self.is_skewed, "VEC": self.vec}
         constants |= {"BLOCK": block, "num_warps": self.setting("num_warps")}
         constants |= {"EVICT": "evict_first" if self.setting("evict_first") else ""}
-        positions, dtypes = tuple(pointers), tuple(pointers.values())
+        positions, dtypes = zip(*pointers)
         return task_launch(
             self.target,
             kernel,
@@ -107,7 +109,7 @@ class Rows(NamedTuple):
         )
 
 
-def _rows(target: Target, logits: TensorSpec, *others: TensorSpec, out: bool = False) -> Rows:
+def rows_of(target: Target, logits: TensorSpec, *others: TensorSpec, out: bool = False) -> Rows:
     """With `out`, the last of the others is a result, whose vectors come before the logits'."""
     *leading, classes = logits.shape
     strides = [each.strides or (0,) * len(leading) for each in (logits, *others)]
@@ -126,15 +128,20 @@ def _rows(target: Target, logits: TensorSpec, *others: TensorSpec, out: bool = F
     ruling = skews(others[-1], -1) if out else read
     is_skewed, is_shifted = any(ruling) or classes % vec != 0, read != ruling
     shape_class = "shifted" if is_shifted else "skewed" if is_skewed else "aligned"
+    is_fixed = target.invariant and not out  # where a row lies must not order its sums
+    if is_fixed:
+        shape_class = "shifted"
     if classes <= SHORT_ROW:
         shape_class = "short"
     rows = Rows(target, shape_class, inner[0] * outer[0], classes, inner, outer)
-    if target.device.limits.has_few_cores:  # these move a row from any address
+    if is_fixed or target.device.limits.has_few_cores:  # these move a row from any address
         return rows
     return rows._replace(vec=vec, skew=ruling[0], is_skewed=is_skewed, is_shifted=is_shifted)
 
 
-def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: float | None) -> None:
+def need_rows(
+    logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: float | None
+) -> None:
     if logits.dtype not in KERNEL_FLOATS or labels.dtype not in INDICES:
         raise Decline("the logits or the targets are of a dtype that the kernel does not take")
     if not logits.shape or logits.numel == 0 or logits.shape[:-1] != labels.shape:
@@ -143,9 +150,20 @@ def _need(logits: TensorSpec, labels: TensorSpec, ignore_index: int, softcap: fl
         raise Decline("a row's elements are not adjacent")
     if not is_integer(ignore_index) or not -(2**63) <= ignore_index < 2**63:
         raise Decline("ignore_index is not an int64")
-    is_number = is_integer(softcap) or isinstance(softcap, float)
-    if softcap is not None and not (is_number and 1e-30 < softcap < 1e30):
-        raise Decline("softcap is not a positive number that fp32 can divide by")
+    if softcap is not None:
+        need_divisor("softcap", softcap)
+
+
+def need_divisor(name: str, value: float) -> None:
+    if not ((is_integer(value) or isinstance(value, float)) and 1e-30 < value < 1e30):
+        raise Decline(f"{name} is not a positive number that fp32 can divide by")
+
+
+def gradient_of(logits: TensorSpec, out: TensorSpec | None) -> TensorSpec:
+    result = destination(dense_like(logits, logits.shape), out)
+    if result.dtype != logits.dtype or (result.shape[-1] > 1 and result.strides[-1] != 1):
+        raise Decline("out has another dtype, or rows that are not dense")
+    return result
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -184,18 +202,18 @@ def cross_entropy(
     softcap: float | None,
 ) -> Plan:
     """The loss, each row's statistics, and the count of the rows that are not ignored."""
-    _need(logits, labels, ignore_index, softcap)
+    need_rows(logits, labels, ignore_index, softcap)
     if reduction not in ("none", "mean", "sum"):
         raise Decline("the reduction is unknown")
-    rows = _rows(target, logits, labels)
+    rows = rows_of(target, logits, labels)
     wanted = cdiv(rows.setting("TASKS_PER_CORE") * target.device.limits.cores, rows.number)
-    steps = cdiv(rows.blocks, min(wanted, MOST_PIECES))
+    steps = cdiv(rows.blocks, 1 if target.invariant else min(wanted, MOST_PIECES))
     pieces = cdiv(rows.blocks, steps)
 
     fp32 = logits._replace(dtype=FP32)
     shapes = ((2, *labels.shape), (), (2, rows.number), (pieces, 2, rows.number))
     statistics, count, picks, summaries = map(extra, range(len(shapes)))
-    pointers = {0: logits.dtype, 1: labels.dtype, picks: FP32, summaries: FP32}
+    pointers = [(0, logits.dtype), (1, labels.dtype), (picks, FP32), (summaries, FP32)]
     launches = (
         rows.launch(cross_entropy_kernel, pointers, pieces, ignore_index, softcap, steps),
         task_launch(
@@ -235,18 +253,16 @@ def cross_entropy_backward(
     out: TensorSpec | None = None,
 ) -> Plan:
     """The gradient of the losses times `scale`, which is one number or one for each row."""
-    _need(logits, labels, ignore_index, softcap)
+    need_rows(logits, labels, ignore_index, softcap)
     if statistics.shape != (2, *labels.shape) or not statistics.contiguous:
         raise Decline("the statistics do not match the targets")
     if scale.shape not in ((), labels.shape) or {statistics.dtype, scale.dtype} != {FP32}:
         raise Decline("the scale does not match the targets, or is not fp32")
-    result = destination(dense_like(logits, logits.shape), out)
-    if result.dtype != logits.dtype or (result.shape[-1] > 1 and result.strides[-1] != 1):
-        raise Decline("out has another dtype, or rows that are not dense")
-    rows = _rows(target, logits, labels, scale, result, out=True)
+    result = gradient_of(logits, out)
+    rows = rows_of(target, logits, labels, scale, result, out=True)
     launch = rows.launch(
         cross_entropy_backward_kernel,
-        {0: logits.dtype, 1: labels.dtype, 2: FP32, 3: FP32, OUT: logits.dtype},
+        [(0, logits.dtype), (1, labels.dtype), (2, FP32), (3, FP32), (OUT, logits.dtype)],
         rows.blocks,
         ignore_index,
         softcap,

@@ -55,7 +55,7 @@ def check(logits: Tensor, target: Tensor, *options: Any) -> None:
         raise ValueError("cross_entropy: the logits have no classes")
 
 
-def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
     return widened(logits) if softcap is None else softcap * (widened(logits) / softcap).tanh()
 
 
@@ -73,7 +73,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the rows' statistics, and the count of the targets that are not ignored."""
     check(logits, target, ignore_index, reduction, softcap)
-    values = _capped(logits, softcap)
+    values = capped(logits, softcap)
     peak = values.detach().amax(-1).clamp(min=torch.finfo(torch.float32).min)
     values = values - peak[..., None]
     log_total = values.exp().sum(-1).log()
@@ -112,7 +112,7 @@ def backward(
 ) -> Tensor:
     """The gradient of the rows' losses times `scale`, which is one number or one for each row."""
     fake_backward(logits, target, statistics, scale, ignore_index, softcap)
-    values, (peak, log_total) = _capped(logits, softcap), statistics[..., None]
+    values, (peak, log_total) = capped(logits, softcap), statistics[..., None]
     is_target = torch.arange(logits.shape[-1], device=logits.device) == target[..., None]
     probability = (values - peak - log_total).exp()
     grad = torch.where(is_target, probability - 1, probability) * scale[..., None]

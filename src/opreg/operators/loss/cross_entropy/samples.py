@@ -23,7 +23,9 @@ from opreg.runtime.samples import (
 IGNORED = -100
 
 
-def _inputs(rows: int, classes: int, dtype: torch.dtype, sliced: bool) -> tuple[Tensor, Tensor]:
+def logits_and_target(
+    rows: int, classes: int, dtype: torch.dtype, sliced: bool
+) -> tuple[Tensor, Tensor]:
     """`sliced` is as a model shifts its logits against its labels."""
     leading = (2, rows // 2 + 1) if sliced else (rows,)
     logits, target = random(*leading, classes, dtype=dtype), torch.randint(classes, leading)
@@ -71,7 +73,7 @@ _samples = partial(samples, tune=TUNED, bench=SHAPES, small=[(4, 1000)], goal=AT
 def losses(
     rows: int, classes: int = 64, dtype: torch.dtype = BF16, sliced: bool = False
 ) -> tuple[Any, ...]:
-    return *_inputs(rows, classes, dtype, sliced), IGNORED, "mean", None
+    return *logits_and_target(rows, classes, dtype, sliced), IGNORED, "mean", None
 
 
 @_samples(
@@ -82,6 +84,6 @@ def losses(
 def gradients(
     rows: int, classes: int = 64, dtype: torch.dtype = BF16, sliced: bool = False
 ) -> tuple[Any, ...]:
-    logits, target = _inputs(rows, classes, dtype, sliced)
+    logits, target = logits_and_target(rows, classes, dtype, sliced)
     _, statistics, count = reference.forward(logits, target, IGNORED, "mean", None)
     return logits, target, statistics, 1 / count, IGNORED, None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 from torch import nn
 
 from opreg.models.head import LogitlessHead, takes_loss
+from opreg.models.lora import LateAdapters
 from opreg.models.recognise import recognise
 from opreg.models.recompute import keep_for_backward
 from opreg.models.stock import Unknown
@@ -36,6 +37,7 @@ def accelerate(model: Any, fused_loss: bool = True) -> Summary:
     if is_off():
         return Summary({}, {"": "OPREG_DISABLE is set"})
     restore(model)
+    _late_adapters.watch(model)
     swapped, left = {}, {}
     modules = dict(model.named_modules())
     heads = {name: module for name, module in modules.items() if takes_loss(type(module))}
@@ -68,6 +70,7 @@ def restore(model: Any) -> None:
     model = _as_module("restore", model)
     swapped: dict[nn.Module, type] = {it: type(it) for it in model.modules() if swap_of(type(it))}
     keep_for_backward(swapped)
+    _late_adapters.forget(model)
     for module, kind in swapped.items():
         module.__class__ = _unswapped(kind)
 
@@ -113,6 +116,9 @@ def _swap(module: Any, fused_loss: bool) -> Swap | None:
         raise Unknown(why)
     module.__class__ = _subclass(swap)
     return swap
+
+
+_late_adapters = LateAdapters(partial(_swap, fused_loss=True))
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,25 +12,26 @@ from torch import Tensor
 from opreg import fused
 from opreg.models.attending import attend
 from opreg.models.interfaced import Interfaced
-from opreg.models.norm import Norm, normalize
+from opreg.models.linear import odd_projections
+from opreg.models.norm import Norm
 from opreg.models.rotary import rotation_of, why_not_local
+from opreg.models.steps.chain import Chain
+from opreg.models.steps.layers import Rotate
+from opreg.models.steps.projections import project
 from opreg.models.stock import Unknown, file_of, names_in, rebound, watch, without_plumbing
-from opreg.models.swap import (
-    Swap,
-    arguments_of,
-    inlined,
-    keywords_in,
-    odd_projections,
-    parts_of,
-    project,
-    weight_of,
-)
+from opreg.models.swap import Swap, arguments_of, inlined, keywords_in, parts_of, weight_of
 from opreg.models.tracing import Call, Reads, Tape
 
 Tables = tuple[Tensor, Tensor]
 
 _ROTATE, _INTERLEAVE = "apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"
 _ATTEND = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+
+
+class Norms(NamedTuple):
+    q_weight: Tensor | None
+    k_weight: Tensor | None
+    eps: float
 
 
 class Attention(Interfaced):
@@ -108,7 +109,7 @@ class Attention(Interfaced):
         return q, *remember(k, v.transpose(1, 2))
 
     def plain_heads(self, module: Any, q: Any, k: Any) -> Any:
-        """What `embed` rotates."""
+        """What is rotated."""
         return q.transpose(1, 2), k.transpose(1, 2)
 
     def why_not(self, module: Any) -> str | None:
@@ -122,44 +123,58 @@ class Attention(Interfaced):
         return {}
 
     def forward(
+        self, module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        weights = self.extend(chain := Chain(hidden_states), module, *args, **kwargs)
+        return chain.run()[0], weights
+
+    def extend(
         self,
+        chain: Chain,
         module: Any,
-        hidden_states: Tensor,
+        /,
         position_embeddings: Tables | None = None,
-        attention_mask: Tensor | None = None,
+        attention_mask: Any = None,
         past_key_values: Any = None,
         **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Tensor | None:
+        """Replace the top value by the layer's output. Returns any weights of the attention."""
         cache = kwargs.pop("cache", past_key_values) if self.renamed else past_key_values
-        x, tables = hidden_states, position_embeddings
-        if tables is None or not (
-            x.dim() == tables[0].dim() == 3 and x.shape[1] == tables[0].shape[1]
-        ):
-            given = x, tables, attention_mask, cache
-            return self.interfaced(module, *given, **kwargs)
-        children = parts_of(module)
-        q, k, v = self.states(module, children, x, tables, cache, kwargs)
+        tables = position_embeddings
+        if not chain.is_plain or tables is None or not _fits(tables[0], chain.tokens):
+            given = *chain.pop(1), tables, attention_mask, cache
+            out, weights = self.interfaced(module, *given, **kwargs)
+            chain.push(out)
+            return weights
+        children, tokens = parts_of(module), chain.tokens
+        q, k, v = self.states(chain, module, children, tables, cache, kwargs)
         chosen, eager = module.config._attn_implementation, self.file.eager_attention_forward
         stock = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
         dropout = module.attention_dropout if module.training else 0.0
         options = dict(dropout=dropout, scaling=module.scaling, **self.options(module), **kwargs)
         out, weights = attend(stock, module, q, k, v, attention_mask, **options)
-        out = out.reshape(x.shape[0], x.shape[1], -1).contiguous()
-        return project(children["o_proj"], out), weights
+        chain.push(out.reshape(*tokens, -1).contiguous())
+        project(chain, [children["o_proj"]])
+        return weights
 
     def states(
-        self, module: Any, children: Any, x: Tensor, tables: Tables, cache: Any, kwargs: Any
+        self, chain: Chain, module: Any, children: Any, tables: Tables, cache: Any, kwargs: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, and all the keys and values, each `[batch, heads, seq, dim]`."""
-        heads = x.shape[0], x.shape[1], -1, module.head_dim
-        q = project(children["q_proj"], x).view(heads)
-        k = project(children["k_proj"], x).view(heads)
-        v = project(children["v_proj"], x).view(heads).transpose(1, 2)
-        q, k = self.embed(children, q, k, tables)
+        tokens, (cos, sin) = chain.tokens, tables
+        project(chain, [children[name] for name in self.inputs])
+        is_fixed = type(cos) is type(sin) is Tensor and not (cos.requires_grad or sin.requires_grad)
+        if chain.is_plain and is_fixed and (norms := self.norms(children)):
+            chain.add(Rotate(tokens, module.head_dim, norms.eps), cos, sin, *norms[:2])
+            q, k, v = chain.pop(3)
+        else:
+            q, k, v = (each.view(*tokens, -1, module.head_dim) for each in chain.pop(3))
+            (q, k), v = self.rotate(*self.plain_heads(module, q, k), cos, sin), v.transpose(1, 2)
         return q, *self.remember(module, cache, k, v, kwargs)
 
-    def embed(self, children: Any, q: Tensor, k: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
-        return self.rotate(q.transpose(1, 2), k.transpose(1, 2), *tables)
+    def norms(self, children: Any) -> Norms | None:
+        """What the rotary kernel is to do of `plain_heads`, or `None` if it cannot do all."""
+        return Norms(None, None, 0.0)
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if type(q) is type(k) is type(cos) is Tensor:
@@ -174,6 +189,10 @@ class Attention(Interfaced):
         if self.renamed:
             return cache.update(k, v, module.layer_idx, kwargs=kwargs)
         return cache.update(k, v, module.layer_idx)
+
+
+def _fits(cos: Tensor, tokens: tuple[int, ...]) -> bool:
+    return cos.dim() == 3 and tokens[1:] == cos.shape[1:2]
 
 
 class WindowedAttention(Attention):
@@ -197,9 +216,8 @@ class NormedAttention(LayerWindowedAttention):
     def plain_heads(self, module: Any, q: Any, k: Any) -> Any:
         return module.q_norm(q.transpose(1, 2)), module.k_norm(k.transpose(1, 2))
 
-    def embed(self, children: Any, q: Tensor, k: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
-        q = normalize(children["q_norm"], q.transpose(1, 2))
-        return self.rotate(q, normalize(children["k_norm"], k.transpose(1, 2)), *tables)
+    def norms(self, children: Any) -> Norms | None:
+        return None
 
 
 class TokenNormedAttention(Attention):
@@ -210,7 +228,7 @@ class TokenNormedAttention(Attention):
     def plain_heads(self, module: Any, q: Any, k: Any) -> Any:
         return module.q_norm(q).transpose(1, 2), module.k_norm(k).transpose(1, 2)
 
-    def embed(self, children: Any, q: Tensor, k: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
+    def norms(self, children: Any) -> Norms | None:
         of_q, of_k = children["q_norm"], children["k_norm"]
         norm, q_weight, k_weight = inlined(of_q, Norm), weight_of(of_q), weight_of(of_k)
         if (
@@ -220,11 +238,9 @@ class TokenNormedAttention(Attention):
             and (eps := norm.eps(of_q)) == norm.eps(of_k)
             and q_weight is not None
             and k_weight is not None
-            and type(q) is type(k) is type(tables[0]) is Tensor
         ):
-            q, k = q.transpose(1, 2), k.transpose(1, 2)
-            return fused.rotary(q, k, *tables, q_weight=q_weight, k_weight=k_weight, eps=eps)
-        return super().embed(children, of_q(q), of_k(k), tables)
+            return Norms(q_weight, k_weight, eps)
+        return None
 
 
 class WindowedTokenNormedAttention(TokenNormedAttention, LayerWindowedAttention):
@@ -252,19 +268,17 @@ class LatentAttention(Attention):
         return torch.cat((q_still, q_turning), -1), *module.expand_kv(*remember(latent, k))
 
     def states(
-        self, module: Any, children: Any, x: Tensor, tables: Tables, cache: Any, kwargs: Any
+        self, chain: Chain, module: Any, children: Any, tables: Tables, cache: Any, kwargs: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        (batch, seq, _), rot = x.shape, module.qk_rope_head_dim
+        (batch, seq), rot, (x,) = chain.tokens, module.qk_rope_head_dim, chain.pop(1)
         if module.q_lora_rank is None:
-            q = project(module.q_proj, x)
+            q = module.q_proj(x)
         else:
-            q = normalize(children["q_a_layernorm"], project(module.q_a_proj, x))
-            q = project(module.q_b_proj, q)
+            q = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(x)))
         q = q.view(batch, seq, -1, module.qk_head_dim).transpose(1, 2)
         q_still, q_turning = q.split([module.qk_nope_head_dim, rot], -1)
-        both = project(module.kv_a_proj_with_mqa, x)
-        latent, k = both.split([module.kv_lora_rank, rot], -1)
-        latent, k = normalize(children["kv_a_layernorm"], latent)[:, None], k[:, None]
+        latent, k = module.kv_a_proj_with_mqa(x).split([module.kv_lora_rank, rot], -1)
+        latent, k = module.kv_a_layernorm(latent)[:, None], k[:, None]
         if not module.config.rope_interleave:
             q_turning, k = self.rotate(q_turning, k, *tables)
         elif type(q) is type(k) is type(tables[0]) is Tensor:

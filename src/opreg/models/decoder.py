@@ -1,4 +1,4 @@
-"""Decoder layers, whose residual adds go into the norm or the matmul beside them.
+"""Decoder layers, which run as one chain of steps up to the attention, and one after it.
 
 A layer still takes and returns the hidden states, as hooks, checkpointing and FSDP expect.
 """
@@ -6,33 +6,35 @@ A layer still takes and returns the hidden states, as hooks, checkpointing and F
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.core.torch_private import children_of, is_exporting
 from opreg.models.attention import Attention
+from opreg.models.linear import is_idle
 from opreg.models.mlp import Mlp
 from opreg.models.moe import compiles_only_fused
-from opreg.models.norm import Norm, add_and_normalize, normalize, normalize_and_pass
-from opreg.models.swap import (
-    Swap,
-    arguments_of,
-    autocast_dtype,
-    inlined,
-    keywords_in,
-    linear_terms,
-    parts_of,
-    swap_of,
-)
+from opreg.models.norm import Norm, add, add_and_fork, add_and_normalize, normalize
+from opreg.models.steps.chain import Chain
+from opreg.models.swap import Swap, arguments_of, inlined, keywords_in, parts_of, swap_of
 from opreg.models.tracing import Call, Reads, Tape
 from opreg.models.unseeded import UnseededAttention
 
 
+class Wiring(NamedTuple):
+    """The names of the children, if any, between each residual add and the layer that it spans."""
+
+    before_attention: str
+    after_attention: str
+    before_mlp: str
+    after_mlp: str
+
+
 class Decoder(Swap):
     does = "residual adds"
-    joining = "post_attention_layernorm"  # the norm that takes the first add
+    wiring = Wiring("input_layernorm", "", "post_attention_layernorm", "")
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -45,7 +47,7 @@ class Decoder(Swap):
 
     @classmethod
     def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
-        if {"input_layernorm", "self_attn", "mlp", cls.joining} <= children_of(module).keys():
+        if {"self_attn", "mlp", *filter(None, cls.wiring)} <= children_of(module).keys():
             yield ()
 
     def confirm(self, module: Any, reads: Reads) -> None:
@@ -65,28 +67,41 @@ class Decoder(Swap):
 
     def references(self) -> list[Callable[..., Any]]:
         def reference(module: Any, x: Any, **kwargs: Any) -> Any:
-            normed = module.input_layernorm(x)
+            def through(name: str, x: Any) -> Any:
+                return getattr(module, name)(x) if name else x
+
+            normed = through(self.wiring.before_attention, x)
             attended = module.self_attn(hidden_states=normed, **self.defaults | kwargs)[0]
-            return self.rest(module, x, attended)
+            x = x + through(self.wiring.after_attention, attended)
+            fed = module.mlp(through(self.wiring.before_mlp, x))
+            return x + through(self.wiring.after_mlp, fed)
 
         return [reference]
 
-    def rest(self, module: Any, x: Any, attended: Any) -> Any:
-        x = x + attended
-        return x + module.mlp(module.post_attention_layernorm(x))
-
     def why_not(self, module: Any) -> str | None:
-        if not isinstance(swap_of(type(getattr(module, self.joining))), Norm):
-            return f"its {self.joining} is not a fused RMSNorm, which would take the residual add"
+        norms = [getattr(module, name) for name in self.wiring if name]
+        if not any(isinstance(swap_of(type(each)), Norm) for each in norms):
+            return "its norms are not fused RMSNorms, which would take the residual adds"
         return None
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or self.retired in kwargs:
             return self.stock.forward(module, *args, **kwargs)
-        children = parts_of(module)
-        # In steps, so that what the attention made is freed before the MLP's peak.
-        joined = self.join(children, *self.attend(children, args[0], kwargs))
-        return self.feed_forward(children, *joined)
+        children, wiring = parts_of(module), self.wiring
+        if wiring.before_attention:
+            normalize(chain := Chain(*args), children[wiring.before_attention], forks=True)
+        else:
+            chain = Chain(*args, *args)
+        _attend(chain, children["self_attn"], self.defaults | kwargs)
+        _finish(chain, children.get(wiring.after_attention))
+        if wiring.before_mlp:
+            add_and_normalize(chain, children[wiring.before_mlp])
+        else:
+            add_and_fork(chain)
+        _feed_forward(chain, children["mlp"])
+        _finish(chain, children.get(wiring.after_mlp))
+        add(chain)
+        return chain.run()[0]
 
     def compiled(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A layer that the stock model would run eagerly must draw no seed for being compiled."""
@@ -96,48 +111,48 @@ class Decoder(Swap):
                 return self.stock.forward(module, *args, **kwargs)
         return self.stock.forward(module, *args, **kwargs)
 
-    def attend(self, children: Any, x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """The attention's output, and the residual."""
-        attention = children["self_attn"]
-        dtype = _read_as(attention, Attention, x)
-        normed, residual = normalize_and_pass(children["input_layernorm"], x, dtype)
-        return attention(hidden_states=normed, **self.defaults | kwargs)[0], residual
-
-    def join(self, children: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, bool]:
-        dtype = _read_as(children["mlp"], Mlp, residual)
-        return add_and_normalize(children["post_attention_layernorm"], x, residual, dtype)
-
-    def feed_forward(self, children: Any, normed: Tensor, total: Tensor, unseen: bool) -> Tensor:
-        mlp = children["mlp"]
-        swap = inlined(mlp, Mlp) if unseen else None
-        return total + mlp(normed) if swap is None else swap.apply(mlp, normed, total)
-
 
 class SandwichDecoder(Decoder):
     """Gemma 2's and 3's, which have a norm after the attention and the MLP as well."""
 
-    joining = "pre_feedforward_layernorm"
-
-    def rest(self, module: Any, x: Any, attended: Any) -> Any:
-        x = x + module.post_attention_layernorm(attended)
-        return x + module.post_feedforward_layernorm(
-            module.mlp(module.pre_feedforward_layernorm(x))
-        )
-
-    def join(self, children: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, bool]:
-        x = normalize(children["post_attention_layernorm"], x)
-        dtype = _read_as(children["mlp"], Mlp, residual)
-        return add_and_normalize(children["pre_feedforward_layernorm"], x, residual, dtype)
-
-    def feed_forward(self, children: Any, normed: Tensor, total: Tensor, unseen: bool) -> Tensor:
-        return total + normalize(children["post_feedforward_layernorm"], children["mlp"](normed))
+    wiring = Wiring(
+        "input_layernorm",
+        "post_attention_layernorm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    )
 
 
-def _read_as(module: Any, kind: type[Swap], x: Tensor) -> torch.dtype | None:
-    """Autocast's dtype, if only matmuls read the module's input: each would cast it for itself."""
-    if x.dtype is not torch.float32 or (dtype := autocast_dtype(x)) is None:
-        return None
-    swap, children = inlined(module, kind), parts_of(module)
-    if swap and swap.inputs and all(linear_terms(children[name]) for name in swap.inputs):
-        return dtype
-    return None
+class GlmDecoder(Decoder):
+    wiring = Decoder.wiring._replace(
+        after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"
+    )
+
+
+class PhiDecoder(Decoder):
+    wiring = Decoder.wiring._replace(
+        after_attention="resid_attn_dropout", after_mlp="resid_mlp_dropout"
+    )
+
+
+class OlmoDecoder(Decoder):
+    wiring = SandwichDecoder.wiring._replace(before_attention="", before_mlp="")
+
+
+def _attend(chain: Chain, module: Any, kwargs: dict[str, Any]) -> None:
+    if (attention := inlined(module, Attention)) is not None:
+        attention.extend(chain, module, **kwargs)
+    else:
+        chain.call(lambda x: module(hidden_states=x, **kwargs)[0])
+
+
+def _feed_forward(chain: Chain, module: Any) -> None:
+    if (mlp := inlined(module, Mlp)) is not None:
+        mlp.extend(chain, module)
+    else:
+        chain.call(module)
+
+
+def _finish(chain: Chain, module: Any) -> None:
+    if module is not None and not is_idle(module):
+        normalize(chain, module)

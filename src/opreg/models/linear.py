@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opreg.core.torch_private import children_of, is_bare, parameters_of
 from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own, names_in
-from opreg.models.swap import PLAIN, autocast_dtype, is_bare_linear, swap_of
+from opreg.models.swap import PLAIN, autocast_dtype, is_bare_linear, swap_of, why_not_linear
 
 LORA = "peft.tuners.lora.layer"
 # All that its `Linear.forward` mentions. A release that mentions more has a feature unknown here.
@@ -49,6 +49,23 @@ def adapted_by(module: Any) -> Linear | None:
     """What the `forward` of a LoRA layer computes, if one plain adapter is active."""
     linear = _terms(_own_parts(module))
     return None if linear is None or linear.down is None else linear
+
+
+def why_not_adapted(module: Any) -> str | None:
+    """Why a LoRA layer can be fused with none of its adapters."""
+    base = module.base_layer
+    if not _is_bare_conv1d(base) and (why := why_not_linear(base)):
+        return f"its base layer is not fused: {why}"
+    if all(name in module.lora_variant for name in module.lora_A):
+        return "its adapter is a variant of LoRA, such as DoRA"
+    return None
+
+
+def odd_projections(module: Any) -> dict[str, str]:
+    """Those of its children that are called as they are, and why."""
+    children = [(name, each) for name, each in module.named_children() if not linear_of(each)]
+    reasons = {name: why_not_linear(child) for name, child in children if "_proj" in name}
+    return {name: f"{why}, so it is called as it is" for name, why in reasons.items() if why}
 
 
 def is_lora(kind: Any) -> bool:
@@ -110,6 +127,12 @@ def _probability(dropout: Any) -> float | None:
     if kind is nn.Dropout and kind.forward is _DROPOUT and is_bare(dropout):
         return None if dropout.inplace or dropout.p >= 1 else dropout.p * dropout.training
     return None
+
+
+@as_in_forward
+def is_idle(dropout: Any) -> bool:
+    """Whether the module is a dropout that drops nothing."""
+    return _probability(dropout) == 0
 
 
 def _is_bare_conv1d(module: Any) -> bool:

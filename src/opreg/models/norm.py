@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
@@ -11,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
-from opreg.core.torch_private import children_of, is_transforming, parameters_of
+from opreg.core.torch_private import children_of, parameters_of
 from opreg.models.formula import Example, Random
+from opreg.models.steps.chain import Chain
+from opreg.models.steps.layers import Add, AddAndNormalize, Fork, Normalize
 from opreg.models.swap import Swap, inlined, is_unary, weight_of
-from opreg.operators.layers.rms_norm.backward import fused_rms_norm_backward
-from opreg.runtime.custom_op import for_backward
 
 
 class Norm(Swap):
@@ -68,67 +69,47 @@ class Norm(Swap):
         return x if x is weight or self.narrows else torch.promote_types(x, weight)
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if len(args) == 1 and not kwargs:
-            return self.apply(module, args[0])
-        return self.stock.forward(module, *args, **kwargs)
-
-    def apply(self, module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         weight = weight_of(module)
-        if weight is None or type(x) is not Tensor:
-            return self.stock.forward(module, x)
-        dtype = dtype or self.dtype(x.dtype, weight.dtype)
+        if len(args) != 1 or kwargs or weight is None or type(x := args[0]) is not Tensor:
+            return self.stock.forward(module, *args, **kwargs)
+        dtype = self.dtype(x.dtype, weight.dtype)
         return fused.rms_norm(x, weight, self.eps(module), offset=self.offset, dtype=dtype)
 
 
-def normalize(module: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`module(x)`, for any module. A fused one rounds to `dtype` at once."""
-    norm = inlined(module, Norm)
-    return module(x) if norm is None else norm.apply(module, x, dtype)
+def normalize(chain: Chain, module: Any, forks: bool = False) -> None:
+    """Replace the top value by what any module makes of it, or if it `forks`, push that."""
+    norm = inlined(module, Norm) if chain.is_plain else None
+    if norm is not None and (weight := weight_of(module)) is not None:
+        chain.add(Normalize(norm.eps(module), norm.offset, norm.dtype, forks), weight)
+    else:
+        chain.call(*[_same] * forks, module)
 
 
-def normalize_and_pass(module: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    """`normalize`, and `x` for the residual. The norm's backward then adds their gradients."""
-    if not (x.requires_grad and torch.is_grad_enabled()) or is_transforming():
-        return normalize(module, x, dtype), x
-    norm = inlined(module, Norm)
-    weight = norm and weight_of(module)
-    if weight is None or type(x) is not Tensor:
-        return module(x), x
-    dtype = dtype or norm.dtype(x.dtype, weight.dtype)
-    return _NormAndPass.apply(x, weight, norm.eps(module), norm.offset, dtype)
+def add_and_normalize(chain: Chain, module: Any) -> None:
+    """Replace the top two values by their sum, and what any module makes of that."""
+    norm = inlined(module, Norm) if chain.has_pair else None
+    if norm is not None and (weight := weight_of(module)) is not None:
+        chain.add(AddAndNormalize(norm.eps(module), norm.offset, norm.dtype), weight)
+    else:
+        add(chain)
+        chain.call(_same, module)
 
 
-class _NormAndPass(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        ctx.settings = eps, offset
-        ctx.save_for_backward(x, weight)
-        return fused.rms_norm(x, weight, eps, offset=offset, dtype=dtype), x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, passing: Tensor) -> tuple[Tensor | None, ...]:
-        backward = for_backward(fused_rms_norm_backward)
-        for_weight = ctx.needs_input_grad[1]
-        grads = backward(grad, *ctx.saved_tensors, passing, *ctx.settings, for_weight, None)
-        return *grads[:2], None, None, None
+def add_and_fork(chain: Chain) -> None:
+    """Replace each of the top two values by their sum."""
+    add(chain)
+    if chain.is_plain:
+        chain.add(Fork())
+    else:
+        chain.call(_same, _same)
 
 
-def add_and_normalize(
-    module: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor, bool]:
-    """`module(residual + x)`, that sum, and whether no other code has seen the sum."""
-    norm = inlined(module, Norm)
-    weight = norm and weight_of(module)
-    plain = type(x) is type(residual) is Tensor and x.shape == residual.shape
-    if weight is None or not plain:
-        total = residual + x
-        return module(total), total, False
-    if dtype is None:
-        of_sum = x.dtype
-        if of_sum is not residual.dtype:
-            of_sum = torch.promote_types(of_sum, residual.dtype)
-        dtype = norm.dtype(of_sum, weight.dtype)
-    eps = norm.eps(module)
-    return *fused.add_rms_norm(x, residual, weight, eps, offset=norm.offset, dtype=dtype), True
+def add(chain: Chain) -> None:
+    if chain.has_pair:
+        chain.add(Add())
+    else:
+        chain.call(operator.add, takes=2)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from opreg.core.torch_private import children_of, parameters_of
-from opreg.models import attention, decoder, head, interfaced, mlp, moe, norm, rotary, table
+from opreg.models import attention, decoder, head, interfaced, lora, mlp, moe, norm, rotary, table
 from opreg.models.formula import DIFFERS
 from opreg.models.stock import Unknown, Watched, is_unpatched, names_in, undecorated, watch
 from opreg.models.swap import Swap
@@ -16,6 +16,7 @@ from opreg.models.tracing import Reads, describe
 
 # The first that fits is taken.
 SWAPS: tuple[type[Swap], ...] = (
+    lora.Lora,
     norm.Norm,
     mlp.Mlp,
     mlp.PackedMlp,
@@ -32,6 +33,9 @@ SWAPS: tuple[type[Swap], ...] = (
     interfaced.Interfaced,
     decoder.Decoder,
     decoder.SandwichDecoder,
+    decoder.GlmDecoder,
+    decoder.PhiDecoder,
+    decoder.OlmoDecoder,
     moe.Router,
     moe.MixtralRouter,
     moe.Experts,
@@ -113,4 +117,5 @@ def _why_left(kind: Any, reason: str) -> str | None:
         served += " is PyTorch's own operator, which opreg.enable() serves"
         return served if reason == DIFFERS else f"{reason}; {served}"
     is_notable = any(_NOTABLE.search(base.__name__) for base in kind.__mro__)
-    return reason if is_notable or head.is_head(kind) else None
+    is_adapter = hasattr(kind, "adapter_layer_names")  # of PEFT's
+    return reason if is_notable or is_adapter or head.is_head(kind) else None

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
-from torch.nn import functional
 
 from opreg.core.torch_private import children_of, has_unknown_pack_hook, is_bare, parameters_of
 from opreg.models.formula import Formula
@@ -193,12 +192,6 @@ def linear_terms(module: Any) -> Any:
     return None
 
 
-def project(module: Any, x: Tensor) -> Tensor:
-    """`module(x)`, a few microseconds sooner for a plain `nn.Linear`."""
-    terms = linear_terms(module)
-    return module(x) if terms is None else functional.linear(x, *terms)
-
-
 def why_not_linear(module: Any) -> str | None:
     if linear_terms(module) is not None:
         return None
@@ -209,12 +202,6 @@ def why_not_linear(module: Any) -> str | None:
     kind = type(module.weight).__name__
     # With no hooks on the module, that is a shard of FSDP2's, which is whole when a call comes.
     return None if kind == "DTensor" else f"its weight is a {kind}"
-
-
-def odd_projections(module: Any) -> dict[str, str]:
-    children = module.named_children()
-    reasons = {name: why_not_linear(child) for name, child in children if "_proj" in name}
-    return {name: f"{why}, so it is called as it is" for name, why in reasons.items() if why}
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

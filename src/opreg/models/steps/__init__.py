@@ -1,0 +1,1 @@
+"""A layer as a chain of steps, of which each unbroken run is one autograd node."""

@@ -1,0 +1,164 @@
+"""Queue a layer's steps, and run them as one autograd node.
+
+Steps work on a stack of `[tokens, features]` tensors, with the residual at the bottom. A module
+that has no step is called as it is, once those before it have run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opreg.core.torch_private import has_batched_gradient, is_ordinary, is_transforming
+from opreg.models.swap import autocast_dtype
+from opreg.runtime.direct.dispatch import needs_grad
+
+Tensors = Sequence[Any]  # of which any may be `None`
+Wanted = Sequence[torch.dtype | None]  # for each tensor that needs a gradient, its dtype
+
+
+class Step:
+    """Holds settings. Its tensors come as arguments, so that it can be run again on others."""
+
+    needs_node = True  # false if autograd does as well with this step alone
+
+    def forward(self, values: list[Tensor], tensors: Tensors, trains: bool) -> Tensors:
+        """Replace the top of the stack, by differentiable ops. Returns what `backward` needs."""
+        raise NotImplementedError
+
+    def backward(
+        self, grads: list[Tensor], kept: Tensors, wanted: Wanted, goes_on: bool
+    ) -> Tensors:
+        """Undo that on the gradients' stack, if the pass `goes_on`. Returns the tensors' own."""
+        raise NotImplementedError
+
+
+Steps = list[tuple[Step, slice]]  # each with the place of its tensors among the node's
+
+
+class Chain:
+    def __init__(self, *values: Any) -> None:
+        self.steps: Steps = []
+        self.start([*values])
+
+    def start(self, values: list[Any]) -> None:
+        """With nothing queued. Steps may be added only if the chain `is_plain`."""
+        self.values, self.tensors, self.is_plain = values, [*values], False
+        for each in values:
+            if type(each) is not Tensor or not is_ordinary(each) or not each.dim():
+                return
+        x = values[-1]
+        self.tokens = x.shape[:-1]
+        self.autocast = None if x.dtype is torch.float64 else autocast_dtype(x)
+        self.is_plain = not is_transforming() and all(
+            each.shape[:-1] == self.tokens for each in values[:-1]
+        )
+
+    @property
+    def has_pair(self) -> bool:
+        """Whether a step may take the top two values for tensors of one shape."""
+        return self.is_plain and (
+            bool(self.steps) or self.values[-1].shape == self.values[-2].shape
+        )
+
+    def add(self, step: Step, *tensors: Any) -> None:
+        first = len(self.tensors)
+        self.tensors += tensors
+        self.steps.append((step, slice(first, len(self.tensors))))
+
+    def call(self, *functions: Callable[..., Any], takes: int = 1) -> None:
+        """Replace so many of the top values by what each function makes of them."""
+        given = self.pop(takes)
+        self.push(*[each(*given) for each in functions])
+
+    def pop(self, count: int) -> list[Any]:
+        """Take the top values, for code that will `push` its result."""
+        values = self.run()
+        self.values = self.tensors = values[:-count]
+        return values[-count:]
+
+    def push(self, *values: Any) -> None:
+        self.start([*self.values, *values])
+
+    def run(self) -> list[Any]:
+        """The stack, after all that is queued."""
+        steps, tensors = self.steps, self.tensors
+        if not steps:
+            return self.values
+        is_worth = len(steps) > 1 or steps[0][0].needs_node
+        if (
+            is_worth
+            and torch.is_grad_enabled()
+            and needs_grad([t for t in tensors if t is not None])
+        ):
+            values = [*_Node.apply(steps, *tensors)]
+        else:
+            values = _forward(steps, tensors, None)
+        self.steps, self.values, self.tensors = [], values, [*values]
+        return values
+
+
+def _forward(steps: Steps, tensors: Tensors, kept: list[Tensors] | None) -> list[Tensor]:
+    tokens, trains = tensors[0].shape[:-1], kept is not None
+    values = [each.reshape(-1, each.shape[-1]) for each in tensors[: steps[0][1].start]]
+    for step, own in steps:
+        if kept is None:
+            step.forward(values, tensors[own], trains)
+        else:
+            kept.append(step.forward(values, tensors[own], trains))
+    return [each.view(*tokens, each.shape[1]) if each.dim() == 2 else each for each in values]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, steps: Steps, *tensors: Any) -> tuple[Tensor, ...]:
+        kept: list[Tensors] = []
+        values = _forward(steps, tensors, kept)
+        # Only a second derivative reads the arguments. Hooks that save need not see the parameters.
+        ctx.parameters = [each if type(each) is nn.Parameter else None for each in tensors]
+        saved = [None if type(each) is nn.Parameter else each for each in tensors]
+        ctx.steps, ctx.tokens, ctx.spans = steps, tensors[0].shape[:-1], []
+        ctx.wanted = [
+            t.dtype if need else None for t, need in zip(tensors, ctx.needs_input_grad[1:])
+        ]
+        for each in kept:
+            ctx.spans.append(slice(len(saved), len(saved) + len(each)))
+            saved += each
+        ctx.save_for_backward(*saved)
+        # Autograd lets nobody write to a view that a node has made.
+        return tuple([each.detach() for each in values])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if autocast_dtype(grads[0]) is not None:
+            with torch.autocast(grads[0].device.type, enabled=False):
+                return _Node.backward(ctx, *grads)
+        if torch.is_grad_enabled() or is_transforming() or has_batched_gradient(grads):
+            return None, *_by_autograd(ctx, grads)
+        saved, wanted, tokens = ctx.saved_tensors, ctx.wanted, ctx.tokens
+        stack = [g.reshape(-1, g.shape[-1]) if g.dim() == len(tokens) + 1 else g for g in grads]
+        found: list[Tensor | None] = [None] * len(wanted)
+        for (step, own), span in zip(reversed(ctx.steps), reversed(ctx.spans)):
+            goes_on = any(wanted[: own.start])
+            found[own] = step.backward(stack, saved[span], wanted[own], goes_on)
+            if not goes_on:
+                return None, *found
+        found[: len(stack)] = [each.view(*tokens, each.shape[1]) for each in stack]
+        return None, *found
+
+
+def _by_autograd(ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:
+    """Run the steps again, each recorded, for gradients that are differentiated or batched."""
+    records = torch.is_grad_enabled()
+    with torch.enable_grad():
+        given = [t if own is None else own for t, own in zip(ctx.saved_tensors, ctx.parameters)]
+        # Views, or a gradient would include what reaches the tensor by way of another argument.
+        tensors = [t.view_as(t) if dtype else t for t, dtype in zip(given, ctx.wanted)]
+        pairs = zip(_forward(ctx.steps, tensors, []), grads)
+        values, grads = zip(*[(value, grad) for value, grad in pairs if value.requires_grad])
+    inputs = [each for each, dtype in zip(tensors, ctx.wanted) if dtype]
+    found = iter(torch.autograd.grad(values, inputs, grads, create_graph=records))
+    return [next(found) if dtype else None for dtype in ctx.wanted]

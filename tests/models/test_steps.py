@@ -1,0 +1,107 @@
+"""A layer's steps as autograd nodes, wherever autograd has more to do than one plain pass."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from tiny_models import SIZES, assert_close, assert_same, gradients, pair, step, tokens
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import opreg
+
+
+def nodes_of(output):
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return Counter(node.name() for node in seen)
+
+
+def hidden_of(model):
+    return model.model(tokens(), use_cache=False).last_hidden_state
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral"])
+def test_a_layer_is_one_node_on_each_side_of_its_attention(family):
+    nodes = nodes_of(hidden_of(pair(family, attention="sdpa")[1]))
+    assert nodes["_NodeBackward"] == 2 * SIZES["num_hidden_layers"]
+    assert not nodes.keys() & {"MmBackward0", "AddBackward0"}
+
+
+@pytest.mark.parametrize("family", ["phi3", "olmo2", "glm4"])
+def test_other_wirings(family):
+    torch.manual_seed(0)
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES)).train()
+    model = copy.deepcopy(stock)
+    assert "model.layers.0" in opreg.accelerate(model).swapped
+    assert_same(stock, model, "swiglu_backward")
+
+
+@pytest.mark.parametrize("trained", ["embed", "q_norm", "k_proj", "1.post_attention", "0.mlp.down"])
+def test_frozen_parameters(trained):
+    stock, model = pair("qwen3", attention_bias=True)
+    for each in (stock, model):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_(trained in name)
+    assert_close(step(model), step(stock))
+
+
+def test_a_graph_that_is_kept_gives_the_same_again():
+    model = pair("qwen3")[1]
+    loss, found = hidden_of(model).sin().sum(), []
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+        found.append(gradients(model))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_weight_that_changes_before_the_backward_is_an_error():
+    model = pair()[1]
+    loss = hidden_of(model).sum()
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_batched_gradients():
+    def rows(model):
+        hidden, weights = hidden_of(model), [*model.model.layers[0].parameters()]
+        grads = torch.randn(3, *hidden.shape, generator=torch.Generator().manual_seed(0))
+        return torch.autograd.grad(hidden, weights, grads / 10, is_grads_batched=True)
+
+    stock, model = pair(attention="eager")
+    assert_close(rows(model), rows(stock))
+
+
+def test_second_derivatives_of_a_layer_that_runs_twice():
+    def curvature(model):
+        layers = model.model.layers
+        layers[1], weights = layers[0], [*layers[0].parameters()]
+        grads = torch.autograd.grad(hidden_of(model).sin().mean(), weights, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), weights)
+
+    stock, model = pair("qwen3", attention="eager")
+    assert_close(curvature(model), curvature(stock))
+
+
+def test_a_backward_under_autocast_keeps_the_dtypes_of_its_forward():
+    stock, model = pair(attention="sdpa")
+    hidden_of(stock).sin().mean().backward()
+    loss = hidden_of(model).sin().mean()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss.backward()
+    assert_close(gradients(model), gradients(stock))
+
+
+def test_gradients_reach_the_keys_in_a_cache():
+    def continued(model):
+        cache = model.model(tokens(), use_cache=True).past_key_values
+        model.model(tokens(seed=1), past_key_values=cache).last_hidden_state.sin().mean().backward()
+        return gradients(model)
+
+    stock, model = pair("qwen3")
+    assert_close(continued(model), continued(stock))

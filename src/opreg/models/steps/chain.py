@@ -1,7 +1,8 @@
 """Queue a layer's steps, and run them as one autograd node.
 
 Steps work on a stack of `[tokens, features]` tensors, with the residual at the bottom. A module
-that has no step is called as it is, once those before it have run.
+that has no step is called as it is, once those before it have run. Steps never broadcast, so they
+neither take nor make a single feature.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class Chain:
         """With nothing queued. Steps may be added only if the chain `is_plain`."""
         self.values, self.tensors, self.is_plain = values, [*values], False
         for each in values:
-            if type(each) is not Tensor or not is_ordinary(each) or not each.dim():
+            if type(each) is not Tensor or not is_ordinary(each) or each.shape[-1:] < (2,):
                 return
         x = values[-1]
         self.tokens = x.shape[:-1]

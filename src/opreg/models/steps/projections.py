@@ -32,7 +32,7 @@ def drop(chain: Chain, dropout: Any) -> None:
 
 def add_linears(chain: Chain, linears: list[Any]) -> bool:
     """Whether they could be added. Any may be `None`."""
-    if not chain.is_plain or not all(linears):
+    if not chain.is_plain or not all([each and each.weight.shape[0] > 1 for each in linears]):
         return False
     drops = any([each.dropout for each in linears])
     before = chain.steps[-1][0] if chain.steps else None

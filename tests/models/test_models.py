@@ -7,9 +7,7 @@ import torch
 from rig import CARD
 
 import opreg
-from opreg.tools.bench import models
-from opreg.tools.bench.model_report import MAX_DIFFERENCE
-from opreg.tools.bench.model_run import difference
+from opreg.tools.bench.architectures import LLAMA_1B, QWEN_MOE
 
 transformers = pytest.importorskip("transformers")
 
@@ -35,23 +33,33 @@ def patched(rig, call, **options):
     return result
 
 
-@pytest.mark.parametrize("run", [models.prefill, models.training_step, models.generation])
-@pytest.mark.parametrize("name", models.ARCHITECTURES)
-def test_the_benchmarked_jobs_with_random_weights(one_rig, name, run):
-    architecture = models.ARCHITECTURES[name]
+@torch.no_grad()
+def prefill(model, tokens):
+    return model.eval()(tokens, use_cache=True, logits_to_keep=1).logits
+
+
+def training_step(model, tokens):
+    """The embedding's gradient, which all the rest feeds."""
+    model.zero_grad()
+    model.train()(tokens, labels=tokens, use_cache=False).loss.backward()
+    return model.get_input_embeddings().weight.grad
+
+
+def generation(model, tokens, count=8 if CARD else 2):
+    options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+    mask = torch.ones_like(tokens)
+    return model.eval().generate(tokens, attention_mask=mask, pad_token_id=0, **options)[:, -count:]
+
+
+@pytest.mark.parametrize("run", [prefill, training_step, generation])
+@pytest.mark.parametrize("architecture", [LLAMA_1B, QWEN_MOE], ids=str)
+def test_the_benchmarked_models_with_random_weights(one_rig, architecture, run):
     # A card gets the true widths.
     changes = {"num_hidden_layers": 1, "num_experts": 16, "vocab_size": 32003} if CARD else SMALL
-    small = architecture._replace(config=architecture.config | changes)
-    model = models.build(small, one_rig.device, torch.float32)
-    call = partial(run, model, models.prompt(model, 2, 9))
-    if run is models.generation:
-        call = partial(call, count=8 if CARD else 2)
-        tokens = patched(one_rig, call)
-        assert torch.equal(tokens, call())
-        assert models.shortfall(*call.args, tokens) < 1e-4
-        assert models.shortfall(*call.args, tokens // 2) > MAX_DIFFERENCE
-    else:
-        assert difference(patched(one_rig, call), call()) < 1e-4
+    model = architecture.changed(**changes).build(one_rig.device, torch.float32)
+    call = partial(run, model, torch.randint(1000, (2, 9)).to(one_rig.device))
+    ours, stock = patched(one_rig, call).float(), call().float()
+    assert (ours - stock).norm() <= (0 if run is generation else 1e-4) * stock.norm()
 
 
 @pytest.mark.skipif(CARD is not None, reason="a card runs random weights, which need no download")
@@ -60,7 +68,7 @@ def test_a_pretrained_model_gives_the_same_greedy_tokens(one_rig):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokens = tokenizer("The capital of France is", return_tensors="pt").input_ids
-    call = partial(models.generation, model, tokens, count=2)
+    call = partial(generation, model, tokens, count=2)
     expected = call()
     assert "Paris" in tokenizer.decode(expected[0])
     # The interpreter takes minutes over these weights' matmuls, and seconds over its attention.

@@ -7,17 +7,20 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from in_process import team_in_process
 from recorded import ScriptedClock, moe_sum, saved, tensor
 from rig import CARD
 
 from opreg.formats.workload.calls import RecordedCall, Workload
 from opreg.runtime import profile as profiles
 from opreg.runtime.detect import known_backends
-from opreg.tools.bench import run, worker
+from opreg.tools.bench import finetuning
 from opreg.tools.bench.budget import Budget
 from opreg.tools.bench.jobs import Job, measure
+from opreg.tools.bench.run import measure_ops, tasks_lacking
 from opreg.tools.bench.saved import Saved, case_names
 from opreg.tools.cli import main
+from opreg.tools.cli.bench import _keep
 from opreg.tools.report.page import page
 from opreg.tools.report.replay import replay
 from opreg.tools.report.summary import counted, measured
@@ -121,36 +124,36 @@ def test_on_a_card_it_times(tmp_path, capsys):
     assert re.search(r"Device time of own functions\*: [\d.]+ ms", capsys.readouterr().out)
 
 
-class InstantWorker(worker.Worker):
-    """Eager takes twice the floor, and opreg the floor."""
-
-    def run(self, step, job, budget):
-        InstantWorker.steps.append((step, self.peer, job))
-        if step is measure and job == InstantWorker.interrupts_at:
-            raise KeyboardInterrupt
-        return {"bytes": 100, "time": 200 if self.peer == "eager" else 100}
-
-
 def test_a_benchmark_keeps_what_it_has_resumes_and_is_drawn_from_its_folder(
     tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(worker, "Worker", InstantWorker)
     jobs, peers = [Job("device", "cat", n) for n in range(3)], ["opreg unforced", "eager", "liger"]
+    steps, interruptions = [], [jobs[2]]
 
-    def bench(saved, interrupts_at=None, seconds=100):
-        InstantWorker.steps, InstantWorker.interrupts_at = [], interrupts_at
-        return run.run(saved, None, jobs, peers, 1, 1, Budget(seconds))
+    def perform(_, device, step, peer, job):
+        """Eager takes twice the floor, and opreg the floor."""
+        steps.append(step)
+        if step is measure and job in interruptions:
+            interruptions.clear()
+            raise KeyboardInterrupt
+        yield {"bytes": 100, "time": 200 if peer == "eager" else 100}
 
+    def bench(saved, seconds=100):
+        steps.clear()
+        tasks = tasks_lacking(jobs, peers, saved.results)
+        _keep(saved, saved.results, measure_ops(team, tasks, Budget(seconds)))
+        return len(tasks_lacking(jobs, peers, saved.results))
+
+    team = team_in_process(monkeypatch, perform)
     with pytest.raises(KeyboardInterrupt):
-        bench(Saved(tmp_path, "A card; versions", rate=1), jobs[2])
-    assert bench(Saved.read(tmp_path), seconds=0) == 4
+        bench(Saved(tmp_path, "A card; versions", rate=1))
+    assert bench(Saved.read(tmp_path), seconds=0) == 2
     saved = Saved.read(tmp_path)
     assert bench(saved) == 0
-    assert len(InstantWorker.steps) == 2 * 4
+    assert len(steps) == 2 * 2
 
-    speedups, differences = {"enable": 1.37, "liger": 2}, {"enable": 0, "liger": 1}
-    saved.models = [{"model": "A", "job": "b", "speedups": speedups, "differences": differences}]
-    monkeypatch.setattr("opreg.tools.bench.saved.models_table", lambda rows: "the models")
+    times = {"eager": {"seconds": [1.37]}, "opreg": {"seconds": [1]}, "liger": {"error": "none"}}
+    saved.jobs = {str(finetuning.JOBS[0]): times}
     saved.write()
     assert main(["bench", "--draw", "-o", str(tmp_path)]) == 0
     assert re.search(r"cat +\| 3 +\| 1.00 +\| 2.00 ", (tmp_path / "results.md").read_text("utf-8"))

@@ -22,6 +22,7 @@ if torch.__version__ < "2.7":
     raise ImportError(f"opreg needs torch 2.7 or later, not {torch.__version__}")
 
 _C: Any = torch._C
+INDUCTOR = "torch._inductor.compile_fx"  # most of what `torch.compile` imports
 
 
 def keyset(key: str) -> Any:

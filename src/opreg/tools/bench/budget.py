@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from math import inf
 from time import monotonic
 from typing import TypeVar
 
@@ -26,6 +27,14 @@ class Budget:
     @property
     def left(self) -> float:
         return self._end - monotonic()
+
+    @property
+    def timeout(self) -> float | None:
+        """What is left, as the standard library's waits take it."""
+        return None if self._end == inf else max(0, self.left)
+
+    def end(self) -> None:
+        self._end = monotonic()
 
     def share(self, fraction: float) -> Budget:
         """Of what is left."""

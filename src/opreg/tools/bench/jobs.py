@@ -45,34 +45,34 @@ def jobs_of(name: str) -> list[Job]:
 
 
 def warm_up(device: torch.device, peer: str, job: Job) -> Result:
-    """Have the peer compile what the job needs."""
+    """Have the peer compile what the job needs, and check its result. Others may use the card."""
     case = case_of(job)
     calls = _growing(device, job, WARM_SIZES) if job.kind == "new" else [case.arguments(device)]
     with PEERS[peer](case) as function:
         for args in calls:
-            function(*args)
-    opreg.wait_for_kernels()  # or some would still go native when they are timed
-    return {}
+            function(*own_arguments(peer, case, args))
+    opreg.wait_for_kernels()  # or some would still go native
+    if job.kind == "new":
+        return {}
+    fresh = own_arguments(peer, case, args)
+    with PEERS[peer](case) as function, opreg.record() as log:
+        result = function(*fresh)
+    # Eager is the standard, though its atomic sums differ from one run to the next.
+    is_exact = peer not in RIVALS and portable_ops()[case.op].exact
+    if peer != "eager" and (wrong := case.judge(args, is_exact)(result)):
+        return {"error": f"{case.op} {case.name}: {wrong}"}
+    return {
+        "bytes": case.floor_bytes(args, result),
+        "handed_back": all(row.path == "native" for row in log.rows),
+    }
 
 
 def measure(device: torch.device, peer: str, job: Job) -> Result:
     clock, case = _clock(device), case_of(job)
     if job.kind == "new":
         return _new_size_time(clock, peer, case, _growing(device, job, WARM_SIZES + NEW_SIZES))
-    args = case.arguments(device)
-    judge = case.judge(args, exact=peer not in RIVALS and portable_ops()[case.op].exact)
-    fresh = own_arguments(peer, case, args)
-    with PEERS[peer](case) as function, opreg.record() as log:
-        result = function(*fresh)
-    # Eager is the standard, though its atomic sums differ from one run to the next.
-    if peer != "eager" and (wrong := judge(result)):
-        return {"error": f"{case.op} {case.name}: {wrong}"}
-    facts = {
-        "bytes": case.floor_bytes(args, result),
-        "handed_back": all(row.path == "native" for row in log.rows),
-    }
-    del judge, result, fresh
-    return facts | (_device_time if job.kind == "device" else _wall_time)(clock, peer, case, args)
+    timed = _device_time if job.kind == "device" else _wall_time
+    return timed(clock, peer, case, case.arguments(device))
 
 
 _clock = cache(Clock)
@@ -86,6 +86,8 @@ def _growing(device: torch.device, job: Job, count: int) -> list[tuple[Any, ...]
 def _device_time(clock: Clock, peer: str, case: Case, args: tuple[Any, ...]) -> Result:
     memory = torch.get_device_module(clock.device)
     with PEERS[peer](case) as function:
+        function(*args)
+        opreg.wait_for_kernels()  # in case this process is a new one
         time = clock.device_time(partial(function, *args))
         memory.reset_peak_memory_stats()
         held = function(*args)

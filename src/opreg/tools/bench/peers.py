@@ -15,6 +15,7 @@ import opreg
 from opreg.core.tensors import map_tensors, twin
 from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import Case
+from opreg.tools.bench.autotuning import hasten_autotuning
 
 Function = Callable[..., Any]
 
@@ -62,6 +63,7 @@ def _compiled(function: Function, _name: str) -> Function:
 
 @contextmanager
 def _flag_gems(case: Case) -> Iterator[Function]:
+    hasten_autotuning()
     import flag_gems
 
     def moe_sum(input: Tensor) -> Tensor:

@@ -13,16 +13,16 @@ from typing import Any
 from opreg.core.saving import replace_text
 from opreg.core.text import table
 from opreg.runtime.samples import all_workloads
-from opreg.tools.bench.chart import BLUE, GREEN, GREY, ORANGE, PINK, SKY, Chart, svg
+from opreg.tools.bench import model_report
+from opreg.tools.bench.chart import BLUE, GREEN, GREY, ORANGE, PINK, Chart, svg
 from opreg.tools.bench.goals import MIN_FLOOR, Results
 from opreg.tools.bench.jobs import Job, case_of, jobs_of
-from opreg.tools.bench.model_report import MAX_DIFFERENCE, models_table
-from opreg.tools.bench.models import ACCELERATE, COMPILE, ENABLE, LIGER
 from opreg.tools.bench.peers import PEERS
 from opreg.tools.bench.survey import survey_table
 from opreg.tools.bench.tables import large_cases, multiples, report
 
 RESULTS, TABLES, CHART = "results.json", "results.md", "chart.svg"
+LOG = "workers.log"
 CHART_INCHES = 8.0
 RIVALS = {
     "eager": ("eager PyTorch", GREY),
@@ -39,8 +39,9 @@ class Saved:
     rate: float = 0  # bytes a µs, of a copy
     results: dict[Job, Results] = field(default_factory=dict)
     startup: dict[str, list[float]] = field(default_factory=dict)
-    models: list[dict[str, Any]] = field(default_factory=list)
+    jobs: dict[str, Results] = field(default_factory=dict)  # on whole models, by name
     survey: list[dict[str, Any]] = field(default_factory=list)
+    runs: int = 1  # with those that resumed
 
     @classmethod
     def read(cls, folder: Path) -> Saved:
@@ -49,6 +50,7 @@ class Saved:
         try:
             data = json.loads(path.read_bytes())
             cases = data.pop("cases")
+            data.pop("models", None)  # an earlier release's jobs
             results = {job: cases[name] for job, name in case_names().items() if name in cases}
             return cls(folder, results=results, **data)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -59,14 +61,15 @@ class Saved:
         cases = {
             name: self.results[job] for job, name in case_names().items() if job in self.results
         }
-        names = "machine", "rate", "startup", "models", "survey"
+        names = "machine", "runs", "rate", "startup", "jobs", "survey"
         kept = {name: getattr(self, name) for name in names}
         self.folder.mkdir(parents=True, exist_ok=True)
         replace_text(self.folder / RESULTS, json.dumps(kept | {"cases": cases}, indent=1))
         (self.folder / TABLES).write_text(f"{self}\n", encoding="utf-8")
 
     def draw(self) -> None:
-        charts = [chart for chart in (self._models_chart(), self._ops_chart()) if chart.rows]
+        every = (*model_report.charts(self.jobs, self._card()), self._ops_chart())
+        charts = [chart for chart in every if chart.rows]
         if charts and can_draw():
             drawn = svg(charts, CHART_INCHES)
             (self.folder / CHART).write_text(drawn, encoding="utf-8")
@@ -77,9 +80,10 @@ class Saved:
         return "\n\n".join(self._sections())
 
     def _sections(self) -> Iterator[str]:
-        yield f"{self.machine}."
+        runs = f" These results are from {self.runs} runs." * (self.runs > 1)
+        yield f"{self.machine}. Copy rate {self.rate / 1e6:.2f} TB/s.{runs}"
+        yield from model_report.report(self.jobs, self.rate)
         if self.results:
-            yield f"Copy rate {self.rate / 1e6:.2f} TB/s."
             results = {job: self.results[job] for job in case_names() if job in self.results}
             yield from report(results, self._peers(), self.rate)
         if self.startup:
@@ -87,8 +91,6 @@ class Saved:
                 (step, *(f"{each:.2f}" for each in both)) for step, both in self.startup.items()
             ]
             yield "Start-up in seconds.\n\n" + table(("step", "cold caches", "warm"), rows)
-        if self.models:
-            yield models_table(self.models)
         if self.survey:
             yield survey_table(self.survey)
 
@@ -112,21 +114,6 @@ class Saved:
         )
         title = f"Operators on {self._card()}"
         return Chart(title, axis, dict(peers.values()), rows, baseline=1, dots=True)
-
-    def _models_chart(self) -> Chart:
-        sides = {ACCELERATE: ("opreg.accelerate", BLUE), ENABLE: ("opreg.enable", SKY)}
-        sides |= {side: RIVALS[side] for side in (COMPILE, LIGER)}
-        rows = {
-            f"{row['model']}\n{row['job']}": {
-                label: row["speedups"][side]
-                for side, (label, _) in sides.items()
-                if side in row["speedups"] and row["differences"][side] <= MAX_DIFFERENCE
-            }
-            for row in self.models
-        }
-        axis = "speed-up over eager PyTorch; longer is better"
-        title = f"Whole models on {self._card()}"
-        return Chart(title, axis, dict(sides.values()), rows, baseline=1)
 
     def _card(self) -> str:
         return self.machine.partition(";")[0]

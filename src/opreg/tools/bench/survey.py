@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
+from math import inf
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -18,8 +17,10 @@ from torch import Tensor
 
 import opreg
 from opreg.core.text import table
-from opreg.tools.bench.models import ARCHITECTURES
-from opreg.tools.bench.worker import new_process
+from opreg.tools.bench.architectures import LLAMA_1B, QWEN_MOE
+from opreg.tools.bench.budget import Budget, OutOfTime
+from opreg.tools.bench.sides import undisturbed
+from opreg.tools.bench.worker import Team, Worker
 
 ROUNDS = 20
 SETTLING = 4  # rounds, after which no call should stall
@@ -68,11 +69,9 @@ SUBJECTS = {
     "Swin": Subject("swin", images),
     "ConvNeXt": Subject("convnext", images),
     "ResNet": Subject("resnet", images),
-    "Llama": Subject(
-        "llama", partial(text, 4, 1200), ARCHITECTURES["Llama-3.2-1B"].config, torch.bfloat16
-    ),
+    "Llama": Subject("llama", partial(text, 4, 1200), LLAMA_1B.cut_to(8).config, torch.bfloat16),
     "Qwen3-MoE": Subject(
-        "qwen3_moe", partial(text, 1, 500), ARCHITECTURES["Qwen3-30B-A3B"].config, torch.bfloat16
+        "qwen3_moe", partial(text, 1, 500), QWEN_MOE.cut_to(4).config, torch.bfloat16
     ),
 }
 
@@ -133,35 +132,34 @@ class Trial:
         }
 
 
-def _load(subject: Subject, device: torch.device, triton_cache: str) -> None:
+def _load(device: torch.device, subject: Subject, triton_cache: str) -> None:
     os.environ["TRITON_CACHE_DIR"] = triton_cache
     Trial.current = Trial(subject, device)
     for is_training in (False, True):
         Trial.current.seconds(is_training, 0)
-    torch.get_device_module(device).empty_cache()
 
 
-def _compare(rounds: int) -> list[Row]:
-    gc.disable()  # as `timeit` does: a full collection takes as long as a step
-    return [Trial.current.compare(is_training, rounds) for is_training in (True, False)]
+def _compare(_: torch.device, rounds: int) -> list[Row]:
+    with undisturbed():
+        return [Trial.current.compare(is_training, rounds) for is_training in (True, False)]
 
 
 def survey(
-    device: torch.device, subjects: Mapping[str, Subject] = SUBJECTS, rounds: int = ROUNDS
+    team: Team, budget: Budget, subjects: Mapping[str, Subject] = SUBJECTS, rounds: int = ROUNDS
 ) -> Iterator[Row]:
     """The models load side by side, and are timed one at a time."""
-    with ExitStack() as stack:
-        processes: dict[str, ProcessPoolExecutor] = {}
-        loading = []
-        for name, subject in subjects.items():
-            cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            processes[name] = stack.enter_context(new_process())
-            loading.append(processes[name].submit(_load, subject, device, cache))
-        for each in loading:
-            each.result()
-        for name, process in processes.items():
-            yield from ({"model": name} | row for row in process.submit(_compare, rounds).result())
-            process.shutdown(wait=False)
+    with ExitStack() as stack, suppress(OutOfTime):
+        caches = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        workers = {name: stack.enter_context(closing(Worker(team))) for name in subjects}
+
+        def load(name: str) -> None:
+            workers[name].call(_load, subjects[name], f"{caches}/{name}", limit=inf, budget=budget)
+
+        team.side_by_side(load, workers, budget.share(1))
+        for name, worker in workers.items():
+            rows = worker.call(_compare, rounds, limit=inf, budget=budget)
+            yield from ({"model": name} | row for row in rows)
+            worker.close()
 
 
 def survey_table(rows: list[Row]) -> str:

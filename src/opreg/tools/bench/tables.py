@@ -10,7 +10,7 @@ from opreg.runtime.registry import portable_ops
 from opreg.runtime.samples import Pace
 from opreg.tools.bench.goals import MIN_FLOOR, Results, fallback_verdict, mean_verdict, verdict
 from opreg.tools.bench.jobs import Job, Result, case_of
-from opreg.tools.bench.peers import takes_part
+from opreg.tools.bench.peers import RIVALS, takes_part
 
 Cases = list[tuple[float, Results]]  # with their floors
 
@@ -52,6 +52,11 @@ def report(results: dict[Job, Results], peers: Sequence[str], rate: float) -> It
                 ("workloads", "cases", *peers, "goal"),
                 [_mean_row(name, cases, peers) for name, cases in groups.items()],
             )
+        )
+    if rows := [row for peer in peers if peer in RIVALS and (row := _rival_row(peer, groups))]:
+        yield (
+            "opreg's speed-up over each rival, on those of these cases that both ran.\n\n"
+            + table(("rival", "cases", "geometric mean", "least"), rows)
         )
     if small := [_wall_row(job, each, peers) for job, each in results.items() if job not in floors]:
         yield "Wall time of small calls in µs, and over eager in the same process.\n\n" + table(
@@ -95,6 +100,17 @@ def _mean_row(name: str, cases: Cases, peers: Sequence[str]) -> list[object]:
         else:
             cells.append("failed" * any(peer in each for _, each in cases))
     return [name, len(cases), *cells, mean_verdict(cases)]
+
+
+def _rival_row(peer: str, groups: dict[str, Cases]) -> list[object]:
+    times = [
+        (each.get(peer, {}).get("time"), each.get("opreg unforced", {}).get("time"))
+        for _, each in groups.get("all", ())
+    ]
+    ratios = [theirs / ours for theirs, ours in times if theirs and ours]
+    return (
+        [peer, len(ratios), f"{geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"] if ratios else []
+    )
 
 
 def _wall_row(job: Job, results: Results, peers: Sequence[str]) -> list[object]:

@@ -1,124 +1,165 @@
-"""Processes for the peers. They compile side by side, and then measure one at a time."""
+"""Processes that compile side by side, and are then timed one at a time."""
 
 from __future__ import annotations
 
+import gc
 import os
-import signal
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
-from itertools import chain
-from math import ceil
-from multiprocessing import get_context
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from multiprocessing import forkserver, get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
-from tqdm import tqdm
 
+from opreg.core.torch_private import INDUCTOR
 from opreg.core.workers import end_with_parent
-from opreg.tools.bench.budget import Budget
-from opreg.tools.bench.jobs import Job, Result, measure, warm_up
-from opreg.tools.bench.peers import RIVALS
+from opreg.tools.bench.budget import Budget, OutOfTime
 
-Step = Callable[[torch.device, str, Job], Result]
+Item = TypeVar("Item")
 
-# How the processes are shared out: by how long each peer compiles.
-EFFORT = {"opreg": 2, "opreg unforced": 1, "eager": 0, "compile": 8, "flaggems": 4, "liger": 1}
-EFFORT |= {"opreg without": 0, "flash": 0}
-COMPILING = 0.55  # of a budget
+# Or each worker would start a pool of its own. Inductor reads it as it is imported.
+ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+class Failed(Exception):
+    """A step raised an error."""
+
+
+class Lost(Failed):
+    """A step crashed its process, or was given up on."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """What the workers have in common."""
+
+    device: torch.device
+    size: int  # how many compile at once
+    patience: float  # seconds that a rival gets to compile a case
+    log: Path  # for what they print
+
+    @cached_property
+    def context(self) -> Any:
+        """Forks, unless one of the imports has opened the device, which a fork then cannot use."""
+        forks = get_context("forkserver")
+        probe = forks.Process(target=_open, args=(self.device, self.log))
+        probe.start()
+        probe.join()
+        return forks if probe.exitcode == 0 else get_context("spawn")
+
+    def side_by_side(
+        self, work: Callable[[Item], object], items: Iterable[Item], budget: Budget
+    ) -> None:
+        """A thread for each worker. The budget ends with them, or with a Ctrl-C."""
+        _ = self.context  # found once, before the threads ask for it
+        with ThreadPoolExecutor(self.size) as threads:
+            try:
+                list(threads.map(work, items))
+            finally:
+                budget.end()
+
+
+def import_for_workers(modules: Iterable[str]) -> None:
+    """Once for all, in the server that forks them, and beside what this process does next."""
+    forkserver.set_forkserver_preload([INDUCTOR, *modules])
+    with patch.dict(os.environ, ENVIRONMENT):
+        forkserver.ensure_running()
 
 
 class Worker:
-    """One process of one peer. After a crash, the next job gets a new one."""
+    """One process, started at need. After a crash or a time-out the next step gets a new one."""
 
-    def __init__(self, device: torch.device, peer: str, timeout: int) -> None:
-        self.device, self.peer = device, peer
-        self.timeout = timeout if peer in RIVALS else 4 * timeout  # a miss of ours must be real
-        self._process = new_process()
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self._process: Any = None
 
-    def run(self, step: Step, job: Job, budget: Budget) -> Result | None:
-        """`None` if the budget ended it."""
-        # What has been compiled is timed in seconds, and all the other workers wait meanwhile.
-        timeout = ceil(self.timeout / (3 if step is measure else 1))
-        seconds, started = ceil(min(timeout, max(budget.left, 1))), time.monotonic()
+    def call(self, step: Callable[..., Item], *args: Any, limit: float, budget: Budget) -> Item:
+        (result,) = self.stream(_once, step, *args, limit=limit, budget=budget)
+        return result
+
+    def stream(
+        self, step: Callable[..., Iterable[Item]], *args: Any, limit: float, budget: Budget
+    ) -> Iterator[Item]:
+        """What `step(device, *args)` yields there. Raises `Failed` or, by `budget`, `OutOfTime`."""
+        if budget.left <= 0:
+            raise OutOfTime
+        connection, time = self._connect(), Budget(min(limit, budget.left))
         try:
-            arguments = (step, self.device, self.peer, job, seconds)
-            return self._process.submit(_guarded, *arguments).result()
-        except (BrokenExecutor, RuntimeError) as error:
+            connection.send((step, args))
+            while connection.poll(time.timeout):
+                if isinstance(message := connection.recv(), StopIteration):
+                    return
+                if isinstance(message, Failed):
+                    raise message
+                yield message
+            raise OutOfTime if budget.left <= 0 else Lost(f"took more than {limit:.0f} s")
+        except (EOFError, ConnectionError):
             self.close()
-            self._process = new_process()
-            if time.monotonic() - started < seconds:
-                return {"error": summary_of(error), "fatal": True}
-            late = {"error": f"took more than {timeout} s", "fatal": True}
-            return late if seconds == timeout else None
+            raise Lost("its process crashed") from None
+        except (Lost, OutOfTime):
+            self.close()
+            raise
+
+    def _connect(self) -> Connection:
+        if self._process is None:
+            team, context = self.team, self.team.context
+            self._connection, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, team.device, team.log))
+            process.start()
+            theirs.close()
+            self._process = process
+        return self._connection
 
     def close(self) -> None:
-        self._process.shutdown(wait=False)
+        """Waits for the end, as the card's memory is not free before."""
+        if (process := self._process) is not None:
+            self._process = None
+            process.kill()
+            process.join()
 
 
-def measure_all(
-    device: torch.device,
-    work: Mapping[str, Sequence[Job]],
-    timeout: int,
-    processes: int,
-    budget: Budget,
-) -> Iterator[tuple[Job, str, Result]]:
-    """Each peer's results for its jobs, as they come. The large calls go first."""
-    effort = sum(EFFORT[peer] for peer, jobs in work.items() if jobs) or 1
-    counts = {p: min(len(jobs), processes * EFFORT[p] // effort or 1) for p, jobs in work.items()}
-    workers = [Worker(device, peer, timeout) for peer in work for _ in range(counts[peer])]
-    queues = {peer: iter(sorted(jobs, key=_is_small)) for peer, jobs in work.items()}
-    compiling, bar = (
-        budget.share(COMPILING),
-        tqdm(total=sum(map(len, work.values())), desc="compiling"),
-    )
-
-    def compile_jobs(worker: Worker) -> list[tuple[Worker, Job, Result]]:
-        done = []
-        for job in compiling.within(queues[worker.peer]):
-            if (outcome := worker.run(warm_up, job, compiling)) is not None:
-                done.append((worker, job, outcome))
-            bar.update()
-        return done
-
-    with bar, ThreadPoolExecutor(max(1, len(workers)) if processes > 1 else 1) as threads:
-        ready = sorted(chain(*threads.map(compile_jobs, workers)), key=lambda e: _is_small(e[1]))
-    for worker, job, outcome in budget.within(tqdm(ready, "measuring")):
-        # Any other error is tried again: it may have come from sharing the card's memory.
-        result = outcome if "fatal" in outcome else worker.run(measure, job, budget)
-        if result is not None:
-            yield job, worker.peer, result
-    for worker in workers:
-        worker.close()
+def _once(device: torch.device, step: Callable[..., Item], *args: Any) -> Iterator[Item]:
+    yield step(device, *args)
 
 
-def _is_small(job: Job) -> bool:
-    return job.kind != "device"
-
-
-def new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, get_context("spawn"), _set_up)
-
-
-def _set_up() -> None:
+def _open(device: torch.device, log: Path) -> None:
     end_with_parent()
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each would start a pool of its own
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    for stream in (sys.__stdout__, sys.__stderr__):
+        os.dup2(file, stream.fileno())  # type: ignore[union-attr]
+    torch.empty(1, device=device)
 
 
-def _guarded(step: Step, device: torch.device, peer: str, job: Job, timeout: int) -> Result:
-    signal.alarm(timeout)  # ends the process, wherever a compiler is stuck
-    try:
-        result = step(device, peer, job)
-    except Exception as error:
-        result = {"error": summary_of(error)}
-    runtime = torch.get_device_module(device)
-    runtime.synchronize()  # raises after a fault on the device
-    runtime.empty_cache()
-    signal.alarm(0)
-    return result
+def _serve(connection: Connection, device: torch.device, log: Path) -> None:
+    _open(device, log)
+    os.environ |= ENVIRONMENT
+    gc.freeze()  # so that a collection does not walk through all the imports
+    while True:
+        step, args = connection.recv()
+        end: Exception = StopIteration()
+        try:
+            for item in step(device, *args):
+                connection.send(item)
+        except Exception as error:
+            end = Failed(summary_of(error))
+        try:
+            torch.get_device_module(device).synchronize()
+        except RuntimeError as fault:  # on the device, which is of no more use to this process
+            end = Lost(summary_of(fault))
+        else:
+            if device.type != "cpu":
+                torch.get_device_module(device).empty_cache()
+        connection.send(end)
 
 
 def summary_of(error: Exception) -> str:
+    """One line for the tables. The rest goes to the log."""
+    traceback.print_exception(error)
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]

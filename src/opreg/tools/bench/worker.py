@@ -24,8 +24,11 @@ from opreg.tools.bench.budget import Budget, OutOfTime
 
 Item = TypeVar("Item")
 
-# Or each worker would start a pool of its own. Inductor reads it as it is imported.
-ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+# Libraries read these as they are imported.
+ENVIRONMENT = {
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each worker would start a pool of its own
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # TRL's trainers would report themselves to the Hub
+}
 
 
 class Failed(Exception):

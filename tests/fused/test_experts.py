@@ -245,7 +245,8 @@ def test_autocast_multiplies_in_its_dtype(one_rig):
     expected = with_gradients(
         moe_experts, x.to(BF16), ids, weights, gate_up.to(BF16), down.to(BF16)
     )
-    assert all(ours.equal(theirs.float()) for ours, theirs in zip(found, expected))
+    assert all(ours.to(theirs.dtype).equal(theirs) for ours, theirs in zip(found, expected))
+    assert not found[-1].equal(expected[-1].float())  # which was never rounded
 
 
 @all_on_kernels

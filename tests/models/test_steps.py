@@ -2,10 +2,12 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from tiny_models import SIZES, assert_close, assert_same, gradients, pair, step, tokens
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import opreg
@@ -105,3 +107,24 @@ def test_gradients_reach_the_keys_in_a_cache():
 
     stock, model = pair("qwen3")
     assert_close(continued(model), continued(stock))
+
+
+@pytest.mark.parametrize("stops_early", [True, False])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_checkpoint_recomputes_no_more_matmuls_than_with_the_stock_model(stops_early, is_whole):
+    def counted(model):
+        if not is_whole:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        run = partial(checkpoint, hidden_of, use_reentrant=False) if is_whole else hidden_of
+        with set_checkpoint_early_stop(stops_early):
+            loss = run(model).sin().mean()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            loss.backward()
+        names = Counter(event.name for event in profile.events())
+        return names["aten::mm"] + names["aten::addmm_"], gradients(model)
+
+    stock, model = pair(attention="sdpa")
+    (found, grads), (expected, stock_grads) = counted(model), counted(stock)
+    assert_close(grads, stock_grads)
+    # The profiler also counts the stock matmul that is stopped as it saves its factors.
+    assert found == expected - stops_early * (0 if is_whole else SIZES["num_hidden_layers"])

@@ -356,6 +356,11 @@ def checkpoint_of(hook: Any) -> tuple[Any, bool]:
     return cells["frame"].cell_contents, False
 
 
+def saved_under(checkpoint: Any) -> int | None:
+    """How many tensors its forward has saved so far, if a recomputation stops at the last one."""
+    return len(checkpoint.weak_holders) if checkpoint.early_stop else None
+
+
 def wrap_recomputation(checkpoint: Any, around: Callable[..., Any]) -> None:
     """Of what `checkpoint_of` gave."""
     wrap(checkpoint, "recompute_fn", around)

@@ -14,7 +14,7 @@ from opreg.blocks.references import FLOATS, INDICES, matmul_dtype, need_one_devi
 from opreg.core.torch_private import is_transforming
 from opreg.fused import expert_steps as steps
 from opreg.fused.grouped import gated
-from opreg.runtime.direct.dispatch import needs_grad
+from opreg.runtime.direct.dispatch import is_plain, needs_grad
 from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 from opreg.runtime.direct.shards import numbered, on_shards
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
@@ -59,6 +59,9 @@ def moe_experts(
         result = steps.forward(*cast, activation, keeps=False)[0]
     elif is_transforming():
         result = steps.any_experts(*cast, gated(activation))
+    elif is_plain(cast, None):
+        widens = dtype is not down.dtype and down.dtype is torch.float32
+        result = _Eager.apply(*cast, activation, *((gate_up, down) if widens else ()))[0]
     else:
         result = _experts(*cast, activation)[0]
     return result.to(x.dtype)
@@ -158,7 +161,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+    saved, needed = ctx.saved_tensors, ctx.needs_input_grad[:6]
     if grad is None:
         return (None,) * len(needed)
     if not torch.is_grad_enabled():
@@ -169,6 +172,28 @@ def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     wanted = [each for each, is_needed in zip(inputs, needed) if is_needed]
     found = iter(torch.autograd.grad(result, wanted, grad, create_graph=True))
     return tuple(next(found) if is_needed else None for is_needed in needed)
+
+
+class _Eager(torch.autograd.Function):
+    """Takes less host time than the registered op.
+
+    Any further arguments are the fp32 matrices behind autocast's. Their gradients come straight
+    from the matmuls, with no pass to widen them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = steps.forward(*inputs[:6])
+        _save(ctx, inputs[:6], output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad
+        if not needed[6:] or grad is None or torch.is_grad_enabled():
+            return *_gradient(ctx, grad), *[None] * len(needed[6:])
+        grads = steps.backward(grad, ctx.saved_tensors, ctx.activation, needed, widens=True)
+        return *grads[:3], None, None, None, *grads[3:]
 
 
 _ARGUMENTS = (

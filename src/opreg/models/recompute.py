@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 
-from opreg.core.torch_private import checkpoint_of, pack_hook, wrap_recomputation
+from opreg.core.torch_private import checkpoint_of, pack_hook, saved_under, wrap_recomputation
 
 Answer = TypeVar("Answer")
 
@@ -24,8 +24,10 @@ Answer = TypeVar("Answer")
 class _Forward:
     """Notes the answers to each question apart, as a hook may ask some of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, checkpoint: Any) -> None:
         self.answers: dict[Any, list[Any]] = {}
+        self.checkpoint = ref(checkpoint)
+        self.saved: list[int | None] = []  # the checkpoint's count, after each of our nodes
 
     def answer(self, key: Any, now: Any) -> Any:
         self.answers.setdefault(key, []).append(now)
@@ -40,7 +42,8 @@ class _Forward:
 class _Recomputation:
     def __init__(self, forward: _Forward) -> None:
         self.answers: dict[Any, Iterator[Any]] = {k: iter(v) for k, v in forward.answers.items()}
-        self.modules = forward.modules
+        self.modules, self.checkpoint = forward.modules, forward.checkpoint
+        self.saved = iter(forward.saved)
 
     def answer(self, key: Any, now: Any) -> Any:
         return next(self.answers[key], now) if key in self.answers else now
@@ -60,7 +63,7 @@ def _run_now() -> _Forward | _Recomputation | None:
     checkpoint, recomputes = checkpoint_of(hook)
     if checkpoint is None:
         return None
-    forward = _forwards.setdefault(checkpoint, _Forward())
+    forward = _forwards.setdefault(checkpoint, _Forward(checkpoint))
     return _runs.setdefault(hook, _Recomputation(forward) if recomputes else forward)
 
 
@@ -68,6 +71,22 @@ def was_stock(module: nn.Module) -> bool:
     """Whether this recomputes a forward that ran before the module was accelerated."""
     run = _run_now()
     return isinstance(run, _Recomputation) and id(module) not in run.modules
+
+
+def apply_node(apply: Callable[..., Answer], *args: Any) -> Answer:
+    """`apply(is_unread, *args)`, for an autograd node that saves something.
+
+    A recomputation stops once it has saved its last tensor. If this node's is that one, nobody
+    reads its results. PyTorch's own matmul saves before it runs, and is spared in that way.
+    """
+    run = _run_now()
+    if isinstance(run, _Recomputation):
+        saved = next(run.saved, None)
+        return apply(saved is not None and saved == saved_under(run.checkpoint()), *args)
+    result = apply(False, *args)
+    if run is not None:
+        run.saved.append(saved_under(run.checkpoint()))
+    return result
 
 
 def keep_for_backward(classes: dict[nn.Module, type]) -> None:

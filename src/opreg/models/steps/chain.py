@@ -13,7 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opreg.core.torch_private import has_batched_gradient, is_ordinary, is_transforming
+from opreg.core.torch_private import (
+    can_bypass_dispatcher,
+    has_batched_gradient,
+    is_ordinary,
+    is_transforming,
+)
+from opreg.models.recompute import apply_node
 from opreg.models.swap import autocast_dtype
 from opreg.runtime.direct.dispatch import needs_grad
 
@@ -35,6 +41,10 @@ class Step:
     ) -> Tensors:
         """Undo that on the gradients' stack, if the pass `goes_on`. Returns the tensors' own."""
         raise NotImplementedError
+
+    def give_up(self) -> bool:
+        """Nobody will read its results. Returns whether that is then true of its inputs too."""
+        return False
 
 
 Steps = list[tuple[Step, slice]]  # each with the place of its tensors among the node's
@@ -95,7 +105,7 @@ class Chain:
             and torch.is_grad_enabled()
             and needs_grad([t for t in tensors if t is not None])
         ):
-            values = [*_Node.apply(steps, *tensors)]
+            values = [*apply_node(_Node.apply, steps, *tensors)]
         else:
             values = _forward(steps, tensors, None)
         self.steps, self.values, self.tensors = [], values, [*values]
@@ -115,7 +125,12 @@ def _forward(steps: Steps, tensors: Tensors, kept: list[Tensors] | None) -> list
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, steps: Steps, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, is_unread: bool, steps: Steps, *tensors: Any) -> tuple[Tensor, ...]:
+        # A selective checkpoint is a dispatch mode that has to see the same ops twice.
+        if is_unread and can_bypass_dispatcher(()):
+            for step, _ in reversed(steps):
+                if not step.give_up():
+                    break
         kept: list[Tensors] = []
         values = _forward(steps, tensors, kept)
         # Only a second derivative reads the arguments. Hooks that save need not see the parameters.
@@ -123,7 +138,7 @@ class _Node(torch.autograd.Function):
         saved = [None if type(each) is nn.Parameter else each for each in tensors]
         ctx.steps, ctx.tokens, ctx.spans = steps, tensors[0].shape[:-1], []
         ctx.wanted = [
-            t.dtype if need else None for t, need in zip(tensors, ctx.needs_input_grad[1:])
+            t.dtype if need else None for t, need in zip(tensors, ctx.needs_input_grad[2:])
         ]
         for each in kept:
             ctx.spans.append(slice(len(saved), len(saved) + len(each)))
@@ -138,7 +153,7 @@ class _Node(torch.autograd.Function):
             with torch.autocast(grads[0].device.type, enabled=False):
                 return _Node.backward(ctx, *grads)
         if torch.is_grad_enabled() or is_transforming() or has_batched_gradient(grads):
-            return None, *_by_autograd(ctx, grads)
+            return None, None, *_by_autograd(ctx, grads)
         saved, wanted, tokens = ctx.saved_tensors, ctx.wanted, ctx.tokens
         stack = [g.reshape(-1, g.shape[-1]) if g.dim() == len(tokens) + 1 else g for g in grads]
         found: list[Tensor | None] = [None] * len(wanted)
@@ -146,9 +161,9 @@ class _Node(torch.autograd.Function):
             goes_on = any(wanted[: own.start])
             found[own] = step.backward(stack, saved[span], wanted[own], goes_on)
             if not goes_on:
-                return None, *found
+                return None, None, *found
         found[: len(stack)] = [each.view(*tokens, each.shape[1]) for each in stack]
-        return None, *found
+        return None, None, *found
 
 
 def _by_autograd(ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:

@@ -46,6 +46,9 @@ class Add(Step):
         grads.append(grads[-1])
         return ()
 
+    def give_up(self) -> bool:
+        return True
+
 
 class Normalize(Step):
     """`x` becomes its RMSNorm, or if it `forks`, `x` and that. Its tensor is the weight."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -76,6 +76,11 @@ class Project(Step):
     ) -> None:
         self.count, self.branches, self.autocast, self.gate = count, branches, autocast, gate
         self.needs_node = count > 1 or bool(branches or gate)
+        self.multiply: Callable[..., Tensor] = linear
+
+    def give_up(self) -> bool:
+        self.multiply = lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0])
+        return False
 
     def forward(self, values: list[Tensor], tensors: Tensors, trains: bool) -> Tensors:
         halves = self.gate.forward(values, (), trains) if self.gate else ()
@@ -83,7 +88,9 @@ class Project(Step):
         terms = tensors[: 2 * count]
         if trains and self.autocast:  # else autocast may have them in its cache
             terms = [None if each is None else _cast(each, self.autocast) for each in terms]
-        outs = [linear(x, weight, bias) for weight, bias in zip(terms[:count], terms[count:])]
+        outs = [
+            self.multiply(x, weight, bias) for weight, bias in zip(terms[:count], terms[count:])
+        ]
         kept, first = [*terms[:count]], 2 * count
         for branch in self.branches:
             kept += branch.forward(x, outs, tensors[first : (first := first + branch.takes)])

@@ -20,6 +20,7 @@ from shared_memory import on_chip  # noqa: E402, F401
 
 # One build of the gate serves the tests and scripts that move the cache folder.
 os.environ["TORCH_EXTENSIONS_DIR"] = str(gate.build.cache_folder())
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 
 settings.register_profile(
     "seeded",

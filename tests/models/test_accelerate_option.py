@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from tiny_models import build
@@ -46,16 +45,6 @@ def test_opreg_run(saved, tmp_path):
     )
     command = [sys.executable, "-m", "opreg", "run", "--accelerate", script]
     subprocess.run(command, check=True, timeout=120)
-
-
-def test_a_trainer_has_its_reference_model_swapped_too():
-    trainer = SimpleNamespace(model=build(), ref_model=build())
-    assert {"model", "ref_model.model.norm"} <= set(opreg.accelerate(trainer).swapped)
-    assert is_fused(trainer.model)
-    assert is_fused(trainer.ref_model)
-    opreg.restore(trainer)
-    assert not is_fused(trainer.ref_model)
-    assert "model" in opreg.accelerate(SimpleNamespace(model=build(), ref_model=None)).swapped
 
 
 def test_transformers_is_as_it_was_after_disable():

@@ -196,7 +196,7 @@ GETS = {
     "phi3": {"norms", "rotary", "MLP", "no logits"},
     "gpt_oss": {"norms", "rotary", "experts", "sinks", "no logits"},
     "olmoe": {"norms", "rotary", "router", "experts", "residuals"},
-    "granite": {"norms", "rotary", "MLP", "loss"},
+    "granite": {"norms", "rotary", "MLP", "no logits"},
     "gemma4": {"norms", "MLP", "no logits"},
     "qwen2_vl": {"norms", "rotary", "MLP", "no logits"},
     "lara_mini": {"norms", "rotary"},  # some layers get no tables

@@ -40,12 +40,13 @@ FAMILIES = {
     | {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
     | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 16},
 }
+SCALED = {"granite": {"logits_scaling": 3.0}, "cohere": {"logit_scale": 0.3}}
 
 
 def build(family="llama", attention=None, **options):
     """In training mode. Norms and biases are random too, or a wrong use of them would not show."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | options)
+    config = AutoConfig.for_model(family, **SIZES | (FAMILIES | SCALED)[family] | options)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     for parameter in model.parameters():
         if parameter.dim() == 1:

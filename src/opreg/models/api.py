@@ -17,6 +17,7 @@ from opreg.models.recompute import keep_for_backward
 from opreg.models.stock import Unknown
 from opreg.models.summary import Summary
 from opreg.models.swap import Swap, swap_of
+from opreg.models.trainers import has_trl_head, release_trl_head, serve_trl_head
 from opreg.runtime import scopes
 from opreg.runtime.detect import detect
 from opreg.runtime.environment import is_off
@@ -73,6 +74,7 @@ def restore(model: Any) -> None:
     _late_adapters.forget(model)
     for module, kind in swapped.items():
         module.__class__ = _unswapped(kind)
+        release_trl_head(module)
 
 
 def _lack_of_kernels(model: nn.Module) -> str:
@@ -108,13 +110,16 @@ def _swap(module: Any, fused_loss: bool) -> Swap | None:
     if swap.stock.__module__.rpartition(".")[0] in UNCOMPARED:
         raise Unknown("opreg has not been able to compare its family with the stock model")
     # A wrapper that was put around a fused forward still leads to it.
-    if own is not None and not hasattr(inspect.unwrap(own), "leads_to_swap"):
+    if own is not None and not (
+        hasattr(inspect.unwrap(own), "leads_to_swap") or has_trl_head(module)
+    ):
         if "_hf_hook" in vars(module):
             raise Unknown("the hooks of a device_map or of offloading have taken its forward")
         raise Unknown("its forward has been replaced")
     if why := swap.why_not(module):
         raise Unknown(why)
     module.__class__ = _subclass(swap)
+    serve_trl_head(module)
     return swap
 
 

@@ -26,33 +26,18 @@ from opreg.core.torch_private import (
     reshards_after_forward,
 )
 from opreg.models.formula import Formula
+from opreg.models.labelled import Labelled, count_labels
 from opreg.models.logits import Logits, deferred, linked
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
+from opreg.models.stand_in import CallableStandIn, StandIn
 from opreg.models.stock import Unknown, names_in, need_contained, undecorated, watch
 from opreg.models.swap import Swap, arguments_of, linear_terms, why_not_linear
 from opreg.models.traced_logits import TracedLogits, traced
 from opreg.models.tracing import Call, Reads, Tape, View
+from opreg.models.trainers import has_trl_head, served
 
-_SOFTCAP = "final_logit_softcapping"
 _LOSSES = "transformers.loss.loss_utils"
-
-
-class _StandIn:
-    """Has the attributes of `original`, but for those that are set on it."""
-
-    def __init__(self, original: Any) -> None:
-        self._original = original
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-
-class _HeadStandIn(_StandIn):
-    call: Callable[[Tensor], Tensor]
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.call(hidden)
 
 
 class _CausalLoss(Formula):
@@ -141,16 +126,26 @@ class Head(Swap):
     def why_not(self, module: Any) -> str | None:
         return None if module.loss_function is self.loss else "it has a loss function of its own"
 
+    def says(self, module: Any) -> str:
+        does = Head.does if self.leaves(module) else self.does
+        return f"{does}; TRL's log-probabilities" if has_trl_head(module) else does
+
+    def subclass(self, base: Any, **methods: Callable[..., Any]) -> type:
+        def set_attribute(module: Any, name: str, value: Any) -> None:
+            base.__setattr__(module, name, served(value) if name == "forward" else value)
+
+        return super().subclass(base, __setattr__=set_attribute, **methods)
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if labels is not None and _loss_function(module) is self.loss:
-            module = self.stand_in(module)
+            module = self.stand_in(module, labels, kwargs)
         return self.stock.forward(module, *args, **kwargs)
 
     compiled = forward
 
-    def stand_in(self, module: Any) -> Any:
-        model: Any = _StandIn(module)
+    def stand_in(self, module: Any, labels: Any, keywords: dict[str, Any]) -> Any:
+        model: Any = StandIn(module)
         model.loss_function = self.loss_of_logits
         return model
 
@@ -186,8 +181,8 @@ class LogitlessHead(Head):
         for answer in (False, True):  # to each branch on a tensor
             tape = Tape(torch.bfloat16, skips_casts=True)
             tape.answers = [answer] * 16
-            logits, head = tape.input("logits"), _HeadStandIn(tape.input("lm_head"))
-            head.call = lambda _: logits  # noqa: B023
+            logits = tape.input("logits")
+            head = CallableStandIn(tape.input("lm_head"), self.lm_head(lambda *_: logits))  # noqa: B023
             given = {"training": True, "lm_head": head, "loss_function": stop}
             given["config"] = change(View(module, {}, tape, reads).config)
             inputs = {name: tape.input(name) for name in ("input_ids", "labels")}
@@ -198,8 +193,9 @@ class LogitlessHead(Head):
                     verdicts.add(reached.args[0] == repr(expected(logits)))
         return verdicts == {True}
 
-    def says(self, module: Any) -> str:
-        return Head.does if why_not_linear(module.lm_head) else self.does
+    def lm_head(self, project: Callable[..., Any]) -> Callable[[Any], Any]:
+        """What the model is to call, given a function from the hidden states to their logits."""
+        return project
 
     def take_softcap(self, model: Any) -> float | None:
         """The soft cap of the logits, which the stand-in then no longer applies."""
@@ -209,66 +205,31 @@ class LogitlessHead(Head):
         why = why_not_linear(module.lm_head)
         return {"lm_head": f"{why}, so the logits are kept"} if why else {}
 
-    def stand_in(self, module: Any) -> Any:
+    def stand_in(self, module: Any, labels: Any, keywords: dict[str, Any]) -> Any:
         terms = linear_terms(module.lm_head)
         trains = module.training and torch.is_grad_enabled()
         if terms is None or not trains or is_exporting() or is_transforming():
-            return super().stand_in(module)
-        model: Any = _StandIn(module)
+            return super().stand_in(module, labels, keywords)
+        model: Any = StandIn(module)
         (weight, bias), softcap = terms, self.take_softcap(model)
+        labelled = count_labels(labels, keywords)
 
-        def lm_head(hidden: Tensor) -> Tensor:
-            return _logits(Projection(hidden, weight, bias, softcap), module)
+        def project(hidden: Tensor, factor: float = 1) -> Tensor:
+            if factor == 1:
+                return _logits(Projection(hidden, weight, bias, softcap), module)
+            scaled_bias = None if bias is None else bias * factor
+            return _logits(Projection(hidden * factor, weight, scaled_bias, softcap), module)
 
-        def criterion(logits: Any, target: Tensor, **options: Any) -> Tensor:
-            source = logits.source
-            loss = fused.linear_cross_entropy(
-                source.hidden.flatten(0, -2), weight, target, bias, softcap=softcap, **options
-            )
-            source.drop_copy_at_backward_of(loss)
-            if not (isinstance(logits, Logits) and logits.requires_grad):
-                return loss
-            return linked(loss, logits, partial(_of_logits, target=target, **options))
-
-        def loss_function(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+        def loss_function(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
             if not (_is_untouched(logits) and logits.source.weight is weight):
-                return self.loss_of_logits(logits, *args, **kwargs)
-            return _loss(partial(criterion, logits), logits.source.hidden, *args, **kwargs)
+                return self.loss_of_logits(logits, labels, *args, **kwargs)
+            is_counted = labelled is not None and labelled.labels is labels
+            criterion = partial(_without_logits, logits, labelled if is_counted else None)
+            return _loss(criterion, logits.source.hidden, labels, *args, **kwargs)
 
-        model.lm_head, model.loss_function = _HeadStandIn(module.lm_head), loss_function
-        model.lm_head.call = lm_head
+        model.lm_head = CallableStandIn(module.lm_head, self.lm_head(project))
+        model.loss_function = loss_function
         return model
-
-
-class CappedHead(LogitlessHead):
-    """Gemma's since the second, whose logits may go through a `tanh`."""
-
-    def confirm(self, module: Any, reads: Reads) -> None:
-        Head.confirm(self, module, reads)
-        # The cap moves to `lm_head`, ahead of whatever an argument that no trace had may do.
-        if not getattr(self.file, "__name__", "").startswith("transformers.models."):
-            raise Unknown("its logits may change before they are capped")
-        self.is_nested = not hasattr(module.config, _SOFTCAP)
-        config = getattr(module.config, "text_config", None) if self.is_nested else module.config
-        cases = (None, lambda logits: logits), (7.0, lambda logits: (logits / 7).tanh() * 7)
-        if not hasattr(config, _SOFTCAP) or not all(
-            self.gives_loss(module, reads, partial(self.with_softcap, cap), expected)
-            for cap, expected in cases
-        ):
-            raise Unknown("its logits are not capped")
-
-    def with_softcap(self, cap: float | None, config: Any) -> Any:
-        changed: Any = _StandIn(config)
-        text: Any = _StandIn(config.text_config) if self.is_nested else changed
-        text.final_logit_softcapping = cap
-        if self.is_nested:
-            changed.text_config, changed.get_text_config = text, lambda: text
-        return changed
-
-    def take_softcap(self, model: Any) -> float | None:
-        config = model.config
-        model.config = self.with_softcap(None, config)
-        return getattr(config.text_config if self.is_nested else config, _SOFTCAP, None)
 
 
 def _is_untouched(logits: Tensor) -> bool:
@@ -280,6 +241,22 @@ def _is_untouched(logits: Tensor) -> bool:
 
 def _of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
     return fused.cross_entropy(logits.flatten(0, -2), target, **options)
+
+
+def _without_logits(
+    logits: Any, labelled: Labelled | None, target: Tensor, **options: Any
+) -> Tensor:
+    source = logits.source
+    rows, kept = source.hidden.flatten(0, -2), target
+    if labelled is not None and type(rows) is Tensor:
+        rows, kept = labelled.select(rows, target, options["ignore_index"])
+    loss = fused.linear_cross_entropy(
+        rows, source.weight, kept, source.bias, softcap=source.softcap, **options
+    )
+    source.drop_copy_at_backward_of(loss)
+    if not (isinstance(logits, Logits) and logits.requires_grad):
+        return loss
+    return linked(loss, logits, partial(_of_logits, target=target, **options))
 
 
 def _logits(source: Projection, module: Any) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from opreg.core.torch_private import children_of, parameters_of
 from opreg.models import attention, decoder, head, interfaced, lora, mlp, moe, norm, rotary, table
+from opreg.models.adjusted_heads import CappedHead, ScaledHead
 from opreg.models.formula import DIFFERS
 from opreg.models.stock import Unknown, Watched, is_unpatched, names_in, undecorated, watch
 from opreg.models.swap import Swap
@@ -39,8 +40,9 @@ SWAPS: tuple[type[Swap], ...] = (
     moe.Router,
     moe.MixtralRouter,
     moe.Experts,
-    head.CappedHead,
+    CappedHead,
     head.LogitlessHead,
+    ScaledHead,
     head.Head,
 )
 # A name decides only whether the summary mentions a module that is left.

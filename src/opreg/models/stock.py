@@ -111,18 +111,28 @@ class _Globals(dict[str, Any]):
 
 def rebound(function: Any, names: dict[str, Any]) -> Any:
     """A copy of the function, inside its decorators, for which these globals have other values."""
-    scope, cells = function.__globals__, function.__closure__
+    cells = function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         if not any(cell.cell_contents is inner for cell in cells or ()):
             raise Unknown(f"its {function.__name__} has a decorator that opreg cannot see through")
         copy = CellType(rebound(inner, names))
         cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
-    elif any(each.opname == "STORE_GLOBAL" for each in instructions_of(function.__code__)):
+        return _copied(function, function.__globals__, cells)
+    if any(each.opname == "STORE_GLOBAL" for each in instructions_of(function.__code__)):
         raise Unknown(f"its {function.__name__} sets a global")
-    else:
-        # Python reads the names with underscores straight from the dict.
-        scope = _Globals({name: scope[name] for name in scope if name.startswith("__")} | names)
-        scope.file = function.__globals__
+    return with_globals(function, names, cells)
+
+
+def with_globals(function: Any, names: dict[str, Any], cells: Any) -> Any:
+    """A copy of the function itself, with these globals and this closure."""
+    file = function.__globals__
+    # Python reads the names with underscores straight from the dict.
+    scope = _Globals({name: file[name] for name in file if name.startswith("__")} | names)
+    scope.file = file
+    return _copied(function, scope, cells)
+
+
+def _copied(function: Any, scope: dict[str, Any], cells: Any) -> Any:
     made = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     made.__kwdefaults__ = function.__kwdefaults__
     return made

@@ -12,11 +12,18 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from opreg.blocks.references import adjacent, widened
-from opreg.fused.grouped import gated, grouped_glu, grouped_mm, matrices_gradient
+from opreg.fused.grouped import (
+    gated,
+    grouped_glu,
+    grouped_glu_natively,
+    grouped_mm,
+    matrices_gradient,
+)
 from opreg.operators.moe.glu_backward import moe_glu_backward
 from opreg.operators.moe.permute import permute_rows
 from opreg.operators.moe.sort import sort_slots
 from opreg.operators.moe.unpermute import unpermute_rows
+from opreg.runtime import invariance
 
 
 def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,7 +43,9 @@ def forward(
 ) -> tuple[Tensor, ...]:
     """The result, and all that `backward` needs besides the inputs, if it `keeps` that."""
     slots, sources, ends = _sort(ids, down.shape[0])
-    rows, projected = grouped_glu(adjacent(x), gate_up, ends, slots, sources, activation, keeps)
+    # The kernel declines transposed weights. Under `invariant` its steps give the same bits.
+    glu = grouped_glu_natively if invariance.is_on and gate_up.stride(2) != 1 else grouped_glu
+    rows, projected = glu(adjacent(x), gate_up, ends, slots, sources, activation, keeps)
     rows = grouped_mm(rows, down.mT, ends)
     return unpermute_rows(rows, slots, sources, weights), projected, slots, sources, ends
 

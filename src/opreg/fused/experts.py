@@ -14,6 +14,7 @@ from opreg.blocks.references import FLOATS, INDICES, matmul_dtype, need_one_devi
 from opreg.core.torch_private import is_transforming
 from opreg.fused import expert_steps as steps
 from opreg.fused.grouped import gated
+from opreg.runtime import invariance
 from opreg.runtime.direct.dispatch import is_plain, needs_grad
 from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 from opreg.runtime.direct.shards import numbered, on_shards
@@ -47,7 +48,7 @@ def moe_experts(
         return _on_subclasses(*tensors, activation)
     try:
         trains = needs_grad(tensors)
-        is_few = not trains and _is_few(topk_ids, down)
+        is_few = not trains and not invariance.is_on and _is_few(topk_ids, down)
     except (AttributeError, ValueError):
         trains = is_few = False  # the check names the bad argument
     if is_few:

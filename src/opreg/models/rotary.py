@@ -26,6 +26,7 @@ from opreg.models.stock import (
 )
 from opreg.models.swap import arguments_of, autocast_dtype
 from opreg.models.tracing import Call, Reads, Tape, View
+from opreg.runtime import invariance
 
 
 def _whole(x: Any, cos: Any, sin: Any) -> Any:
@@ -99,6 +100,7 @@ class Rotation(Formula):
         if (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or cos.requires_grad or sin.requires_grad:
             return False
         (batch, _, seq, dim), width = q.shape, cos.shape[2] * (1 + self.has_short_tables)
+        trains = q.requires_grad and not invariance.is_on
         return (
             k.shape == (batch, k.shape[1], seq, dim)
             and cos.shape == sin.shape
@@ -110,7 +112,7 @@ class Rotation(Formula):
             and (
                 self.narrows
                 or q.dtype is k.dtype is cos.dtype
-                or (q.requires_grad and q.dtype is k.dtype is autocast_dtype(q))
+                or (trains and q.dtype is k.dtype is autocast_dtype(q))
             )
         )
 

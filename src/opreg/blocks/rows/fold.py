@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.blocks.division import widen
+from opreg.blocks.ordered import tile_sum
 from opreg.blocks.rows.keys import beats, highest, key_of, lowest, value_of, worst
 from opreg.blocks.rows.layout import (
     Rows,
@@ -42,6 +43,7 @@ from opreg.core.plan import Config, Launch, TensorSpec, extra
 from opreg.core.tasks import task_launch
 
 SAVED_STEPS = 6  # cutting rows costs a launch, which takes about as long as this many tiles
+FIXED_STEPS = 16  # tiles in each part of a row, under `invariant`
 # Once the bands alone overfill a GPU, programs of fewer warps spend less on joining them.
 RESIDENT_WARPS, FEW_WARPS = 64, 4
 
@@ -66,7 +68,7 @@ def fold_kernel(
     X_RUN: tl.constexpr, OUT_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, AXIS, WIDE)
     length = length // UNIT * UNIT
@@ -134,7 +136,7 @@ def fold_kernel(
                 origin = out_places + offset + part * out_part
                 store(origin, place, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
         else:
-            result = tl.sum(folded, AXIS, keep_dims=True)
+            result = tile_sum(folded, AXIS, FIXED)
             if KIND == "mean":
                 result /= terms.to(ACC)
         store(out + offset + part * out_part, result, r, 0, 0, rows, 1, 0, out_pitch, OUT_RUN, 0)
@@ -209,6 +211,9 @@ def fold_launches(
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
         working = acc.itemsize * (14 if fold.kind == "place" else 6)
+        if target.invariant:
+            tiling = tile(target, layout, config, loaded, working, fixed=True)
+            return tiling, cdiv(tiling.tiles, FIXED_STEPS), FIXED_STEPS
         nominal = layout._replace(length=max(layout.length, longest))
         own = config if first else _for_partials(target, nominal, config)
         tiling = tile(target, nominal, own, loaded, working, may_skew=first)
@@ -257,6 +262,7 @@ def fold_launches(
             "KEEPS": keeps,  # the extreme as well as its place
             "X_RUN": tiling.run(source.spec, x_strides),
             "OUT_RUN": tiling.run_of_results(written.spec, out_strides),
+            "FIXED": target.invariant,
             **tiling.constants(fold.wide),
         },
         fold.wide,

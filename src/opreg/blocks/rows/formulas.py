@@ -11,6 +11,7 @@ A summary is two numbers, `a` and `b`. Those of a row's parts condense into that
 
 from __future__ import annotations
 
+from opreg.blocks.ordered import tile_sum
 from opreg.core.language import jit, tl
 
 INF = tl.constexpr(float("inf"))
@@ -26,22 +27,23 @@ def exp_below(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @jit
 def _moments(
-    x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor, AXIS: tl.constexpr
+    x: tl.tensor, counts: tl.tensor, valid: tl.tensor, total: tl.tensor,
+    AXIS: tl.constexpr, FIXED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Of values that each stand for `counts`."""
     share = 1.0 / total
-    mean = tl.sum(tl.where(valid, x * counts, 0.0), AXIS, keep_dims=True) * share
+    mean = tile_sum(tl.where(valid, x * counts, 0.0), AXIS, FIXED) * share
     # That mean is rounded, which in a flat row would pass for spread. So it is corrected once.
-    drift = tl.sum(tl.where(valid, (x - mean) * counts, 0.0), AXIS, keep_dims=True) * share
+    drift = tile_sum(tl.where(valid, (x - mean) * counts, 0.0), AXIS, FIXED) * share
     mean += tl.where(drift == drift, drift, 0.0)
     gaps = x - mean
-    return mean, tl.sum(tl.where(valid, gaps * counts * gaps, 0.0), AXIS, keep_dims=True)
+    return mean, tile_sum(tl.where(valid, gaps * counts * gaps, 0.0), AXIS, FIXED)
 
 
 @jit
 def condense_tile(
     x: tl.tensor, y: tl.tensor, valid: tl.tensor, total: tl.tensor,
-    KIND: tl.constexpr, SUMMARY: tl.constexpr, AXIS: tl.constexpr,
+    KIND: tl.constexpr, SUMMARY: tl.constexpr, AXIS: tl.constexpr, FIXED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The summary of `total` elements. Backward ops have the gradient in `x`, the output in `y`."""
     if SUMMARY == "exponentials":
@@ -50,15 +52,15 @@ def condense_tile(
             terms = exp_below(x, peak)
         else:  # half the instructions, as it drops the denormals that a sum would not notice
             terms = tl.exp2((x - tl.where(peak == -INF, 0.0, peak)) * LOG2_E)
-        return peak, tl.sum(terms, AXIS, keep_dims=True)
+        return peak, tile_sum(terms, AXIS, FIXED)
     elif SUMMARY == "moments":
-        return _moments(x, 1.0, valid, total, AXIS)
+        return _moments(x, 1.0, valid, total, AXIS, FIXED)
     else:
         if KIND == "rms_norm":
             x *= x
         elif KIND == "softmax_backward":
             x *= tl.where(valid, y, 0.0)
-        summed = tl.sum(x, AXIS, keep_dims=True)
+        summed = tile_sum(x, AXIS, FIXED)
         return summed, summed
 
 
@@ -72,7 +74,7 @@ def condense(
         peak = tl.max(tl.where(valid, a, -INF), AXIS, keep_dims=True)
         return peak, tl.sum(tl.where(valid, b * exp_below(a, peak), 0.0), AXIS, keep_dims=True)
     elif SUMMARY == "moments":
-        mean, spread = _moments(a, counts, valid, total, AXIS)
+        mean, spread = _moments(a, counts, valid, total, AXIS, False)
         return mean, spread + tl.sum(tl.where(valid, b, 0.0), AXIS, keep_dims=True)
     else:
         summed = tl.sum(tl.where(valid, a, 0), AXIS, keep_dims=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opreg.blocks.ordered import fixed_columns
 from opreg.core.geometry import (
     VECTOR_BYTES,
     Dim,
@@ -202,11 +203,13 @@ def tile(
     tensors: Sequence[TensorSpec],
     working_bytes: int,
     may_skew: bool = True,
+    fixed: bool = False,
 ) -> Tiling:
     """`BLOCK` elements a tile, at most `WIDTH` of them along memory. Where `WIDTH` is the larger,
     a row of up to that length gets one tile, and more warps.
 
     `tensors` are those that move in whole tiles. The kernel holds `working_bytes` more an element.
+    If `fixed`, only a row's length decides how it is cut.
     """
     limits = target.device.limits
     block, width = config["BLOCK"], config["WIDTH"]
@@ -219,12 +222,15 @@ def tile(
             element += 2 * (tensor.dtype.itemsize if adjacent else TRANSFER_BYTES)  # two buffers
         room = 1 << (limits.buffer_bytes // element).bit_length() - 1
         block, width, least = min(block, room), min(width, room), TRANSFER_BYTES
-    elif may_skew and not layout.outer and layout.length >= SKEW_FROM:
+    elif may_skew and not fixed and not layout.outer and layout.length >= SKEW_FROM:
         skew = _shared_skew(layout, tensors)
 
     reach = layout.length + max(skew - 1, 0)
     columns = next_power_of_two(reach)
-    if layout.outer:
+    if fixed:
+        columns = max(least, fixed_columns(target, layout.length))
+        rows = max(1, block // columns)
+    elif layout.outer:
         most_rows = max(next_power_of_two(layout.rows), least)
         columns = min(columns, max(1, block // min(most_rows, width)))
         rows = min(most_rows, block // columns)

@@ -72,6 +72,8 @@ def _passes(
     bands, tiles, rows = tiling.all_bands, tiling.tiles, tiling.rows
     if tiles == 1:
         return [Pass("whole", bands)], None
+    if target.invariant:
+        return [Pass("alone", bands, 1, tiles)], None
     if config["patience"] and acc == torch.float32 and tiles * rows <= MAX_SLOTS:
         slots = max(next_power_of_two(tiles), cdiv(64 * tiling.warps, rows))
         shared = Pass("shared", bands, tiles, 1, slots)
@@ -119,7 +121,7 @@ def plan_rowwise(
     shape_class = shape_class or layout.shape_class
     config, acc = target.config(shape_class), accumulator(term)
     tensors = [*inputs, result]
-    tiling = tile(target, layout, config, tensors, 8 * acc.itemsize, may_skew=norm is None)
+    tiling = tile(target, layout, config, tensors, 8 * acc.itemsize, norm is None, target.invariant)
     wide = is_wide(*tensors) or (norm is not None and acc == torch.float64)  # for the bits of eps
     passes, summaries = _passes(target, tiling, config, result, acc)
     need_room([summaries])
@@ -143,6 +145,7 @@ def plan_rowwise(
         "OUT_RUN": tiling.run(result, out_strides, written=True),
         "WEIGHT_RUN": weight and tiling.run(weight, (1, 0)),
         "BIAS_RUN": bias and tiling.run(bias, (1, 0)),
+        "FIXED": target.invariant,
         **tiling.constants(wide),
     }
 

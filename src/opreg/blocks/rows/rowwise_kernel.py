@@ -69,6 +69,7 @@ def _summarise(
     begin: tl.tensor, span: tl.tensor, KIND: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr,
     SUMMARY: tl.constexpr, TERM: tl.constexpr, ACC: tl.constexpr,
     X_RUN: tl.constexpr, Y_RUN: tl.constexpr, SKEW: tl.constexpr, STAGES: tl.constexpr,
+    FIXED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The summary of `span` columns from `begin`."""
     a = tl.zeros(r.shape, ACC)
@@ -81,7 +82,7 @@ def _summarise(
             SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, CACHED,
         )
         held = tl.minimum(length - begin - done, COLS).to(ACC)
-        tile_a, tile_b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
+        tile_a, tile_b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS, FIXED)
         a, b = join(a, b, tl.cast(done, ACC), tile_a, tile_b, held, SUMMARY)
     return a, b
 
@@ -105,7 +106,7 @@ def rowwise_kernel(
     WEIGHT_RUN: tl.constexpr, BIAS_RUN: tl.constexpr,  # these and Y_RUN: `None` for no tensor
     ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, SKEW: tl.constexpr,
     BATCHED: tl.constexpr, WIDE: tl.constexpr, UNIT: tl.constexpr, LOOPS: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     # A tile's exponentials, taken below its own peak, need only a factor once the row's is known.
     RESCALES: tl.constexpr = (KIND == "softmax") & (PHASE == "shared")
@@ -158,7 +159,7 @@ def rowwise_kernel(
                 )
             valid = within(c, begin - skew, length, SKEW)
             held = tl.minimum(length - begin, COLS).to(ACC)
-            a, b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS)
+            a, b = condense_tile(xs, ys, valid, held, KIND, SUMMARY, AXIS, FIXED)
             if RESCALES:
                 peak, xs = a, exp_below(xs, a)
             if PHASE == "shared":
@@ -176,6 +177,7 @@ def rowwise_kernel(
             a, b = _summarise(
                 x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step, y_pitch,
                 first, extent, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN, Y_RUN, SKEW, STAGES,
+                FIXED,
             )
 
         if PHASE == "shared":
@@ -185,7 +187,7 @@ def rowwise_kernel(
                     its_a, its_b = _summarise(
                         x_origin, y_origin, r, c, skew, rows, length, x_step, x_pitch, y_step,
                         y_pitch, missing * span, span, KIND, COLS, AXIS, SUMMARY, TERM, ACC, X_RUN,
-                        Y_RUN, SKEW, 1,
+                        Y_RUN, SKEW, 1, FIXED,
                     )
                     publish(board + missing * ROWS, its_a, its_b)
                     seen, missing = look(board + slot * ROWS, slot, needed, parts, patience * 0)

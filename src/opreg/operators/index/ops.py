@@ -123,6 +123,7 @@ def index_copy(
 @indexing(
     "index_add",
     overloads=("index_add", "index_add_", "index_add.out"),
+    invariant=True,
     bound=Bound.UPDATE,
     falls_back_on="bool and complex tensors",
     valid={"index": below(along)},
@@ -142,7 +143,7 @@ def index_add(
         _check_scalar(alpha, input.dtype)
     table, before = _table_and_input(input, out, inplace)
     access = by_slices(table, wrap_dim(dim, input), Operand(1, index), Operand(2, source))
-    return add(target, access, before, torch.are_deterministic_algorithms_enabled(), alpha)
+    return add(target, access, before, _is_in_order(target), alpha)
 
 
 @indexing(
@@ -181,6 +182,7 @@ def scatter(
 @indexing(
     "scatter_add",
     overloads=("scatter_add", "scatter_add_", "scatter_add.out"),
+    invariant=True,
     bound=Bound.UPDATE,
     falls_back_on="bool and complex tensors",
     valid={"index": below(along)},
@@ -197,7 +199,7 @@ def scatter_add(
 ) -> Plan:
     table, before = _table_and_input(input, out, inplace)
     access = by_elements(table, wrap_dim(dim, input), Operand(1, index), Operand(2, src))
-    return add(target, access, before, torch.are_deterministic_algorithms_enabled())
+    return add(target, access, before, _is_in_order(target))
 
 
 @indexing(
@@ -233,6 +235,10 @@ def _table_and_input(
 ) -> tuple[Operand, Operand]:
     table = updated(input, out, inplace)
     return table, table if inplace else Operand(0, input)
+
+
+def _is_in_order(target: Target) -> bool:
+    return target.invariant or torch.are_deterministic_algorithms_enabled()
 
 
 def _refuse_races() -> None:

@@ -3,6 +3,7 @@
 Equal keys lie together, in *runs*. Their list is cut into *chunks* of `1 << shift`, so that tasks
 are even whatever the ids. A chunk also finishes its last run, if that ends within the next chunk. A
 run that goes further is *long*: each of its chunks leaves a sum, and a second launch joins those.
+If `FIXED`, no run counts as long, so that its sum does not depend on where the chunks begin.
 """
 
 from __future__ import annotations
@@ -71,7 +72,7 @@ def sum_chunks(
     table_start: tl.tensor, values_start: tl.tensor, low: tl.tensor, high: tl.tensor,
     ONTO_ZERO: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, VEC: tl.constexpr,
     TABLE: tl.constexpr, VALUES: tl.constexpr, SUMS: tl.constexpr, EVICT: tl.constexpr,
-    LOOPS: tl.constexpr, WIDE: tl.constexpr,
+    FIXED: tl.constexpr, LOOPS: tl.constexpr, WIDE: tl.constexpr,
     faults: tl.tensor,
 ) -> None:
     """An index that was out of range has the key `size`, which fails unless below `allowed`."""
@@ -92,6 +93,8 @@ def sum_chunks(
         taken = tl.where(is_inside, NO_KEY, before)
         finished = tl.where(goes_on, NO_KEY, last)
         long = tl.where(is_inside | goes_on, last, NO_KEY)
+        if FIXED:
+            taken, finished, long = before, tl.where(last == before, NO_KEY, last), NO_KEY
 
         total, highest, more = tl.zeros([COLUMNS], SUM), before, position < count
         while more:

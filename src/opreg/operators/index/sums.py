@@ -160,6 +160,7 @@ def add_in_order(
             "COLUMNS": columns,
             "UNROLL": unroll,
             "VALUES": values_layout,
+            "FIXED": draft.target.invariant,
             "EVICT": "evict_first" if config["evict_first"] else "",
             "num_warps": max(1, config["num_warps"] * columns // lanes),
             **shared,
@@ -169,9 +170,11 @@ def add_in_order(
 
     strips, turns = cdiv(width, strip), config["TURNS"]
     enough = JOINERS * draft.target.device.limits.cores // strips
-    groups = max(cdiv(chunks, probes), min(chunks, enough))
+    groups = 0 if draft.target.invariant else max(cdiv(chunks, probes), min(chunks, enough))
     kept, across = draft.tile(width, KEPT_BYTES // itemsize, KEPT_ROW_BYTES // itemsize)
     tasks = groups * strips + (cdiv(size, kept * turns) if keeps else 0)
+    if draft.target.invariant and not keeps:
+        return
     draft.launch(
         join_chunks,
         tasks,

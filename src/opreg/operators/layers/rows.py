@@ -77,14 +77,19 @@ class Tiled:
     """Tensors of one shape, cut into tiles whose columns are always a row's elements."""
 
     def __init__(
-        self, target: Target, config: Config, tensors: Sequence[TensorSpec], working_bytes: int
+        self,
+        target: Target,
+        config: Config,
+        tensors: Sequence[TensorSpec],
+        working_bytes: int,
+        fixed: bool = False,
     ) -> None:
         """The last tensor is one that is written."""
         need_alike(*tensors)
         *kept, along = dims_of(*tensors)
         rows = arrange(along, kept)._replace(outer=False)
         config = {"stages": 1, **config}
-        self.tiling = tile(target, rows, config, tensors, working_bytes, may_skew=False)
+        self.tiling = tile(target, rows, config, tensors, working_bytes, False, fixed)
         self._strides = [*zip(tensors, rows.strides)]
         # Vectors of different lengths would have to be dealt out again through shared memory.
         self._vector = VECTOR_BYTES // max(tensor.dtype.itemsize for tensor in tensors)

@@ -172,7 +172,12 @@ _in_range = {"labels": below(lambda a: a.input.shape[a.input.dim() > 1])}
 _nll = partial(op, family="nll_loss", settings=SETTINGS, bound=Bound.REDUCE)
 
 
-@_nll("nll_loss", overloads=("nll_loss_forward", "nll_loss2d_forward"), valid=_in_range)
+@_nll(
+    "nll_loss",
+    overloads=("nll_loss_forward", "nll_loss2d_forward"),
+    valid=_in_range,
+    invariant=True,
+)
 def plan_nll_loss(
     target: Target,
     input: TensorSpec,

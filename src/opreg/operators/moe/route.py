@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.blocks.ordered import tile_sum
 from opreg.blocks.references import (
     FLOATS,
     need_one_device,
@@ -93,7 +94,7 @@ def _reference_backward(grad: Tensor, logits: Tensor, ids: Tensor, normalize: bo
 def moe_route_kernel(
     logits: tl.tensor, weights: tl.tensor, ids: tl.tensor,
     tasks: tl.tensor, tokens: tl.tensor, width: tl.tensor, topk: tl.tensor,
-    PACKED: tl.constexpr, NORMALIZE: tl.constexpr,
+    PACKED: tl.constexpr, NORMALIZE: tl.constexpr, FIXED: tl.constexpr,
     K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr,
 ) -> None:
     column, rank = tl.arange(0, COLUMNS)[None, :], tl.arange(0, K)[None, :]
@@ -109,10 +110,10 @@ def moe_route_kernel(
         peak = tl.sum(tl.where(rank == 0, best, 0.0), 1, keep_dims=True)
         shares = tl.exp(tl.where(rank < topk, best, float("-inf")) - peak)
         if NORMALIZE:
-            total = tl.sum(shares, 1, keep_dims=True)
+            total = tile_sum(shares, 1, FIXED)
         else:
             x = tl.where(column < width * VEC, x, float("-inf"))
-            total = tl.sum(tl.exp(x - peak), 1, keep_dims=True)
+            total = tile_sum(tl.exp(x - peak), 1, FIXED)
         slot, chosen = token * topk + rank, (token < tokens) & (rank < topk)
         tl.store(weights + slot, (shares / total).to(weights.dtype.element_ty), chosen)
         tl.store(ids + slot, places.to(tl.int64), chosen)
@@ -198,7 +199,15 @@ def _gradient(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, 
     return backward(grad.contiguous(), logits, ids, ctx.normalize), None, None, None
 
 
-@custom_op(_reference, _fake, save=_save, gradient=_gradient, shards="*_ -> *_ *_", **ROUTER)
+@custom_op(
+    _reference,
+    _fake,
+    save=_save,
+    gradient=_gradient,
+    shards="*_ -> *_ *_",
+    invariant=True,
+    **ROUTER,
+)
 def moe_route(
     target: Target, logits: TensorSpec, top_k: int, normalize: bool, dtype: torch.dtype | None
 ) -> Plan:
@@ -214,6 +223,7 @@ def moe_route(
         logits,
         top_k,
         {0: logits.dtype, OUT: weights.dtype, extra(0): ids.dtype},
+        FIXED=target.invariant,
         PACKED=logits.dtype.itemsize == 2,
         NORMALIZE=bool(normalize),
     )

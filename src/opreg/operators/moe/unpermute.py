@@ -194,6 +194,7 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     _fake,
     save=_save,
     gradient=_gradient,
+    invariant=True,
     valid=VALID_MAPS,
     classes=CLASSES,
     settings=SETTINGS,

@@ -61,6 +61,7 @@ def statistic_of(input: TensorSpec, shape: Sequence[int], dtype: torch.dtype) ->
 _norm = partial(
     op,
     family="norm",
+    invariant=True,
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on="empty inputs; a weight that is strided or of another dtype",

@@ -87,6 +87,8 @@ def _plan(
             kept.append((input.shape[dim], (input.strides[dim], stride)))
     if kind == "place":  # counts in the order of the dims
         folded = merge_dims(folded)
+    elif target.invariant:  # one dim after another, as which of them merge depends on the strides
+        folded = [dim for dim in folded if dim[0] > 1]
     else:
         folded = merge_dims(sorted(folded, key=lambda dim: dim[1]))
         folded.sort(key=lambda dim: -dim[0])  # the longest first leaves the fewest partial results
@@ -115,7 +117,7 @@ _reduction = partial(
 )
 
 
-@_reduction("sum", overloads=("sum.dim_IntList", "sum.IntList_out"))
+@_reduction("sum", overloads=("sum.dim_IntList", "sum.IntList_out"), invariant=True)
 def plan_sum(
     target: Target,
     input: TensorSpec,
@@ -128,7 +130,7 @@ def plan_sum(
     return _plan(target, "sum", input, dim, keepdim, summed_type(input, dtype), out)
 
 
-@_reduction("mean", overloads=("mean.dim", "mean.out"))
+@_reduction("mean", overloads=("mean.dim", "mean.out"), invariant=True)
 def plan_mean(
     target: Target,
     input: TensorSpec,

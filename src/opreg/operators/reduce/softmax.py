@@ -27,6 +27,11 @@ from opreg.runtime.samples import (
     random,
 )
 
+SPELLED_OUT = (
+    "it looks like attention, whose sums padding would shift. Use scaled_dot_product_attention, or "
+    'attn_implementation="sdpa"'
+)
+
 _softmax = partial(
     op,
     family="softmax",
@@ -51,6 +56,8 @@ def _forward(kind: str) -> Op:
         out: TensorSpec | None = None,
     ) -> Plan:
         require(input, FLOATS)
+        if target.invariant and kind == "softmax" and len(input.shape) == 4:
+            raise Decline(SPELLED_OUT)
         if half_to_float:
             _check_half_to_float(input.dtype, input)
         dtype = torch.float32 if half_to_float else input.dtype
@@ -62,7 +69,7 @@ def _forward(kind: str) -> Op:
         return f"{kind}_backward", (forward.result, forward.result, dim, input.dtype)
 
     overloads = (f"_{kind}", f"_{kind}.out")
-    return _softmax(kind, overloads=overloads, gradient_call=gradient_call)(plan)
+    return _softmax(kind, overloads=overloads, gradient_call=gradient_call, invariant=True)(plan)
 
 
 def _backward(kind: str) -> Op:

@@ -83,6 +83,7 @@ def _in_natives_order(
     "topk",
     overloads=("topk",),
     matches="values",
+    invariant=True,  # ties go to the first
     bound=Bound.REDUCE,
     ambiguous=_in_natives_order,
     classes=("router", "long", "outer"),

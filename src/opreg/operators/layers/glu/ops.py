@@ -154,14 +154,15 @@ def _shards(gate: Tensor, up: Tensor | None, *_: str) -> str:
 
 
 _glu = partial(custom_op, family="glu", settings=SETTINGS, falls_back_on="fp64; empty inputs")
+_forward = partial(_glu, invariant=True)
 
 
-@_glu(reference.swiglu, reference.fake, save=_save, gradient=_gradient, shards=_shards)
+@_forward(reference.swiglu, reference.fake, save=_save, gradient=_gradient, shards=_shards)
 def swiglu(target: Target, gate: TensorSpec, up: TensorSpec | None) -> Plan:
     return _plan(target, SILU, None, gate, up)
 
 
-@_glu(reference.geglu, reference.fake, save=_save, gradient=_gradient, shards=_shards)
+@_forward(reference.geglu, reference.fake, save=_save, gradient=_gradient, shards=_shards)
 def geglu(target: Target, gate: TensorSpec, up: TensorSpec | None, approximate: str) -> Plan:
     return _plan(target, GELUS.get(approximate), None, gate, up)
 

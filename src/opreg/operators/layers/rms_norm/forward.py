@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opreg.blocks.division import widen
 from opreg.blocks.normalizing import inverse_rms
+from opreg.blocks.ordered import tile_sum
 from opreg.blocks.rows.layout import is_wide
 from opreg.blocks.rows.tiles import lanes, locate, my_tasks, store
 from opreg.core.language import jit, tl
@@ -64,7 +65,7 @@ def rms_norm_kernel(
     X_RUN: tl.constexpr, RES_RUN: tl.constexpr,  # `None` for no residual
     WEIGHT_RUN: tl.constexpr, OUT_RUN: tl.constexpr, TOTAL_RUN: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, BATCHED: tl.constexpr, WIDE: tl.constexpr,
-    UNIT: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr,
+    UNIT: tl.constexpr, LOOPS: tl.constexpr, EVICT: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     r, c = lanes(ROWS, COLS, 1, WIDE)
     length = length // UNIT * UNIT
@@ -91,7 +92,7 @@ def rms_norm_kernel(
                     res_pitch, X_RUN, RES_RUN, "",
                 )
                 squares += part * part
-        scale = inverse_rms(tl.sum(squares, 1, keep_dims=True), length, eps)
+        scale = inverse_rms(tile_sum(squares, 1, FIXED), length, eps)
 
         for start in range(0, end, COLS):
             if not WHOLE:
@@ -121,7 +122,9 @@ def _plan(
     result = result_like(total, dtype)
     tensors = [*terms, total, result] if adds else [x, result]
     shape_class, wide = class_of(x), is_wide(*tensors)
-    tiled = Tiled(target, target.config(shape_class), tensors, working_bytes=24)
+    tiled = Tiled(
+        target, target.config(shape_class), tensors, working_bytes=24, fixed=target.invariant
+    )
     tiling, strides = tiled.tiling, tiled.strides
     launch = task_launch(
         target,
@@ -138,6 +141,7 @@ def _plan(
             "WEIGHT_RUN": tiled.run(weight),
             "OUT_RUN": tiled.run(result),
             "TOTAL_RUN": tiled.run(total),
+            "FIXED": target.invariant,
             **tiled.constants(wide),
         },
         wide,
@@ -189,6 +193,7 @@ def _add_gradient(
 _norm = partial(
     custom_op,
     family="fused_norm",
+    invariant=True,
     classes=CLASSES,
     settings=SETTINGS,
     falls_back_on=FALLS_BACK_ON,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opreg.blocks import forks
 from opreg.blocks.division import divide
+from opreg.blocks.ordered import as_stored
 from opreg.blocks.sizes import for_any_size, whole_runs
 from opreg.core.language import tl
 from opreg.operators.matmul.grouped.bands import band_of
@@ -19,11 +20,12 @@ def grouped_glu_kernel(
     top_k: int, multiplier: int, code: int, a_pitch: int, b_stride: int, b_pitch: int,
     A_RUN: tl.constexpr, B_RUN: tl.constexpr, OUT_RUN: tl.constexpr, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr,
-    STACK: tl.constexpr, FLATTEN: tl.constexpr, TF32: tl.constexpr,
+    STACK: tl.constexpr, FLATTEN: tl.constexpr, TF32: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     """`projected` is twice `width` wide, with the gate's columns first. So is a tile, as one wide
     product is quicker than two narrow ones.
     """
+    DTYPE: tl.constexpr = a.dtype.element_ty
     HALF: tl.constexpr = COLUMNS // 2
     PART: tl.constexpr = HALF // PARTS
     if B_RUN < 0:
@@ -57,6 +59,7 @@ def grouped_glu_kernel(
             total = multiply(x, tl.trans(y), total, TF32)
         for part in tl.static_range(PARTS):
             gate, up = part_of(total, part, 2 * PARTS), part_of(total, PARTS + part, 2 * PARTS)
+            gate, up = as_stored(gate, DTYPE, FIXED), as_stored(up, DTYPE, FIXED)
             first = column + part * PART
             if projected is not None:
                 write(gates, gate, 0, row, first, end, width, 0, 2 * width, 1, OUT_RUN)

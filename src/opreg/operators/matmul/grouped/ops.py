@@ -67,6 +67,7 @@ _FAMILY: dict[str, Any] = {
     "settings": SETTINGS,
     "ambiguous": _skip_unused_rows,
     "reads_flags": True,
+    "invariant": True,
 }
 
 
@@ -211,7 +212,7 @@ def grouped_glu(
         | out.described(tiling.describes("all"), ragged=True).named("out")
         | dict(zip(("top_k", "multiplier", "code"), magic(top_k)))
         | {"projected": projected, "sources": sources, "rows": rows, "width": both // 2}
-        | {"depth": depth, "ACTIVATION": activation_named(activation)[0]}
+        | {"depth": depth, "ACTIVATION": activation_named(activation)[0], "FIXED": target.invariant}
     )
     across = cdiv(both, tiling.columns)
     bands, launches = banded(tiling, gated.grouped_glu_kernel, ends, across, arguments)

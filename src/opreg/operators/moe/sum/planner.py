@@ -119,6 +119,7 @@ def _experts(a: SimpleNamespace) -> int:
     falls_back_on="an output that overlaps the input; fp64 with topk_ids",
     settings={"BLOCK": powers_of_two(16, 2**16), "num_warps": WARPS, "evict_first": FLAG},
     function=_moe_sum,
+    invariant=True,
     valid={"topk_ids": distinct(_experts), "expert_map": below(lambda a: len(a.expert_map))},
 )
 @planner(_routed_tile)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from opreg.formats.config.document import ConfigError
 from opreg.models.experts_hook import register_experts as _register_experts
+from opreg.models.invariant import watch_models as _watch_models
 from opreg.models.loading import watch_loading as _watch_loading
 from opreg.operators.moe.sum.function import moe_sum
 from opreg.operators.move.cat.function import cat, vstack
@@ -39,6 +40,7 @@ __all__ = [
 
 _register_experts()
 _scopes.on_accelerate.append(_watch_loading)
+_scopes.on_invariant.append(_watch_models)
 
 
 def __dir__() -> list[str]:

@@ -46,10 +46,10 @@ def schema_of(overload: str) -> Any:
     return _C._get_schema(f"aten::{name}", variant)
 
 
-def parameters_of_op(qualified: str) -> list[Any]:
+def parameters_of_op(overload: str) -> list[Any]:
     """Those of an overload such as `aten::add.Tensor`; none if the dispatcher lacks it."""
-    name, _, variant = qualified.partition(".")
-    return _C._get_schema(name, variant).arguments if _C._dispatch_has_kernel(qualified) else []
+    name, _, variant = overload.partition(".")
+    return _C._get_schema(name, variant).arguments if _C._dispatch_has_kernel(overload) else []
 
 
 def ops_called_by(function: Callable[[], object]) -> list[Any]:
@@ -68,8 +68,13 @@ def ops_called_by(function: Callable[[], object]) -> list[Any]:
     return called
 
 
+def qualified(overload: str) -> str:
+    """Aten's overloads go without their namespace."""
+    return overload if "::" in overload else f"aten::{overload}"
+
+
 def _has_kernel(overload: str, key: str) -> bool:
-    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", key))
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(qualified(overload), key))
 
 
 def decomposes(overload: str) -> bool:
@@ -89,9 +94,12 @@ def has_native_kernel(overload: str, key: str) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{overload}", key))
 
 
+def all_overloads() -> list[str]:
+    return [name.removeprefix("aten::") for name in _C._dispatch_get_all_op_names()]
+
+
 def aten_overloads() -> list[str]:
-    names = _C._dispatch_get_all_op_names()
-    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+    return [name for name in all_overloads() if "::" not in name]
 
 
 def has_own_kernel(overload: str, key: str) -> bool:
@@ -207,6 +215,9 @@ def is_bare(module: torch.nn.Module) -> bool:
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
     )
+
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__  # on the stack while a module or its hooks run
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -9,32 +9,34 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, tuple[str, Callable[[Any], None]]] = {}  # by module
+Action = Callable[[Any], None]
+_waiting: dict[Action, tuple[str, str]] = {}  # a module, and a name in it
 
 
-def after_import(module: str, name: str, action: Callable[[Any], None]) -> None:
+def after_import(module: str, name: str, action: Action) -> None:
     """Call `action` on what the module has under that name: now, or as soon as it is loaded."""
-    _waiting[module] = name, action
+    _waiting[action] = module, name
     _act()
     if _waiting and not any(isinstance(each, _Watcher) for each in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
 
 
-def stop_waiting(module: str) -> None:
-    _waiting.pop(module, None)
+def stop_waiting(action: Action) -> None:
+    _waiting.pop(action, None)
 
 
 def _act() -> None:
-    for module, (name, action) in [*_waiting.items()]:
+    for action, (module, name) in [*_waiting.items()]:
         found = getattr(sys.modules.get(module), name, None)
-        if found is not None and _waiting.pop(module, None) is not None:
+        if found is not None and _waiting.pop(action, None) is not None:
             action(found)
 
 
 class _Watcher(MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         _act()  # for a module that was half loaded when the wait began
-        spec: Any = PathFinder.find_spec(name, path, target) if name in _waiting else None
+        is_awaited = any(name == module for module, _ in [*_waiting.values()])
+        spec: Any = PathFinder.find_spec(name, path, target) if is_awaited else None
         if spec is not None:
             execute = spec.loader.exec_module
 

@@ -17,7 +17,7 @@ def watch_loading(is_wanted: bool) -> None:
         if not _wrapped:
             after_import(_HOME, "PreTrainedModel", _wrap)
         return
-    stop_waiting(_HOME)
+    stop_waiting(_wrap)
     for base, own, ours in _wrapped:
         # Under somebody else's wrapper ours has to stay, and does nothing.
         if vars(base)["from_pretrained"] is ours:

@@ -31,6 +31,7 @@ from opreg.runtime.checks.trial import Trial, subject_of
 from opreg.runtime.checks.updates import UpdateTrial
 from opreg.runtime.checks.verifier import Unjudged
 from opreg.runtime.decision import Decision
+from opreg.runtime.invariance.rules import Watch
 from opreg.runtime.planned import Planned, plan_call
 from opreg.runtime.prepared import Prepared
 from opreg.runtime.registry import is_bare
@@ -67,10 +68,12 @@ class Decider:
         simulate: bool = False,
         keep_tuned: Callable[[str, str, str, Entry], None] | None = None,
         decider_of: Callable[[str], Decider] | None = None,
+        watch: Watch = Watch.NOTHING,
     ) -> None:
         """`keep_tuned` turns on autotuning."""
         self.op = op
         self.backend = backend
+        self.watch = watch
         self.is_bare = not simulate and is_bare(backend)  # so there is no native kernel
         self.force = force or self.is_bare
         self.target = cache(target)

@@ -12,8 +12,10 @@ import torch
 
 from opreg.core import torch_private
 from opreg.core.op import Bound, Op
-from opreg.runtime import dropout, gate, report
+from opreg.runtime import gate, report, sdpa
 from opreg.runtime.decide import Decider
+from opreg.runtime.invariance.guard import Suspect, suspect
+from opreg.runtime.invariance.rules import suspects
 from opreg.runtime.router import Router, is_inplace
 
 
@@ -29,18 +31,23 @@ _CAN_CAPTURE = hasattr(torch.library, "get_kernel")
 class GatePatch:
     """The C++ gate, which holds the native kernel and asks Python only when it must."""
 
-    def __init__(self, slot: Slot, decider: Decider) -> None:
+    def __init__(self, slot: Slot, decider: Decider | Suspect) -> None:
         self._overload, self._gate = slot.overload, _gate_at(slot)
-        self._decider: Decider | None = None
+        self._decider: Decider | Suspect | None = None
         self.point_at(decider)
 
-    def point_at(self, decider: Decider) -> None:
-        if decider is not self._decider:
-            router = gate_router(decider, self._overload)
-            gate.module.open(
-                self._gate, router.routes, router, *_traits(decider.op, self._overload)
+    def point_at(self, decider: Decider | Suspect) -> None:
+        if decider is self._decider:
+            return
+        if isinstance(decider, Suspect):
+            gate.module.open(self._gate, decider.routes, decider, True, Bound.REDUCE)
+        else:
+            router, traits = (
+                gate_router(decider, self._overload),
+                _traits(decider.op, self._overload),
             )
-            self._decider = decider
+            gate.module.open(self._gate, router.routes, router, *traits)
+        self._decider = decider
 
     def remove(self) -> None:
         gate.module.close(self._gate)
@@ -88,17 +95,17 @@ class PythonPatch:
         torch_private.unregister(self._library)
 
 
-class DropoutPatch(PythonPatch):
-    """The one patch above autograd: see `dropout`."""
+class SdpaPatch(PythonPatch):
+    """The one patch above autograd: see `sdpa`."""
 
     def __init__(self, slot: Slot, decider: Decider) -> None:
-        self._register(slot, partial(dropout.attend, decider.op.function))
+        self._register(slot, partial(sdpa.attend, decider.op.function))
 
     def point_at(self, decider: Decider) -> None:
         """The op's function finds the live scope itself."""
 
 
-_installed: dict[Slot, GatePatch | PythonPatch] = {}
+_installed: dict[Slot, Any] = {}  # each slot's patch
 
 
 def slots_of(op: Op, dispatch_key: str) -> list[Slot]:
@@ -111,7 +118,12 @@ def slots_of(op: Op, dispatch_key: str) -> list[Slot]:
     ]
 
 
-def reconcile(wanted: Mapping[Slot, Decider]) -> None:
+def guarded_slots(dispatch_key: str, backend: str) -> dict[Slot, Suspect]:
+    """What `invariant` watches, unless one of our ops has the slot."""
+    return {Slot(each, dispatch_key): suspect(each, backend) for each in suspects(dispatch_key)}
+
+
+def reconcile(wanted: Mapping[Slot, Decider | Suspect]) -> None:
     """Leave exactly these slots patched. Those that stay are only pointed at their new decider."""
     report.tell_gate()  # which may have been loaded since a log began
     for slot, decider in wanted.items():
@@ -123,19 +135,21 @@ def reconcile(wanted: Mapping[Slot, Decider]) -> None:
         _installed.pop(slot).remove()
 
 
-def _install(slot: Slot, decider: Decider) -> None:
-    if slot.overload == dropout.OVERLOAD:
-        _installed[slot] = DropoutPatch(slot, decider)
+def _install(slot: Slot, decider: Decider | Suspect) -> None:
+    if isinstance(decider, Suspect):
+        _installed[slot] = GatePatch(slot, decider)
+    elif slot.overload == sdpa.OVERLOAD:
+        _installed[slot] = SdpaPatch(slot, decider)
     else:
         _installed[slot] = (PythonPatch if gate.why_missing() else GatePatch)(slot, decider)
 
 
 @cache
-def dropout_slots(dispatch_key: str) -> list[Slot]:
+def sdpa_slots(dispatch_key: str) -> list[Slot]:
     """None where a vendor, or opreg for a bare chip, has already replaced the whole function."""
-    keys = dispatch_key, f"Autograd{dispatch_key}"
-    is_taken = any(torch_private.has_own_kernel(dropout.OVERLOAD, key) for key in keys)
-    return [] if is_taken else [Slot(dropout.OVERLOAD, keys[1])]
+    keys = f"Autograd{dispatch_key}", dispatch_key  # the latter is for inference mode
+    is_taken = any(torch_private.has_own_kernel(sdpa.OVERLOAD, key) for key in keys)
+    return [] if is_taken else [Slot(sdpa.OVERLOAD, key) for key in keys]
 
 
 @cache  # so that the answer is from before any patch
@@ -146,7 +160,7 @@ def _has_native(slot: Slot) -> bool:
 @cache
 def _gate_at(slot: Slot) -> Any:
     name, _, variant = slot.overload.partition(".")
-    return gate.module.make_gate(f"aten::{name}", variant, slot.dispatch_key)
+    return gate.module.make_gate(torch_private.qualified(name), variant, slot.dispatch_key)
 
 
 @lru_cache(maxsize=4096)

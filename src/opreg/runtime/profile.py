@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
@@ -22,7 +22,17 @@ from opreg.formats.config.layers import closest_last, entries_for, fitted, shipp
 from opreg.runtime import autotune as autotuning
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import known_backends
-from opreg.runtime.registry import bare_ops, is_bare, ops_of, portable_ops, shipped_ops, users_ops
+from opreg.runtime.invariance import rules
+from opreg.runtime.invariance.rules import Watch
+from opreg.runtime.registry import (
+    bare_ops,
+    is_bare,
+    ops_of,
+    portable_ops,
+    select,
+    shipped_ops,
+    users_ops,
+)
 
 
 class Profile:
@@ -43,7 +53,7 @@ class Profile:
         self.dispatch_key = "CPU" if simulate else backend.dispatch_key
         self.is_unproven = not (simulate or backend.proven)
         self.is_bare = not simulate and is_bare(backend)
-        self.ops = ops_of(backend)
+        self.ops = ops_of(backend) | (shipped_ops(backend) if invariant else {})
         if simulate:
             _open(backend, None)  # a Triton that cannot simulate fails now, not in the first call
         self.user_files = user_files
@@ -61,10 +71,41 @@ class Profile:
         self.deciders: dict[str, Decider] = {}
         for name, op in self.ops.items():
             target, others = partial(self.target, op), self.deciders.__getitem__
-            is_fixed = invariant and op.invariant
+            watch = rules.watch_of(op, backend.proven, self.is_bare) if invariant else Watch.NOTHING
             self.deciders[name] = Decider(
-                op, backend, force or is_fixed, target, simulate, keep_tuned, others
+                op,
+                backend,
+                force or self._must_run(op),
+                target,
+                simulate,
+                keep_tuned,
+                others,
+                watch,
             )
+
+    def select(
+        self, include: Iterable[str] | None, exclude: Iterable[str] | None
+    ) -> frozenset[str]:
+        """Under `invariant`, only ops that cannot change a token's bits are open to choice."""
+        asked = select(self.ops, include, exclude)
+        if not self.invariant:
+            return asked
+        return frozenset(
+            name
+            for name, op in self.ops.items()
+            if self._must_run(op) or (name in asked and op.default is None and not self._rounds(op))
+        )
+
+    def _rounds(self, op: Op) -> bool:
+        """Otherwise than a native kernel that `invariant` could use alone."""
+        return rules.has_steady_native(op) and not rules.takes_any_route(op, self.backend.proven)
+
+    def _must_run(self, op: Op) -> bool:
+        if not self.invariant or op.default is not None:
+            return False
+        # The CPU's kernels are not steady: they round the last few elements another way.
+        lacks_native = self.is_bare or (self.simulate and op.matches == "rounding")
+        return op.invariant or (lacks_native and self._rounds(op))
 
     def files(self, op: Op | None = None, device: torch.device | None = None) -> list[ConfigFile]:
         """Lowest layer first. Shipped files are read when first needed, not by `enable()`."""

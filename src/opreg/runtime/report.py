@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 AnyLog = TypeVar("AnyLog", bound="Log")
 
 LONGEST_LIST = 512  # of tensors, in a workload
+NOT_INVARIANT = (
+    "not invariant: "  # begins the reason of a call that `invariant=True` cannot vouch for
+)
 
 logs: tuple[Log, ...] = ()
 verifier: Verifier | None = None  # the live scope's
@@ -50,6 +53,10 @@ class Row:
     shape_class: str  # empty where no kernel ran
     config: dict[str, Any] | None
     count: int = 0
+
+    @property
+    def breaks_invariance(self) -> bool:
+        return self.reason.startswith(NOT_INVARIANT)
 
 
 @dataclass(slots=True)
@@ -109,6 +116,7 @@ def _cells(row: Row) -> tuple[object, ...]:
     detail = row.reason
     if row.config is not None:
         detail = f"{row.shape_class}: " + " ".join(f"{k}={v}" for k, v in row.config.items())
+        detail = NOT_INVARIANT * row.breaks_invariance + detail
     return row.op, row.backend, row.path, row.count, shapes, detail
 
 

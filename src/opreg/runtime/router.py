@@ -1,7 +1,7 @@
 """Carry out the decisions on one overload's calls, or on those of one of opreg's own functions.
 
-The gate calls `floor`, `answer`, `refusal` and `note`, and does the rest itself. `route` does it
-all in Python, where there is no gate, with a plain cache that gives the same answers.
+The gate calls `floor`, `answer`, `refusal`, `note` and `object_to`, and does the rest itself.
+`route` does it all in Python, where there is no gate, with a plain cache of the same answers.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ from opreg.core.flags import flags
 from opreg.core.op import Target
 from opreg.core.plan import Decline, TensorSpec
 from opreg.core.tensors import tensors_in
-from opreg.core.torch_private import hide_from_dynamo, schema_of
+from opreg.core.torch_private import hide_from_dynamo, qualified, schema_of
 from opreg.runtime import gate, report, trace
 from opreg.runtime.checks.aside import Call, Routed
 from opreg.runtime.decide import NEAR, Choice, Decider
 from opreg.runtime.decision import Decision
+from opreg.runtime.invariance import guard
+from opreg.runtime.invariance.rules import Watch
 
 # The cache is bounded by the tensors that its keys describe, as one key may describe thousands.
 MAX_CACHED_TENSORS = 8192
@@ -34,6 +36,8 @@ _ORDINARY_DTYPES = (
 
 
 class Router:
+    is_in_forward = staticmethod(guard.is_in_forward)
+
     def __init__(
         self,
         decider: Decider,
@@ -52,7 +56,7 @@ class Router:
         self.inplace = inplace or is_inplace(overload)
         self.decisions: dict[Hashable, Decision] = {}
         # What the gate has learnt.
-        self.routes: Any = gate.module and gate.module.Routes(decider.reads_flags)
+        self.routes: Any = gate.module and gate.module.Routes(decider.reads_flags, decider.watch)
         arguments = schema_of(overload).arguments if overload else ()
         self._keywords = ["out" if it.is_out else it.name for it in arguments if it.kwarg_only]
         returns = [str(each.type) for each in schema_of(overload).returns] if overload else []
@@ -64,7 +68,10 @@ class Router:
     def route(self, *args: Any, **kwargs: Any) -> Any:
         was_inside = gate.exchange_inside(True)
         try:
-            result = self._run(Call(args, kwargs, self._reference, self.inplace))
+            call = Call(args, kwargs, self._reference, self.inplace)
+            result = self._run(call)
+            if self._is_watched(result is None) and self.is_in_forward():
+                self._object(call)
             return self.natively(*args, **kwargs) if result is None else result
         finally:
             gate.exchange_inside(was_inside)
@@ -132,6 +139,28 @@ class Router:
     def note(self, values: list[Any], keywords: Iterable[str] | None, outcome: Any) -> None:
         decision = Decision(outcome) if isinstance(outcome, str) else outcome
         self._note(self._call(values, keywords), decision)
+
+    @hide_from_dynamo
+    def object_to(self, values: list[Any], keywords: Iterable[str] | None, reason: str) -> None:
+        self._object(self._call(values, keywords), reason)
+
+    def _is_watched(self, is_native: bool) -> bool:
+        watch = self.decider.watch
+        return watch is Watch.CALLS or (is_native and watch is not Watch.NOTHING)
+
+    def _object(self, call: Call, reason: str = "") -> None:
+        values = (*call.args, *call.kwargs.values())
+        if not guard.may_round(values):
+            return
+        if self.decider.watch is Watch.CALLS:
+            reason = guard.NO_ORDER
+        elif not reason:
+            try:
+                reason = self.decider.choose(*self._describe(call), self.inplace).why_native or ""
+            except Decline as decline:
+                reason = str(decline)
+        name = qualified(self.overload) if self.overload else f"opreg::{self.decider.op.name}"
+        raise guard.refusal(name, reason or "the kernel cannot run on these tensors")
 
     def _call(self, values: list[Any], keywords: Iterable[str] | None) -> Call:
         if keywords is None:
@@ -202,6 +231,8 @@ class Router:
     def _note(self, call: Call, decision: Decision) -> None:
         if report.logs:
             op, backend = self.decider.op.name, self.decider.backend.name
+            if self._is_watched(decision.prepared is None):
+                decision = guard.marked(decision, (*call.args, *call.kwargs.values()))
             report.note(op, backend, decision, call.args, call.kwargs, self.overload)
 
 

@@ -18,10 +18,11 @@ from opreg.core.backend import Backend
 from opreg.core.locks import fork_safe_lock
 from opreg.core.names import match_name
 from opreg.core.op import Op
-from opreg.runtime import dropout, environment, gate, invariance, patch, registry, report
+from opreg.runtime import environment, gate, invariance, patch, registry, report, sdpa
 from opreg.runtime.checks.verifier import Verifier
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
+from opreg.runtime.invariance.guard import Suspect
 from opreg.runtime.profile import Profile, profile_for, user_files
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -70,6 +71,7 @@ _lock = fork_safe_lock()
 _scopes: tuple[Scope, ...] = ()
 _enabled: Scope | None = None
 on_accelerate: list[Callable[[bool], None]] = []  # told whether any scope has that option
+on_invariant: list[Callable[[bool], None]] = []
 
 
 def enable(**options: Unpack[Options]) -> None:
@@ -253,6 +255,8 @@ def _resolve(options: dict[str, Any]) -> Scope:
     simulate = bool(options.get("simulate"))
     include, exclude, configs = map(options.get, ("include", "exclude", "configs"))
     backend = choose_backend(options.get("backend"), simulate)
+    if invariant := bool(options.get("invariant")):
+        _need_for_invariance(backend, options)
     if backend is None:
         if registry.has_triton() and (include or exclude or configs):
             # A mistake should show on the laptop, not first on the cluster.
@@ -264,13 +268,9 @@ def _resolve(options: dict[str, Any]) -> Scope:
         _say_no_accelerator()
         return Scope(options, None)
     force, autotune = bool(options.get("force", simulate)), bool(options.get("autotune"))
-    invariant = bool(options.get("invariant"))
     profile = profile_for(backend, simulate, force, configs, autotune, invariant)
     verifier = Verifier(options) if options.get("verify") else None
-    selected = registry.select(profile.ops, include, exclude)
-    if invariant:
-        selected |= {name for name, op in profile.ops.items() if op.invariant}
-    scope = Scope(options, profile, selected, verifier)
+    scope = Scope(options, profile, profile.select(include, exclude), verifier)
     if profile.is_bare:
         from opreg.runtime.bare import fallback
 
@@ -283,6 +283,20 @@ def _resolve(options: dict[str, Any]) -> Scope:
     ):
         _say_no_gate(reason)
     return scope
+
+
+def _need_for_invariance(backend: Backend | None, options: dict[str, Any]) -> None:
+    if options.get("verify"):
+        raise ValueError("invariant=True cannot go with verify, which gives native's results")
+    if backend is None:
+        raise RuntimeError(
+            "invariant=True needs an accelerator, or simulate=True; `opreg info` shows why none "
+            "was found"
+        )
+    if reason := gate.why_missing():
+        raise RuntimeError(
+            f"invariant=True needs opreg's C++ gate, which cannot be built: {reason}"
+        )
 
 
 @functools.cache
@@ -316,12 +330,18 @@ def _make_live(scopes: tuple[Scope, ...]) -> None:
     global _scopes
     _scopes = scopes
     profile = scopes[-1].profile if scopes else None
-    wanted = _slots(profile, scopes[-1].selected) if profile else {}
+    wanted: dict[patch.Slot, Decider | Suspect] = {}
     invariance.is_on = profile is not None and profile.invariant
+    if profile is not None:
+        if profile.invariant:
+            wanted |= patch.guarded_slots(profile.dispatch_key, profile.backend.name)
+        wanted |= _slots(profile, scopes[-1].selected)
     report.verifier = scopes[-1].verifier if scopes else None
     patch.reconcile(wanted)
     for tell in on_accelerate:
         tell(any(scope.options.get("accelerate") for scope in scopes))
+    for tell in on_invariant:
+        tell(invariance.is_on)
 
 
 @functools.lru_cache(maxsize=64)
@@ -332,6 +352,7 @@ def _slots(profile: Profile, selected: frozenset[str]) -> dict[patch.Slot, Decid
         if name in selected
         for slot in patch.slots_of(op, profile.dispatch_key)
     }
-    if selected >= dropout.OPS and (attention := profile.deciders["attention"]).force:
-        slots |= dict.fromkeys(patch.dropout_slots(profile.dispatch_key), attention)
+    if selected >= sdpa.OPS and (attention := profile.deciders["attention"]).force:
+        whole = patch.sdpa_slots(profile.dispatch_key)
+        slots |= dict.fromkeys(whole if profile.invariant else whole[:1], attention)
     return slots

@@ -65,7 +65,8 @@ class Gate {
     constexpr auto order = std::memory_order_release;
     lane->bound.store(patch->bound, order);
     lane->native.store(&patch->native, order);
-    lane->skipped_below.store(patch->routes ? patch->routes->skipped_below.load() : 0, order);
+    bool may_skip = patch->routes && patch->routes->watch == Watch::NOTHING;
+    lane->skipped_below.store(may_skip ? patch->routes->skipped_below.load() : 0, order);
     lane->devices.store(patch->routes ? patch->routes->devices.load() : 0, order);
   }
 };

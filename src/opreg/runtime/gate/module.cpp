@@ -120,6 +120,17 @@ class PythonRouter : public Router {
     method("note")(to_python(call), keywords_, outcome);
   }
 
+  bool is_in_forward() override {
+    if (!Py_IsInitialized()) return false;
+    py::gil_scoped_acquire gil;
+    return method("is_in_forward")().cast<bool>();
+  }
+
+  void object(const Call& call) override {
+    InPython python;
+    method("object_to")(to_python(call), keywords_, call.refusal ? call.refusal : "");
+  }
+
  private:
   std::shared_ptr<PyObject> router_;
   py::handle keywords_;
@@ -182,7 +193,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
 
   py::class_<Routes, std::shared_ptr<Routes>>(module, "Routes", py::module_local())
-      .def(py::init<bool>())
+      .def(py::init<bool, int>())
       .def("serve", &serve_direct)
       .def("__len__", &Routes::size);
   module.def("make_gate", [](std::string name, std::string overload, std::string key) {

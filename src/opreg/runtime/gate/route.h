@@ -149,11 +149,18 @@ struct Router {
   virtual Answer ask(const Call& call, bool may_trace, bool is_small, Lesson&, Results&) = 0;
   virtual std::string refusal(const Call& call) = 0;
   virtual void note(const Call& call, const Route* route, const std::string& reason) = 0;
+  virtual bool is_in_forward() = 0;            // of a module, on this thread
+  virtual void object(const Call& call) = 0;  // throws, unless the call is harmless after all
 };
+
+// As `invariance.Watch` has it.
+enum class Watch { NOTHING, FALLBACKS, FORWARD_FALLBACKS, CALLS };
 
 class Routes {
  public:
-  explicit Routes(bool reads_flags) : reads_flags_(reads_flags) {}
+  Routes(bool reads_flags, int watch) : watch(Watch(watch)), reads_flags_(reads_flags) {}
+
+  const Watch watch;
 
   // Calls on these devices that are smaller than this go native with no more ado.
   std::atomic<uint64_t> devices{0};
@@ -186,6 +193,7 @@ class Routes {
   Table traced_, exact_;
   size_t words_ = 0;
 
+  bool route(Router& router, const Call& call, const Bound* bound, Results& results);
   void meet(Router& router, const Call& call, int device);
   std::shared_ptr<const Fitted> fit(Router& router, const Call& call, const Key& key,
                                     const Key& inputs, bool is_small, Router::Answer& answer,

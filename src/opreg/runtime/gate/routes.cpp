@@ -1,14 +1,20 @@
 // Describe a call, find its route, and ask Python where there is none.
 
 #include <ATen/Context.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/DefaultDtype.h>
 #include <torch/version.h>
 
 #include "route.h"
 
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // whose header takes seconds to compile
+}
+
 namespace opreg {
 
 constexpr const char* SMALL = "native is faster at this size";
+constexpr const char* GRADIENT = "a gradient may take any kernel that repeats";
 
 [[gnu::hot]] void Call::add_tensor(c10::TensorImpl* tensor) {
   if (!tensor->dtype_initialized()) return add(Argument::NONE);
@@ -107,7 +113,32 @@ static Key joined(Key key, const Key& inputs) {
   return key;
 }
 
+// A checkpoint recomputes during the backward pass too, but with gradients on. They are off again
+// in the `forward` of a Function, as are tangents, and wherever a module says so.
+static bool is_gradient(Router& router) {
+  const auto& state = c10::AutogradState::get_tls_state();
+  return !state.get_grad_mode() && state.get_fw_grad_mode() &&
+         torch::autograd::get_current_graph_task_id() != -1 && !router.is_in_forward();
+}
+
+static void inspect(Router& router, const Call& call) {
+  auto rounds = [](c10::TensorImpl* each) { return !c10::isIntegralType(type_of(*each), true); };
+  if (std::any_of(call.tensors.begin(), call.tensors.end(), rounds) && router.is_in_forward())
+    router.object(call);
+}
+
 [[gnu::hot]] bool Routes::serve(Router& router, const Call& call, const Bound* bound, Results& results) {
+  if (watch == Watch::NOTHING) return route(router, call, bound, results);
+  if (watch == Watch::FORWARD_FALLBACKS && is_gradient(router)) {
+    if (is_recording) router.note(call, nullptr, GRADIENT);
+    return false;
+  }
+  if (watch != Watch::CALLS && route(router, call, bound, results)) return true;
+  inspect(router, call);
+  return watch == Watch::CALLS && route(router, call, bound, results);
+}
+
+[[gnu::hot]] bool Routes::route(Router& router, const Call& call, const Bound* bound, Results& results) {
   auto go_native = [&](const std::string& reason) {
     if (is_recording) router.note(call, nullptr, reason);
     return false;

@@ -1,7 +1,8 @@
-"""`scaled_dot_product_attention` with dropout, under `force`.
+"""The whole of `scaled_dot_product_attention`, where no patch below autograd will do.
 
-Our kernels drop other weights than PyTorch's, so both passes have to be ours, even if the backward
-comes after the scope. No patch below autograd can promise that, so this one takes the whole call.
+With dropout, under `force`: our kernels drop other weights than PyTorch's, so both passes have to
+be ours, even if the backward comes after the scope. Under `invariant`: PyTorch picks one of its
+kernels by the call's mask and shape, and may pick one that is made of matmuls.
 """
 
 from __future__ import annotations
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from opreg.core.flags import flags
 from opreg.core.torch_private import aten_overload, hide_from_dynamo
+from opreg.runtime import invariance
 
 OVERLOAD = "scaled_dot_product_attention"
 OPS = frozenset({"attention", "flash_attention"})  # the scope has to have selected both
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def fits(
@@ -57,14 +60,13 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if (
-        dropout
-        and type(q) is Tensor
-        and not flags().chooses_attention
-        and fits(q, k, v, mask, dropout, causal, enable_gqa)
-        and (not causal or q.shape[2] == k.shape[2])  # ours aligns the last query and key
-    ):
-        seed = torch.randint(2**62, (1,), device=q.device)
-        return ours(q, k, v, mask, None, seed, *[None] * 4, causal, None, scale, None, dropout)[0]
+    is_wanted = invariance.is_on or (dropout and not flags().chooses_attention)
+    if is_wanted and type(q) in PLAIN and fits(q, k, v, mask, dropout, causal, enable_gqa):
+        if causal and q.shape[2] < k.shape[2]:  # ours aligns the last query and key
+            k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        if not causal or q.shape[2] == k.shape[2]:
+            seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
+            options = causal, None, scale, None, float(dropout)
+            return ours(q, k, v, mask, None, seed, *[None] * 4, *options)[0]
     native = aten_overload(OVERLOAD).decompose
     return native(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)

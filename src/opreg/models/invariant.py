@@ -1,0 +1,59 @@
+"""What `invariant=True` needs of transformers' models, beyond their ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opreg.models.imports import after_import, stop_waiting
+from opreg.runtime import invariance
+
+_wrapped: list[type] = []
+
+
+def with_positions(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A base model's keywords, with positions from the first real token, as `generate` has them."""
+    mask, tokens = arguments.get("attention_mask"), arguments.get("input_ids")
+    tokens = arguments.get("inputs_embeds") if tokens is None else tokens
+    if arguments.get("position_ids") is not None or tokens is None:
+        return arguments
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return arguments
+    positions = (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, 0)
+    return arguments | {"position_ids": positions[:, -tokens.shape[1] :].to(tokens.device)}
+
+
+def watch_models(is_wanted: bool) -> None:
+    """While it is wanted, a model's call checks its RoPE, and is never compiled."""
+    if is_wanted and not _wrapped:
+        after_import("transformers.modeling_utils", "PreTrainedModel", _wrap)
+    elif not is_wanted:
+        stop_waiting(_wrap)
+        while _wrapped:
+            del _wrapped.pop().__call__
+
+
+def _wrap(base: Any) -> None:
+    # A compiler's kernels choose their own order, and `generate` compiles a static cache unasked.
+    base.__call__ = torch.compiler.disable(_call)
+    _wrapped.append(base)
+
+
+def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if invariance.is_on:
+        _need_fixed_rope(getattr(model.config, "rope_parameters", None) or {})
+    return nn.Module.__call__(model, *args, **kwargs)
+
+
+def _need_fixed_rope(parameters: dict[str, Any]) -> None:
+    kind = parameters.get("rope_type") or ""
+    if "dynamic" in kind or kind == "longrope":
+        raise RuntimeError(
+            f"invariant=True cannot serve RoPE of type {kind!r}, whose angles depend on the "
+            "longest sequence in the batch"
+        )
+    for each in parameters.values():  # for each type of layer
+        if isinstance(each, dict):
+            _need_fixed_rope(each)

@@ -40,6 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     parsers["check"].add_argument(
         "-o", "--output", type=Path, default=Path("opreg-check.md"), help="default: %(default)s"
     )
+    parsers["check"].add_argument(
+        "--invariant", action="store_true", help="check that a token has the same bits in any batch"
+    )
     for name in ("check", "bench"):
         parsers[name].add_argument("--match", default="", help="only cases with this in their name")
     add_bench_arguments(parsers["bench"])

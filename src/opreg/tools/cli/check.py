@@ -28,6 +28,7 @@ from opreg.tools.bench.peers import entry_point
 from opreg.tools.cli import opinfo
 from opreg.tools.cli.card import card_or_simulation
 from opreg.tools.cli.info import info
+from opreg.tools.invariance.cases import cases as invariance_cases
 
 SAMPLE_BYTES = 2**18  # several blocks for every kernel
 
@@ -43,17 +44,20 @@ torch.gather(x, 1, (index + 64).to(device)).cpu()
 """
 
 
-def check(backend: str | None, configs: Path | None, output: Path, match: str) -> int:
+def check(
+    backend: str | None, configs: Path | None, output: Path, match: str, invariant: bool
+) -> int:
     """Run the conformance cases on this card, and write a report fit for a bug tracker."""
     chosen, simulate = card_or_simulation(backend)
     device = "cpu" if simulate else chosen.device_type
     scope = partial(opreg.use, backend=chosen.name, simulate=simulate, force=True, configs=configs)
     bare = not simulate and is_bare(chosen)
     native = "cpu" if bare else device  # where PyTorch has kernels
-    cases = {(it.op, it.name): partial(_run, it, device, native, scope) for it in checks(native)}
-    cases["gather", "an index out of range"] = partial(_bad_index, chosen.name, device)
+    cases = (
+        invariance_cases(device, scope) if invariant else _cases(chosen.name, device, native, scope)
+    )
     cases = {key: run for key, run in cases.items() if match in " ".join(key)}
-    infos = opinfo.matching(match) if bare else []
+    infos = opinfo.matching(match) if bare and not invariant else []
     if not cases and not infos:
         raise ValueError(f"no case has {match!r} in its name")
 
@@ -63,7 +67,8 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
         with redirect_stdout(report):
             print("# opreg check\n")
             info(chosen.name, configs)
-        report.write("\nCases, against PyTorch:\n\n| op | case | result | detail |\n")
+        against = "each token in another batch" if invariant else "PyTorch"
+        report.write(f"\nCases, against {against}:\n\n| op | case | result | detail |\n")
         report.write("|---|---|---|---|\n")
         for (op, name), run in cases.items():
             print(f"| {op} | {name} |", end="", file=report, flush=True)
@@ -72,15 +77,21 @@ def check(backend: str | None, configs: Path | None, output: Path, match: str) -
             tally[result] += 1
             if result == "FAILED":
                 print(f"{op} {name}: {detail}")
-        summary = (
-            f"{tally['passed']} passed, {tally['native']} went native, {tally['FAILED']} failed"
-        )
+        others = f"{tally['skipped']} skipped" if invariant else f"{tally['native']} went native"
+        summary = f"{tally['passed']} passed, {others}, {tally['FAILED']} failed"
         print(f"\n{summary}{', simulated' * simulate}.", file=report)
         if infos:
             with scope():
                 print(opinfo.count(infos, device, report))
     print(f"{summary}{', simulated' * simulate}. The report is in {output}.")
     return 1 if tally["FAILED"] else 0
+
+
+def _cases(
+    backend: str, device: str, native: str, scope: Callable[..., opreg.use]
+) -> dict[tuple[str, str], Callable[[], tuple[str, str]]]:
+    cases = {(it.op, it.name): partial(_run, it, device, native, scope) for it in checks(native)}
+    return {**cases, ("gather", "an index out of range"): partial(_bad_index, backend, device)}
 
 
 def checks(device: str) -> Iterator[Edge]:

@@ -1,0 +1,1 @@
+"""The proof of `invariant=True`, which `opreg check --invariant` and the tests share."""

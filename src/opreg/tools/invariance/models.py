@@ -1,0 +1,238 @@
+"""For whole models: a token's logits have the same bits however it is run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, cycle
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import opreg
+from opreg.tools.bench.architectures import Architecture
+from opreg.tools.invariance.locate import first_difference
+from opreg.tools.invariance.ops import bits
+
+Logits = list[Tensor]  # of the last tokens of the first sequences
+GRADIENTS = "gradients"
+
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "norm_topk_prob": True}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},  # has biases
+    "qwen3_moe": _EXPERTS,
+    "mistral": {"sliding_window": 100},
+}
+
+
+class Scale(NamedTuple):
+    """A card's sizes reach the thin matmuls, and split attention's keys."""
+
+    config: dict[str, Any]
+    prompts: tuple[int, ...]
+    new_tokens: int
+    batches: tuple[int, ...]  # in generation
+
+
+def _config(layers: int, hidden: int, head: int, vocabulary: int) -> dict[str, Any]:
+    return {
+        **{"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": 2 * hidden},
+        **{"num_attention_heads": hidden // head, "num_key_value_heads": 2, "head_dim": head},
+        **{"moe_intermediate_size": hidden // 4, "vocab_size": vocabulary},
+        **{"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None},
+    }
+
+
+ON_CARD = Scale(_config(2, 2048, 128, 9000), (506, 3, 130, *range(5, 72)), 12, (1, 3, 12, 24, 70))
+SIMULATED = Scale(_config(1, 64, 32, 48), (5, 2), 3, (2,))
+
+
+class Subject(NamedTuple):
+    family: str
+    dtype: torch.dtype = torch.bfloat16
+    accelerated: bool = True
+    lora: bool = False
+    autocast: bool = False  # to bf16
+
+    def __str__(self) -> str:
+        traits = ["stock"] * (not self.accelerated) + ["LoRA"] * self.lora
+        dtype = str(self.dtype).removeprefix("torch.")
+        return ", ".join([self.family, dtype, *traits, *["autocast"] * self.autocast])
+
+    def build(self, device: str, scale: Scale) -> Any:
+        config = scale.config | FAMILIES[self.family]
+        model = Architecture("", self.family, 0, config).build(device, self.dtype)
+        if self.lora:
+            from peft import LoraConfig, get_peft_model
+
+            lora = LoraConfig(r=16, lora_alpha=24, target_modules="all-linear")
+            model = get_peft_model(model, lora)
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 or "lora_B" in name:  # they start as zeros or ones
+                parameter.data += 0.05 * torch.randn_like(parameter)
+        if self.accelerated:
+            opreg.accelerate(model)
+        return model.eval()
+
+
+SUBJECTS = (
+    Subject("llama"),
+    Subject("qwen3_moe"),
+    Subject("llama", lora=True),
+    Subject("llama", accelerated=False),
+    Subject("qwen3_moe", accelerated=False),
+    Subject("qwen2", torch.float32, autocast=True),
+    Subject("qwen3_moe", torch.float32, autocast=True),
+    Subject("llama", lora=True, autocast=True),
+    Subject("mistral"),
+    Subject("qwen2", torch.float16),
+    Subject("qwen3_moe", torch.float16),
+    Subject("llama", torch.float32),
+    Subject("qwen3_moe", torch.float32),
+    Subject("qwen2", torch.float32, accelerated=False),
+)
+
+
+class Runs:
+    """The ways to run a model over the same sequences: prompts, and what it adds to them."""
+
+    def __init__(self, subject: Subject, device: str, scale: Scale) -> None:
+        self.subject, self.device, self.scale = subject, device, scale
+        self.model = subject.build(device, scale)
+        vocabulary, random = scale.config["vocab_size"], torch.Generator().manual_seed(0)
+        self.prompts = [torch.randint(1, vocabulary, (n,), generator=random) for n in scale.prompts]
+        with self._ambient():
+            new = self._generate(len(self.prompts)).sequences[:, -scale.new_tokens : -1].cpu()
+            self.sequences = [torch.cat(each).to(device) for each in zip(self.prompts, new)]
+            self.expected = self.alone()
+
+    def difference(self, way: str) -> str | None:
+        """From each sequence alone, for one of `ways`."""
+        with self._ambient():
+            if way == GRADIENTS:
+                return self._gradients_difference()
+            run = partial(ways(self.scale)[way], self)
+            for number, (found, expected) in enumerate(zip(run(), self.expected)):
+                differs = bits(found.float()) != bits(expected[-len(found) :].float())
+                if wrong := int(differs.any(-1).sum()):
+                    where = first_difference(self.model, partial(self.alone, number), run)
+                    return f"{wrong} of {len(found)} tokens differ in sequence {number}, {where}"
+        return None
+
+    def _gradients_difference(self) -> str | None:
+        """Between two runs, and then with a recomputed forward."""
+        expected = self.trained(False)[1]
+        for checkpoints in (False, True):
+            for name, found in self.trained(checkpoints)[1].items():
+                if not torch.equal(bits(found), bits(expected[name])):
+                    return f"that of {name} differs{' with checkpoints' * checkpoints}"
+        return None
+
+    def alone(self, only: int | None = None) -> Logits:
+        chosen = self.sequences if only is None else [self.sequences[only]]
+        return [self.model(input_ids=each[None], use_cache=False).logits[0] for each in chosen]
+
+    def padded(self, side: str) -> Logits:
+        inputs = self._batch(self.sequences, side)
+        logits = self.model(**inputs, use_cache=False).logits
+        return [row[mask.bool()] for row, mask in zip(logits, inputs["attention_mask"])]
+
+    def packed(self) -> Logits:
+        lengths = [len(each) for each in self.sequences]
+        positions = torch.cat([torch.arange(length, device=self.device) for length in lengths])
+        ids = torch.cat(self.sequences)
+        output = self.model(input_ids=ids[None], position_ids=positions[None], use_cache=False)
+        return [*output.logits[0].split(lengths)]
+
+    def chunked(self) -> Logits:
+        tokens, sizes = self.sequences[0], cycle((2, 1, 70, 17, 300))
+        ends = [*accumulate(next(sizes) for _ in tokens)]
+        cache, parts = None, []
+        for chunk in tokens.tensor_split([end for end in ends if end < len(tokens)]):
+            output = self.model(input_ids=chunk[None], past_key_values=cache, use_cache=True)
+            cache = output.past_key_values
+            parts.append(output.logits[0])
+        return [torch.cat(parts)]
+
+    def decoded(self) -> Logits:
+        """A padded batch, token by token, with no graph."""
+        inputs = self._batch(self.sequences[:3], "left")
+        mask, length = inputs.pop("attention_mask"), inputs["input_ids"].shape[1]
+        start, cache, parts = 0, None, []
+        for end in range(length - self.scale.new_tokens + 1, length + 1):
+            step = {name: each[:, start:end] for name, each in inputs.items()}
+            output = self.model(
+                **step, attention_mask=mask[:, :end], past_key_values=cache, use_cache=True
+            )
+            start, cache = end, output.past_key_values
+            parts.append(output.logits[:, -1])
+        return [*torch.stack(parts, 1)]
+
+    def trained(self, checkpoints: bool) -> tuple[Logits, dict[str, Tensor]]:
+        model, inputs = self.model.train(), self._batch(self.sequences[:4], "right")
+        is_real = inputs["attention_mask"].bool()
+        labels = inputs["input_ids"].masked_fill(~is_real, -100)
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        try:
+            with torch.enable_grad():
+                output = model(**inputs, labels=labels, use_cache=False)
+                logits = [row[mask].detach() for row, mask in zip(output.logits, is_real)]
+            with torch.autocast(self.device, enabled=False):
+                output.loss.backward()
+            return logits, {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+        finally:
+            model.eval().zero_grad()
+            if checkpoints:
+                model.gradient_checkpointing_disable()
+
+    def generated(self, batch: int) -> Logits:
+        return [*torch.stack(self._generate(batch).logits, 1)]
+
+    def _generate(self, batch: int) -> Any:
+        inputs = self._batch([each.to(self.device) for each in self.prompts[:batch]], "left")
+        return self.model.generate(
+            input_ids=inputs["input_ids"],
+            attention_mask=inputs["attention_mask"],
+            max_new_tokens=self.scale.new_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+
+    def _batch(self, sequences: list[Tensor], side: str) -> dict[str, Tensor]:
+        def pad(rows: list[Tensor]) -> Tensor:
+            return pad_sequence(rows, batch_first=True, padding_side=side)
+
+        mask = pad([torch.ones_like(each) for each in sequences])
+        inputs = {"input_ids": pad(sequences), "attention_mask": mask}
+        if side == "left" and not self.subject.accelerated:  # which derives them
+            inputs["position_ids"] = (mask.cumsum(1) - 1) * mask
+        return inputs
+
+    @contextmanager
+    def _ambient(self) -> Iterator[None]:
+        # A cast that autocast kept from a run without gradients would pass none on.
+        autocast = torch.autocast(self.device, torch.bfloat16, self.subject.autocast, False)
+        with torch.no_grad(), autocast, warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of names that every release takes
+            yield
+
+
+def ways(scale: Scale) -> dict[str, Callable[[Runs], Any]]:
+    return {
+        "padded on the right": lambda runs: runs.padded("right"),
+        "padded on the left": lambda runs: runs.padded("left"),
+        "packed": Runs.packed,
+        "in chunks": Runs.chunked,
+        "decoded by hand": Runs.decoded,
+        **{f"generated, {n} at once": partial(Runs.generated, batch=n) for n in scale.batches},
+        "trained": lambda runs: runs.trained(False)[0],
+        "trained with checkpoints": lambda runs: runs.trained(True)[0],
+        GRADIENTS: lambda runs: runs.trained(False)[1],
+    }

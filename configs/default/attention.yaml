@@ -15,6 +15,13 @@ ops:
     masked_wide: *wide_forward
     decode:
       candidates: [{KEYS: [64, 128], num_stages: [2, 3], TASKS_PER_CORE: [1, 2]}]
+  # A program takes at least LEAST_SPLIT tiles of keys, and asks early for the first AHEAD keys.
+  attention_step:
+    "*":
+      config:
+        {ROWS: 64, KEYS: 64, num_warps: 4, num_stages: 2, REGISTERS: 0, TASKS_PER_CORE: 2,
+         fixed_order: false, LEAST_SPLIT: 2, AHEAD: 0}
+      candidates: [{KEYS: [64, 128], num_stages: [2, 3], TASKS_PER_CORE: [1, 2]}]
   attention_backward: &backward
     "*": &every_backward
       config:

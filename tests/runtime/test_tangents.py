@@ -18,6 +18,7 @@ from opreg.runtime.samples import all_workloads
 
 F64 = torch.float64
 STEP = 1e-6
+CHOICES = "moe_sort", "sample"  # which have no derivative
 
 
 def random(*shape):
@@ -34,7 +35,7 @@ def sampled():
     found = {}
     for workloads in all_workloads().values():
         for case in (*workloads.small, *[sample(0) for sample in workloads.samples]):
-            if portable_ops()[case.op].reference and case.op not in {*found, *unusual()}:
+            if portable_ops()[case.op].reference and case.op not in {*found, *unusual(), *CHOICES}:
                 found[case.op] = tree_map(
                     lambda x: x.double() if is_float(x) else x, case.arguments("cpu")
                 )
@@ -126,7 +127,7 @@ def by_duals(function, primals, tangents):
 def test_every_local_op_is_walked():
     registered = {name.removeprefix("opreg::") for name in library.LIBRARY._op_defs}
     communicating = {name for name in registered if is_ordered(name)}
-    assert registered - communicating - {"moe_sort", "without_plain_form"} == set(arguments())
+    assert registered - communicating - {*CHOICES, "without_plain_form"} == set(arguments())
 
 
 def is_ordered(name):

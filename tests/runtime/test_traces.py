@@ -107,7 +107,9 @@ def test_a_trace_equals_its_planner(sample, backend):
         traced.check(*args, **keywords)
     # A planner that fixes a size needs a trace for each. One that uploads a table of sizes must.
     sizes = len({case.name for case in cases})
-    assert 0 < len(traced) < sizes or sizes < 10 or traced.has_tables
+    # So must a step of decoding, whose tensors the gate takes for a long list. Its sizes are few.
+    is_untraced = traced.has_tables or first.op == "attention_step"
+    assert 0 < len(traced) < sizes or sizes < 10 or is_untraced
 
 
 def empty(*shape, dtype=torch.bfloat16):

@@ -19,7 +19,7 @@ from opreg.runtime.custom_op import custom_op, for_backward
 
 FP32 = torch.float32
 MAX_SOFTCAP = 1000  # the kernels' tanh is off by 1e-7, which the cap multiplies
-_FALLS_BACK_ON = f"fp64; heads over 256; a cap over {MAX_SOFTCAP}; empty inputs"
+FALLS_BACK_ON = f"fp64; heads over 256; a cap over {MAX_SOFTCAP}; empty inputs"
 
 
 def _spread(starts: Tensor, total: int) -> None:
@@ -35,7 +35,7 @@ _VALID = {
 }
 
 
-def _problem(*arguments: Any) -> Problem:
+def problem_of(*arguments: Any) -> Problem:
     """The reference says what is wrong with a call that this declines."""
     problem = Problem(**dict(zip(Arguments._fields, arguments)), from_end=True, with_top=False)
     problem.check()
@@ -145,7 +145,7 @@ def _reference_backward(
 @custom_op(
     _reference, _fake, save=_save, gradient=_gradient,
     gradient_call=_gradient_call, reads_flags=True,
-    falls_back_on=_FALLS_BACK_ON, valid=_VALID, **FORWARD,
+    falls_back_on=FALLS_BACK_ON, valid=_VALID, **FORWARD,
 )
 def attention(
     target: Target, q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None,
@@ -153,7 +153,7 @@ def attention(
     cu_keys: TensorSpec | None, key_starts: TensorSpec | None, key_lengths: TensorSpec | None,
     causal: bool, window: int | None, scale: float | None, softcap: float | None, dropout: float,
 ) -> Plan:
-    problem = _problem(
+    problem = problem_of(
         q, k, v, mask, sinks, seed, cu_queries, cu_keys, key_starts, key_lengths,
         causal, window, scale, softcap, dropout,
     )
@@ -163,7 +163,7 @@ def attention(
 
 @custom_op(
     _reference_backward, _fake_backward, reads_flags=True,
-    aliases=("attention",), falls_back_on=_FALLS_BACK_ON, valid=_VALID, **BACKWARD,
+    aliases=("attention",), falls_back_on=FALLS_BACK_ON, valid=_VALID, **BACKWARD,
 )
 def attention_backward(
     target: Target, grad: TensorSpec, result: TensorSpec, lse: TensorSpec, wants_mask: bool,
@@ -172,7 +172,7 @@ def attention_backward(
     cu_keys: TensorSpec | None, key_starts: TensorSpec | None, key_lengths: TensorSpec | None,
     causal: bool, window: int | None, scale: float | None, softcap: float | None, dropout: float,
 ) -> Plan:
-    problem = _problem(
+    problem = problem_of(
         q, k, v, mask, sinks, seed, cu_queries, cu_keys, key_starts, key_lengths,
         causal, window, scale, softcap, dropout,
     )

@@ -10,7 +10,7 @@ from opreg.core.geometry import VECTOR_BYTES, cdiv, is_aligned
 from opreg.core.language import tl
 from opreg.core.launching import launch
 from opreg.core.op import Target
-from opreg.core.plan import INT32_LIMIT, Decline, Launch, TensorSpec
+from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, TensorSpec
 from opreg.operators.attention.extents import CHUNKS, FAR, SURVEY_PLANES, turns
 from opreg.operators.attention.problem import MAX_HEAD_SIZE, Problem, laid_out, width_of
 from opreg.operators.attention.survey import attention_survey_kernel
@@ -110,6 +110,10 @@ class Draft:
         if self.problem.cu_queries is None:
             return cdiv(rows, block)
         return rows // block + self.problem.sequences + 2
+
+    def sharers(self, config: Config, units: int) -> int:
+        """How many programs should share the keys of each, to fill the chip."""
+        return (config["TASKS_PER_CORE"] * self.cores + units // 2) // units
 
     def gang(self, heads: int, tokens: int, sharing: int) -> int:
         """Of `heads`, where `sharing` of them read the same `tokens` of two inputs."""

@@ -1,7 +1,4 @@
-"""The forward kernels. Softmax is kept as a running peak, a sum of weights and a weighted sum.
-
-Scores have their row's `top` taken off, so a row that a finite mask covers whole stays in range.
-"""
+"""The forward kernels."""
 
 from __future__ import annotations
 
@@ -18,109 +15,36 @@ from opreg.operators.attention.extents import (
     span_of,
     turns,
 )
+from opreg.operators.attention.softmax import (
+    NOTES,
+    attend,
+    finish,
+    finite,
+    joined,
+    joined_in_order,
+    load_part,
+    nothing,
+    opened,
+    store_part,
+)
 from opreg.operators.attention.tiles import (
     ALIGNED,
-    LN_2,
     RAGGED,
     UNMASKED,
     at,
-    is_kept,
-    is_within,
     kernel,
-    load_bias,
     load_rows,
-    load_tile,
-    logits,
     loop_for,
-    sink_logit,
     store_rows,
 )
 
-NOTES = tl.constexpr(4)  # words after a split's weighted sum: its peak, its sum and its row's top
-
 
 # fmt: off
-@jit
-def _nothing(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    peak = tl.full([ROWS], -float("inf"), tl.float32)
-    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
-
-
-@jit
-def _finite(peak: tl.tensor) -> tl.tensor:
-    return tl.where(peak == -float("inf"), 0.0, peak)
-
-
-@jit
-def _joined(
-    peak: tl.tensor, total: tl.tensor, acc: tl.tensor,
-    next_peak: tl.tensor, next_total: tl.tensor, next_acc: tl.tensor,
-) -> tl.tensor:
-    """Joining with `_nothing` changes no bit."""
-    higher = tl.maximum(peak, next_peak)
-    old, new = tl.exp2(peak - _finite(higher)), tl.exp2(next_peak - _finite(higher))
-    return higher, total * old + next_total * new, acc * old[:, None] + next_acc * new[:, None]
-
-
-@jit
-def _finish(
-    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, top: tl.tensor, boost: tl.tensor,
-    blank: tl.tensor,
-) -> tl.tensor:
-    """The result and its log-sum-exp: zeros and `blank` for a query that sees no key."""
-    divisor = tl.where(total == 0, 1.0, total)
-    log_sum = tl.where(total == 0, blank, top + (peak + tl.log2(divisor)) * LN_2)
-    return acc * (boost / divisor)[:, None], log_sum
-
-
 @jit
 def _count_distinct(values: tl.tensor) -> tl.tensor:
     n = tl.arange(0, values.shape[0])
     repeats = (values[:, None] == values[None, :]) & (n[:, None] > n[None, :])
     return tl.sum(1 - tl.max(repeats.to(tl.int32), 1), 0)
-
-
-@jit
-def _attend(
-    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, query: tl.tensor,
-    k: tl.tensor, k_token: tl.tensor, v: tl.tensor, v_token: tl.tensor,
-    start: tl.tensor, low: tl.tensor, high: tl.tensor, common_low: tl.tensor,
-    common_high: tl.tensor, first: tl.tensor, stop: tl.tensor, top: tl.tensor,
-    mask: tl.tensor, mask_row: tl.tensor, mask_key: tl.tensor, is_real: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor,
-    seed: tl.tensor, head: tl.tensor, token: tl.tensor, cutoff: tl.tensor,
-    LOOP: tl.constexpr, KEYS: tl.constexpr, GRAIN: tl.constexpr, SIZE: tl.constexpr,
-    V_SIZE: tl.constexpr, DEFERS: tl.constexpr, PRECISION: tl.constexpr,
-    STAGES: tl.constexpr, LOOPS: tl.constexpr,
-) -> tl.tensor:
-    """Take in the tiles from `start` to `high`. Fewer stages make room for the mask's."""
-    steps = tl.cdiv(tl.maximum(high - start, 0), KEYS)
-    for step in tl.range(steps, num_stages=2 if LOOP == ALIGNED else STAGES):
-        begin = start + step * KEYS
-        key = begin + tl.arange(0, KEYS)[None, :]
-        if LOOP != UNMASKED:  # ahead of the dot, or Triton gives the softmax this load's layout
-            spot = begin // GRAIN * GRAIN + tl.arange(0, KEYS)[None, :]
-            bias = load_bias(mask, mask_row, is_real[:, None], spot, mask_key, high, GRAIN)
-        keys = load_tile(k, k_token, begin, low, high, KEYS, SIZE, query.shape[1])
-        values = load_tile(v, v_token, begin, low, high, KEYS, V_SIZE, acc.shape[1])
-        products = tl.dot(query, tl.trans(keys), input_precision=PRECISION)
-        scores, factor, _ = logits(products, scale, softcap, DEFERS * (LOOP == UNMASKED))
-        if LOOP != UNMASKED:
-            scores = scores + bias - top[:, None]
-        if (begin < common_low) | (begin + KEYS > common_high):
-            is_seen = is_within(key, first[:, None], stop[:, None], LOOPS)
-            scores = tl.where(is_seen, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-        # Rounded as the peak is. Fused with the subtraction, a huge product would miss the peak
-        # by more than an exponential can take.
-        weights = tl.exp2(tl.fma(scores, factor, 0.0) - _finite(higher)[:, None])
-        fade = tl.exp2(peak - _finite(higher))
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-        if seed is not None:
-            kept = is_kept(seed, head[:, None], token[:, None], key, cutoff)
-            weights = tl.where(kept, weights, 0.0)
-        acc = tl.dot(weights.to(values.dtype), values, acc * fade[:, None], PRECISION)
-    return peak, total, acc
 
 
 @kernel("q", "k", "v", "out", "parts", "mask", "mask_key")
@@ -174,10 +98,7 @@ def attention_kernel(
         own_v = at(v, batch, leader // group, 0, v_batch, v_head, v_token, VEC)
         mask_row = at(0, batch, head, token, mask_batch, mask_head, mask_token, 1)[:, None]
 
-        peak, total, acc = _nothing(ROWS, V_WIDTH)
-        if sinks is not None:
-            peak = tl.where(split == 0, sink_logit(sinks, head, top), peak)
-            total = tl.where(peak == -float("inf"), total, 1.0)
+        peak, total, acc = opened(sinks, head, top, split == 0, V_WIDTH)
         if SPLIT == 0:
             low, high, common_low, common_high = outline(first, stop, is_real)
             start = low - is_general * (low % KEYS)
@@ -190,7 +111,7 @@ def attention_kernel(
             for LOOP in tl.static_range(KINDS):
                 for _ in range((loop == LOOP) * (1 if LOOP == UNMASKED else runs)):
                     chunks, run, run_end = next_run(chunks, chunk, start, high, HOLES * LOOP)
-                    peak, total, acc = _attend(
+                    peak, total, acc = attend(
                         peak, total, acc, query, own_k, k_token * VEC, own_v, v_token * VEC,
                         run, None if LOOP == UNMASKED else low, run_end,
                         common_low, common_high, first, stop, top,
@@ -210,10 +131,10 @@ def attention_kernel(
                 low, high, common_low, common_high = outline(own_first, own_stop, is_real)
                 start = anchor + ((low - anchor) // SPLIT + split) * SPLIT
                 for run in range(start, high, splits * SPLIT):
-                    run_peak, run_total, run_acc = _nothing(ROWS, V_WIDTH)
+                    run_peak, run_total, run_acc = nothing(ROWS, V_WIDTH)
                     for LOOP in tl.static_range(KINDS):
                         for _chosen in range((is_general == LOOP) * 1):
-                            run_peak, run_total, run_acc = _attend(
+                            run_peak, run_total, run_acc = attend(
                                 run_peak, run_total, run_acc, query, own_k, k_token * VEC, own_v,
                                 v_token * VEC, run + tl.maximum(low - run, 0) // KEYS * KEYS, low,
                                 tl.minimum(high, run + SPLIT), common_low, common_high, own_first,
@@ -221,17 +142,15 @@ def attention_kernel(
                                 seed, flat_head, token, cutoff, LOOP, KEYS, 1, SIZE, V_SIZE, False,
                                 PRECISION, STAGES, LOOPS,
                             )
-                    peak, total, acc = _joined(peak, total, acc, run_peak, run_total, run_acc)
+                    peak, total, acc = joined(peak, total, acc, run_peak, run_total, run_acc)
                 anchor = tl.min(tl.where(anchors > anchor, anchors, NOWHERE), 0)
 
         if parts is not None:
             part = parts + ((flat_head * queries + token) * splits + split) * (V_WIDTH + NOTES)
-            store_rows(part, acc, is_real, V_WIDTH)
-            tl.store(part + V_WIDTH, peak, is_real)
-            tl.store(part + V_WIDTH + 1, total, is_real)
+            store_part(part, peak, total, acc, is_real)
             tl.store(part + V_WIDTH + 2, top, is_real)
         else:
-            result, log_sum = _finish(peak, total, acc, top * with_top, boost, blank)
+            result, log_sum = finish(peak, total, acc, top * with_top, boost, blank)
             rows = at(out, batch, head, token, out_batch, out_head, out_token, VEC)
             store_rows(rows, result, is_real, V_SIZE)
             if lse is not None:
@@ -247,26 +166,27 @@ def attention_merge_kernel(
     tasks: tl.tensor, splits: tl.tensor, heads: tl.tensor, queries: tl.tensor,
     boost: tl.tensor, with_top: tl.tensor, blank: tl.tensor,
     AT_ONCE: tl.constexpr, V_SIZE: tl.constexpr, V_WIDTH: tl.constexpr, VEC: tl.constexpr,
-    LOOPS: tl.constexpr,
+    FIXED: tl.constexpr, LOOPS: tl.constexpr,
 ) -> None:
     for turn in range(turns(tasks, LOOPS)):
         row = tl.program_id(0) + turn * tl.num_programs(0)
         own, one = parts + row * splits * (V_WIDTH + NOTES), tl.arange(0, 1)
         top = tl.load(own + V_WIDTH + 2 + one)
-        peak, total, acc = _nothing(1, V_WIDTH)
-        for start in range(0, splits, AT_ONCE):
-            split = start + tl.arange(0, AT_ONCE)
-            part, is_real = own + split * (V_WIDTH + NOTES), split < splits
-            peaks = tl.load(part + V_WIDTH, is_real, -float("inf"))
-            totals = tl.load(part + V_WIDTH + 1, is_real, 0.0)
-            accs = load_rows(part, is_real, V_WIDTH, V_WIDTH)
-            highest = tl.max(peaks, 0, keep_dims=True)
-            weights = tl.exp2(peaks - _finite(highest))
-            peak, total, acc = _joined(
-                peak, total, acc, highest, tl.sum(totals * weights, 0, keep_dims=True),
-                tl.sum(accs * weights[:, None], 0, keep_dims=True),
-            )
-        result, log_sum = _finish(peak, total, acc, top * with_top, boost, blank)
+        if FIXED:
+            peak, total, acc = joined_in_order(own + one, one == 0, splits, AT_ONCE, V_WIDTH)
+        else:
+            peak, total, acc = nothing(1, V_WIDTH)
+            for start in range(0, splits, AT_ONCE):
+                split = start + tl.arange(0, AT_ONCE)
+                part = own + split * (V_WIDTH + NOTES)
+                peaks, totals, accs = load_part(part, split < splits, V_WIDTH)
+                highest = tl.max(peaks, 0, keep_dims=True)
+                weights = tl.exp2(peaks - finite(highest))
+                peak, total, acc = joined(
+                    peak, total, acc, highest, tl.sum(totals * weights, 0, keep_dims=True),
+                    tl.sum(accs * weights[:, None], 0, keep_dims=True),
+                )
+        result, log_sum = finish(peak, total, acc, top * with_top, boost, blank)
         batch, head, token = row // queries // heads, row // queries % heads, row % queries + one
         rows = at(out, batch, head, token, out_batch, out_head, out_token, VEC)
         store_rows(rows, result, one == 0, V_SIZE)

@@ -20,36 +20,48 @@ from opreg.operators.attention.backward_queries import (
     attention_backward_queries_kernel,
 )
 from opreg.operators.attention.draft import Draft
-from opreg.operators.attention.forward import NOTES, attention_kernel, attention_merge_kernel
+from opreg.operators.attention.forward import attention_kernel, attention_merge_kernel
 from opreg.operators.attention.problem import LEAST_TILE, TOKEN_MAJOR, Problem, laid_out, width_of
-from opreg.operators.attention.settings import class_of, configured_tile, fixed_tile
+from opreg.operators.attention.settings import (
+    class_of,
+    configured_tile,
+    forward_tile,
+    has_fixed_order,
+)
+from opreg.operators.attention.softmax import NOTES
 
 DECODED = 8  # queries at most, as in speculative decoding
 LEAST_SPLIT = 2  # tiles
 MERGED = 4096  # words at a time
+JOINED = 16  # parts at a time, where they are joined in order
 FIXED_SPLIT = 512  # keys, under `fixed_order`
 SHARES_PER_CORE = 4
 
 
 def plan_forward(
-    target: Target, problem: Problem, out: TensorSpec, lse: TensorSpec | None, *rest: Any
+    target: Target,
+    problem: Problem,
+    out: TensorSpec,
+    lse: TensorSpec | None,
+    *rest: Any,
+    decoding: str = "decode",
 ) -> Plan:
-    """`lse` is [batch, heads, queries], and may have more of the last. `rest` follow them."""
+    """`lse` is [batch, heads, queries], and may have more of the last. `rest` follow them.
+
+    `decoding` is the shape class of a call with few queries.
+    """
     (batches, heads, queries, keys), draft = problem.scores_shape, Draft(target, problem)
     written = lse if lse and lse.shape[2] else None
     lse_length = written.shape[2] if written else queries
     decodes = queries <= DECODED and problem.cu_queries is None and lse_length == queries
-    shape_class, pack = ("decode", int(problem.group)) if decodes else (class_of(problem), 1)
-    config, tile = target.config(shape_class), configured_tile(target, problem, shape_class)
-    if is_fixed := target.invariant or config["fixed_order"]:
-        tile = fixed_tile(target, problem)
-    elif decodes and pack <= LEAST_TILE:
-        tile = tile._replace(rows=LEAST_TILE)
+    shape_class, pack = (decoding, int(problem.group)) if decodes else (class_of(problem), 1)
+    config, is_fixed = target.config(shape_class), has_fixed_order(target, shape_class)
+    tile = forward_tile(target, problem, shape_class, decodes)
     packs, blocks = batches * heads // pack, draft.blocks(lse_length * pack, tile.rows)
 
     # Whether keys are split does not depend on their number, so a growing cache compiles nothing.
     splits, parts, v_width = 1, None, width_of(problem.v)
-    if decodes and (wanted := _nearest(config["TASKS_PER_CORE"] * draft.cores, packs)) > 1:
+    if decodes and (wanted := draft.sharers(config, packs)) > 1:
         splits = min(cdiv(wanted, blocks), cdiv(keys, tile.keys * LEAST_SPLIT))
         splits = cdiv(keys, FIXED_SPLIT) + 1 if is_fixed else splits
         words = batches * heads * queries * splits * (v_width + NOTES.value)
@@ -72,15 +84,13 @@ def plan_forward(
         SPLIT=FIXED_SPLIT if is_fixed else 0,
     )
     if parts is not None:
-        at_once = 1 if is_fixed else draft.limits.lanes_within(MERGED, 32) // v_width
-        draft.launch(attention_merge_kernel, batches * heads * queries, AT_ONCE=at_once, **fusion)
+        at_once = draft.limits.lanes_within(MERGED, 32) // v_width
+        at_once = min(at_once, JOINED) if is_fixed else at_once
+        rows = batches * heads * queries
+        draft.launch(attention_merge_kernel, rows, AT_ONCE=at_once, FIXED=is_fixed, **fusion)
     launches = chained(target, draft.launches) if decodes else tuple(draft.launches)
     extras = (lse, *rest, *draft.scratch)
     return Plan(out, launches, shape_class, problem.size, extras=extras, returned=1 + len(rest))
-
-
-def _nearest(total: int, part: int) -> int:
-    return (total + part // 2) // part
 
 
 class Gradients(NamedTuple):

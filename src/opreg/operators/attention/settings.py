@@ -11,6 +11,7 @@ from opreg.operators.attention.problem import LEAST_TILE, Problem
 
 ROW_BYTES = 256  # that configs are written for, and twice that if `wide`. Longer rows cut the tile.
 USUAL_LENGTH = 128  # a program whose lengths do not vary mostly takes a multiple of this
+FIXED_TILE = 64, 64  # queries and keys
 RAGGED_STEP = 32  # at most, as the addresses of a ragged mask fill many registers
 
 # The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked`
@@ -28,9 +29,14 @@ _TILE = {
 }
 FORWARD: dict[str, Any] = {
     "classes": (*_CLASSES, "decode"),
-    "settings": _TILE | {"TASKS_PER_CORE": (1, 2, 3, 4), "fixed_order": FLAG},
+    "settings": _TILE | {"TASKS_PER_CORE": (1, 2, 3, 4, 6, 8), "fixed_order": FLAG},
     "invariant": True,
     "rounds_midway": True,
+}
+STEP: dict[str, Any] = FORWARD | {
+    "classes": ("heads_64", "heads_128"),
+    "settings": FORWARD["settings"]
+    | {"LEAST_SPLIT": range(1, 65), "AHEAD": range(0, 4097)},  # in tiles, and in keys
 }
 BACKWARD: dict[str, Any] = {
     "classes": _CLASSES,
@@ -94,9 +100,16 @@ def configured_tile(target: Target, problem: Problem, shape_class: str, prefix: 
     return tile.fitted(target, problem, ROW_BYTES * (2 if shape_class.endswith("wide") else 1))
 
 
-def fixed_tile(target: Target, problem: Problem) -> Tile:
-    """No config may change a bit under `fixed_order`, and decoding must reduce a tile as prefill
+def has_fixed_order(target: Target, shape_class: str) -> bool:
+    return bool(target.invariant or target.config(shape_class)["fixed_order"])
+
+
+def forward_tile(target: Target, problem: Problem, shape_class: str, decodes: bool) -> Tile:
+    """No config may change a bit of a fixed order, and decoding must then reduce a tile as prefill
     does. A core's buffer must hold a second sum.
     """
-    tile = Tile(16, 32, 4, 2) if target.device.limits.has_few_cores else Tile(64, 64, 4, 2)
-    return tile.fitted(target, problem, ROW_BYTES)
+    tile = configured_tile(target, problem, shape_class)
+    if has_fixed_order(target, shape_class):
+        sides = (16, 32) if target.device.limits.has_few_cores else FIXED_TILE
+        return Tile(*sides, 4, tile.stages).fitted(target, problem, ROW_BYTES)
+    return tile._replace(rows=LEAST_TILE) if decodes and problem.group <= LEAST_TILE else tile

@@ -1,5 +1,5 @@
 """One token's attention in decoding, with the norms, the rotation and the write to the cache."""
 
-from opreg.operators.attention.step.reference import step as attention_step
+from opreg.operators.attention.step.planner import attention_step
 
 __all__ = ["attention_step"]

@@ -91,8 +91,8 @@ def _turned(a: Step, x: Tensor, weight: Tensor | None) -> Tensor:
 def _write(cache: Tensor, new: Tensor, slots: Tensor) -> None:
     """A slot outside the cache takes nothing."""
     near = slots.clamp(0, cache.shape[2] - 1)
-    index = near.view(-1, 1, 1, 1).expand_as(new := new[:, :, None])
-    cache.scatter_(2, index, new.where((near == slots).view(-1, 1, 1, 1), cache.gather(2, index)))
+    rows = torch.arange(len(near), device=near.device)
+    cache[rows, :, near] = new.where((near == slots).view(-1, 1, 1), cache[rows, :, near])
 
 
 # fmt: off

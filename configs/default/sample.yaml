@@ -1,0 +1,7 @@
+# For any card, measured on none. BLOCK counts a program's tokens.
+version: 2
+ops:
+  sample:
+    "*":
+      config: {BLOCK: 2048, num_warps: 4, LANES: 512, list_warps: 4}
+      candidates: [{BLOCK: [1024, 4096]}, {BLOCK: 4096, num_warps: 8}]

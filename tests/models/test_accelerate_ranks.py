@@ -6,7 +6,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from tiny_models import assert_close, build, gradients, is_unread, logits, ops_in, step, tokens
+from tiny_models import (
+    assert_close,
+    build,
+    gradients,
+    is_unread,
+    logits,
+    ops_in,
+    step,
+    tokens,
+    with_lora,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, parallel
@@ -55,9 +65,11 @@ def test_parallel_training():
     mesh = init_device_mesh("cpu", (2,))
     ways = [(spread, "qwen3_moe") for spread in (replicated, sharded)]
     ways += [(spread, "llama") for spread in (sharded_finely, split, split_into_dtensors)]
+    ways += [(spread, "lora") for spread in (replicated, sharded)]
     for (spread, family), first in itertools.product(ways, (False, True)):
         ids = tokens(seed=0 if "split" in spread.__name__ else dist.get_rank())
-        stock, model = spread(build(family), mesh), build(family)
+        stock, model = (with_lora(build()) if family == "lora" else build(family) for _ in range(2))
+        stock = spread(stock, mesh)
         if first:
             opreg.accelerate(model)
         model = spread(model, mesh)

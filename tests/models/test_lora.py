@@ -197,6 +197,13 @@ def test_a_new_adapter_leaves_the_bits_of_the_logits():
     assert torch.equal(model(tokens()).logits, expected)
 
 
+def test_the_compiler_gets_one_graph():
+    torch.compiler.reset()
+    stock, model = adapted_pair(own_model, **OWN)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_close([*own_step(compiled).values()], [*own_step(stock).values()])
+
+
 def selectively():
     return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
 

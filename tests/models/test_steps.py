@@ -128,3 +128,15 @@ def test_a_checkpoint_recomputes_no_more_matmuls_than_with_the_stock_model(stops
     assert_close(grads, stock_grads)
     # The profiler also counts the stock matmul that is stopped as it saves its factors.
     assert found == expected - stops_early * (0 if is_whole else SIZES["num_hidden_layers"])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_layers_output_may_be_overwritten(family, grad):
+    model, shift = pair(family, num_hidden_layers=1)[1], torch.ones(64, requires_grad=True)
+    seen = []
+    model.model.layers[0].register_forward_hook(lambda module, args, output: seen.append(output))
+    with torch.set_grad_enabled(grad):
+        hidden_of(model)
+    seen[0].add_(shift).sum().backward()
+    assert shift.grad.eq(2 * 8).all()

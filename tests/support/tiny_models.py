@@ -54,6 +54,15 @@ def build(family="llama", attention=None, **options):
     return model.train()
 
 
+def with_lora(model):
+    """In place, on each linear layer but the head."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    torch.manual_seed(1)
+    config = LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, target_modules="all-linear")
+    return inject_adapter_in_model(config, model)
+
+
 def pair(family="llama", fused_loss=True, **options):
     """A stock model, and an accelerated copy of it."""
     stock = build(family, **options)

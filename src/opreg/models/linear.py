@@ -62,8 +62,8 @@ def why_not_adapted(module: Any) -> str | None:
 
 
 def odd_projections(module: Any) -> dict[str, str]:
-    """Those of its children that are called as they are, and why."""
-    children = [(name, each) for name, each in module.named_children() if not linear_of(each)]
+    """Those of its children that are called as they are, and why. LoRA's speak for themselves."""
+    children = [pair for pair in module.named_children() if type(pair[1]).__module__ != LORA]
     reasons = {name: why_not_linear(child) for name, child in children if "_proj" in name}
     return {name: f"{why}, so it is called as it is" for name, why in reasons.items() if why}
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from opreg.core.torch_private import (
     can_bypass_dispatcher,
@@ -21,7 +21,6 @@ from opreg.core.torch_private import (
 )
 from opreg.models.recompute import apply_node
 from opreg.models.swap import autocast_dtype
-from opreg.runtime.direct.dispatch import needs_grad
 
 Tensors = Sequence[Any]  # of which any may be `None`
 Wanted = Sequence[torch.dtype | None]  # for each tensor that needs a gradient, its dtype
@@ -30,7 +29,7 @@ Wanted = Sequence[torch.dtype | None]  # for each tensor that needs a gradient, 
 class Step:
     """Holds settings. Its tensors come as arguments, so that it can be run again on others."""
 
-    needs_node = True  # false if autograd does as well with this step alone
+    needs_node = True  # false if, alone, it takes values of any rank and autograd does as well
 
     def forward(self, values: list[Tensor], tensors: Tensors, trains: bool) -> Tensors:
         """Replace the top of the stack, by differentiable ops. Returns what `backward` needs."""
@@ -88,7 +87,7 @@ class Chain:
     def pop(self, count: int) -> list[Any]:
         """Take the top values, for code that will `push` its result."""
         values = self.run()
-        self.values = self.tensors = values[:-count]
+        self.values, self.tensors = values[:-count], []
         return values[-count:]
 
     def push(self, *values: Any) -> None:
@@ -99,15 +98,13 @@ class Chain:
         steps, tensors = self.steps, self.tensors
         if not steps:
             return self.values
-        is_worth = len(steps) > 1 or steps[0][0].needs_node
-        if (
-            is_worth
-            and torch.is_grad_enabled()
-            and needs_grad([t for t in tensors if t is not None])
-        ):
+        if len(steps) == 1 and not steps[0][0].needs_node:
+            values = self.values
+            steps[0][0].forward(values, tensors[steps[0][1]], False)
+        elif is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
             values = [*apply_node(_Node.apply, steps, *tensors)]
         else:
-            values = _forward(steps, tensors, None)
+            values = _own(_forward(steps, tensors, None))
         self.steps, self.values, self.tensors = [], values, [*values]
         return values
 
@@ -121,6 +118,11 @@ def _forward(steps: Steps, tensors: Tensors, kept: list[Tensors] | None) -> list
         else:
             kept.append(step.forward(values, tensors[own], trains))
     return [each.view(*tokens, each.shape[1]) if each.dim() == 2 else each for each in values]
+
+
+def _own(values: list[Tensor]) -> list[Tensor]:
+    """Autograd lets nobody write to a view that was made out of its sight."""
+    return [each.detach() for each in values]
 
 
 class _Node(torch.autograd.Function):
@@ -144,15 +146,14 @@ class _Node(torch.autograd.Function):
             ctx.spans.append(slice(len(saved), len(saved) + len(each)))
             saved += each
         ctx.save_for_backward(*saved)
-        # Autograd lets nobody write to a view that a node has made.
-        return tuple([each.detach() for each in values])
+        return tuple(_own(values))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if autocast_dtype(grads[0]) is not None:
             with torch.autocast(grads[0].device.type, enabled=False):
                 return _Node.backward(ctx, *grads)
-        if torch.is_grad_enabled() or is_transforming() or has_batched_gradient(grads):
+        if is_grad_enabled() or is_transforming() or has_batched_gradient(grads):
             return None, None, *_by_autograd(ctx, grads)
         saved, wanted, tokens = ctx.saved_tensors, ctx.wanted, ctx.tokens
         stack = [g.reshape(-1, g.shape[-1]) if g.dim() == len(tokens) + 1 else g for g in grads]
@@ -168,7 +169,7 @@ class _Node(torch.autograd.Function):
 
 def _by_autograd(ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:
     """Run the steps again, each recorded, for gradients that are differentiated or batched."""
-    records = torch.is_grad_enabled()
+    records = is_grad_enabled()
     with torch.enable_grad():
         given = [t if own is None else own for t, own in zip(ctx.saved_tensors, ctx.parameters)]
         # Views, or a gradient would include what reaches the tensor by way of another argument.

@@ -56,8 +56,9 @@ def why_not_adapted(module: Any) -> str | None:
     base = module.base_layer
     if not _is_bare_conv1d(base) and (why := why_not_linear(base)):
         return f"its base layer is not fused: {why}"
-    if all(name in module.lora_variant for name in module.lora_A):
-        return "its adapter is a variant of LoRA, such as DoRA"
+    ups = module.lora_B.items()
+    if all(name in module.lora_variant or getattr(up, "bias", 0) is not None for name, up in ups):
+        return "its adapter has a bias, or is a variant of LoRA such as DoRA"
     return None
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -218,6 +218,36 @@ def is_bare(module: torch.nn.Module) -> bool:
 
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__  # on the stack while a module or its hooks run
+
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+# Those of every module's attributes that have no say in what a call does.
+INERT_ATTRIBUTES = frozenset(
+    name
+    for name, value in vars(torch.nn.Module()).items()
+    if isinstance(value, dict | set)
+    and name not in (*_HOOKS, "_parameters", "_buffers", "_modules")
+)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [hook for name in _HOOKS for hook in getattr(module, name).values()]
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One after another, by a loop in C++. A single tensor is not copied."""
+    return _C._nn.flatten_dense_tensors(tensors)
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call of an aten overload, with its defaults."""
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return defaults | dict(zip(defaults, args)) | kwargs
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

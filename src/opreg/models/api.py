@@ -12,6 +12,8 @@ from torch import nn
 
 from opreg.models.head import LogitlessHead, takes_loss
 from opreg.models.lora import LateAdapters
+from opreg.models.padding.report import padding_in
+from opreg.models.padding.stack import Stack
 from opreg.models.recognise import recognise
 from opreg.models.recompute import keep_for_backward
 from opreg.models.stock import Unknown
@@ -27,12 +29,13 @@ from opreg.runtime.registry import has_triton
 UNCOMPARED = set(files("opreg.models").joinpath("uncompared.txt").read_text().split())
 
 
-def accelerate(model: Any, fused_loss: bool = True) -> Summary:
+def accelerate(model: Any, fused_loss: bool = True, drop_padding: bool = False) -> Summary:
     """Swap the layers of a model for fused ones, in place, and say what was done.
 
     A layer is swapped only if it is shown to compute the same thing. Of a trainer, both the model
     and the reference model are swapped. With `fused_loss`, a training step that has labels computes
-    its logits only if they are read. `docs/accelerate.md` has the details.
+    its logits only if they are read. Such a step also skips its padding, unless that is read. With
+    `drop_padding`, any call skips it, and gives zeros. `docs/accelerate.md` has the details.
     """
     model = _as_module("accelerate", model)
     if is_off():
@@ -48,7 +51,7 @@ def accelerate(model: Any, fused_loss: bool = True) -> Summary:
             left[name] = "the model around it computes the loss, from this one's logits"
             continue
         try:
-            swap = _swap(module, fused_loss)
+            swap = _swap(module, fused_loss, drop_padding)
         except Unknown as reason:
             left[name] = str(reason)
             continue
@@ -63,7 +66,7 @@ def accelerate(model: Any, fused_loss: bool = True) -> Summary:
         dict(sorted(each.items(), key=lambda item: places.get(item[0], 0)))
         for each in (swapped, left)
     )
-    return Summary(swapped, left, _lack_of_kernels(model) if swapped else "")
+    return Summary(swapped, left, _lack_of_kernels(model) if swapped else "", padding_in(model))
 
 
 def restore(model: Any) -> None:
@@ -101,7 +104,7 @@ def _as_module(function: str, given: Any) -> nn.Module:
     return nn.ModuleDict({name: each for name, each in held.items() if isinstance(each, nn.Module)})
 
 
-def _swap(module: Any, fused_loss: bool) -> Swap | None:
+def _swap(module: Any, fused_loss: bool, drop_padding: bool = False) -> Swap | None:
     """Returns `None` for a module of no interest, and raises `Unknown` for one that is left."""
     own = vars(module).get("forward")
     swap = recognise(module, fused_loss)
@@ -118,7 +121,7 @@ def _swap(module: Any, fused_loss: bool) -> Swap | None:
         raise Unknown("its forward has been replaced")
     if why := swap.why_not(module):
         raise Unknown(why)
-    module.__class__ = _subclass(swap)
+    module.__class__ = _subclass(swap, drop_padding)
     serve_trl_head(module)
     return swap
 
@@ -126,14 +129,19 @@ def _swap(module: Any, fused_loss: bool) -> Swap | None:
 _late_adapters = LateAdapters(partial(_swap, fused_loss=True))
 
 
+def _subclass(swap: Swap, drop_padding: bool) -> type:
+    return _class_of(swap.with_zeros if drop_padding and isinstance(swap, Stack) else swap)
+
+
 @cache
-def _subclass(swap: Swap) -> type:
+def _class_of(swap: Swap) -> type:
     kind = swap.stock
 
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle would look the class up by its name, and find the stock one.
         plain = _unswapped(module.__class__)
-        return revive, (plain, isinstance(swap, LogitlessHead)), module.__getstate__()
+        options = isinstance(swap, LogitlessHead), isinstance(swap, Stack) and swap.zeros
+        return revive, (plain, *options), module.__getstate__()
 
     def start(module: Any, *args: Any, **kwargs: Any) -> None:
         # `type(model)(config)` makes a model that nobody has accelerated.
@@ -143,19 +151,19 @@ def _subclass(swap: Swap) -> type:
     return swap.subclass(kind, __reduce_ex__=reduce, __init__=start)
 
 
-def revive(kind: type, fused_loss: bool) -> Any:
+def revive(kind: type, fused_loss: bool, drop_padding: bool = False) -> Any:
     """An empty module for a copy or a pickle to fill. Saved pickles name this function."""
-    return object.__new__(_reviving(kind, fused_loss))
+    return object.__new__(_reviving(kind, fused_loss, drop_padding))
 
 
 @cache
-def _reviving(kind: Any, fused_loss: bool) -> type:
+def _reviving(kind: Any, fused_loss: bool, drop_padding: bool) -> type:
     def fill(module: Any, state: Any) -> None:
         module.__class__ = kind
         module.__setstate__(state)
         with suppress(Unknown):  # when loaded beside other code
             if swap := recognise(module, fused_loss):
-                module.__class__ = _subclass(swap)
+                module.__class__ = _subclass(swap, drop_padding)
 
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__setstate__": fill})
 

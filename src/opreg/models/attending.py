@@ -47,7 +47,7 @@ class Spans(Mask):
     def __init__(
         self,
         *,
-        cu_seqlens: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,  # counts on from one row of the batch to the next
         key_starts: Tensor | None = None,
         key_lengths: Tensor | None = None,
         mask: Tensor | None = None,  # `[batch, 1, 1, keys]`, for padding of any other shape
@@ -60,7 +60,13 @@ class Spans(Mask):
     def attend(
         self, stock: Attend, module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> tuple[Tensor, None]:
-        return _fused(q, k, v, **vars(self), **terms_of(stock, module, options))
+        arguments, batch = vars(self) | terms_of(stock, module, options), q.shape[0]
+        if self.cu_seqlens is None or batch == 1:
+            return _fused(q, k, v, **arguments)
+        in_one_row = (
+            each.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for each in (q, k, v)
+        )
+        return _fused(*in_one_row, **arguments)[0][0].unflatten(0, (batch, -1)), None
 
 
 def attend(

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 
 from opreg import fused
@@ -28,6 +28,8 @@ from opreg.core.torch_private import (
 from opreg.models.formula import Formula
 from opreg.models.labelled import Labelled, count_labels
 from opreg.models.logits import Logits, deferred, linked
+from opreg.models.padding.head import call_with_labels, with_packed_balance
+from opreg.models.padding.padded import is_packed
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
 from opreg.models.stand_in import CallableStandIn, StandIn
@@ -122,6 +124,7 @@ class Head(Swap):
             _CausalLoss().compare(lambda _, *args, **options: self.loss(*args, **options), None, {})
         except Unknown:
             raise Unknown("transformers' loss is not the cross-entropy that opreg fuses") from None
+        self.balanced = with_packed_balance(self.stock.forward, self.file)
 
     def why_not(self, module: Any) -> str | None:
         return None if module.loss_function is self.loss else "it has a loss function of its own"
@@ -138,9 +141,12 @@ class Head(Swap):
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        if labels is not None and _loss_function(module) is self.loss:
-            module = self.stand_in(module, labels, kwargs)
-        return self.stock.forward(module, *args, **kwargs)
+        if labels is None or _loss_function(module) is not self.loss:
+            return self.stock.forward(module, *args, **kwargs)
+        model = self.stand_in(module, labels, kwargs)
+        if is_compiling():
+            return self.stock.forward(model, *args, **kwargs)
+        return call_with_labels(self, module, model, labels, args, kwargs)
 
     compiled = forward
 
@@ -214,7 +220,12 @@ class LogitlessHead(Head):
         (weight, bias), softcap = terms, self.take_softcap(model)
         labelled = count_labels(labels, keywords)
 
-        def project(hidden: Tensor, factor: float = 1) -> Tensor:
+        def project(hidden: Any, factor: float = 1) -> Tensor:
+            if is_packed(hidden):
+                return hidden.then(partial(project_rows, factor=factor))
+            return project_rows(hidden, factor)
+
+        def project_rows(hidden: Tensor, factor: float) -> Tensor:
             if factor == 1:
                 return _logits(Projection(hidden, weight, bias, softcap), module)
             scaled_bias = None if bias is None else bias * factor

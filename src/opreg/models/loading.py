@@ -34,7 +34,8 @@ def _wrap(base: Any) -> None:
         if scope is not None and scope.options.get("accelerate"):
             from opreg.models.api import accelerate
 
-            accelerate(loaded[0] if isinstance(loaded, tuple) else loaded)  # `output_loading_info`
+            model = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info`
+            accelerate(model, drop_padding=scope.options["accelerate"] == "drop_padding")
         return loaded
 
     base.from_pretrained = ours = classmethod(from_pretrained)

@@ -11,6 +11,7 @@ from opreg.core.torch_private import children_of, parameters_of
 from opreg.models import attention, decoder, head, interfaced, lora, mlp, moe, norm, rotary, table
 from opreg.models.adjusted_heads import CappedHead, ScaledHead
 from opreg.models.formula import DIFFERS
+from opreg.models.padding.stack import Stack
 from opreg.models.stock import Unknown, Watched, is_unpatched, names_in, undecorated, watch
 from opreg.models.swap import Swap
 from opreg.models.tracing import Reads, describe
@@ -40,6 +41,7 @@ SWAPS: tuple[type[Swap], ...] = (
     moe.Router,
     moe.MixtralRouter,
     moe.Experts,
+    Stack,
     CappedHead,
     head.LogitlessHead,
     ScaledHead,

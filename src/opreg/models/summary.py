@@ -14,6 +14,7 @@ class Summary:
     swapped: dict[str, str]  # and what is fused there
     left: dict[str, str]  # and why
     note: str = ""  # about the whole model
+    padding: str = ""  # what becomes of it
 
     def __repr__(self) -> str:
         title = f"opreg swapped {len(self.swapped)} modules and left {len(self.left)} alone"
@@ -23,6 +24,7 @@ class Summary:
         for heading, rows in (("swapped:", swapped), ("left alone:", left)):
             if rows:
                 lines += [heading, *(f"  {name:{width}}  {text}" for name, text in rows)]
+        lines += [f"padding: {self.padding}"] if self.padding else []
         return "\n".join([*lines, self.note] if self.note else lines)
 
 

@@ -19,8 +19,8 @@ def _flag(text: str) -> bool:
     return _FLAGS[match_name(text, _FLAGS, "value")]
 
 
-def _verify(text: str) -> bool | str:
-    return _FLAGS.get(match_name(text, [*_FLAGS, "strict"], "value"), "strict")
+def _flag_or(word: str) -> Callable[[str], bool | str]:
+    return lambda text: _FLAGS.get(match_name(text, [*_FLAGS, word], "value"), word)
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -35,8 +35,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "force": _flag,
     "simulate": _flag,
     "autotune": _flag,
-    "verify": _verify,
-    "accelerate": _flag,
+    "verify": _flag_or("strict"),
+    "accelerate": _flag_or("drop_padding"),
     "invariant": _flag,
 }
 VARIABLES = {option: f"OPREG_{option.upper()}" for option in _READERS}

@@ -41,7 +41,7 @@ class Options(TypedDict, total=False):
     autotune: bool | None
     verify: bool | Literal["strict"] | None
     configs: str | os.PathLike[str] | None
-    accelerate: bool | None
+    accelerate: bool | Literal["drop_padding"] | None
     invariant: bool | None
 
 
@@ -87,7 +87,8 @@ def enable(**options: Unpack[Options]) -> None:
         verify: run native beside each kernel, give the program native's result, and warn of each
             op that differs. With "strict", raise instead.
         configs: a YAML file, or a folder of them, laid over the shipped configs.
-        accelerate: call `opreg.accelerate` on each model that `from_pretrained` loads.
+        accelerate: call `opreg.accelerate` on each model that `from_pretrained` loads. With
+            "drop_padding", give it that option.
         invariant: give a token the same bits in any batch, in generation and in training.
     """
     global _enabled
@@ -221,6 +222,8 @@ def _named(options: Options) -> dict[str, Any]:
             value = Path(cast(str, value)).expanduser().absolute()
         elif name == "verify" and value not in (False, True, "strict"):
             raise ValueError(f'verify must be True, False or "strict", not {value!r}')
+        elif name == "accelerate" and value not in (False, True, "drop_padding"):
+            raise ValueError(f'accelerate must be True, False or "drop_padding", not {value!r}')
         named[name] = value
     return named
 

@@ -40,6 +40,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--autotune", **flag, help="tune each unmeasured shape class at its first use")
     add("--accelerate", **flag, help="fuse the layers of each model that transformers loads")
     add("--invariant", **flag, help="give a token the same bits in any batch")
+    dropping: dict[str, Any] = {**flag, "const": "drop_padding", "dest": "accelerate"}
+    add("--drop-padding", **dropping, help="accelerate, and give zeros at the padding of any call")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("words", nargs=argparse.REMAINDER, metavar="program", help="and all of its arguments")
 

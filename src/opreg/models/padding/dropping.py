@@ -1,0 +1,185 @@
+"""One call of a stack, on the tokens that are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opreg.models.attending import Mask, Spans, kernel_device
+from opreg.models.padding import masks
+from opreg.models.padding.packing import Flags, Packing, Spread, read
+from opreg.models.padding.padded import Padded, Rows
+from opreg.models.padding.replay import Replay, can_copy
+from opreg.models.padding.request import Labels, setting
+from opreg.models.padding.spanning import has_kernel
+from opreg.models.padding.state import State
+from opreg.models.padding.survey import Arguments, Findings, Shape, is_per_token
+
+
+def why_kept(findings: Findings, arguments: Arguments) -> str:
+    if findings.why_not:
+        return findings.why_not
+    if findings.draws:
+        return "it has dropout or other noise, which would fall on other tokens"
+    if arguments.get("position_ids") is None and not findings.counts_positions:
+        return "it works its positions out from the batch"
+    return ""
+
+
+def keys_of(mask: Any, shape: Shape) -> Tensor | None:
+    """The positions that some query sees. A model with images may have made the masks already."""
+    if not isinstance(mask, dict):
+        return mask.bool() if type(mask) is Tensor and mask.shape == shape else None
+    square = shape[0], 1, shape[1], shape[1]
+    made = mask.values()
+    if not all(type(it) is Tensor and (it.dtype, it.shape) == (torch.bool, square) for it in made):
+        return None
+    return reduce(torch.logical_or, [each[:, 0].any(1) for each in made]) if made else None
+
+
+@dataclass
+class Drop:
+    swap: Any
+    stack: Any
+    arguments: Arguments
+    tokens: Tensor  # the ids or the embeddings
+    state: State
+    findings: Findings
+    labels: Labels | None
+    zeros: bool  # or else stock's values, for whoever reads them
+    keys: Flags | None = None  # once they have been read
+    spare: int = -1  # a position that is computed only for the rotary embedding's sake
+
+    def run(self, keys: Tensor) -> Any:
+        """The stack's output, or `None` where the padding has to stay."""
+        if why_kept(self.findings, self.arguments) or not (self.zeros or self.can_defer()):
+            return None
+        head = self.labels.head if self.labels else []
+        parameters = self.state.parameters() + head
+        trained = [*{id(each): each for each in parameters if each.requires_grad}.values()]
+        head_trains = any(each.requires_grad for each in head)
+        copies = not head_trains and can_copy(trained, parameters)
+        # Where `lm_head` does not change, logits have to outlast the optimizer's step.
+        if not (self.zeros or head_trains or copies) or (packing := self.choose(keys)) is None:
+            return None
+        with setting(masks.maker, partial(self.mask, packing)):
+            output = self.swap.masked(self.stack, **self.pack(packing))
+        call = partial(self.swap.with_padding, self.stack)
+        again = partial(Replay, call, self.arguments, self.state, trained, copies, self.tokens)
+        return self.unpack(output, packing, again)
+
+    def can_defer(self) -> bool:
+        """Whether the values at the padding can wait, and are likely never to be read."""
+        labels, outputs = self.labels, self.findings.outputs - {"last_hidden_state"}
+        return (
+            labels is not None
+            and (not outputs or (outputs == {"router_logits"} and labels.balances))
+            and not (self.state.reads_padding or self.state.recomputes_reentrantly)
+        )
+
+    def choose(self, keys: Tensor) -> Packing | None:
+        shape = keys.shape
+        marks = [
+            each
+            for name, each in self.arguments.items()
+            if name != "attention_mask" and type(each) is Tensor
+            if each.dtype is torch.bool and each.shape == shape
+        ]
+        needed = [self.labels.counted()] if self.labels else []
+        longest = [self.longest(keys)] if self.findings.follows_longest else []
+        self.keys, *planes = read([keys, *needed, *marks, *longest])
+        real: Any = self.keys
+        others = planes.pop(0) & ~real if needed else np.zeros_like(real)
+        if longest and not ((last := planes.pop()) & (real | others)).any():
+            if self.zeros:
+                self.spare = int(last.argmax())
+            others.flat[last.argmax()] = True
+        if (real | others).all() or not real.any() or any((it & ~real).any() for it in planes):
+            return None
+        if others.any() and not self.findings.blind_is_zero:
+            return None
+        return Packing(real, others, self.tokens.device)
+
+    def longest(self, keys: Tensor) -> Tensor:
+        positions = self.arguments.get("position_ids")
+        if positions is None:
+            positions = torch.arange(keys.shape[1], device=keys.device)[None]
+        is_greatest = positions == positions.max()
+        return is_greatest.reshape(-1, *positions.shape[-2:]).any(0).expand_as(keys)
+
+    def pack(self, packing: Packing) -> Arguments:
+        packed = {
+            name: packing.pack(each)
+            for name, each in self.arguments.items()
+            if name != "position_ids" and is_per_token(name, each, packing.shape)
+        }
+        if isinstance(made := self.arguments["attention_mask"], dict):
+            packed["attention_mask"] = {kind: Spread(packing, it) for kind, it in made.items()}
+        packed["position_ids"] = packing.pack_positions(self.arguments.get("position_ids"))
+        return self.arguments | packed | {"use_cache": False, "return_dict": True}
+
+    def mask(self, packing: Packing, stock: Any, options: Arguments) -> Mask:
+        x, (is_plain, window) = options["inputs_embeds"], masks.window_of(stock, options)
+        if window is not None and window >= packing.shape[1]:
+            window = None
+        if (
+            is_plain
+            and not packing.others_see_keys
+            and not (window and packing.has_holes)  # which count towards the distance
+            and has_kernel(self.findings, x)
+            and kernel_device(self.stack) == x.device.type
+        ):
+            return Spans(cu_seqlens=packing.starts, window=window)
+        padded = {"inputs_embeds": x.new_empty(*packing.shape, 0), "position_ids": None}
+        padded["attention_mask"] = self.arguments["attention_mask"]
+        return Spread(packing, stock(**options | padded))
+
+    def unpack(self, output: Any, packing: Packing, again: Callable[[], Replay]) -> Any:
+        replay = None if self.zeros else again()
+        anchor = replay and replay.anchor()
+        head = tuple(self.labels.head) if self.labels else ()
+
+        def padded(packed: Any, path: tuple[Any, ...]) -> Any:
+            if not isinstance(packed, Tensor):
+                return packed and tuple(padded(it, (*path, n)) for n, it in enumerate(packed))
+            if self.spare >= 0:
+                is_spare = packing.places.to(packed.device) == self.spare
+                packed = packed.masked_fill(is_spare.view(-1, *[1] * max(1, packed.dim() - 2)), 0)
+            if replay is None and not (head and path == ("last_hidden_state",)):
+                return packing.spread(packed)
+            whole = partial(_as_stock, packing, packed.detach(), path)
+            return Padded.of(Rows(packed, packing, replay, anchor, whole, head))
+
+        fields = {name: padded(each, (name,)) for name, each in output.items()}
+        first = {"last_hidden_state": fields.pop("last_hidden_state")}
+        if self.wants_cache():
+            late = import_module("opreg.models.padding.cache").LateCache  # needs transformers
+            first[self.swap.cache] = late(partial((replay or again()).cache, self.swap.cache))
+        if self.labels and replay:
+            self.labels.replays.append(replay)
+        made = type(output)(**first)
+        for name, each in fields.items():
+            made[name] = each
+        as_dict = self.arguments.get("return_dict", getattr(self.stack.config, "return_dict", True))
+        return made.to_tuple() if as_dict is False else made
+
+    def wants_cache(self) -> bool:
+        stack = self.stack
+        if self.arguments.get("use_cache") is False or not getattr(
+            stack.config, "use_cache", False
+        ):
+            return False
+        recomputes = getattr(stack, "gradient_checkpointing", False) and stack.training
+        return not (recomputes and (torch.is_grad_enabled() or self.swap.cache != "cache"))
+
+
+def _as_stock(packing: Packing, packed: Tensor, path: tuple[Any, ...], output: Any) -> Tensor:
+    """The replay's values at the padding, and elsewhere the very bits that the loss was made of."""
+    return packing.spread(packed, reduce(lambda part, key: part[key], path, output))

@@ -1,0 +1,154 @@
+"""A tensor of stock's shape that holds only the packed tokens, until somebody reads it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opreg.core.torch_private import as_plain_tensors, hide_from_dynamo
+from opreg.models.logits import Logits
+from opreg.models.padding.packing import Packing
+from opreg.models.padding.replay import Replay
+
+# What a head does to each token, besides its projection, if given no other tensor.
+_ROWWISE = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.div, Tensor.__truediv__}
+_ROWWISE |= {torch.tanh, Tensor.tanh, Tensor.float, Tensor.to, Tensor.contiguous}
+
+
+@dataclass(eq=False)
+class Rows:
+    """The source of a `Padded`, as a `Projection` is that of `Logits`."""
+
+    hidden: Tensor  # the packed tokens
+    packing: Packing
+    replay: Replay | None = None  # or else the padding is zeros
+    anchor: Tensor | None = None
+    whole: Any = None  # gives all positions from the replay's output
+    head: tuple[Tensor, ...] = ()  # weights that the anchor leads to
+    weight = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.packing.padded_shape(self.hidden)
+
+    def is_intact(self) -> bool:
+        """The replay has its own error."""
+        return True
+
+    def logits(self) -> Tensor:
+        if self.replay is None:
+            return self.packing.spread(self.hidden)
+        return self.replay.values(self.whole)
+
+
+class Padded(Logits):
+    rows: Rows
+    _rests: list[Tensor]  # the latest gradient at the padding, for hooks
+
+    @staticmethod
+    def of(rows: Rows) -> Tensor:
+        return _Spread.apply(rows.hidden, rows.anchor, rows)
+
+    def then(self, step: Callable[[Tensor], Tensor]) -> Tensor:
+        """`step(self)`, for a step that treats each token by itself."""
+        rows, before = self.rows, self.rows.whole
+        if (packed := step(rows.hidden)) is rows.hidden:
+            return self
+        return Padded.of(replace(rows, hidden=packed, whole=lambda output: step(before(output))))
+
+    def _is_rowwise(self, function: Any, rest: Any) -> bool:
+        if function is functional.linear:
+            head = self.rows.head
+            return all(each is None or any(each is it for it in head) for each in rest)
+        if function is Tensor.__getitem__:
+            parts = rest[0] if isinstance(rest[0], tuple) else rest
+            return all(_takes_all(part) for part in parts)
+        return function in _ROWWISE and all(map(_is_scalar_or_float_dtype, rest))
+
+    @classmethod
+    @hide_from_dynamo
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first, kwargs = args[0] if args else None, kwargs or {}
+        if is_packed(first) and first._is_rowwise(function, (*args[1:], *kwargs.values())):
+            if function is Tensor.__getitem__:
+                return first
+            # Without gradients, the replay would give none to what has been computed with them.
+            if torch.is_grad_enabled() or not first.requires_grad:
+                return first.then(lambda x, rest=args[1:]: function(x, *rest, **kwargs))
+        with as_plain_tensors():
+            return function(*args, **kwargs)
+
+    # The loss is computed from the packed tokens, so that is where every gradient passes.
+
+    def register_hook(self, hook: Any) -> Any:
+        rows = self.rows
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if home.startswith("torch."):  # FSDP only wants to learn when the backward begins
+            return rows.hidden.register_hook(hook)  # type: ignore[no-untyped-call]
+        packing, rests = rows.packing, self._rests
+
+        def on_packed(grad: Tensor) -> Tensor | None:
+            changed = hook(packing.spread(grad, rests.pop() if rests else None))
+            return None if changed is None else packing.pack(changed)
+
+        return rows.hidden.register_hook(on_packed)  # type: ignore[no-untyped-call]
+
+    def retain_grad(self) -> None:
+        me = weakref.ref(self)
+
+        def keep(grad: Tensor) -> None:
+            if (padded := me()) is not None:
+                padded.kept = grad if padded.kept is None else padded.kept + grad
+
+        self.register_hook(keep)
+
+    kept: Tensor | None = None
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        return self.kept
+
+
+def is_packed(value: Any) -> bool:
+    """Whether this is a `Padded` that nobody has read, and so nobody has written to."""
+    return type(value) is Padded and value.source is not None
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, anchor: Tensor | None, rows: Rows) -> Tensor:
+        made: Any = Padded(rows, (packed.dtype,))  # type: ignore[arg-type]
+        made.rows = rows
+        made._rests = ctx.rests = []
+        ctx.packing, ctx.replay, ctx.whole = rows.packing, rows.replay, rows.whole
+        ctx.set_materialize_grads(False)
+        return made
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # DDP sends every output a gradient, used or not
+            return None, None, None
+        packed = ctx.packing.pack(grad)
+        rest = ctx.packing.spread(torch.zeros_like(packed), grad)
+        if ctx.needs_input_grad[1] and rest.any():
+            ctx.replay.pending.append((ctx.whole, rest))
+            ctx.rests[:] = [rest]
+        return packed, None, None
+
+
+def _takes_all(index: Any) -> bool:
+    return index is ... or (isinstance(index, slice) and index in (slice(None), slice(0, None)))
+
+
+def _is_scalar_or_float_dtype(value: Any) -> bool:
+    if isinstance(value, torch.dtype):
+        return value.is_floating_point
+    return isinstance(value, int | float | torch.device)

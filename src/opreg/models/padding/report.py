@@ -1,0 +1,42 @@
+"""What the summary says of the padding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from opreg.core.torch_private import fully_sharded_modules
+from opreg.models.head import Head
+from opreg.models.padding.head import projection_of
+from opreg.models.padding.stack import Stack
+from opreg.models.padding.state import state_of
+from opreg.models.swap import swap_of
+
+
+def padding_in(model: nn.Module) -> str:
+    """As the model stands now. Each call looks again."""
+    stacks = [each for each in model.modules() if isinstance(swap_of(type(each)), Stack)]
+    heads = [each for each in model.modules() if isinstance(swap_of(type(each)), Head)]
+    texts = [_padding_in(each, heads) for each in stacks]
+    return "; ".join(dict.fromkeys(texts)) or "kept, as no causal mask of transformers' is made"
+
+
+def _padding_in(stack: Any, heads: list[Any]) -> str:
+    swap, state = swap_of(type(stack)), state_of(stack)
+    if state is None:
+        return "kept, as every module has hooks"
+    if why := swap.why_keeps_padding(stack):
+        return f"kept, as {why}"
+    if swap.zeros:
+        return "skipped, and its outputs are zeros"
+    head = next((each for each in heads if stack in each.modules()), None)
+    if head is None:
+        why = "its loss is not fused"
+    elif fully_sharded_modules() or state.recomputes_reentrantly:
+        why = "FSDP or a reentrant checkpoint runs its layers"
+    elif projection_of(head) is None:
+        why = "its head is more than a plain nn.Linear"
+    else:
+        return "skipped in training steps with labels, and computed if it is read"
+    return f"kept, as {why}. drop_padding=True would skip it"

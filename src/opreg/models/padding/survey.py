@@ -1,0 +1,224 @@
+"""Find out whether a stack's tokens meet only in attention, by running a ghost of it."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opreg.models.attending import Attend, Mask, can_stand_in, is_sdpa, terms_of
+from opreg.models.padding import masks
+from opreg.models.padding.ghost import Ghosts
+from opreg.models.padding.request import setting
+from opreg.models.padding.rowwise import (
+    BATCH,
+    LENGTH,
+    HiddenSizes,
+    Origins,
+    Rowwise,
+    counts_tokens,
+    tensors_in,
+)
+from opreg.models.padding.state import PLAIN_VALUES, frozen
+from opreg.models.stock import Unknown
+
+Arguments = dict[str, Any]
+Shape = tuple[int, int]  # the batch and the length
+
+
+@dataclass
+class Findings:
+    """What holds for every call of one form."""
+
+    why_not: str = ""  # if its tokens may meet elsewhere. Nothing below then counts.
+    draws: bool = False  # random numbers, which would fall on other tokens
+    counts_positions: bool = True  # whether missing `position_ids` stand for 0, 1, 2 and so on
+    follows_longest: bool = False  # whether the rotary embedding depends on the greatest position
+    takes_spans: bool = True  # whether `fused.attention` can stand in everywhere
+    is_sdpa: bool = True
+    blind_is_zero: bool = True  # what a query gets that sees no key. Eager's sees all, or none.
+    largest_head: int = 0
+    has_window: bool = False
+    outputs: set[str] = field(default_factory=set)
+
+
+def is_per_token(name: str, value: Any, shape: Shape) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    if name == "position_ids":  # which may have several planes, and be shared by the batch
+        return value.shape[-2:] in (shape, (1, shape[1]))
+    return value.shape[:2] == shape
+
+
+def form_of(arguments: Arguments, shape: Shape) -> tuple[Any, ...]:
+    """Leaves out what changes from step to step."""
+
+    def form(name: str, value: Any) -> Any:
+        if is_per_token(name, value, shape):
+            return value.dtype, value.shape[:-2] if name == "position_ids" else value.shape[2:]
+        if isinstance(value, Tensor):
+            return value.dtype, value.dim(), value.shape[:1] == (1,)
+        if isinstance(value, list | tuple):
+            return tuple(form("", each) for each in value)
+        return value if isinstance(value, bool | str) else type(value)
+
+    return torch.is_grad_enabled(), *[(name, form(name, it)) for name, it in arguments.items()]
+
+
+def survey(
+    forward: Callable[..., Any],
+    stack: nn.Module,
+    arguments: Arguments,
+    shape: Shape,
+    training: bool | None = None,
+) -> Findings:
+    """`forward` is the stack's, with the mask makers of `masks`. The arguments have no cache."""
+    # No autocast, mode or checkpoint of the caller's reaches another thread.
+    with ThreadPoolExecutor(1) as thread:
+        given = forward, stack, arguments, shape, training, torch.is_grad_enabled()
+        return thread.submit(_survey, *given).result()
+
+
+def _survey(
+    forward: Any, stack: Any, arguments: Arguments, shape: Shape, training: Any, has_grad: bool
+) -> Findings:
+    names: dict[Any, str] = {}
+    try:
+        ghosts = Ghosts(stack, training)
+        names, findings = ghosts.names, Findings(follows_longest=ghosts.follows_longest)
+        before = [frozen(_public(each)) for each in names]
+        with torch.set_grad_enabled(has_grad), torch.device("meta"):
+            run = partial(forward, ghosts.root)
+            _run_rowwise(run, arguments, shape, findings)
+            if arguments.get("position_ids") is None:
+                findings.counts_positions = _counts_positions(run, arguments, shape)
+        for ghost, was in zip(names, before):
+            if was != _public(ghost):
+                return Findings(f"{names[ghost] or 'it'} keeps something of each call")
+    except Exception as error:
+        reason = error if isinstance(error, Unknown) else "does something that opreg cannot follow"
+        return Findings(f"{_culprit(error, names)} {reason}" if names else str(reason))
+    return findings
+
+
+def _public(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in vars(module).items() if "hook" not in name}
+
+
+def _culprit(error: Exception, names: dict[Any, str]) -> str:
+    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    found = [names[each] for each in selves if isinstance(each, nn.Module) and each in names]
+    return (found[-1] if found else "") or "it"
+
+
+def _ghost_arguments(arguments: Arguments, shape: Shape, new: Shape, mode: Origins) -> Arguments:
+    def ghost(name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(ghost("", each) for each in value)
+        if isinstance(value, PLAIN_VALUES):
+            return value
+        if type(value) is not Tensor:
+            raise Unknown(f"is given a {type(value).__name__}")
+        sizes = value.shape
+        if is_per_token(name, value, shape):
+            sizes = (*sizes[:-2], *new) if name == "position_ids" else (*new, *sizes[2:])
+        return mode.mark(torch.empty(sizes, dtype=value.dtype), name)
+
+    return {name: ghost(name, value) for name, value in arguments.items()}
+
+
+class _Witness(Mask):
+    """Stands for every mask, and notes what the attention functions are asked to do."""
+
+    def __init__(self, findings: Findings, mode: Rowwise) -> None:
+        self.findings, self.mode, self.is_used = findings, mode, False
+
+    def make(self, maker: Any, options: Arguments) -> Mask:
+        mask = options.get("attention_mask")
+        if masks.has_overlay(options) or (mask is not None and not self.mode.origin_of(mask)):
+            raise Unknown("makes a mask of its own")
+        self.findings.has_window |= maker.__name__ != masks.CAUSAL
+        return self
+
+    def attend(
+        self, stock: Attend, module: Any, q: Tensor, k: Tensor, v: Tensor, options: Arguments
+    ) -> tuple[Tensor, None]:
+        home = getattr(stock, "__globals__", {}).get("__name__", "")
+        if not (is_sdpa(stock) or home.startswith("transformers.models.")):
+            raise Unknown("has an attention function that opreg does not know")
+        sizes = [[size.__index__() for size in each.shape] for each in (q, k, v)]
+        if any(len(each) != 4 or each[::2] != [BATCH, LENGTH] for each in sizes):
+            raise Unknown("attends over something other than its tokens")
+        for name, value in options.items():
+            per_token = any(
+                counts_tokens(n.__index__()) for it in tensors_in(value) for n in it.shape
+            )
+            if per_token and not (self.mode.origin_of(value) and name not in _read_by(stock)):
+                raise Unknown(f"gives its attention a {name}")
+        found, self.is_used = self.findings, True
+        found.draws |= bool(options.get("dropout"))
+        found.takes_spans &= can_stand_in(stock, module, options)
+        found.is_sdpa &= is_sdpa(stock)
+        has_sinks = terms_of(stock, module, options).get("sinks") is not None
+        found.blind_is_zero &= is_sdpa(stock) or has_sinks
+        found.largest_head = max(found.largest_head, sizes[0][3], sizes[2][3])
+        return q.new_empty(BATCH, LENGTH, sizes[0][1], sizes[2][3]), None
+
+
+def _read_by(function: Any) -> tuple[Any, ...]:
+    code = inspect.unwrap(function).__code__
+    return code.co_varnames + code.co_consts
+
+
+def _run_rowwise(run: Any, arguments: Arguments, shape: Shape, findings: Findings) -> None:
+    mode = Rowwise()
+    witness, mask = _Witness(findings, mode), arguments.get("attention_mask")
+    given = arguments | {"attention_mask": mask if is_per_token("", mask, shape) else None}
+    if given.get("position_ids") is None:
+        given["position_ids"] = torch.empty(shape, dtype=torch.long)
+    given = _ghost_arguments(given, shape, (BATCH, LENGTH), mode)
+    if isinstance(mask, dict):
+        given["attention_mask"] = dict.fromkeys(mask, witness)
+    with setting(masks.maker, witness.make), mode, HiddenSizes(mode):
+        output = run(**given)
+    if not witness.is_used:
+        raise Unknown("has no attention that takes its mask")
+    if not isinstance(output, dict) or "last_hidden_state" not in output:
+        raise Unknown("returns no last_hidden_state")
+    for each in tensors_in(dict(output)):
+        if each.shape[:2] != (BATCH, LENGTH) and (each.dim(), len(each)) != (2, BATCH * LENGTH):
+            raise Unknown("returns something other than a row for each token")
+    findings.draws |= mode.draws
+    findings.outputs = set(output)
+
+
+class _Reached(Exception):
+    """Ends a run where the positions are known, and says whether they are a count from zero."""
+
+
+def _counts_positions(run: Any, arguments: Arguments, shape: Shape) -> bool:
+    mode, length = Origins(), 7
+
+    def stop(maker: Any, options: Arguments) -> None:
+        # A stack with several planes of positions gives its mask none.
+        frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+        positions = next(each["position_ids"] for each in frames if "position_ids" in each)
+        raise _Reached(mode.origin_of(positions) == "count" and positions.shape[-1] == length)
+
+    with suppress(Exception):
+        given = _ghost_arguments(arguments | {"attention_mask": None}, shape, (2, length), mode)
+        given["attention_mask"] = torch.empty(2, length, dtype=torch.long)
+        try:
+            with setting(masks.maker, stop), mode:
+                run(**given)
+        except _Reached as reached:
+            return reached.args[0]
+    return False

@@ -41,7 +41,7 @@ def test_every_layer_of_a_family_is_swapped_and_restored(family):
     expected = {name for name, m in stock.named_modules() if type(m).__name__.endswith(roles)}
     left = {"deepseek_v3": {"model.layers.1.mlp.gate"}, "gemma3_text": {"model.rotary_emb"}}
     assert set(summary.left) == left.get(family, set())
-    assert set(summary.swapped) == (expected | {"model.rotary_emb"}) - set(summary.left)
+    assert set(summary.swapped) == (expected | {"model", "model.rotary_emb"}) - set(summary.left)
     assert repr(model) == repr(stock)
     assert list(model.state_dict()) == list(stock.state_dict())
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
@@ -363,7 +363,7 @@ def test_gemma_3_with_images_has_its_language_model_and_loss_swapped():
 
 def test_the_summary_has_a_row_for_each_kind_of_layer():
     text = str(opreg.accelerate(build("deepseek_v3")))
-    assert text.startswith("opreg swapped 18 modules and left 1 alone\nswapped:\n  the model  ")
+    assert text.startswith("opreg swapped 19 modules and left 1 alone\nswapped:\n  the model  ")
     assert text.count("self_attn ") == text.count("2 × model.layers.*.self_attn ") == 1
     assert "left alone:\n  model.layers.1.mlp.gate " in text
 

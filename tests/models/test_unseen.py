@@ -140,9 +140,9 @@ def test_a_head_that_gets_no_labels_is_not_claimed():
 def test_rotary_is_not_claimed_for_a_layer_that_applies_none():
     model = every_family.build("smollm3", "SmolLM3ForCausalLM")
     summary = opreg.accelerate(model)
-    claimed = [f"model.layers.{index}.self_attn" in summary.swapped for index in range(4)]
+    texts = [summary.swapped[f"model.layers.{index}.self_attn"] for index in range(4)]
+    claimed = ["rotary embedding stays stock" not in text for text in texts]
     assert claimed == [bool(layer.self_attn.use_rope) for layer in model.model.layers]
-    assert "applies no rotary" in summary.left["model.layers.3.self_attn"]
 
 
 class Viewing(nn.Module):

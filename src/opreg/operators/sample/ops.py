@@ -130,7 +130,7 @@ _TOKENS = below(lambda a: a.logits.shape[1])
 # fmt: off
 @custom_op(
     reference.sample, reference.fake, classes=("greedy", "drawn"), settings=SETTINGS,
-    invariant=True, ambiguous=_near_ties, 
+    invariant=True, ambiguous=_near_ties,
     falls_back_on="fp64; 2**24 tokens or more; top-k and top-p where cores are few",
     valid={"noise": lambda noise, _: own(noise).exponential_(), "seen": _TOKENS, "banned": _TOKENS},
 )

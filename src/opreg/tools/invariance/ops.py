@@ -14,6 +14,8 @@ from torch.nn import functional
 import opreg
 from opreg import fused
 from opreg.core.geometry import WORDS
+from opreg.operators.attention.step import attention_step
+from opreg.operators.attention.step.reference import Step
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -159,6 +161,28 @@ def _attention(new: Maker) -> Call:
     return attend, [new.tokens(1, new.scale.slots, 64)]
 
 
+def _step(new: Maker) -> Call:
+    """Each "token" has a cache of its own, whose keys a small batch splits among programs."""
+    capacity, weights = 8 * new.scale.slots, new.shared(2, 64)
+
+    def step(qkv: Tensor, cache: Tensor, tables: Tensor, lengths: Tensor) -> Tensor:
+        heads, caches = qkv.split([2, 1, 1], 1), (cache.clone(), cache.clone())
+        arrivals = qkv.new_zeros(2 * len(qkv), dtype=torch.int32)
+        given = Step(*heads, *caches, lengths, None, *tables.unbind(1), *weights, None, arrivals)
+        return attention_step(*given)
+
+    lengths = capacity - new.tokens(capacity // 4).argmax(1)
+    return step, [new.tokens(4, 64), new.tokens(1, capacity, 64), new.tokens(2, 64), lengths]
+
+
+def _filtered(new: Maker) -> Call:
+    def scores(x: Tensor) -> Tensor:
+        generator = torch.Generator(x.device)
+        return fused.sample(x, top_p=0.9, generator=generator, return_scores=True)[1]
+
+    return scores, [new.tokens(3 * new.scale.hidden)]
+
+
 def _losses(loss: Callable[..., Tensor], new: Maker) -> Call:
     logits = new.tokens(new.scale.long)
     return partial(loss, reduction="none"), [logits, logits[:, :50].argmax(1)]
@@ -215,6 +239,8 @@ def _properties() -> Iterator[Property]:
     yield Property("index_add", "over slots", _index_add)
     yield Property("scatter_add", "within rows", _scatter_add)
     yield Property("attention", "padded on the left", _attention, any_layout=False)
+    yield Property("attention_step", "with norms", _step, any_layout=False)
+    yield Property("sample", "the scores after top-p", _filtered)
     yield Property("nll_loss", "of each token", partial(_losses, functional.cross_entropy))
     yield Property("cross_entropy", "of each token", partial(_losses, fused.cross_entropy))
     yield Property("score_logits", "as log_softmax", _log_probabilities, any_layout=False)

@@ -56,8 +56,11 @@ def test_a_trainer_follows_its_stock_run(make, stock_run, own_kernel, method, lo
         made = make(method, lora)
         if how == "accelerate":
             assert "TRL's log-probabilities" in repr(opreg.accelerate(made))
-        found, called = ops_in(lambda: trained(made))
-    assert called >= FUSED
+        with opreg.record() as calls:
+            found = trained(made)
+    assert {row.op for row in calls.rows} >= FUSED
+    batches = {row.shapes[0][0] for row in calls.rows if row.op == "rotary_backward"}
+    assert batches == {1}  # of tokens without their padding
     assert not own_kernel
     assert all(each["grad_norm"] > 1e-3 for each in found[0])
     torch.testing.assert_close(found, stock_run(method, lora), rtol=1e-3, atol=1e-4)

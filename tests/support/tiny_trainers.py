@@ -30,10 +30,12 @@ def tokenizer():
 def texts(method):
     draw = random.Random(0)
 
-    def text():
-        return " ".join(draw.choices(WORDS, k=draw.randint(1, 7))) + " "
+    def row(length):
+        """No two prompts are equally long, so every batch has padding."""
+        lengths = {name: draw.randint(1, 2) for name in COLUMNS[method]} | {"prompt": length}
+        return {name: " ".join(draw.choices(WORDS, k=n)) + " " for name, n in lengths.items()}
 
-    return Dataset.from_list([{name: text() for name in COLUMNS[method]} for _ in range(8)])
+    return Dataset.from_list([row(length) for length in range(1, 9)])
 
 
 def reward(completion_ids, **_):

@@ -17,14 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import functional
 
 from opreg.blocks.references import matmul_dtype
 from opreg.fused.logprobs import Choice, score_tokens
+from opreg.models.padding import dropping
 from opreg.models.stock import is_own, with_globals
 from opreg.models.swap import swap_of
 from opreg.operators.loss.scores.reference import SCORES, Scores, Statistics
 
-_KEYWORD = "fused_lm_head"
+_KEYWORD, _IGNORED = "fused_lm_head", -100
 # Of TRL 1.21's function. With others it may compute something else, and is left to do so.
 _ARGUMENTS = (
     "ctx hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale"
@@ -124,9 +126,20 @@ def _serving(theirs: Any) -> Any:
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or swap_of(type(model)) is None:
             return theirs(model, *args, **kwargs)
-        return copy(model, *args, **kwargs)
+        if not kwargs.get(_KEYWORD):
+            return copy(model, *args, **kwargs)
+        with dropping(_targets_in(kwargs)):
+            return copy(model, *args, **kwargs)
 
     return forward
+
+
+def _targets_in(keywords: dict[str, Any]) -> Tensor | None:
+    """TRL reads no hidden state but those that have one of these to predict."""
+    labels, shifted = keywords.get("labels"), keywords.get("shift_labels")
+    if shifted is None and labels is not None:
+        return functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+    return shifted
 
 
 class _Scoring:
@@ -148,7 +161,7 @@ class _Scoring:
             weight, bias = weight[:classes], None if bias is None else bias[:classes]
         if matmul_dtype(weight) != (dtype := matmul_dtype(hidden)):
             weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        choice = Choice(tokens, -100, float(scale), softcap, temperature)
+        choice = Choice(tokens, _IGNORED, float(scale), softcap, temperature)
         return _outputs(hidden, weight, bias, choice, outputs)
 
 

@@ -107,12 +107,12 @@ def attention_step_kernel(
         key = turned(
             at(new_k, batch, key_head + one, 0, new_k_batch, new_k_head, 0, VEC), one == 0,
             k_weight, cos, sin, table_row, size, eps, offset, SIZE, WIDTH, HALF, INTERLEAVED,
-            SPLIT > 0,
+            SPLIT > 0, LOOPS,
         )
         query = turned(
             at(q, batch, leader + row, 0, q_batch, q_head, 0, VEC), row < packed,
             q_weight, cos, sin, table_row, size, eps, offset, SIZE, WIDTH, HALF, INTERLEAVED,
-            SPLIT > 0,
+            SPLIT > 0, LOOPS,
         )
         slot, programs = (end - 1 + one).to(tl.int64), tl.minimum(runs, splits)
         writes = (one == 0) & has_slot & (split == programs - 1)

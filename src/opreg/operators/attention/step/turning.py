@@ -28,18 +28,20 @@ def turned(
     heads: tl.tensor, is_real: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     table_row: tl.tensor, size: tl.tensor, eps: tl.tensor, offset: tl.tensor, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, FIXED: tl.constexpr,
+    LOOPS: tl.constexpr,
 ) -> tl.tensor:
     """A tile of the `heads`. Each column reads its `own` feature, and the `other` of its pair."""
     DTYPE: tl.constexpr = heads.dtype.element_ty
     heads, is_real, column = heads[:, None], is_real[:, None], tl.arange(0, WIDTH)[None, :]
-    is_first, is_paired = column < HALF, is_real & (column < 2 * HALF)
-    is_feature = is_real & (column < SIZE)
+    is_first, is_paired, is_feature = column < HALF, column < 2 * HALF, column < SIZE
+    if not LOOPS:  # so tables and weights are read for each head, and all tiles have one layout
+        is_paired, is_feature = is_real & is_paired, is_real & is_feature
     own, other, angle = column, column + tl.where(is_first, HALF, -HALF), column
     if INTERLEAVED:
         angle = tl.where(is_first, column, other)
         own = tl.where(column < 2 * HALF, 2 * angle + tl.where(is_first, 0, 1), column)
         other = own ^ 1
-    x, y = _read(heads + own, is_feature), _read(heads + other, is_paired)
+    x, y = _read(heads + own, is_real & is_feature), _read(heads + other, is_real & is_paired)
     if cos is not None:
         cosine = _read(cos + table_row + angle, is_paired)
         sine = _read(sin + table_row + angle, is_paired)
@@ -51,7 +53,7 @@ def turned(
                 rest = _read(heads + 2 * HALF + column, is_real & (column < SIZE - 2 * HALF))
                 squares += tile_sum(rest * rest, 1, FIXED)
         else:
-            whole = _read(heads + column, is_feature)
+            whole = _read(heads + column, is_real & is_feature)
             squares = tile_sum(whole * whole, 1, FIXED)
         scale = inverse_rms(squares, size, eps)
         x = _normed(x, scale, x_weight, offset, DTYPE)

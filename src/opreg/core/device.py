@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from math import prod
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from opreg.core.arguments import Grid, grid_of
 from opreg.core.geometry import dense_like
+from opreg.core.graphs import Capturer, DeviceCapturer
 from opreg.core.limits import Limits as Limits
 from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Decline, Launch, Plan, TensorSpec
@@ -46,6 +47,7 @@ class Device(ABC):
     onchip_bytes = 0  # that a program may take there, and leave the L1 cache enough for its loads
     looks_ahead = False  # so that plans may use `chain` and `prefetch`
     compile_target: Any = None  # Triton's, if other processes can compile for this device
+    graph_class = ""  # its name in `torch.<device type>`, if the vendor has one like `CUDAGraph`
 
     def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
         self.device = device
@@ -89,6 +91,33 @@ class Device(ABC):
         else:
             drawn = torch.empty(seed.shape, dtype=seed.dtype, device="cpu")
             seed.copy_(drawn.random_(-(2**63), None, generator=generator))
+
+    def capturer(self) -> Capturer:
+        kind = getattr(torch.get_device_module(self.device), self.graph_class, None)
+        if kind is None:
+            raise Decline(f"torch.{self.device.type} has no graphs")
+        return DeviceCapturer(self.device, kind)
+
+    def stream(self) -> Hashable:
+        """The current one."""
+        return torch.get_device_module(self.device).current_stream(self.device)
+
+    def total_memory(self) -> int:
+        properties = torch.get_device_module(self.device).get_device_properties(self.device)
+        return properties.total_memory
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Start a copy to the host. The result waits for it, and not for work that came later."""
+        runtime = torch.get_device_module(self.device)
+        host = torch.empty_like(tensor, device="cpu", pin_memory=True)
+        host.copy_(tensor, non_blocking=True)
+        copied = runtime.current_stream(self.device).record_event()
+
+        def wait() -> torch.Tensor:
+            copied.synchronize()
+            return host
+
+        return wait
 
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize(self.device)

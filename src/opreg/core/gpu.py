@@ -16,6 +16,8 @@ INLINE_BYTES = 2**16  # a larger copy from pageable memory may wait for the stre
 
 
 class GpuDevice(Device):
+    graph_class = "CUDAGraph"
+
     def __init__(
         self, device: torch.device, make_launcher: Callable[..., Launcher], target: Any
     ) -> None:

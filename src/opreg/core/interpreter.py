@@ -6,7 +6,7 @@ the language for one launch at a time, and mends what the interpreter gets wrong
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -25,10 +25,12 @@ from triton.runtime.jit import JITFunction
 from opreg.core.arguments import Grid, reader_of
 from opreg.core.compiler import TRITON_TYPES, split_constants
 from opreg.core.device import TRITON_LOCK, Device, Launcher, Limits
+from opreg.core.graphs import Capturer, SimulatedCapturer
 from opreg.core.interpreter_memos import memos
 from opreg.core.plan import Decline, Launch, Plan
 
 MAX_ELEMENTS = 2**26  # about a minute of interpreting
+SIMULATED_MEMORY = 2**33  # bytes
 
 _builder = interpreter.interpreter_builder
 _stock_cast, _stock_binary, _stock_dot = _builder.cast_impl, _builder.binary_op, _builder.create_dot
@@ -66,6 +68,18 @@ class SimulatedDevice(Device):
 
     def is_capturing(self) -> bool:
         return False
+
+    def capturer(self) -> Capturer:
+        return SimulatedCapturer()
+
+    def stream(self) -> Hashable:
+        return None
+
+    def total_memory(self) -> int:
+        return SIMULATED_MEMORY
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        return tensor.clone().cpu
 
     def admit(self, plan: Plan) -> None:
         super().admit(plan)

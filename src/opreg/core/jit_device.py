@@ -24,8 +24,11 @@ class Address(int):
 class JitDevice(Device):
     """`torch.<device type>` supplies the guard; Triton's driver takes the current stream."""
 
-    def __init__(self, device: torch.device, name: str, limits: Limits) -> None:
+    def __init__(
+        self, device: torch.device, name: str, limits: Limits, graph_class: str = ""
+    ) -> None:
         super().__init__(device, name, limits)
+        self.graph_class = graph_class
         self._runtime = torch.get_device_module(device)
         # A flag is read before its launch returns, so one for each thread serves any stream.
         self._own = threading.local()

@@ -6,6 +6,7 @@ import ctypes
 import inspect
 import sys
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial, reduce, wraps
 from operator import or_
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -248,6 +250,21 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     """Those of a call of an aten overload, with its defaults."""
     defaults = {each.name: each.default_value for each in op._schema.arguments}
     return defaults | dict(zip(defaults, args)) | kwargs
+
+
+def forward_hooks_of(module: torch.nn.Module | None) -> list[Any]:
+    """Those before and after its forward. For `None`, those of every module."""
+    if module is None:
+        return [
+            *_modules._global_forward_pre_hooks.values(),
+            *_modules._global_forward_hooks.values(),
+        ]
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own, by name."""
+    return module._buffers
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
@@ -576,6 +593,50 @@ class Substituting(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.substitutes.get(op, op)(*args, **kwargs or {})
+
+
+class Watching(TorchDispatchMode):
+    """Hands each op of this thread, with its `args` and `kwargs`, to a function that calls it."""
+
+    def __init__(self, call: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.call = call
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(op, args, kwargs or {})
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """The lists, tuples and dicts again, with the function's result for each `kind` in them."""
+    return _pytree.tree_map_only(kind, function, tree)
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that the overload changes in place."""
+    given, parameters = named_arguments(op, args, kwargs), op._schema.arguments
+    return [given[it.name] for it in parameters if it.alias_info and it.alias_info.is_write]
+
+
+def forbids_compiling(function: Any) -> bool:
+    """Whether it is the wrapper of `torch.compiler.disable`."""
+    is_dynamos = getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
+    return is_dynamos and getattr(function, "_torchdynamo_disable", False)
+
+
+def has_foreign_mode() -> bool:
+    """Whether a dispatch mode, or a function mode other than a default device, sees the calls."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    has_own = any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+    return has_own or bool(_C._len_torch_dispatch_stack())
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """A `capture_end` that fails may leave the allocator waiting for it, and so unable to free."""
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # it was not waiting
+            end = getattr(_C, "_cuda_endAllocateToPool", None)
+            (end or _C._cuda_endAllocateCurrentStreamToPool)(device.index, pool)
+            _C._cuda_releasePool(device.index, pool)
 
 
 @constant_for_dynamo

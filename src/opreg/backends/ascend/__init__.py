@@ -37,7 +37,7 @@ def _open(device: torch.device) -> Device:
     # Older releases of torch_npu do not count vector cores.
     cores = getattr(properties, "vector_core_num", 0)
     cores = cores or driver_properties(device.index)["num_vectorcore"]
-    return JitDevice(device, properties.name, _limits(cores))
+    return JitDevice(device, properties.name, _limits(cores), "NPUGraph")
 
 
 def _simulate() -> Device:

@@ -27,7 +27,7 @@ def _open(device: torch.device) -> Device:
         launch_options=_OPTIONS,
     )
     name = torch.get_device_module(device).get_device_properties(device.index).name
-    return JitDevice(device, name, limits)
+    return JitDevice(device, name, limits, "MLUGraph")
 
 
 def _simulate() -> Device:

@@ -1,0 +1,154 @@
+"""Record a function's work on the device, to replay it with no Python."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opreg.core.locks import fork_safe_lock
+from opreg.core.torch_private import Watching, abandon_capture, map_leaves
+
+# PyTorch allows one capture at a time. Up to torch 2.11 it also fails a draw that another thread
+# makes as a capture begins, so opreg's own draws take this too.
+CAPTURE_LOCK = fork_safe_lock()
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    result: Tensor  # which each replay writes
+
+
+class Capturer(ABC):
+    """Its graphs share their scratch memory, so a replay of one may spoil another's result."""
+
+    pool_bytes = 0  # of that memory
+
+    @abstractmethod
+    def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
+        """Run it where a capture would, so that libraries set themselves up outside the graph."""
+
+    @abstractmethod
+    def capture(self, function: Callable[[], Tensor], draws: bool) -> Graph:
+        """The function's writes may or may not take place. `draws`: it needs random numbers."""
+
+
+class DeviceCapturer(Capturer):
+    """For `CUDAGraph`, and for the vendors' classes that copy its methods."""
+
+    def __init__(self, device: torch.device, graph_class: Any) -> None:
+        self._device, self._graph_class = device, graph_class
+        self._runtime = torch.get_device_module(device)
+        # Streams are handed out in turn. Few programs use those of this priority.
+        self._stream = self._runtime.Stream(device, priority=-1)
+        self._latest: Any = None  # a pool lives only as long as one of its graphs
+
+    def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
+        with CAPTURE_LOCK, self._aside():
+            result = function()
+        return result.clone()
+
+    def capture(self, function: Callable[[], Tensor], draws: bool) -> Graph:
+        runtime, graph = self._runtime, self._graph_class()
+        with CAPTURE_LOCK, self._aside():
+            pool = runtime.graph_pool_handle() if self._latest is None else self._latest.pool()
+            reserved = runtime.memory_reserved(self._device)
+            with self._own_generator(not draws):
+                # In the stricter modes, loading a kernel or collecting garbage may end a capture.
+                graph.capture_begin(pool=pool, capture_error_mode="relaxed")
+            try:
+                result = function()
+            except BaseException:
+                with suppress(Exception):
+                    self._end(graph, pool, draws)
+                raise
+            self._end(graph, pool, draws)
+            self.pool_bytes += max(0, runtime.memory_reserved(self._device) - reserved)
+        self._latest = graph
+        return Graph(graph.replay, result)
+
+    def _end(self, graph: Any, pool: Any, draws: bool) -> None:
+        try:
+            graph.capture_end()
+        except Exception:
+            self._latest = None
+            abandon_capture(self._device, pool)
+            if draws and (generator := self._generator()):  # which would stay in capture mode
+                generator.graphsafe_set_state(generator.clone_state())
+            raise
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """The default stream cannot be captured."""
+        usual = self._runtime.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        try:
+            with self._runtime.stream(self._stream):
+                yield
+        finally:
+            usual.wait_stream(self._stream)
+
+    @contextmanager
+    def _own_generator(self, is_wanted: bool) -> Iterator[None]:
+        """A capture claims the default generator until it ends. Give it a copy to claim."""
+        if not (is_wanted and (generator := self._generator())):
+            yield
+            return
+        usual = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(generator.clone_state())
+        try:
+            yield
+        finally:
+            generator.graphsafe_set_state(usual)
+
+    def _generator(self) -> Any:
+        """Other vendors' generators may lack the methods."""
+        is_cuda = self._device.type == "cuda"
+        return torch.cuda.default_generators[self._device.index] if is_cuda else None
+
+
+class SimulatedCapturer(Capturer):
+    """Notes the function's ops and calls them again, so that a replay skips Python here too."""
+
+    def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
+        return function()
+
+    def capture(self, function: Callable[[], Tensor], draws: bool) -> Graph:
+        steps: list[Any] = []
+        numbers: dict[int, int] = {}  # of the tensors that the ops have made, by id
+        made: list[Tensor] = []
+
+        def source(tensor: Tensor) -> _Made | Tensor:
+            # A parameter may later exchange its memory, which a graph would not notice.
+            return _Made(numbers[id(tensor)]) if id(tensor) in numbers else tensor.detach()
+
+        def note(op: Any, args: Any, kwargs: Any) -> Any:
+            steps.append((op, map_leaves(Tensor, source, (args, kwargs))))
+            results, first = op(*args, **kwargs), len(made)
+            map_leaves(Tensor, made.append, results)
+            numbers.update({id(made[number]): number for number in range(first, len(made))})
+            return results
+
+        with Watching(note):
+            result = function().clone()
+        made.clear()
+
+        def replay() -> None:
+            values: list[Tensor] = []
+            with torch.autocast("cpu", enabled=False):  # its casts are among the steps
+                for op, arguments in steps:
+                    args, kwargs = map_leaves(_Made, lambda each: values[each.number], arguments)
+                    map_leaves(Tensor, values.append, op(*args, **kwargs))
+            result.copy_(values[-1])
+
+        return Graph(replay, result)
+
+
+@dataclass
+class _Made:
+    number: int

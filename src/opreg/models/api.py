@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from opreg.models.generation import kept
+from opreg.models.generation.entry import can_generate, methods_for
 from opreg.models.head import LogitlessHead, takes_loss
 from opreg.models.lora import LateAdapters
 from opreg.models.padding.report import padding_in
@@ -54,6 +56,7 @@ def accelerate(model: Any, fused_loss: bool = True, drop_padding: bool = False) 
             swap = _swap(module, fused_loss, drop_padding)
         except Unknown as reason:
             left[name] = str(reason)
+            _take_loop(module)
             continue
         if swap is not None:
             swapped[name] = swap.says(module)
@@ -74,6 +77,8 @@ def restore(model: Any) -> None:
     model = _as_module("restore", model)
     swapped: dict[nn.Module, type] = {it: type(it) for it in model.modules() if swap_of(type(it))}
     keep_for_backward(swapped)
+    if swapped:
+        kept.release()
     _late_adapters.forget(model)
     for module, kind in swapped.items():
         module.__class__ = _unswapped(kind)
@@ -126,6 +131,21 @@ def _swap(module: Any, fused_loss: bool, drop_padding: bool = False) -> Swap | N
     return swap
 
 
+def _take_loop(module: Any) -> None:
+    """A model whose loss is left still generates with a captured step."""
+    kind = type(module)
+    if can_generate(kind) and kind.__module__.rpartition(".")[0] not in UNCOMPARED:
+        with suppress(Unknown):
+            module.__class__ = _class_of(_only_loop(kind))
+
+
+@cache
+def _only_loop(kind: type) -> Swap:
+    swap = Swap(kind)
+    swap.forward = swap.unfused
+    return swap
+
+
 _late_adapters = LateAdapters(partial(_swap, fused_loss=True))
 
 
@@ -148,7 +168,7 @@ def _class_of(swap: Swap) -> type:
         module.__class__ = kind
         kind.__init__(module, *args, **kwargs)
 
-    return swap.subclass(kind, __reduce_ex__=reduce, __init__=start)
+    return swap.subclass(kind, __reduce_ex__=reduce, __init__=start, **methods_for(kind))
 
 
 def revive(kind: type, fused_loss: bool, drop_padding: bool = False) -> Any:
@@ -164,6 +184,8 @@ def _reviving(kind: Any, fused_loss: bool, drop_padding: bool) -> type:
         with suppress(Unknown):  # when loaded beside other code
             if swap := recognise(module, fused_loss):
                 module.__class__ = _subclass(swap, drop_padding)
+        if type(module) is kind:
+            _take_loop(module)
 
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__setstate__": fill})
 

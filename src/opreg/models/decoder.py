@@ -87,6 +87,10 @@ class Decoder(Swap):
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or self.retired in kwargs:
             return self.stock.forward(module, *args, **kwargs)
+        cache = kwargs.get("cache" if self.retired else "past_key_values")
+        fused_step = getattr(cache, "fused_step", None)  # in a captured step of `generate`
+        if fused_step and (result := fused_step(module, *args, self.defaults | kwargs)) is not None:
+            return result
         children, wiring = parts_of(module), self.wiring
         if wiring.before_attention:
             normalize(chain := Chain(*args), children[wiring.before_attention], forks=True)

@@ -17,6 +17,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from opreg.core.torch_private import children_of, has_unknown_pack_hook, is_bare, parameters_of
 from opreg.models.formula import Formula
+from opreg.models.generation import kept
 from opreg.models.recompute import as_in_forward, was_stock
 from opreg.models.stock import file_of, is_own, need_traceable, watch, without_plumbing
 from opreg.models.tracing import PART, Reads, describe
@@ -95,6 +96,8 @@ class Swap(Formula):
             swap = _holding(module)
             if swap and is_compiling():
                 return swap.compiled(module, *args, **kwargs)
+            if swap and kept.idle and torch.is_grad_enabled():
+                kept.release()
             if swap and _can_fuse():
                 return swap.forward(module, *args, **kwargs)
             return (swap.unfused if swap else stock.forward)(module, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -48,7 +49,7 @@ class Row:
     backend: str
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]
-    path: Literal["triton", "native"]
+    path: Literal["triton", "native", "graph"]  # the last only for the steps of `generate`
     reason: str
     shape_class: str  # empty where no kernel ran
     config: dict[str, Any] | None
@@ -75,6 +76,7 @@ class Seen:
 class Log:
     def __init__(self) -> None:
         self._seen: dict[Hashable, Seen] = {}
+        self.steps: Counter[Any] = Counter()  # of `generate`, which are no part of a workload
 
     def add(self, key: Hashable, make: Callable[[], Seen]) -> None:
         """Count a call, under `lock`. Those with equal keys are alike."""
@@ -102,7 +104,11 @@ class Log:
                 args, kwargs = call.arguments(lambda tensor: tensor.strides)
                 key = repr((row, *leaves([*args, *kwargs.values()])))
                 rows.setdefault(key, row).count += seen.count
-        return list(rows.values())
+            steps = [
+                Row("generate", backend, ((batch, 1),), (torch.int64,), path, why, "", None, count)
+                for (backend, batch, path, why), count in self.steps.items()
+            ]
+        return [*rows.values(), *steps]
 
     def __str__(self) -> str:
         header = ("op", "backend", "path", "calls", "shapes", "config, or why native")
@@ -174,6 +180,12 @@ def note(
     with lock:
         for log in logs:
             log.add(key, make)
+
+
+def note_steps(backend: str, batch: int, path: str, reason: str) -> None:
+    with lock:
+        for log in logs:
+            log.steps[backend, batch, path, reason] += 1
 
 
 def _seen(

@@ -84,9 +84,14 @@ def _default_scope() -> scopes.Scope | None:
     return _default
 
 
+def deciding_scope() -> scopes.Scope | None:
+    """The one that a direct call on a card would now follow."""
+    return scopes.active() or _default_scope()
+
+
 def device_with_kernel(op: str) -> str | None:
     """The type of device on which a direct call of `op` would now reach its planner."""
-    scope = scopes.active() or _default_scope()
+    scope = deciding_scope()
     return scope.profile.device_type if scope and scope.profile and op in scope.selected else None
 
 

@@ -1,0 +1,82 @@
+"""Append each token, and find out when every row has ended without making the device wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.stopping_criteria import (
+    EosTokenCriteria,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+)
+
+from opreg.core.device import Device
+
+
+class Ending:
+    """The host follows the length and the end tokens. Other criteria run as they are."""
+
+    def __init__(
+        self, criteria: Any, config: Any, streamer: Any, device: Device, input_ids: Tensor
+    ) -> None:
+        self._streamer, self._device = streamer, device
+        self._limits = [each for each in criteria if type(each) is MaxLengthCriteria]
+        self.longest = min((each.max_length for each in self._limits), default=inf)
+        ends = [each.eos_token_id for each in criteria if type(each) is EosTokenCriteria]
+        self._ends = {token for each in ends for token in each.flatten().tolist()}
+        self._others = StoppingCriteriaList(
+            each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)
+        )
+        self._running = set(range(len(input_ids)))
+        # A row that has ended is padded while the others go on.
+        pads = len(input_ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
+        self._pad = config._pad_token_tensor.to(input_ids.device) if pads else None
+        self._stopped: Tensor | None = None  # for each row, once one may have
+        self._end_ids = input_ids.new_tensor([*self._ends], dtype=torch.int64) if pads else None
+
+    def append(
+        self, input_ids: Tensor, tokens: Tensor, scores: Any, banned: frozenset[int]
+    ) -> tuple[Tensor, Callable[[], bool]]:
+        """The longer ids, and a function that waits for the tokens and says if they end it."""
+        if self._stopped is not None:
+            tokens = torch.where(self._stopped, self._pad, tokens)
+        input_ids = torch.cat((input_ids, tokens[:, None]), -1)
+        may_end = not self._ends <= banned
+        flags = self._others(input_ids, scores) if self._others else None
+        if self._end_ids is not None:
+            self._stop(flags)
+            self._stop(torch.isin(tokens, self._end_ids) if may_end else None)
+        self._warn_of_length(input_ids)
+        get_tokens = self._device.fetch(tokens) if may_end or self._streamer is not None else None
+        get_flags = None if flags is None else self._device.fetch(flags)
+
+        def is_over() -> bool:
+            if get_tokens is not None:
+                ids = enumerate((chosen := get_tokens()).tolist())
+                self._running -= {row for row, token in ids if token in self._ends}
+                if self._streamer is not None:
+                    self._streamer.put(chosen)
+            if get_flags is not None:
+                self._running -= {row for row, flag in enumerate(get_flags().tolist()) if flag}
+            return not self._running or input_ids.shape[1] >= self.longest
+
+        return input_ids, is_over
+
+    def close(self) -> None:
+        if self._streamer is not None:
+            self._streamer.end()
+
+    def _stop(self, flags: Tensor | None) -> None:
+        if flags is not None:
+            self._stopped = flags if self._stopped is None else self._stopped | flags
+
+    def _warn_of_length(self, input_ids: Tensor) -> None:
+        """The criterion logs a warning once the model's positions are used up."""
+        for limit in self._limits:
+            if input_ids.shape[1] > (limit.max_position_embeddings or inf):
+                limit(input_ids, None)
+                self._limits = []

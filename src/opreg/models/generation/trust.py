@@ -1,0 +1,142 @@
+"""Whether a model's code does the same at every step, so that a replay may skip it.
+
+That is so of the libraries' layers. Other code must keep to its module and its arguments.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from opreg.core.torch_private import (
+    buffers_of,
+    forbids_compiling,
+    is_compiled_in_place,
+    parameters_of,
+)
+from opreg.models.attention import Attention
+from opreg.models.contained import instructions_of, outside_name
+from opreg.models.stock import Unknown, Watched, watch
+from opreg.models.swap import PLAIN, swap_of
+
+_LIBRARIES = (
+    *("torch.nn.", "torch.amp.", "torch.utils.", "torch.functional", "transformers.", "kernels."),
+    *("peft.", "trl.", "accelerate.utils.operations", "opreg."),
+    *("fla.", "causal_conv1d.", "mamba_ssm."),  # transformers' kernels for linear layers
+)
+# The hooks that the libraries leave on a model, and that do nothing in decoding.
+_HARMLESS = {"output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad"}
+_LENGTHS = re.compile(r"mask\w*\.(shape|size)$|(cache|past)\w*\.(update|layers)$")
+_ONCE = {"__init__", "_init_weights", "reset_parameters", "post_init"}  # no forward calls these
+
+
+def is_library_code(function: Any) -> bool:
+    """With all that it wraps."""
+    functions = [*_functions_in(function)]
+    return bool(functions) and all(map(_is_of_library, functions))
+
+
+def need_harmless(hooks: list[Any], module: nn.Module | None, model: nn.Module) -> None:
+    for hook in hooks:
+        if getattr(hook, "__name__", "") not in _HARMLESS or not _is_of_library(hook):
+            raise Unknown(f"{_name_of(module, model)} has a hook, which a replay would skip")
+
+
+def need_steady(model: Any, device: torch.device) -> Watched:
+    """Raises `Unknown`, or returns the code for which the answer holds."""
+    watched: Watched = []
+    parts = model, model.get_decoder()  # a model with images may say no for their sake
+    if not any(getattr(each, "_can_compile_fullgraph", False) for each in parts):
+        raise Unknown("transformers does not say that the model can use a cache of fixed size")
+    examined = set()
+    for module in model.modules():
+        try:
+            _need_plain(module, device)
+            if type(module) not in examined:
+                examined.add(type(module))
+                watched += _code_of(type(module))
+        except Unknown as reason:
+            raise Unknown(f"{_name_of(module, model)}: {reason}") from None
+    return watched
+
+
+def _need_plain(module: nn.Module, device: torch.device) -> None:
+    own = vars(module)
+    if "_hf_hook" in own:
+        raise Unknown("the hooks of a device_map or of offloading have taken its forward")
+    if is_compiled_in_place(module) or ("forward" in own and not is_library_code(own["forward"])):
+        raise Unknown("its forward has been compiled or replaced")
+    for name, tensor in (parameters_of(module) | buffers_of(module)).items():
+        if tensor is not None and type(tensor) not in PLAIN:
+            raise Unknown(f"its {name} is a {type(tensor).__name__}")
+        if tensor is not None and tensor.device != device:
+            raise Unknown(f"its {name} is on {tensor.device}, and the inputs are on {device}")
+
+
+def _code_of(kind: type) -> Watched:
+    swap = swap_of(kind)
+    watched = [(kind, name, getattr(kind, name)) for name in ("forward", "__call__")]
+    watched += (swap.watched if swap else []) + watch(swap.stock if swap else kind, "forward")
+    for base in kind.__mro__[:-1]:
+        if not f"{base.__module__}.".startswith(_LIBRARIES) and "_opreg_swap" not in vars(base):
+            names = [name for name in vars(base) if name not in _ONCE and name[:2] != "__"]
+            for name in names:
+                if inspect.isfunction(value := getattr(base, name, None)):
+                    watched += watch(base, name)
+                elif not inspect.ismethod(value):
+                    watched.append((base, name, value))
+    for *_, value in watched:
+        for function in _functions_in(value):
+            if not _is_of_library(function):
+                _need_contained(function, is_traced=isinstance(swap, Attention))
+    return watched
+
+
+def _need_contained(function: Any, is_traced: bool) -> None:
+    name = function.__name__
+    if hasattr(function, "__wrapped__"):
+        raise Unknown(f"its {name} has been replaced")
+    if outside := outside_name(function):
+        raise Unknown(f"its {name} uses {outside}, which a replay would not follow")
+    for before, each in pairwise(instructions_of(function.__code__)):
+        if each.opname == "STORE_ATTR":
+            raise Unknown(f"its {name} sets {each.argval}, which a replay would not do")
+        # The cache's buffers and the mask are longer than the text.
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_traced:
+            if _LENGTHS.search(f"{before.argval}.{each.argval}"):
+                raise Unknown(f"its {name} may read the length from a shape")
+
+
+def _functions_in(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    seen = set() if seen is None else seen
+    value = value.func if isinstance(value, partial) else getattr(value, "__func__", value)
+    if id(value) in seen or isinstance(value, nn.Module | type) or not callable(value):
+        return
+    seen.add(id(value))
+    inner = [getattr(value, "__wrapped__", None)]
+    if isinstance(value, FunctionType):
+        yield value
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # an empty cell
+                inner.append(cell.cell_contents)
+    for each in inner:
+        yield from _functions_in(each, seen)
+
+
+def _is_of_library(function: Any) -> bool:
+    file = getattr(function, "__globals__", {}).get("__name__", "")
+    return file.startswith(_LIBRARIES) or forbids_compiling(function)
+
+
+def _name_of(module: nn.Module | None, model: nn.Module) -> str:
+    names = (name or "the model" for name, each in model.named_modules() if each is module)
+    return next(names, "every module")

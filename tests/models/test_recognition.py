@@ -67,8 +67,8 @@ def test_a_model_written_by_hand():
     stock = Gpt()
     model = copy.deepcopy(stock)
     summary = opreg.accelerate(model)
-    assert set(summary.swapped) == {"ln_2", "mlp"}
-    assert all("opreg.enable() serves" in summary.left[name] for name in ("", "ln_1"))
+    assert set(summary.swapped) == {"", "ln_1", "ln_2", "mlp"}
+    assert "opreg.enable() serves its attention" in summary.swapped[""]
     found, called = ops_in(lambda: step(model))
     assert_close(found, step(stock))
     assert called >= {"fused_rms_norm", "swiglu"}
@@ -197,8 +197,13 @@ GETS = {
     "gpt_oss": {"norms", "rotary", "experts", "sinks", "no logits"},
     "olmoe": {"norms", "rotary", "router", "experts", "residuals"},
     "granite": {"norms", "rotary", "MLP", "no logits"},
-    "gemma4": {"norms", "MLP", "no logits"},
-    "qwen2_vl": {"norms", "rotary", "MLP", "no logits"},
+    "gemma3": {"norms", "rotary", "MLP", "no logits", "image"},
+    "gemma4": {"norms", "rotary", "MLP", "no logits", "image"},
+    "llava": {"norms", "rotary", "MLP", "no logits", "image"},
+    "qwen3_vl": {"norms", "rotary", "MLP", "no logits", "image"},
+    "llama4": {"norms", "rotary", "MLP", "loss", "image"},
+    "glm4": {"norms", "rotary", "MLP", "residuals"},
+    "qwen2_vl": {"norms", "rotary", "MLP", "no logits", "image"},
     "lara_mini": {"norms", "rotary"},  # some layers get no tables
     "gpt_neox": {"rotary", "no logits"},
 }
@@ -208,7 +213,7 @@ SAMPLE = random.Random(0).sample(sorted(every_family.CAUSAL.keys() - GETS.keys()
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", [*GETS, *SAMPLE])
 def test_a_family_matches_stock(family):
-    name = (every_family.WITH_IMAGES | every_family.CAUSAL).get(family)
+    name = (every_family.CAUSAL | every_family.WITH_IMAGES).get(family)
     if name is None:
         pytest.skip("needs a newer transformers")
     try:

@@ -6,6 +6,7 @@ import re
 import time
 from typing import NamedTuple
 
+import images
 import torch
 import transformers
 from tiny_models import is_unread
@@ -88,18 +89,20 @@ NEEDS = {
 
 
 class Result(NamedTuple):
-    gets: list[str]  # of `COLUMNS`, and "no logits"
+    gets: list[str]  # of `COLUMNS`, "no logits", and "image" if one went through it
     error: float  # the greatest, relative, of the logits, the loss and the gradients
     seconds: float  # that `accelerate` took
 
 
-def _tiny(default, needs):
+def _tiny(default, needs, vision_needs):
     """The arguments for a small config like this one."""
     kind, options = type(default), {}
     declared = inspect.signature(kind).parameters
     for name, value in vars(default).items():
         if isinstance(value, PreTrainedConfig):
-            options[name] = type(value)(**_tiny(value, {} if "vision" in name else needs))
+            options[name] = type(value)(
+                **_tiny(value, vision_needs if "vision" in name else needs, {})
+            )
         elif name in SIZES and (type(value) is int or (value is None and name in _UNSET)):
             options[name] = SIZES[name]
         elif (name.endswith("token_id") and type(value) is int and value >= VOCABULARY) or (
@@ -114,8 +117,15 @@ def _tiny(default, needs):
 
 def build(family, name):
     kind = getattr(transformers, name)
-    needs = NEEDS.get(family, {})
-    config = CONFIG_MAPPING[family](**_tiny(CONFIG_MAPPING[family](), needs))
+    needs, default = NEEDS.get(family, {}), CONFIG_MAPPING[family]()
+    _, vision_needs = images.FAMILIES.get(family, (None, {}))
+    if vision_needs:
+        needs = needs | {"mm_tokens_per_image": 4}
+        if default.vision_config is None:
+            default = CONFIG_MAPPING[family](vision_config={})
+    config = CONFIG_MAPPING[family](**_tiny(default, needs, vision_needs))
+    if vision_needs:
+        config.image_token_id = images.TOKEN
     if not isinstance(config, kind.config_class):
         config = config.get_text_config()
     with torch.device("meta"):
@@ -136,9 +146,12 @@ def outcomes(model):
     ids = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
     mask[0, -3:] = 0
-    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    inputs = images.with_image(
+        model, {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    )
+    labels = ids.masked_fill(inputs["input_ids"] == images.TOKEN, -100)
     torch.manual_seed(0)
-    loss = model.train()(**inputs, labels=ids).loss
+    loss = model.train()(**inputs, labels=labels).loss
     loss.backward()
     found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     with torch.no_grad():
@@ -163,6 +176,8 @@ def compare(model, expected):
     errors = [(found[n] - each).norm() / (each.norm() + floor) for n, each in expected.items()]
     gets = [name for name, op in COLUMNS.items() if any(re.search(op, row.op) for row in log.rows)]
     gets += ["no logits"] * deferred[0]
+    towers = [each for name, each in expected.items() if re.search("vision|visual", name)]
+    gets += ["image"] * any(each.any() for each in towers)
     return Result(gets, max(errors).item(), seconds)
 
 

@@ -61,7 +61,8 @@ class Attention(Interfaced):
         self.watched = [each for each in self.watched if each[:2] not in attends]
         for name in self.rotations:
             found = rotation_of(self.file, name)
-            if not found or found.has_short_tables or found.is_interleaved != (name == _INTERLEAVE):
+            is_plain = found and found.is_plain and not found.has_short_tables
+            if not found or not is_plain or found.is_interleaved != (name == _INTERLEAVE):
                 raise Unknown("its rotary embedding is of a kind that has no kernel")
         self.keywords = keywords_in(self.stock.forward, module)
         Swap.confirm(self, module, reads)

@@ -33,7 +33,7 @@ from opreg.models.padding.padded import is_packed
 from opreg.models.projection import Projection
 from opreg.models.recompute import as_in_forward
 from opreg.models.stand_in import CallableStandIn, StandIn
-from opreg.models.stock import Unknown, names_in, need_contained, undecorated, watch
+from opreg.models.stock import Unknown, around, names_in, need_contained, undecorated, watch
 from opreg.models.swap import Swap, arguments_of, linear_terms, why_not_linear
 from opreg.models.traced_logits import TracedLogits, traced
 from opreg.models.tracing import Call, Reads, Tape, View
@@ -83,12 +83,16 @@ def takes_loss(kind: Any) -> bool:
     return is_head(kind) and not losses.isdisjoint(names_in(kind.forward))
 
 
-def _collects_outputs(forward: Any) -> bool:
-    """That decorator looks the model's class up, and would find nothing for a stand-in."""
-    if not hasattr(forward, "__wrapped__"):
-        return False
-    is_collector = "_CAN_RECORD_REGISTRY" in forward.__code__.co_names
-    return is_collector or _collects_outputs(forward.__wrapped__)
+def _inside_collector(forward: Any, run: Callable[..., Any]) -> Any:
+    """`forward` with `run` inside the decorator that collects its layers' outputs, if it has that.
+
+    The decorator looks the model up, and would find nothing for a stand-in.
+    """
+    if (inner := getattr(forward, "__wrapped__", None)) is None:
+        return None
+    if "_CAN_RECORD_REGISTRY" in forward.__code__.co_names:
+        return around(forward, partial(run, inner))
+    return (changed := _inside_collector(inner, run)) and around(forward, changed)
 
 
 @as_in_forward
@@ -118,8 +122,7 @@ class Head(Swap):
         stores = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(forward))
         if stores or {"super", "setattr"} & {*names_in(forward)}:
             raise Unknown("its forward sets attributes or calls super(), so its loss is not fused")
-        if _collects_outputs(self.stock.forward):
-            raise Unknown("it collects its layers' outputs itself, so its loss is not fused")
+        self.collecting = _inside_collector(self.stock.forward, self.run)
         try:
             _CausalLoss().compare(lambda _, *args, **options: self.loss(*args, **options), None, {})
         except Unknown:
@@ -140,13 +143,19 @@ class Head(Swap):
         return super().subclass(base, __setattr__=set_attribute, **methods)
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.collecting is not None:
+            return self.collecting(module, *args, **kwargs)
+        return self.run(self.stock.forward, module, *args, **kwargs)
+
+    def run(self, forward: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if labels is None or _loss_function(module) is not self.loss:
-            return self.stock.forward(module, *args, **kwargs)
+            return forward(module, *args, **kwargs)
         model = self.stand_in(module, labels, kwargs)
         if is_compiling():
-            return self.stock.forward(model, *args, **kwargs)
-        return call_with_labels(self, module, model, labels, args, kwargs)
+            return forward(model, *args, **kwargs)
+        balanced = None if self.collecting else self.balanced
+        return call_with_labels(forward, balanced, module, model, labels, args, kwargs)
 
     compiled = forward
 

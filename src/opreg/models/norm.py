@@ -76,6 +76,36 @@ class Norm(Swap):
         return fused.rms_norm(x, weight, self.eps(module), offset=self.offset, dtype=dtype)
 
 
+class WeightlessNorm(Swap):
+    does = "RMSNorm"
+    rounds_once = True
+
+    def __init__(self, stock: Any, eps_name: str) -> None:
+        super().__init__(stock)
+        self.eps_name = eps_name
+
+    @classmethod
+    def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
+        if not parameters_of(module) and not children_of(module) and is_unary(module):
+            yield from ((name,) for name, value in vars(module).items() if type(value) is float)
+
+    def references(self) -> list[Callable[..., Any]]:
+        def reference(module: Any, x: Any) -> Any:
+            squares = x.float().pow(2).mean(-1, True) + getattr(module, self.eps_name)
+            return (x.float() * squares.rsqrt()).to(x.dtype)
+
+        return [reference]
+
+    def example(self, module: Any, values: Random, weights: Random) -> Example:
+        return {}, (values(2, 3, 16),)
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is not Tensor or not x.is_floating_point() or not x.dim():
+            return self.stock.forward(module, *args, **kwargs)
+        return fused.rms_norm(x, x.new_ones(x.shape[-1]), getattr(module, self.eps_name))
+
+
 def normalize(chain: Chain, module: Any, forks: bool = False) -> None:
     """Replace the top value by what any module makes of it, or if it `forks`, push that."""
     norm = inlined(module, Norm) if chain.is_plain else None

@@ -8,7 +8,19 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from opreg.core.torch_private import children_of, parameters_of
-from opreg.models import attention, decoder, head, interfaced, lora, mlp, moe, norm, rotary, table
+from opreg.models import (
+    attention,
+    decoder,
+    functions,
+    head,
+    interfaced,
+    lora,
+    mlp,
+    moe,
+    norm,
+    rotary,
+    table,
+)
 from opreg.models.adjusted_heads import CappedHead, ScaledHead
 from opreg.models.formula import DIFFERS
 from opreg.models.padding.stack import Stack
@@ -20,6 +32,7 @@ from opreg.models.tracing import Reads, describe
 SWAPS: tuple[type[Swap], ...] = (
     lora.Lora,
     norm.Norm,
+    norm.WeightlessNorm,
     mlp.Mlp,
     mlp.PackedMlp,
     table.Table,
@@ -46,6 +59,7 @@ SWAPS: tuple[type[Swap], ...] = (
     head.LogitlessHead,
     ScaledHead,
     head.Head,
+    functions.Calling,
 )
 # A name decides only whether the summary mentions a module that is left.
 _NOTABLE = re.compile(
@@ -98,7 +112,7 @@ def _examine(module: Any, fused_loss: bool) -> _Finding:
     watched = watch(kind, "forward")
     try:
         undecorated(kind.forward)
-        for form in () if kind.__module__.startswith("torch.nn.") else SWAPS:
+        for form in (functions.Calling,) if kind.__module__.startswith("torch.nn.") else SWAPS:
             if issubclass(form, head.LogitlessHead) and not fused_loss:
                 continue
             for settings in form.guesses(module):

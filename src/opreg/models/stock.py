@@ -111,16 +111,20 @@ class _Globals(dict[str, Any]):
 
 def rebound(function: Any, names: dict[str, Any]) -> Any:
     """A copy of the function, inside its decorators, for which these globals have other values."""
-    cells = function.__closure__
     if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in cells or ()):
-            raise Unknown(f"its {function.__name__} has a decorator that opreg cannot see through")
-        copy = CellType(rebound(inner, names))
-        cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
-        return _copied(function, function.__globals__, cells)
+        return around(function, rebound(inner, names))
     if any(each.opname == "STORE_GLOBAL" for each in instructions_of(function.__code__)):
         raise Unknown(f"its {function.__name__} sets a global")
-    return with_globals(function, names, cells)
+    return with_globals(function, names, function.__closure__)
+
+
+def around(wrapper: Any, function: Any) -> Any:
+    """A copy of a decorator's wrapper, which calls this function in place of its own."""
+    cells, own = wrapper.__closure__ or (), wrapper.__wrapped__
+    if not any(cell.cell_contents is own for cell in cells):
+        raise Unknown(f"its {wrapper.__name__} has a decorator that opreg cannot see through")
+    cells = tuple(CellType(function) if cell.cell_contents is own else cell for cell in cells)
+    return _copied(wrapper, wrapper.__globals__, cells)
 
 
 def with_globals(function: Any, names: dict[str, Any], cells: Any) -> Any:

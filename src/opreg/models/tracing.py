@@ -34,6 +34,8 @@ _KEYWORDS = {
     "mean": ("dim", "keepdim"),
     "sum": ("dim", "keepdim"),
     "cat": ("dim",),
+    "stack": ("dim",),
+    "repeat_interleave": ("repeats", "dim"),
     "softmax": ("dim",),
     "chunk": ("chunks", "dim"),
     "topk": ("k", "dim"),
@@ -169,6 +171,8 @@ def _spelled(value: Any) -> str:
         return f"({','.join(map(_spelled, value))})"
     if isinstance(value, dict):
         return _spelled([(key, value[key]) for key in sorted(value)])
+    if isinstance(value, slice) and type(value.start) is int and value.start == 0:
+        value = slice(None, value.stop, value.step)
     if type(value) is int:
         return repr(float(value))
     if isinstance(value, (*_PLAIN, Symbol, slice, type(...))):

@@ -60,13 +60,19 @@ def _balance(file: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_with_labels(
-    swap: Any, model: Any, stand_in: Any, given: Tensor, args: Any, kwargs: dict[str, Any]
+    forward: Any,
+    balanced: Any,
+    model: Any,
+    stand_in: Any,
+    given: Tensor,
+    args: Any,
+    kwargs: dict[str, Any],
 ) -> Any:
-    """`swap.stock.forward(stand_in, *args, **kwargs)`, where the stand-in has the fused loss."""
+    """`forward(stand_in, *args, **kwargs)`, where the stand-in has the fused loss."""
     shifted, terms = kwargs.get("shift_labels"), projection_of(model)
     given, keeps = given if shifted is None else shifted, kwargs.get("logits_to_keep", 0)
     if type(given) is not Tensor:
-        return swap.stock.forward(stand_in, *args, **kwargs)
+        return forward(stand_in, *args, **kwargs)
     if type(keeps) is not int or keeps:
         terms = None
     stand_in.loss_function = partial(_loss, stand_in.loss_function)
@@ -80,10 +86,10 @@ def call_with_labels(
         and model.training
         and torch.is_grad_enabled()
         and not fully_sharded_modules(),
-        balances=swap.balanced is not None,
+        balances=balanced is not None,
     )
     with setting(request.labels, labels):
-        output = (swap.balanced or swap.stock.forward)(stand_in, *args, **kwargs)
+        output = (balanced or forward)(stand_in, *args, **kwargs)
     for replay in labels.replays:
         replay.state.reads_padding |= replay.output is not None
     return output

@@ -47,7 +47,8 @@ def watch(model: torch.nn.Module) -> list[float]:
     def rollout(**inputs):
         while hooks:  # a model that has hooks would not generate in a graph
             hooks.pop().remove()
-        output = generate(**inputs, output_logits=True, return_dict_in_generate=True)
+        inputs["generation_config"].update(output_logits=True, return_dict_in_generate=True)
+        output = generate(**inputs)
         logprobs, start = torch.stack(output.logits, 1).log_softmax(-1), inputs["input_ids"].shape[1]
         chosen = logprobs.gather(2, output.sequences[:, start:, None])[..., 0].tolist()
         for ids, mask, row in zip(output.sequences.tolist(), inputs["attention_mask"], chosen):

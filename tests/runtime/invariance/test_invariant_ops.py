@@ -58,7 +58,7 @@ def test_the_batches_reach_every_class_of_matmul(card):
 def test_without_the_mode_a_property_fails(one_rig, op):
     with one_rig.use(include=[op]):
         dtype = torch.bfloat16 if op.endswith("mm") else torch.float32
-        assert "values differ" in ops.difference(named(op), dtype, one_rig.device, SCALE)
+        assert "bits differ" in ops.difference(named(op), dtype, one_rig.device, SCALE)
 
 
 @pytest.mark.parametrize(

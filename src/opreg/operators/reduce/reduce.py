@@ -60,6 +60,8 @@ def _plan(
     with_values: bool = False,
 ) -> Plan:
     require(input, FLOATS + INTEGERS)
+    if target.invariant and not term.is_floating_point:
+        raise Decline("integers have one sum in any order")
     rank = len(input.shape)
     gone = {wrap_dim(dim, input) for dim in dims} if dims else set(range(rank))
     if dims and len(gone) < len(dims):

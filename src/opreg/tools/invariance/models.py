@@ -117,12 +117,15 @@ class Runs:
             if way == GRADIENTS:
                 return self._gradients_difference()
             run = partial(ways(self.scale)[way], self)
-            for number, (found, expected) in enumerate(zip(run(), self.expected)):
-                differs = bits(found.float()) != bits(expected[-len(found) :].float())
-                if wrong := int(differs.any(-1).sum()):
-                    where = first_difference(self.model, partial(self.alone, number), run)
-                    return f"{wrong} of {len(found)} tokens differ in sequence {number}, {where}"
-        return None
+            differs = [
+                (bits(found.float()) != bits(expected[-len(found) :].float())).any(-1)
+                for found, expected in zip(run(), self.expected)
+            ]
+            if not (wrong := int(torch.cat(differs).sum())):
+                return None
+            first = next(number for number, each in enumerate(differs) if each.any())
+            where = first_difference(self.model, partial(self.alone, first), run)
+        return f"{wrong} of {sum(map(len, differs))} tokens differ; in sequence {first}, {where}"
 
     def _gradients_difference(self) -> str | None:
         """Between two runs, and then with a recomputed forward."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from random import Random
 from typing import Any, NamedTuple
 
@@ -283,10 +284,14 @@ def difference(of: Property, dtype: torch.dtype, device: str, scale: Scale) -> s
     whole, random = results(*tensors), Random(0)
     trials = [(size, "dense") for size in scale.batches]
     trials += [(scale.batches[-1] // 2 | 1, name) for name in LAYOUTS if of.any_layout]
+    verdicts = []  # on the device, which is waited for only once
     for size, layout in trials:
         start = random.randrange(scale.tokens - size + 1)
         rows = [LAYOUTS.get(layout, Tensor.clone)(each[start : start + size]) for each in tensors]
-        for found, expected in zip(results(*rows), whole):
-            if wrong := int((found != expected[start : start + size]).sum()):
-                return f"{wrong} of {found.numel()} values differ in a {layout} batch of {size}"
-    return None
+        pairs = zip(results(*rows), whole)
+        verdicts.append(sum((found != due[start : start + size]).any() for found, due in pairs))
+    wrong = list(compress(trials, torch.stack(verdicts).tolist()))
+    if not wrong:
+        return None
+    size, layout = wrong[0]
+    return f"bits differ in {len(wrong)} of {len(trials)} batches, first in a {layout} one of {size}"

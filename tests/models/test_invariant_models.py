@@ -1,0 +1,87 @@
+"""Whole models under `invariant=True`. A card runs every subject, and the interpreter a few."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from rig import CARD
+from tiny_models import build, tokens
+from transformers import PreTrainedModel
+
+import opreg
+from opreg.tools.cli import main
+from opreg.tools.invariance import models
+from opreg.tools.invariance.models import Runs, Subject
+
+SCALE = models.ON_CARD if CARD else models.SIMULATED
+WAYS = [*models.ways(SCALE)]
+FEW = {
+    Subject("qwen3_moe"): WAYS,
+    Subject("llama", lora=True): ["generated, 2 at once", "trained with checkpoints"],
+    Subject("qwen3_moe", torch.float32, accelerated=False): ["padded on the left", "in chunks"],
+}
+pytestmark = [] if CARD else pytest.mark.only()  # which spares the interpreter copies and adds
+
+
+@pytest.mark.parametrize("subject", models.SUBJECTS if CARD else FEW, ids=str)
+def test_a_token_has_the_same_logits_however_it_is_run(one_rig, subject):
+    with one_rig.use(invariant=True, force=False):
+        runs = Runs(subject, one_rig.device, SCALE)
+        found = {way: runs.difference(way) for way in (WAYS if CARD else FEW[subject])}
+    assert found == dict.fromkeys(found)
+
+
+def test_without_the_mode_the_check_names_the_first_step_that_differs(one_rig):
+    with one_rig.use(force=False):
+        runs = Runs(Subject("llama"), one_rig.device, SCALE)
+        found = runs.difference("padded on the left")
+    assert "first in model.layers.0" in found
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rope_that_depends_on_the_length_is_refused(one_rig, kind, accelerated):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+        rope |= {"original_max_position_embeddings": 1024}
+    model, ids = build(rope_parameters=rope).to(one_rig.device), tokens().to(one_rig.device)
+    if accelerated:
+        opreg.accelerate(model)
+    with one_rig.use(invariant=True), pytest.raises(RuntimeError, match=f"RoPE of type '{kind}'"):
+        model(ids)
+    assert "__call__" not in vars(PreTrainedModel)
+    assert model(ids).logits.isfinite().all()
+
+
+def test_eager_attention_is_refused(one_rig):
+    model = build(attention="eager").to(one_rig.device)
+    with one_rig.use(invariant=True), pytest.raises(RuntimeError, match='implementation="sdpa"'):
+        model(tokens(1, 2).to(one_rig.device))
+
+
+def test_a_compiled_model_runs_uncompiled(one_rig):
+    graphs, model = [], build(num_hidden_layers=1).to(one_rig.device)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    with one_rig.use(invariant=True), torch.no_grad():
+        ids = tokens(1, 2).to(one_rig.device)
+        assert torch.equal(compiled(ids).logits, model(ids).logits)
+    assert not graphs
+
+
+def test_the_command_reports_each_case(tmp_path, capsys):
+    report = tmp_path / "report.md"
+    assert main(["check", "--invariant", "--match", "mm a router, bf", "-o", str(report)]) == 0
+    assert "1 passed, 0 skipped, 0 failed" in capsys.readouterr().out
+    assert "| mm | a router, bfloat16 | passed |" in report.read_text()
+
+
+def test_grpo_trains_on_the_probabilities_that_it_sampled_from(capsys):
+    pytest.importorskip("trl")
+    example = Path(__file__).parents[2] / "examples" / "grpo_invariant.py"
+    runpy.run_path(str(example), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "invariant=False: " in printed
+    assert "invariant=False: 0 of" not in printed
+    assert "invariant=True: 0 of" in printed

@@ -49,7 +49,10 @@ def watch(model: torch.nn.Module) -> list[float]:
             hooks.pop().remove()
         inputs["generation_config"].update(output_logits=True, return_dict_in_generate=True)
         output = generate(**inputs)
-        logprobs, start = torch.stack(output.logits, 1).log_softmax(-1), inputs["input_ids"].shape[1]
+        logprobs, start = (
+            torch.stack(output.logits, 1).log_softmax(-1),
+            inputs["input_ids"].shape[1],
+        )
         chosen = logprobs.gather(2, output.sequences[:, start:, None])[..., 0].tolist()
         for ids, mask, row in zip(output.sequences.tolist(), inputs["attention_mask"], chosen):
             first = start - int(mask.sum())

@@ -1,7 +1,9 @@
 """Whole models under `invariant=True`. A card runs every subject, and the interpreter a few."""
 
 import runpy
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -59,6 +61,18 @@ def test_eager_attention_is_refused(one_rig):
     model = build(attention="eager").to(one_rig.device)
     with one_rig.use(invariant=True), pytest.raises(RuntimeError, match='implementation="sdpa"'):
         model(tokens(1, 2).to(one_rig.device))
+
+
+def test_a_library_that_is_imported_later_is_watched_too(one_rig, monkeypatch):
+    model = build().to(one_rig.device)
+    with one_rig.use(invariant=True):
+        monkeypatch.setitem(sys.modules, "later", ModuleType("later"))
+        library = torch.library.Library("later", "DEF")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x + x, "CompositeExplicitAutograd")
+        model.model.embed_tokens.register_forward_hook(lambda *it: torch.ops.later.twice(it[2]))
+        with pytest.raises(RuntimeError, match="later::twice"):
+            model(tokens().to(one_rig.device))
 
 
 def test_a_compiled_model_runs_uncompiled(one_rig):

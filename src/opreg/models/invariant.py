@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opreg.models.imports import after_import, stop_waiting
-from opreg.runtime import invariance
+from opreg.runtime import invariance, scopes
 
 _wrapped: list[type] = []
 
@@ -43,6 +43,7 @@ def _wrap(base: Any) -> None:
 
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if invariance.is_on:
+        scopes.guard_new_ops()
         _need_fixed_rope(getattr(model.config, "rope_parameters", None) or {})
     return nn.Module.__call__(model, *args, **kwargs)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable, Container, Iterable
 from contextlib import aclosing
@@ -70,6 +71,7 @@ class OpInfo(NamedTuple):
 _lock = fork_safe_lock()
 _scopes: tuple[Scope, ...] = ()
 _enabled: Scope | None = None
+_modules_seen = 0
 on_accelerate: list[Callable[[bool], None]] = []  # told whether any scope has that option
 on_invariant: list[Callable[[bool], None]] = []
 
@@ -198,6 +200,13 @@ def register(op: Op, backend: str | None) -> None:
         for scope, fresh in zip(_scopes, resolved):
             scope.profile, scope.selected = fresh.profile, fresh.selected
         _make_live(_scopes)
+
+
+def guard_new_ops() -> None:
+    """Under `invariant`, watch the ops of libraries that have been imported since the last look."""
+    if len(sys.modules) != _modules_seen:
+        with _lock:
+            _make_live(_scopes)
 
 
 def active() -> Scope | None:
@@ -330,8 +339,8 @@ def _say_no_accelerator() -> None:
 
 
 def _make_live(scopes: tuple[Scope, ...]) -> None:
-    global _scopes
-    _scopes = scopes
+    global _scopes, _modules_seen
+    _scopes, _modules_seen = scopes, len(sys.modules)
     profile = scopes[-1].profile if scopes else None
     wanted: dict[patch.Slot, Decider | Suspect] = {}
     invariance.is_on = profile is not None and profile.invariant

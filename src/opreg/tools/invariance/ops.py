@@ -294,4 +294,6 @@ def difference(of: Property, dtype: torch.dtype, device: str, scale: Scale) -> s
     if not wrong:
         return None
     size, layout = wrong[0]
-    return f"bits differ in {len(wrong)} of {len(trials)} batches, first in a {layout} one of {size}"
+    return (
+        f"bits differ in {len(wrong)} of {len(trials)} batches, first in a {layout} one of {size}"
+    )

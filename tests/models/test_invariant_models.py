@@ -9,7 +9,6 @@ import pytest
 import torch
 from rig import CARD
 from tiny_models import build, tokens
-from transformers import PreTrainedModel
 
 import opreg
 from opreg.tools.cli import main
@@ -36,7 +35,7 @@ def test_a_token_has_the_same_logits_however_it_is_run(one_rig, subject):
 
 def test_without_the_mode_the_check_names_the_first_step_that_differs(one_rig):
     with one_rig.use(force=False):
-        runs = Runs(Subject("llama"), one_rig.device, SCALE)
+        runs = Runs(Subject("llama", torch.float32), one_rig.device, SCALE)
         found = runs.difference("padded on the left")
     assert "first in model.layers.0" in found
 
@@ -53,7 +52,6 @@ def test_rope_that_depends_on_the_length_is_refused(one_rig, kind, accelerated):
         opreg.accelerate(model)
     with one_rig.use(invariant=True), pytest.raises(RuntimeError, match=f"RoPE of type '{kind}'"):
         model(ids)
-    assert "__call__" not in vars(PreTrainedModel)
     assert model(ids).logits.isfinite().all()
 
 

@@ -267,6 +267,15 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def intercept_calls(kind: Any, around: Callable[..., Any] | None) -> None:
+    """Of a class of modules, or with `None` no longer. Dynamo would pass a `__call__` by."""
+    if around is None:
+        del kind._call_impl
+    else:
+        call = torch.nn.Module._call_impl
+        kind._call_impl = lambda module, /, *args, **kwargs: around(call, module, args, kwargs)
+
+
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
     """By name. Reading one as an attribute takes a microsecond."""
     return module._modules

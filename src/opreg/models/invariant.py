@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opreg.core.torch_private import intercept_calls
 from opreg.models.imports import after_import, stop_waiting
 from opreg.runtime import invariance, scopes
 
@@ -32,20 +33,20 @@ def watch_models(is_wanted: bool) -> None:
     elif not is_wanted:
         stop_waiting(_wrap)
         while _wrapped:
-            del _wrapped.pop().__call__
+            intercept_calls(_wrapped.pop(), None)
 
 
 def _wrap(base: Any) -> None:
     # A compiler's kernels choose their own order, and `generate` compiles a static cache unasked.
-    base.__call__ = torch.compiler.disable(_call)
+    intercept_calls(base, torch.compiler.disable(_call))
     _wrapped.append(base)
 
 
-def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call(call: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if invariance.is_on:
         scopes.guard_new_ops()
         _need_fixed_rope(getattr(model.config, "rope_parameters", None) or {})
-    return nn.Module.__call__(model, *args, **kwargs)
+    return call(model, *args, **kwargs)
 
 
 def _need_fixed_rope(parameters: dict[str, Any]) -> None:

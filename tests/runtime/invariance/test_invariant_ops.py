@@ -38,6 +38,8 @@ def test_each_op_that_promises_it_has_a_property():
     # These share their planners with one that has, or are proven within the experts or a model.
     covered |= {"dot", "addmv", "baddbmm", "grouped_mm", "grouped_glu", "grouped_matmul"}
     covered |= {"rescale", "cross_entropy_backward", "score_logits_backward"}  # give gradients
+    # The tests of these compare them with the separate ops.
+    covered |= {"attention_step", "sample", "thin_linear", "routed_experts"}
     promising = {
         name for name, op in portable_ops().items() if op.invariant and op.family != "sdpa"
     }

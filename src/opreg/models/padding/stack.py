@@ -12,6 +12,7 @@ from torch import Tensor
 from opreg.core.device import is_capturing_on
 from opreg.core.torch_private import is_transforming
 from opreg.models.attending import INTERFACE, kernel_device
+from opreg.models.invariant import with_positions
 from opreg.models.padding import masks, request
 from opreg.models.padding.dropping import Drop, keys_of, why_kept
 from opreg.models.padding.packing import Flags
@@ -67,6 +68,8 @@ class Stack(Swap):
         arguments = dict(zip(self.names, args), **kwargs)
         if len(arguments) != len(args) + len(kwargs):
             return self.stock.forward(module, *args, **kwargs)  # which says what is wrong
+        if invariance.is_on:
+            arguments = with_positions(arguments)
         tokens = _tokens_of(arguments)
         if not _is_ordinary(module, arguments, tokens):
             return self.stock.forward(module, **arguments)

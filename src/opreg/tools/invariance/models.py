@@ -44,6 +44,7 @@ def _config(layers: int, hidden: int, head: int, vocabulary: int) -> dict[str, A
         **{"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": 2 * hidden},
         **{"num_attention_heads": hidden // head, "num_key_value_heads": 2, "head_dim": head},
         **{"moe_intermediate_size": hidden // 4, "vocab_size": vocabulary},
+        **{"initializer_range": 2 * hidden**-0.5},  # so that attention is far from uniform
         **{"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None},
     }
 

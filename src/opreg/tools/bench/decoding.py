@@ -91,7 +91,7 @@ class Decoding:
 
     # Each of these gives a result, the first row's text, and how many of its tokens are new.
 
-    def _by_difference(self, model: Any, _: str) -> tuple[Result, Tensor, int]:
+    def _by_difference(self, model: Any, side: str) -> tuple[Result, Tensor, int]:
         """Between a long call and a short one. Noting each token's time would make opreg wait."""
         prompt, differences = self._prompt(model, LONG + SHORT), []
         with _accelerated(model):
@@ -101,7 +101,7 @@ class Decoding:
                 opreg.wait_for_kernels()
         return {"seconds": median(differences[1:]) / (LONG - SHORT)}, text[0], LONG
 
-    def _first_call(self, model: Any, _: str) -> tuple[Result, Tensor, int]:
+    def _first_call(self, model: Any, side: str) -> tuple[Result, Tensor, int]:
         prompt = self._prompt(model, LONG + SHORT)
         with _accelerated(model):
             first, text = self._time(model, prompt, LONG)
@@ -126,7 +126,7 @@ class Decoding:
             result["bytes"] = self._bytes_read(model, mean(steps or [0]))
         return result, text[0], STAMPED
 
-    def _batched(self, model: Any, _: str) -> tuple[Result, Tensor, int]:
+    def _batched(self, model: Any, side: str) -> tuple[Result, Tensor, int]:
         from transformers import ContinuousBatchingConfig, GenerationConfig
 
         prompt = self._prompt(model, STAMPED)

@@ -210,4 +210,5 @@ def charts(results: Mapping[str, Results], card: str) -> Iterator[Chart]:
     yield Chart(f"generate on {card}", "tokens a second; longer is better", *rates)
     sides = {OPREG: ("opreg", BLUE), ENABLE: ("enable alone", SKY), LIGER: ("Liger", GREEN)}
     axis = "speed-up over eager PyTorch; longer is better"
-    yield Chart(f"Fine-tuning on {card}", axis, *bars(training, sides, Row.speedup), baseline=1)
+    series, speedups = bars(training, sides, Row.speedup)
+    yield Chart(f"Fine-tuning on {card}", axis, series, speedups, baseline=1)

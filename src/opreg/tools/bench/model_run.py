@@ -65,7 +65,8 @@ def measure_models(
     """Each side's result, as it comes."""
     remaining = Counter(turn.process for turn in turns)
     workers = {process: Worker(team) for process in remaining}
-    compiling, unready = budget.share(COMPILING), {}
+    compiling = budget.share(COMPILING)
+    unready: dict[Turn, Result] = {}
 
     def rehearse(process: str) -> None:
         for turn in (turn for turn in turns if turn.process == process):
@@ -83,7 +84,7 @@ def measure_models(
         team.side_by_side(rehearse, workers, compiling)
         for turn in budget.within(turns):
             if turn.is_rivals and turn in unready:
-                results = dict.fromkeys(turn.sides, unready[turn]).items()
+                results: Outcomes = ((side, unready[turn]) for side in turn.sides)
             else:
                 results = _take(workers[turn.process], turn, team.patience, budget)
             yield from ((turn.job, side, result) for side, result in results)

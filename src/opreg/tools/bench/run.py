@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,8 +68,7 @@ def tasks_lacking(
 def measure_ops(team: Team, tasks: list[Task], budget: Budget) -> Iterator[tuple[Job, str, Result]]:
     """Each result as it comes. Time that a batch of cases leaves goes to the next."""
     idle: dict[str, list[Worker]] = {task.peer: [] for task in tasks}
-    with ExitStack() as stack:
-        stack.callback(lambda: [worker.close() for each in idle.values() for worker in each])
+    try:
         while tasks:
             tier = [task for task in tasks if task.tier == tasks[0].tier]
             ready, done = _compile(team, tier, idle, budget), set()
@@ -80,6 +79,9 @@ def measure_ops(team: Team, tasks: list[Task], budget: Budget) -> Iterator[tuple
             if not done or budget.left < LEAST_SECONDS:
                 return
             tasks = [task for task in tasks if task not in done]
+    finally:
+        for worker in chain(*idle.values()):
+            worker.close()
 
 
 def _patience(team: Team, peer: str) -> float:

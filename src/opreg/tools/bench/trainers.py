@@ -67,7 +67,7 @@ class Training:
         result: Result = {"seconds": []}
         untimed = self.steps // 3
 
-        class Watch(TrainerCallback):
+        class Watch(TrainerCallback):  # type: ignore[misc]
             def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
                 if state.global_step == untimed:
                     opreg.wait_for_kernels()

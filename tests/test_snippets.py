@@ -19,6 +19,7 @@ PRINTED = {
     "README.md": r"softmax .*triton",
     "getting-started.md": r"softmax .*triton",
     "adding-an-op.md": r"hardshrink .*triton",
+    "generation.md": r"generate .*(replayed|no graphs for cpu)",
     "trl.md": r"(?s)first loss: 0\.693.*TRL's log-probabilities",
     "accelerate.md": r"swapped [1-9]\d* modules and left 0 alone",
 }

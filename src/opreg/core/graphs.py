@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from opreg.core.torch_private import Watching, abandon_capture, map_leaves
 # PyTorch allows one capture at a time. Up to torch 2.11 it also fails a draw that another thread
 # makes as a capture begins, so opreg's own draws take this too.
 CAPTURE_LOCK = fork_safe_lock()
+_spare_streams: dict[torch.device, list[Any]] = {}  # cuBLAS keeps memory for each that it meets
 
 
 class Graph(NamedTuple):
@@ -44,8 +46,11 @@ class DeviceCapturer(Capturer):
     def __init__(self, device: torch.device, graph_class: Any) -> None:
         self._device, self._graph_class = device, graph_class
         self._runtime = torch.get_device_module(device)
-        # Streams are handed out in turn. Few programs use those of this priority.
-        self._stream = self._runtime.Stream(device, priority=-1)
+        with CAPTURE_LOCK:
+            spare = _spare_streams.setdefault(device, [])
+            # PyTorch hands streams out in turn. Few programs use those of this priority.
+            self._stream = spare.pop() if spare else self._runtime.Stream(device, priority=-1)
+        weakref.finalize(self, spare.append, self._stream)
         self._latest: Any = None  # a pool lives only as long as one of its graphs
 
     def warm_up(self, function: Callable[[], Tensor]) -> Tensor:

@@ -62,11 +62,14 @@ def portable_op(name: str) -> Op:
     return portable_ops()[name]
 
 
-def triton_device(device: torch.device, name: str, limits: Limits) -> Device:
-    """A card driven through `torch.<device type>` and ordinary Triton launches."""
+def triton_device(device: torch.device, name: str, limits: Limits, graph_class: str = "") -> Device:
+    """A card driven through `torch.<device type>` and ordinary Triton launches.
+
+    `graph_class` names its class there that works like `CUDAGraph`, for `generate` to capture with.
+    """
     from opreg.core.jit_device import JitDevice
 
-    return JitDevice(device, name, limits)
+    return JitDevice(device, name, limits, graph_class)
 
 
 def simulated_device(name: str, limits: Limits) -> Device:

@@ -38,6 +38,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "verify": _flag_or("strict"),
     "accelerate": _flag_or("drop_padding"),
     "invariant": _flag,
+    "graphs": _flag,
 }
 VARIABLES = {option: f"OPREG_{option.upper()}" for option in _READERS}
 

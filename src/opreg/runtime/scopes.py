@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     configs: str | os.PathLike[str] | None
     accelerate: bool | Literal["drop_padding"] | None
     invariant: bool | None
+    graphs: bool | None
 
 
 @dataclass(eq=False)
@@ -92,6 +93,7 @@ def enable(**options: Unpack[Options]) -> None:
         accelerate: call `opreg.accelerate` on each model that `from_pretrained` loads. With
             "drop_padding", give it that option.
         invariant: give a token the same bits in any batch, in generation and in training.
+        graphs: with False, an accelerated model's `generate` takes the ordinary loop.
     """
     global _enabled
     with _lock:

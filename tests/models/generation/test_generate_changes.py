@@ -256,7 +256,8 @@ def test_dropout_in_adapters_draws_as_the_ordinary_loop_does():
     model = pair(change=lambda it: _with_adapters(it, lora_dropout=0.5), num_hidden_layers=1)[1]
     options = {"do_sample": True, "eos_token_id": list(range(1, 40)), "max_new_tokens": 12}
     with scope(), opreg.record() as log:
-        expected, state = generated(model.train(), **options, disable_compile=True)
+        with opreg.use(graphs=False):
+            expected, state = generated(model.train(), **options)
         found, its_state = generated(model, **options)
     assert 0 < steps_in(log)["replayed"] < 11
     assert_alike(found, expected)
@@ -289,7 +290,8 @@ def test_under_autocast_a_graph_reads_the_weights_and_no_copies():
     for _ in range(2):
         in_place(model)
         with scope(), torch.autocast(DEVICE, torch.bfloat16):
-            expected = generated(model, **SHORT, disable_compile=True)[0].logits
+            with opreg.use(graphs=False):
+                expected = generated(model, **SHORT)[0].logits
             found = generated(model, **SHORT)[0].logits
         torch.testing.assert_close(found, expected, rtol=0, atol=0.05)
 
@@ -297,6 +299,7 @@ def test_under_autocast_a_graph_reads_the_weights_and_no_copies():
 def test_tools_that_see_each_call_get_the_ordinary_loop():
     model = pair(num_hidden_layers=1)[1]
     watchers = {"verify": opreg.use(verify=True), "mode": torch.overrides.BaseTorchFunctionMode()}
+    watchers["turned off"] = opreg.use(graphs=False)
     for reason, watcher in watchers.items():
         with scope(), watcher, opreg.record() as log:
             generated(model, max_new_tokens=2)

@@ -273,7 +273,6 @@ def test_a_model_that_starts_its_cache_anew():
     [
         ({"num_beams": 2, "return_dict_in_generate": False}, "beams"),
         ({"output_hidden_states": True}, "hidden states"),
-        ({"disable_compile": True}, "disable_compile"),
         ({"use_cache": False, "return_dict_in_generate": False}, "no cache"),
     ],
 )

@@ -85,12 +85,11 @@ def _need_plain_call(
     model: Any, input_ids: Tensor, config: Any, synced_gpus: bool, kwargs: dict[str, Any]
 ) -> None:
     scope = deciding_scope()
-    profile = scope and scope.profile
-    if profile is None or profile.device_type != input_ids.device.type:
+    if scope is None or scope.profile is None or scope.profile.device_type != input_ids.device.type:
         raise Unknown(f"opreg has no graphs for {input_ids.device.type} tensors")
     update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
     reasons = {
-        "disable_compile is set": config.disable_compile,
+        "graphs are turned off": not scope.options.get("graphs", True),
         "verify compares each call with PyTorch's": report.verifier,
         "a mode watches each call": has_foreign_mode(),
         "the ranks generate in step": synced_gpus,

@@ -80,7 +80,8 @@ def _default_scope() -> scopes.Scope | None:
         return None
     force, autotune = option("force", False), option("autotune", False)
     profile = profile_for(backend, False, force, option("configs"), autotune)
-    _default = scopes.Scope({}, profile, select(profile.ops, option("include"), option("exclude")))
+    selected = select(profile.ops, option("include"), option("exclude"))
+    _default = scopes.Scope(environment.options(), profile, selected)
     return _default
 
 

@@ -28,9 +28,11 @@ pytestmark = [] if CARD else pytest.mark.only()  # which spares the interpreter 
 @pytest.mark.parametrize("subject", models.SUBJECTS if CARD else FEW, ids=str)
 def test_a_token_has_the_same_logits_however_it_is_run(one_rig, subject):
     with one_rig.use(invariant=True, force=False):
-        runs = Runs(subject, one_rig.device, SCALE)
+        with opreg.record() as log:
+            runs = Runs(subject, one_rig.device, SCALE)
         found = {way: runs.difference(way) for way in (WAYS if CARD else FEW[subject])}
     assert found == dict.fromkeys(found)
+    assert any(row.path == "graph" for row in log.rows) == subject.accelerated
 
 
 def test_without_the_mode_the_check_names_the_first_step_that_differs(one_rig):

@@ -219,7 +219,9 @@ def is_bare(module: torch.nn.Module) -> bool:
     )
 
 
-MODULE_CALL = torch.nn.Module._call_impl.__code__  # on the stack while a module or its hooks run
+def code_of_module_call() -> Any:
+    """It is on the stack while a module or its hooks run."""
+    return torch.nn.Module._call_impl.__code__
 
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"

@@ -15,12 +15,18 @@ from typing import Any
 import torch
 
 from opreg.core.tensors import tensors_in
-from opreg.core.torch_private import MODULE_CALL, backward_pass_id, hide_from_dynamo, qualified
+from opreg.core.torch_private import (
+    backward_pass_id,
+    code_of_module_call,
+    hide_from_dynamo,
+    qualified,
+)
 from opreg.runtime import gate, report
 from opreg.runtime.decision import Decision
 from opreg.runtime.invariance.rules import Watch
 
 NO_ORDER = "opreg has no kernel that fixes its order of summation"
+MODULE_CALL = code_of_module_call()
 
 
 @hide_from_dynamo

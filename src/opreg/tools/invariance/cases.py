@@ -32,7 +32,7 @@ def cases(
     def of_model(subject: models.Subject, way: str) -> str | None:
         return runs(subject).difference(way)
 
-    found = {}
+    found: dict[tuple[str, str], Callable[[], Outcome]] = {}
     for each in ops.PROPERTIES:
         for dtype in ops.DTYPES:
             name = f"{each.name}, {str(dtype).removeprefix('torch.')}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import compress
 from random import Random
 from typing import Any, NamedTuple
@@ -216,7 +216,7 @@ def _properties() -> Iterator[Property]:
     yield Property("addmm", "onto a residual", _added, any_layout=False)
     yield Property("bmm", "a matrix for each token", _batched)
     yield Property("mv", "a gate", _vector, any_layout=False)
-    for is_long, name in enumerate(("rows of one tile", "long rows")):
+    for is_long, name in ((False, "rows of one tile"), (True, "long rows")):
         for op in ("sum", "mean", "softmax", "log_softmax"):
             yield Property(
                 op, name, partial(_rowwise, partial(getattr(torch, op), dim=-1), is_long)
@@ -289,7 +289,8 @@ def difference(of: Property, dtype: torch.dtype, device: str, scale: Scale) -> s
         start = random.randrange(scale.tokens - size + 1)
         rows = [LAYOUTS.get(layout, Tensor.clone)(each[start : start + size]) for each in tensors]
         pairs = zip(results(*rows), whole)
-        verdicts.append(sum((found != due[start : start + size]).any() for found, due in pairs))
+        differs = [(found != due[start : start + size]).any() for found, due in pairs]
+        verdicts.append(reduce(torch.logical_or, differs))
     wrong = list(compress(trials, torch.stack(verdicts).tolist()))
     if not wrong:
         return None

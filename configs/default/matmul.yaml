@@ -47,3 +47,8 @@ ops:
     other:
       config: {ROWS: 64, COLUMNS: 64, DEPTH: 16}
       candidates: [{DEPTH: 32}]
+  thin_linear:
+    "*":
+      config: {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_warps: 4, num_stages: 3, ahead: 1024, lead: 2048}
+      candidates: [{DEPTH: 256, num_stages: [4, 6]}]
+    rows_64: {config: {COLUMNS: 32, DEPTH: 128, SPLIT: 1}}

@@ -43,3 +43,7 @@ ops:
       candidates: [{BLOCK: [512, 2048]}]
   moe_unpermute: *moe_permute
   moe_unpermute_backward: *moe_permute
+  routed_experts:
+    any:
+      config: {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_warps: 4, num_stages: 3, ahead: 1024, lead: 2048}
+      candidates: [{DEPTH: 256, num_stages: [4, 6]}]

@@ -86,3 +86,6 @@ ops:
   grouped_mm: *products
   sort:
     any: {config: {BLOCK: 512}}
+  thin_linear: &thin
+    "*": {config: {COLUMNS: 64, DEPTH: 256, SPLIT: 2}}
+  routed_experts: *thin

@@ -26,16 +26,19 @@ def prefetch(tensor: tl.tensor, piece: tl.tensor, share: tl.tensor, span: tl.ten
 
 
 @jit
-def prefetch_rows(first: tl.tensor, rows: tl.tensor, pitch: tl.tensor, count: tl.tensor) -> None:
-    """The first `count` elements of aligned rows, of which each thread asks for one."""
-    SIZE: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 8
-    size = count.to(tl.int32) * SIZE & -16
-    rows = tl.where(size > 0, rows, 0).to(tl.int32)
+def prefetch_each(
+    starts: tl.tensor, live: tl.tensor, count: tl.tensor, WARPS: tl.constexpr
+) -> None:
+    """The first `count` elements behind each of some aligned pointers."""
+    SIZE: tl.constexpr = starts.dtype.element_ty.primitive_bitwidth // 8
+    # An element for every thread, or several threads would hold the same one and all ask for it.
+    is_first = tl.arange(0, max(1, 32 * WARPS // starts.numel))[None, :] == 0
+    if live is not None:
+        is_first &= tl.ravel(live)[:, None]
+    sizes = tl.where(is_first, count.to(tl.int32) * SIZE & -16, 0)
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 n; .reg .b64 row; mov.u32 n, %tid.x; setp.lt.s32 p, n, $2;"
-        " cvt.u64.u32 row, n; mad.lo.s64 row, row, $3, $1;"
-        " @p cp.async.bulk.prefetch.L2.global [row], $4; mov.u32 $0, 0; }",
-        "=r,l,r,l,r", [first.to(tl.int64), rows, pitch.to(tl.int64) * SIZE, size],
-        tl.int32, False, 1,
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r", [tl.ravel(starts).to(tl.int64)[:, None], sizes], tl.int32, False, 1,
     )
 # fmt: on

@@ -35,8 +35,13 @@ def wait() -> None:
 
 
 @jit
-def signal_if(condition: tl.tensor) -> None:
+def signal() -> None:
     """The next kernel may start once every program has signalled or ended."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+
+
+@jit
+def signal_if(condition: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; }",
         "=r,r", [condition.to(tl.int32)], tl.int32, False, 1,
@@ -46,6 +51,6 @@ def signal_if(condition: tl.tensor) -> None:
 @jit
 def link_kernel(arguments: tl.tuple, KERNEL: tl.constexpr, SIGNALS: tl.constexpr) -> None:
     if SIGNALS:
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+        signal()
     wait()
     KERNEL(*arguments)

@@ -149,14 +149,18 @@ class Attention(Interfaced):
             return weights
         children, tokens = parts_of(module), chain.tokens
         q, k, v = self.states(chain, module, children, tables, cache, kwargs)
-        chosen, eager = module.config._attn_implementation, self.file.eager_attention_forward
-        stock = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
-        dropout = module.attention_dropout if module.training else 0.0
-        options = dict(dropout=dropout, scaling=module.scaling, **self.options(module), **kwargs)
-        out, weights = attend(stock, module, q, k, v, attention_mask, **options)
+        stock, options = self.function_and_options(module)
+        out, weights = attend(stock, module, q, k, v, attention_mask, **options, **kwargs)
         chain.push(out.reshape(*tokens, -1).contiguous())
         project(chain, [children["o_proj"]])
         return weights
+
+    def function_and_options(self, module: Any) -> tuple[Any, dict[str, Any]]:
+        """The attention function that the module has chosen, and what it tells that."""
+        chosen, eager = module.config._attn_implementation, self.file.eager_attention_forward
+        stock = self.file.ALL_ATTENTION_FUNCTIONS.get_interface(chosen, eager)
+        dropout = module.attention_dropout if module.training else 0.0
+        return stock, dict(dropout=dropout, scaling=module.scaling, **self.options(module))
 
     def states(
         self, chain: Chain, module: Any, children: Any, tables: Tables, cache: Any, kwargs: Any

@@ -28,9 +28,8 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """For any module that is decorated with `use_experts_implementation`."""
-    for option, default in UNKNOWN_OPTIONS.items():
-        if getattr(module, option, default) != default:
-            return moe.grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+    if has_unknown_option(module):
+        return moe.grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
     name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, name), module.down_proj
     if module.is_transposed:
@@ -48,6 +47,13 @@ def experts_forward(
     routing = (top_k_index, top_k_weights)
     result = any_experts(x, *routing, up, down, activate, *biases, _post_norm(module))
     return result.to(hidden_states.dtype)
+
+
+def has_unknown_option(module: Any) -> bool:
+    for option, default in UNKNOWN_OPTIONS.items():
+        if getattr(module, option, default) != default:
+            return True
+    return False
 
 
 def _post_norm(module: Any) -> Any:

@@ -59,7 +59,12 @@ class Router(Swap):
         return logits, *self.route(module, logits)
 
     def route(self, module: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return fused.moe_route(logits, module.top_k, normalize=bool(module.norm_topk_prob))
+        normalize, dtype = self.settings(module)
+        return fused.moe_route(logits, module.top_k, normalize=normalize, dtype=dtype)
+
+    def settings(self, module: Any) -> tuple[bool, torch.dtype | None]:
+        """Whether its weights add up to one, and their dtype if it is not the logits'."""
+        return bool(module.norm_topk_prob), None
 
 
 class MixtralRouter(Router):
@@ -69,8 +74,8 @@ class MixtralRouter(Router):
         weights /= weights.sum(-1, True)
         return weights
 
-    def route(self, module: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return fused.moe_route(logits, module.top_k, dtype=torch.float32)
+    def settings(self, module: Any) -> tuple[bool, torch.dtype | None]:
+        return True, torch.float32
 
 
 class Experts(Swap):
@@ -114,9 +119,19 @@ class Experts(Swap):
             return f"the model has chosen the implementation {chosen!r}"
         return self.experts.why_not(module)
 
-    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def is_fused(self, module: Any) -> bool:
         chosen = module.config._experts_implementation
-        if chosen in _IMPLEMENTATIONS and type(getattr(module, self.up)) in PLAIN:
+        return chosen in _IMPLEMENTATIONS and type(getattr(module, self.up)) in PLAIN
+
+    def gated(self, module: Any) -> tuple[Tensor, Tensor, str] | None:
+        """`gate_up`, `down` and the activation, if its call is `fused.moe_experts` of them."""
+        if not self.is_fused(module) or self.experts.has_unknown_option(module):
+            return None
+        activation = None if module.is_transposed else self.experts.fused_activation(module)
+        return activation and (module.gate_up_proj, module.down_proj, activation)
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if self.is_fused(module):
             return self.experts.experts_forward(module, *args, **kwargs)
         return self.stock.forward(module, *args, **kwargs)
 

@@ -15,7 +15,7 @@ from opreg.operators.matmul.operands import Matrices, need_floats
 from opreg.operators.matmul.tiled import Product, tiled_launch
 
 CLASSES = (*thin.CLASSES, *waves.TILES, "unaligned", "fp32")
-SETTINGS = operands.SETTINGS | thin.SETTINGS
+SETTINGS = thin.SETTINGS | operands.SETTINGS
 LARGEST_SCALE = torch.finfo(torch.float32).max
 
 

@@ -19,7 +19,7 @@ from opreg.blocks.rows.keys import greatest
 from opreg.core.geometry import cdiv, dense_like, is_integer, next_power_of_two
 from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, powers_of_two
-from opreg.core.plan import INT32_LIMIT, OUT, Decline, Launch, Plan, TensorSpec, extra
+from opreg.core.plan import INT32_LIMIT, OUT, Config, Decline, Launch, Plan, TensorSpec, extra
 from opreg.core.tasks import task_launch
 from opreg.core.values import distinct
 from opreg.operators.moe.maps import (
@@ -159,7 +159,7 @@ def moe_route_backward_kernel(
 # fmt: on
 
 
-def _need_logits(logits: TensorSpec, top_k: int) -> None:
+def need_logits(logits: TensorSpec, top_k: int) -> None:
     if not logits.shape or logits.dtype not in KERNEL_FLOATS or not logits.contiguous:
         raise Decline("the logits are not dense, or of a dtype that the kernel takes")
     if not is_integer(top_k) or not 1 <= top_k <= min(logits.shape[-1], MAX_TOP_K):
@@ -170,13 +170,14 @@ def _need_logits(logits: TensorSpec, top_k: int) -> None:
 
 def _launches(
     target: Target,
+    config: Config,
     kernel: Any,
     logits: TensorSpec,
     top_k: int,
     pointers: dict[int, torch.dtype],
     **constants: Any,
 ) -> tuple[Launch, ...]:
-    config, experts, vec = target.config("any"), logits.shape[-1], vector_of(logits)
+    experts, vec = logits.shape[-1], vector_of(logits)
     columns = next_power_of_two(max(experts, 16))
     rows, tokens = max(1, config["BLOCK"] // columns), logits.numel // experts
     if tokens == 0:
@@ -186,6 +187,20 @@ def _launches(
     constants |= {"VEC": vec, "num_warps": config["num_warps"]}
     arguments = ((*pointers,), (*pointers.values(),), (tasks, tokens, experts // vec, top_k))
     return (task_launch(target, kernel, tasks, *arguments, constants, False, lanes * LANE_BYTES),)
+
+
+def routing(
+    target: Target,
+    config: Config,
+    logits: TensorSpec,
+    top_k: int,
+    normalize: bool,
+    pointers: dict[int, torch.dtype],
+) -> tuple[Launch, ...]:
+    """`pointers` are those of the logits, the weights and the ids."""
+    constants = {"PACKED": logits.dtype.itemsize == 2, "NORMALIZE": bool(normalize)}
+    constants["FIXED"] = target.invariant
+    return _launches(target, config, moe_route_kernel, logits, top_k, pointers, **constants)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -211,22 +226,14 @@ def _gradient(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, 
 def moe_route(
     target: Target, logits: TensorSpec, top_k: int, normalize: bool, dtype: torch.dtype | None
 ) -> Plan:
-    _need_logits(logits, top_k)
+    need_logits(logits, top_k)
     if dtype is not None and dtype not in KERNEL_FLOATS:
         raise Decline("the weights are not of a dtype that the kernel takes")
     shape = (*logits.shape[:-1], top_k)
     weights = dense_like(logits._replace(dtype=dtype or logits.dtype), shape)
     ids = dense_like(logits._replace(dtype=torch.int64), shape)
-    launches = _launches(
-        target,
-        moe_route_kernel,
-        logits,
-        top_k,
-        {0: logits.dtype, OUT: weights.dtype, extra(0): ids.dtype},
-        FIXED=target.invariant,
-        PACKED=logits.dtype.itemsize == 2,
-        NORMALIZE=bool(normalize),
-    )
+    pointers = {0: logits.dtype, OUT: weights.dtype, extra(0): ids.dtype}
+    launches = routing(target, target.config("any"), logits, top_k, normalize, pointers)
     return Plan(weights, launches, "any", logits.numel * logits.dtype.itemsize, None, (ids,), 1)
 
 
@@ -239,14 +246,15 @@ def moe_route(
 def moe_route_backward(
     target: Target, grad: TensorSpec, logits: TensorSpec, ids: TensorSpec, normalize: bool
 ) -> Plan:
-    _need_logits(logits, ids.shape[-1] if ids.shape else 0)
+    need_logits(logits, ids.shape[-1] if ids.shape else 0)
     if not (grad.contiguous and ids.contiguous and grad.dtype in KERNEL_FLOATS):
         raise Decline("the gradient or the ids are not dense, or of another dtype")
     if grad.shape != ids.shape or ids.shape[:-1] != logits.shape[:-1] or ids.dtype != torch.int64:
         raise Decline("the gradient and the ids do not match the logits")
     pointers = {0: grad.dtype, 1: logits.dtype, 2: ids.dtype, OUT: logits.dtype}
     kernel, size = moe_route_backward_kernel, logits.numel * logits.dtype.itemsize
-    launches = _launches(target, kernel, logits, ids.shape[-1], pointers, NORMALIZE=bool(normalize))
+    arguments = target.config("any"), kernel, logits, ids.shape[-1], pointers
+    launches = _launches(target, *arguments, NORMALIZE=bool(normalize))
     return Plan(dense_like(logits, logits.shape), launches, "any", size)
 
 

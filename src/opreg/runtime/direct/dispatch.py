@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opreg.core.describe import specs_of
 from opreg.core.torch_private import can_bypass_dispatcher
 from opreg.runtime import environment, gate, report, scopes
 from opreg.runtime.decision import Decision
@@ -94,6 +95,17 @@ def device_with_kernel(op: str) -> str | None:
     """The type of device on which a direct call of `op` would now reach its planner."""
     scope = deciding_scope()
     return scope.profile.device_type if scope and scope.profile and op in scope.selected else None
+
+
+def has_kernel(op: str, *args: Any) -> bool:
+    """Whether a direct call would go to a kernel. For a caller that has a better way than the
+    reference, and time to ask: this plans the call.
+    """
+    scope, device = scopes.active() or _default_scope(), args[0].device
+    if scope is None or scope.profile is None or device_with_kernel(op) != device.type:
+        return False
+    decider = scope.profile.deciders[op]
+    return decider.choose(decider.target(device), specs_of(args, []), {}, False).why_native is None
 
 
 def is_patched(op: str, first: Tensor) -> bool:

@@ -136,7 +136,7 @@ def define(
                 return result
         if not isinstance(args[0], Tensor):
             return reference(*args)  # which says what is wrong
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        tensors = _tensors_in(args)
         if is_plain(tensors, None):
             if not needs_grad(tensors):
                 return run(name, reference, args[0], *args)

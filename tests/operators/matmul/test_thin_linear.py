@@ -68,7 +68,7 @@ CASES = [
     (2, (37,), "residual bias autocast", BF16),
     (1, (40,), "late_norm residual", BF16),
     (20, (40,), "late_norm residual lora", BF16),
-    (70, (24,), "residual", BF16),
+    (50, (24,), "residual", BF16),
 ]
 each_case = pytest.mark.parametrize(("rows", "widths", "has", "dtype"), CASES, ids=str)
 

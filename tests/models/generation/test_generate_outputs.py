@@ -22,6 +22,7 @@ from generating import (
     steps_in,
 )
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
+from transformers.integrations import flash_attention
 
 import opreg
 from opreg.models.generation import captured, sizes
@@ -87,6 +88,45 @@ def test_families_through_their_own_layers(family, needs_masks, masked):
     opreg.accelerate(model := copy.deepcopy(stock))
     assert_captured(compare(stock, model, eos_token_id=None))
     assert masked == [needs_masks]
+
+
+@pytest.mark.parametrize(("family", "more"), [("mistral", []), ("qwen3_moe", ["routed_experts"])])
+def test_on_the_kernels_of_decoding(family, more):
+    ops = {"thin_linear", "attention_step", "sample", *more}
+    stock, model = pair(family, change=torch.nn.Module.half, num_hidden_layers=1)
+    expected = generated(stock, **SAMPLED, max_new_tokens=3)[0]
+    with scope(include=ops), opreg.record() as log:
+        found = generated(model, **SAMPLED, max_new_tokens=3)[0]
+    assert found.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=0.02)
+    assert_captured(steps_in(log))
+    assert {row.op for row in log.rows if row.path == "triton"} >= ops
+
+
+def test_in_the_invariant_mode_a_step_has_the_bits_of_a_forward_pass(cramped):
+    model = pair("mistral", change=torch.nn.Module.bfloat16, num_hidden_layers=1)[1]
+    inputs = prompts(2, 7, (1,))
+    with scope(invariant=True), opreg.record() as log, torch.no_grad():
+        found = generated(model, **inputs, max_new_tokens=3)[0]
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1)
+        expected = model(found.sequences[:, :-1], attention_mask=mask).logits[:, 6:]
+    assert_captured(steps_in(log))
+    assert torch.equal(torch.stack(found.logits, 1), expected.float())
+
+
+def test_a_model_that_has_chosen_flash_attention(monkeypatch, masked):
+    def flash(q, k, v, mask, softmax_scale, **_):
+        """For the prefill, which has no padding here."""
+        heads = (each.transpose(1, 2) for each in (q, k, v))
+        options = {"is_causal": True, "scale": softmax_scale, "enable_gqa": True}
+        return torch.nn.functional.scaled_dot_product_attention(*heads, **options).transpose(1, 2)
+
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", flash)
+    stock, model = pair()
+    model.config._attn_implementation = "flash_attention_2"
+    monkeypatch.setattr(flash_attention, "get_target_dtype", lambda *_: None)
+    assert_captured(compare(stock, model, **prompts(padding=())))
+    assert masked == [False]
 
 
 def test_a_model_with_linear_attention(cramped):

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from opreg.models.generation import layers
+from opreg.models.generation.cache import Slots
 from opreg.models.generation.stock_cache import LayerForm
 
 
@@ -115,3 +117,19 @@ class StepCache(Cache):
         """A layer may attend to an earlier one's keys, or to keys that it made from a latent."""
         used = (self.layers[number] for number in self.used)
         return next((layer for layer in used if layer.keys is keys), self._latest).extent
+
+    def fused_step(self, module: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
+        """What a recognised decoder layer gives for these arguments."""
+        attention, slots = module.self_attn, None
+        number = getattr(attention, "layer_idx", None)
+        if self._arrivals is not None and number in self.used:
+            keys, values, its = (layer := self.layers[number]).keys, layer.values, layer.extent
+            slots = Slots(keys, values, its.starts, its.lengths, its.window, self._arrivals)
+
+        def own_attention(normed: Tensor) -> Tensor:
+            return attention(hidden_states=normed, **kwargs)[0]
+
+        result = layers.step(module, x, kwargs.get("position_embeddings"), slots, own_attention)
+        if slots is not None and result is not None:
+            layer.is_updated = True
+        return result

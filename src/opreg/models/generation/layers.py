@@ -13,11 +13,11 @@ from torch import Tensor
 
 from opreg.blocks.references import matmul_dtype
 from opreg.models.activation import activation_name
-from opreg.models.attending import can_stand_in, terms_of
 from opreg.models.attention import Attention, NormedAttention, Tables
 from opreg.models.generation.cache import Slots
 from opreg.models.generation.layers_experts import through_experts
 from opreg.models.generation.layers_linear import added, entered, folded, left
+from opreg.models.generation.terms import step_terms
 from opreg.models.linear import is_idle, linear_of
 from opreg.models.mlp import Mlp
 from opreg.models.norm import Norm
@@ -77,12 +77,13 @@ def _settings(module: Any, x: Tensor, tables: Tables | None, slots: Slots | None
         return None
     stock, options = attention.function_and_options(module)
     norms = _head_norms(attention, parts_of(module))
-    if not can_stand_in(stock, module, options) or norms is None:
+    terms = step_terms(stock, module, options, slots.window)
+    if terms is None or norms is None:
         return None
     if not slots.keys.dtype is slots.values.dtype is matmul_dtype(x):
         return None
     cache = slots.keys, slots.values, slots.lengths, slots.starts
-    terms = terms_of(stock, module, options) | {"arrivals": slots.arrivals, "window": slots.window}
+    terms["arrivals"] = slots.arrivals
     return Step(None, None, None, *cache, cos[:, 0], sin[:, 0], **norms, **terms)
 
 

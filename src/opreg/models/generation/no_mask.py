@@ -9,11 +9,11 @@ from torch import Tensor
 
 from opreg import fused
 from opreg.core.torch_private import as_plain_tensors
-from opreg.models.attending import Attend, Mask, can_stand_in, terms_of
+from opreg.models.attending import Attend, Mask
 from opreg.models.generation.buffers import StepCache
-from opreg.models.stock import Unknown, is_own
+from opreg.models.generation.terms import step_terms
+from opreg.models.stock import Unknown
 
-_FLASH = "transformers.integrations.flash_attention"
 _HARMLESS = Tensor.shape.__get__, Tensor.ndim.__get__, Tensor.dim  # type: ignore[attr-defined]
 
 
@@ -41,15 +41,8 @@ class NoMask(Tensor, Mask):
         self, stock: Attend, module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> tuple[Tensor, None]:
         extent = self.cache.extent_of(k)
-        if is_own(stock, _FLASH) and not options.get("dropout"):
-            names = {"scale": "scaling", "softcap": "softcap", "sinks": "s_aux"}
-            terms = {ours: options.get(theirs) for ours, theirs in names.items()}
-        elif can_stand_in(stock, module, options):
-            terms = terms_of(stock, module, options)
-        else:
+        terms = step_terms(stock, module, options, extent.window)
+        if terms is None or (q.shape[2], k.shape[2]) != (1, extent.capacity):
             raise Unknown("its attention needs a mask")
-        window = options.get("sliding_window") or extent.window
-        if (q.shape[2], k.shape[2], window) != (1, extent.capacity, extent.window):
-            raise Unknown("it attends to other keys than its cache holds")
-        spans = {"key_starts": extent.starts, "key_lengths": extent.lengths, "window": window}
+        spans = {"key_starts": extent.starts, "key_lengths": extent.lengths}
         return fused.attention(q, k, v, **spans, **terms).transpose(1, 2).contiguous(), None

@@ -83,7 +83,7 @@ def _in_natives_order(
     "topk",
     overloads=("topk",),
     matches="values",
-    invariant=True,  # ties go to the first
+    invariant=True,
     bound=Bound.REDUCE,
     ambiguous=_in_natives_order,
     classes=("router", "long", "outer"),
@@ -170,7 +170,8 @@ def _select(
     if group < MIN_GROUP:
         group = 1
     block = max(group, min(config["BLOCK"], next_power_of_two(layout.length) // 2))
-    tiling = tile(target, layout, {**config, "BLOCK": block, "WIDTH": block}, [input], 0)
+    may_skew = not target.invariant  # where the groups begin decides among ties
+    tiling = tile(target, layout, {**config, "BLOCK": block, "WIDTH": block}, [input], 0, may_skew)
     rows = layout.rows * layout.batches[0] * layout.batches[1]
     groups = cdiv(layout.length + max(tiling.skew - 1, 0), group)
     candidates = slots * group if group > 1 else next_power_of_two(layout.length)

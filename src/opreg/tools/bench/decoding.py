@@ -95,11 +95,19 @@ class Decoding:
         """Between a long call and a short one. Noting each token's time would make opreg wait."""
         prompt, differences = self._prompt(model, LONG + SHORT), []
         with _accelerated(model):
-            for _round in range(2 if prompt.numel() >= LARGE_PREFILL else 4):
+            with opreg.record() as log:
+                self._generate(model, prompt, SHORT)
+            self._generate(model, prompt, LONG)
+            opreg.wait_for_kernels()
+            for _round in range(1 if prompt.numel() >= LARGE_PREFILL else 3):
                 long, text = self._time(model, prompt, LONG)
                 differences.append(long - self._time(model, prompt, SHORT)[0])
-                opreg.wait_for_kernels()
-        return {"seconds": median(differences[1:]) / (LONG - SHORT)}, text[0], LONG
+        result: Result = {"seconds": median(differences) / (LONG - SHORT)}
+        if reasons := {
+            row.reason for row in log.rows if (row.op, row.path) == ("generate", "native")
+        }:
+            result["note"] = f"not captured: {'; '.join(sorted(reasons))}"
+        return result, text[0], LONG
 
     def _first_call(self, model: Any, side: str) -> tuple[Result, Tensor, int]:
         prompt = self._prompt(model, LONG + SHORT)

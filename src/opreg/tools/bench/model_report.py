@@ -102,13 +102,14 @@ def report(results: Mapping[str, Results], rate: float) -> Iterator[str]:
     if rows := [row for row in decoding + training if INVARIANT in row.results]:
         yield _invariant_table(rows)
     failures = [
-        (name, side, result["error"])
+        (name, side, result[key])
         for name, sides in results.items()
         for side, result in sides.items()
-        if "error" in result and result != LATE
+        for key in ("error", "note")
+        if key in result and result != LATE
     ]
     if failures:
-        yield "Failures on models.\n\n" + table(("job", "side", "error"), failures)
+        yield "Failures and notes.\n\n" + table(("job", "side", "what happened"), failures)
 
 
 def _figures(figure: Callable[[str], float], sides: Sequence[str], form: str) -> str:

@@ -73,7 +73,8 @@ def _flag_gems(case: Case) -> Iterator[Function]:
 
     # All of its ops, as its users have them, but the one that the clock flushes the cache with.
     with flag_gems.use_gems(exclude=["zero_"]):
-        yield moe_sum if case.op == "moe_sum" and not case.ours else case.function
+        # Of PyTorch's kinds of attention it replaces only flash, which may not be the default.
+        yield moe_sum if case.op == "moe_sum" and not case.ours else case.flash or case.function
 
 
 @contextmanager

@@ -27,6 +27,7 @@ Item = TypeVar("Item")
 # Libraries read these as they are imported.
 ENVIRONMENT = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each worker would start a pool of its own
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking if there is a GPU would spoil it for forks
     "HF_HUB_DISABLE_TELEMETRY": "1",  # TRL's trainers would report themselves to the Hub
 }
 

@@ -69,7 +69,12 @@ def errors(found, right):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    for name, value in {"ALIGNMENT": 1, "FEWEST_TOKENS": 2, "SUMMING_TOKENS": 2}.items():
+    for name, value in {
+        "ALIGNMENT": 1,
+        "FEWEST_TOKENS": 2,
+        "FROZEN_TOKENS": 2,
+        "SUMMING_TOKENS": 2,
+    }.items():
         monkeypatch.setattr(loss_chunks, name, value)
 
 

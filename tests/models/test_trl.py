@@ -13,6 +13,7 @@ from tiny_trainers import trained, trainer
 from trl.trainer import add_fused_lm_head
 
 import opreg
+from opreg.models.padding import stack
 from opreg.models.swap import swap_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:opreg found no accelerator", "ignore:.*pin_memory")
@@ -96,6 +97,18 @@ def test_dpo_starts_at_log_2_in_mixed_precision(make, own_kernel, lora):
     for model in filter(None, (made.model, made.ref_model)):
         ids = tokens().to(model.device)
         assert not ops_in(lambda: model(ids, labels=ids, fused_lm_head=True))[1]  # noqa: B023
+
+
+def test_the_layers_are_not_examined_again_in_each_step(make, monkeypatch):
+    """DPO turns checkpointing off and on around its reference, which changes their attributes."""
+    steps, survey = [], stack.survey
+    with opreg.use(accelerate=True):
+        made = make("DPO", True, max_steps=4)
+        noting = lambda *args: steps.append(made.state.global_step) or survey(*args)  # noqa: E731
+        monkeypatch.setattr(stack, "survey", noting)
+        trained(made)
+    assert 0 in steps
+    assert max(steps) < 2
 
 
 def scored(model, **options):

@@ -21,9 +21,9 @@ from opreg.operators.loss.cross_entropy.reference import need_target
 ALIGNMENT = 128  # of a chunk's tokens, and of its rows' stride
 # On an H100, a matmul over classes that are no multiple of this is up to seven times slower.
 WHOLE_CLASSES = 8
-# The tokens in a chunk. On an H100, products with the weight run at 90% of their speed on the
-# second count, and adding to its gradient does on the third.
-FEWEST_TOKENS, FROZEN_TOKENS, SUMMING_TOKENS = 256, 512, 2048
+# The tokens in a chunk. On an H200, products with the weight reach their speed on the second count,
+# and adding to its gradient comes near it on the third.
+FEWEST_TOKENS, FROZEN_TOKENS, SUMMING_TOKENS = 256, 1024, 2048
 # Each chunk rounds a 16-bit sum again. Four leave 1.6 times the error of a single matmul.
 MOST_ROUNDINGS = 4
 
@@ -110,14 +110,19 @@ def has_wide_matmul(device: torch.device) -> bool:
 
 def chunking(tokens: int, width: int, summed_in: torch.dtype | None) -> tuple[int, bool]:
     """The tokens in a chunk, and whether the weight's gradient needs a wider type than its own."""
-    share = max(FEWEST_TOKENS, cdiv(tokens, MOST_ROUNDINGS * ALIGNMENT) * ALIGNMENT)
-    if summed_in is None:
-        return min(share, FROZEN_TOKENS), False
-    rounds = summed_in.itemsize == 2
+    # As many tokens as the weight is wide have logits of its own size.
+    few = min(width // 2, FROZEN_TOKENS) if summed_in is None else min(width, SUMMING_TOKENS)
+    share = max(FEWEST_TOKENS, few - few % ALIGNMENT, _part_of(tokens, MOST_ROUNDINGS))
+    rounds = summed_in is not None and summed_in.itemsize == 2
     # An fp32 sum takes the memory of `2 * width` more tokens' logits.
-    if rounds and share <= max(SUMMING_TOKENS, 2 * width):
-        return share, False
-    return min(share, SUMMING_TOKENS), rounds
+    widens = rounds and share > max(SUMMING_TOKENS, 2 * width)
+    if widens or not rounds:
+        share = min(share, FROZEN_TOKENS if summed_in is None else SUMMING_TOKENS)
+    return _part_of(tokens or 1, cdiv(tokens or 1, share)), widens
+
+
+def _part_of(tokens: int, parts: int) -> int:
+    return cdiv(tokens, parts * ALIGNMENT) * ALIGNMENT
 
 
 def walk(head: Head, visit: Visit, dtypes: Dtypes) -> tuple[Tensor, list[Tensor | None]]:

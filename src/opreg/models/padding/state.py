@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,12 +54,27 @@ def frozen(value: Any) -> Any:
         return set(value)
     if isinstance(value, nn.Module):
         return weakref.proxy(value)
-    return _Same(type if isinstance(value, Tensor) else id, value)
+    return _Same(type if isinstance(value, Tensor) else _identity, value)
+
+
+def _identity(value: Any) -> Any:
+    """Trainers turn checkpointing off and on in each step, which makes its function anew."""
+    if type(value) is not partial:
+        return id(value)
+    given = {"": value.func, **dict(enumerate(value.args)), **value.keywords}
+    return {key: it if isinstance(it, PLAIN_VALUES) else id(it) for key, it in given.items()}
+
+
+def _watching(hooks: Any) -> list[Any]:
+    """Each time, checkpointing also adds another of its hooks."""
+    return [key for key, hook in hooks.items() if not _is_harmless(hook)]
 
 
 def _frozen_entry(name: Any, value: Any) -> Any:
     if name in INERT_ATTRIBUTES:
         return value
+    if str(name).endswith("forward_hooks") and value:
+        return _Same(_watching, value)
     # Dynamic RoPE notes the longest length so far.
     return _Same(type, value) if str(name).endswith("max_seq_len_cached") else frozen(value)
 

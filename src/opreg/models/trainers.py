@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from opreg.blocks.references import matmul_dtype
 from opreg.fused.logprobs import Choice, score_tokens
-from opreg.models.padding import dropping
+from opreg.models.padding.request import dropping
 from opreg.models.stock import is_own, with_globals
 from opreg.models.swap import swap_of
 from opreg.operators.loss.scores.reference import SCORES, Scores, Statistics

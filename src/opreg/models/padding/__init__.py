@@ -3,7 +3,3 @@
 `stack.py` is the way in: it swaps the model that holds the layers. `survey.py` shows that tokens
 meet only in attention, `dropping.py` makes the packed call, and `padded.py` stands for its results.
 """
-
-from opreg.models.padding.request import dropping
-
-__all__ = ["dropping"]

@@ -54,7 +54,7 @@ class DeviceCapturer(Capturer):
         self._latest: Any = None  # a pool lives only as long as one of its graphs
 
     def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
-        with CAPTURE_LOCK, self._aside():
+        with self._aside():
             result = function()
         return result.clone()
 

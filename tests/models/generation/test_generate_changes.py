@@ -24,6 +24,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import opreg
+from opreg.models.generation import sizes
 
 SHORT = {"max_new_tokens": 3}
 REUSED, RECAPTURED = {"replayed": 2}, {"captured": 1, "replayed": 2}
@@ -105,6 +106,21 @@ def test_a_hook_is_called_for_each_token_until_it_is_removed(where):
         assert_ordinary(compare(stock, model, **SHORT), f"{where or 'the model'} has a hook")
     assert len(calls) == 3
     assert compare(stock, model, **SHORT) == REUSED
+
+
+def test_a_graph_captured_after_a_change_within_a_call_serves_only_the_changed_model(monkeypatch):
+    monkeypatch.setattr(sizes, "capacity_for", lambda length, *_: length + 1)
+    stock, model = pair(num_hidden_layers=1)
+
+    def changes(ids, scores):
+        if ids.shape[1] == 9:
+            other_setting(model)
+        return scores
+
+    with scope():
+        generated(model, **SHORT, logits_processor=[changes])
+    model.model.layers[0].self_attn.scaling = stock.model.layers[0].self_attn.scaling
+    assert compare(stock, model, **SHORT) == RECAPTURED
 
 
 def test_a_global_hook():

@@ -25,6 +25,7 @@ from opreg.models.generation.stock_cache import need_plain_cache
 from opreg.models.stock import Unknown
 from opreg.runtime import report
 from opreg.runtime.direct.dispatch import deciding_scope
+from opreg.runtime.profile import Profile
 
 
 def sample(
@@ -39,8 +40,9 @@ def sample(
     **kwargs: Any,
 ) -> Any:
     try:
+        profile = _profile_for(input_ids)
         _need_plain_call(model, input_ids, generation_config, synced_gpus, kwargs)
-        steps = Steps(model, input_ids, kwargs)
+        steps = Steps(model, input_ids, kwargs, profile)
     except (Unknown, Decline) as reason:
         note(len(input_ids), "native", str(reason))
     else:
@@ -81,15 +83,20 @@ def _loop(input_ids: Tensor, config: Any, steps: Steps, chooser: Chooser, ending
     return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw, **cache)
 
 
-def _need_plain_call(
-    model: Any, input_ids: Tensor, config: Any, synced_gpus: bool, kwargs: dict[str, Any]
-) -> None:
+def _profile_for(input_ids: Tensor) -> Profile:
     scope = deciding_scope()
     if scope is None or scope.profile is None or scope.profile.device_type != input_ids.device.type:
         raise Unknown(f"opreg has no graphs for {input_ids.device.type} tensors")
+    if not scope.options.get("graphs", True):
+        raise Unknown("graphs are turned off")
+    return scope.profile
+
+
+def _need_plain_call(
+    model: Any, input_ids: Tensor, config: Any, synced_gpus: bool, kwargs: dict[str, Any]
+) -> None:
     update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
     reasons = {
-        "graphs are turned off": not scope.options.get("graphs", True),
         "verify compares each call with PyTorch's": report.verifier,
         "a mode watches each call": has_foreign_mode(),
         "the ranks generate in step": synced_gpus,

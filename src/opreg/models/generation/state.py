@@ -17,7 +17,7 @@ from opreg.models.generation import kept
 from opreg.models.generation.fingerprint import fingerprint_of
 from opreg.models.generation.trust import is_library_code, need_steady
 from opreg.models.stock import Unknown, is_unpatched
-from opreg.runtime.scopes import Scope
+from opreg.runtime.direct.dispatch import deciding_scope
 
 MOST_STATES = 4  # of a model, as when a program switches between adapters
 
@@ -38,10 +38,10 @@ class State:
         weakref.finalize(self, kept.forget, self.number)
 
 
-def state_of(model: Any, scope: Scope, device: torch.device) -> tuple[State, list[Any]]:
+def state_of(model: Any, device: torch.device) -> tuple[State, list[Any]]:
     """The state, and the memory that its graphs read. Raises `Unknown` if it can have none."""
     marks, memory = fingerprint_of(model)
-    marks.append(_surroundings(model, scope, device))
+    marks.append(_surroundings(model, device))
     with _lock:
         states = _states.setdefault(model, [])
         fitting = (each for each in states if each.marks == marks and is_unpatched(each.watched))
@@ -50,14 +50,15 @@ def state_of(model: Any, scope: Scope, device: torch.device) -> tuple[State, lis
     return state, memory
 
 
-def _surroundings(model: Any, scope: Scope, device: torch.device) -> tuple[Any, ...]:
+def _surroundings(model: Any, device: torch.device) -> tuple[Any, ...]:
+    scope = deciding_scope()
     chosen = model.config.get_text_config(decoder=True)._attn_implementation
     attention = ALL_ATTENTION_FUNCTIONS.get(chosen)
     if attention is not None and not is_library_code(attention):
         raise Unknown(f"its attention, {chosen!r}, is not transformers' own")
     matmul = torch.backends.cuda.matmul
     return (
-        *(scope.profile, scope.selected, device, flags(), attention),
+        *(scope and (scope.profile, scope.selected), device, flags(), attention),
         torch.nn.functional.scaled_dot_product_attention,
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         torch.is_inference_mode_enabled(),

@@ -24,16 +24,18 @@ from opreg.models.generation.rehearsal import rehearse
 from opreg.models.generation.state import State, state_of
 from opreg.models.generation.stock_cache import forms_of, has_keys, length_of, windows_tell_masks
 from opreg.models.stock import Unknown
-from opreg.runtime.direct.dispatch import deciding_scope
+from opreg.runtime.profile import Profile
 
 MOST_FAILURES = 3  # another thread can spoil a capture, so one failure proves little
 
 
 class Steps:
-    def __init__(self, model: Any, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, input_ids: Tensor, kwargs: dict[str, Any], profile: Profile
+    ) -> None:
         self._model, self.kwargs, self._batch = model, kwargs, len(input_ids)
-        self._scope: Any = deciding_scope()
-        self.device = self._scope.profile.device(input_ids.device)
+        self.device = profile.device(input_ids.device)
+        self._checks = not profile.backend.proven
         if self.device.is_capturing():
             raise Unknown("a graph is being captured already")
         mask = kwargs.get("attention_mask")
@@ -142,8 +144,7 @@ class Steps:
 
     def _find_step(self, input_ids: Tensor) -> None:
         model = self._model
-        if self._state is None:
-            self._state, self._weights = state_of(model, self._scope, input_ids.device)
+        self._state, self._weights = state_of(model, input_ids.device)
         state: State = self._state
         inputs = inputs_of(model, input_ids, self.kwargs)
         layers = forms_of(self.kwargs[CACHE], self._batch)
@@ -184,12 +185,13 @@ class Steps:
             return "its capture has failed again and again"
         self._load(step := CapturedStep(shape, cache, inputs), inputs)
         rehearsal = None if form in state.findings else partial(self._rehearse, form)
-        checks = not self._scope.profile.backend.proven
         try:
-            step.capture(model, cache, self._seat.capturer, rehearsal, state.draws, checks)
+            step.capture(model, cache, self._seat.capturer, rehearsal, state.draws, self._checks)
         except Unknown as unknown:
             state.findings[form] = str(unknown)
             return str(unknown)
+        if state_of(model, inputs.tokens.device)[0] is not state:
+            raise Unknown("another thread changed the model or its scope during the capture")
         note(self._batch, "graph", "captured")
         self._step = step
         return None

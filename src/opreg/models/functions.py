@@ -15,7 +15,7 @@ from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own, names_in, rebound, undecorated
 from opreg.models.swap import PLAIN, Swap, autocast_dtype
 from opreg.models.tracing import Reads
-from opreg.runtime import scopes
+from opreg.runtime import invariance, scopes
 from opreg.runtime.direct.dispatch import is_plain, run
 
 LARGE = 2**22  # elements, below which a call from Python costs more than a kernel gains
@@ -107,7 +107,8 @@ class _Functional:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             x = args[0] if args else None
-            if type(x) is Tensor and x.numel() >= LARGE and x.dtype in FLOATS and not x.is_nested:
+            least = 0 if invariance.is_on else LARGE  # as the two round differently
+            if type(x) is Tensor and x.numel() >= least and x.dtype in FLOATS and not x.is_nested:
                 if (result := fuse(*args, **kwargs)) is not None:
                     return result
             return stock(*args, **kwargs)

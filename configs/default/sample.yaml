@@ -3,5 +3,5 @@ version: 2
 ops:
   sample:
     "*":
-      config: {BLOCK: 2048, num_warps: 4, LANES: 512, list_warps: 4}
+      config: {BLOCK: 2048, num_warps: 4, TASKS_PER_CORE: 4, LANES: 256, list_warps: 8}
       candidates: [{BLOCK: [1024, 4096]}, {BLOCK: 4096, num_warps: 8}]

@@ -105,7 +105,7 @@ def test_the_least_number_of_tokens_is_kept(one_rig, filter, least):
 
 
 def test_top_k_keeps_all_that_tie_and_top_p_the_last_of_them(one_rig):
-    logits = one_rig.indices(3, 1, 2500).to(BF16)  # so the list is longer than its lanes
+    logits = one_rig.indices(3, 1, 7000).to(BF16)  # so the list is longer than its lanes
     assert check(one_rig, logits, top_k=5)[0].isfinite().equal(logits == 2)
     for top_k in 5, None:
         kept = check(one_rig, logits, top_k=top_k, top_p=0.4321)[0].isfinite()

@@ -112,8 +112,10 @@ class Draft:
         return rows // block + self.problem.sequences + 2
 
     def sharers(self, config: Config, units: int) -> int:
-        """How many programs should share the keys of each, to fill the chip."""
-        return (config["TASKS_PER_CORE"] * self.cores + units // 2) // units
+        """How many programs should share the keys of each, to fill the chip. One too many
+        would wait for room there, and double the time.
+        """
+        return config["TASKS_PER_CORE"] * self.cores // units
 
     def gang(self, heads: int, tokens: int, sharing: int) -> int:
         """Of `heads`, where `sharing` of them read the same `tokens` of two inputs."""

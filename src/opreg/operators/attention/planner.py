@@ -39,22 +39,14 @@ SHARES_PER_CORE = 4
 
 
 def plan_forward(
-    target: Target,
-    problem: Problem,
-    out: TensorSpec,
-    lse: TensorSpec | None,
-    *rest: Any,
-    decoding: str = "decode",
+    target: Target, problem: Problem, out: TensorSpec, lse: TensorSpec | None, *rest: Any
 ) -> Plan:
-    """`lse` is [batch, heads, queries], and may have more of the last. `rest` follow them.
-
-    `decoding` is the shape class of a call with few queries.
-    """
+    """`lse` is [batch, heads, queries], and may have more of the last. `rest` follow them."""
     (batches, heads, queries, keys), draft = problem.scores_shape, Draft(target, problem)
     written = lse if lse and lse.shape[2] else None
     lse_length = written.shape[2] if written else queries
     decodes = queries <= DECODED and problem.cu_queries is None and lse_length == queries
-    shape_class, pack = (decoding, int(problem.group)) if decodes else (class_of(problem), 1)
+    shape_class, pack = ("decode", int(problem.group)) if decodes else (class_of(problem), 1)
     config, is_fixed = target.config(shape_class), has_fixed_order(target, shape_class)
     tile = forward_tile(target, problem, shape_class, decodes)
     packs, blocks = batches * heads // pack, draft.blocks(lse_length * pack, tile.rows)

@@ -12,6 +12,8 @@ from opreg.operators.attention.problem import LEAST_TILE, Problem
 ROW_BYTES = 256  # that configs are written for, and twice that if `wide`. Longer rows cut the tile.
 USUAL_LENGTH = 128  # a program whose lengths do not vary mostly takes a multiple of this
 FIXED_TILE = 64, 64  # queries and keys
+FIXED_REGISTERS = 168  # the lowest cap that leaves room for the second sum
+NARROW = 1
 RAGGED_STEP = 32  # at most, as the addresses of a ragged mask fill many registers
 
 # The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked`
@@ -34,7 +36,7 @@ FORWARD: dict[str, Any] = {
     "rounds_midway": True,
 }
 STEP: dict[str, Any] = FORWARD | {
-    "classes": ("heads_64", "heads_128"),
+    "classes": ("decode",),
     "settings": FORWARD["settings"]
     | {"LEAST_SPLIT": range(1, 65), "AHEAD": range(0, 4097)},  # in tiles, and in keys
 }
@@ -108,8 +110,16 @@ def forward_tile(target: Target, problem: Problem, shape_class: str, decodes: bo
     """No config may change a bit of a fixed order, and decoding must then reduce a tile as prefill
     does. A core's buffer must hold a second sum.
     """
-    tile = configured_tile(target, problem, shape_class)
+    tile, has_few_cores = (
+        configured_tile(target, problem, shape_class),
+        target.device.limits.has_few_cores,
+    )
+    is_narrow = problem.row_bytes < ROW_BYTES and not has_few_cores
     if has_fixed_order(target, shape_class):
-        sides = (16, 32) if target.device.limits.has_few_cores else FIXED_TILE
-        return Tile(*sides, 4, tile.stages).fitted(target, problem, ROW_BYTES)
+        rows, keys = (16, 32) if has_few_cores else FIXED_TILE
+        registers = tile.registers and max(tile.registers, FIXED_REGISTERS)
+        keys *= NARROW if is_narrow else 1
+        return Tile(rows, keys, 4, tile.stages, registers).fitted(target, problem, ROW_BYTES)
+    if decodes and is_narrow:  # it waits for memory, so a tile should hold as many bytes
+        tile = tile._replace(keys=2 * tile.keys)
     return tile._replace(rows=LEAST_TILE) if decodes and problem.group <= LEAST_TILE else tile

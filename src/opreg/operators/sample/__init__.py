@@ -2,5 +2,5 @@
 
 Each filter keeps the tokens from some *floor* upwards, in the order of their *keys*: by score, and
 then by id, as a stable sort has them. `floors.py` finds those. `choice.py` has the kernels that
-come before and after. A program takes one *block* of a row, so a row's sums never depend on others.
+come before and after. A row is summed in *blocks* of one size, whatever the batch.
 """

@@ -8,8 +8,9 @@ from __future__ import annotations
 from opreg.core.faults import asserting_if, require
 from opreg.core.language import jit, tl
 from opreg.operators.sample.keys import (
+    BEYOND,
     ID_MASK,
-    block_of,
+    blocks_of,
     key_of,
     leader_of,
     rank_of,
@@ -48,8 +49,8 @@ def sample_score_kernel(
     number by multiplying.
     """
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        row, block, token = block_of(task, blocks, BLOCK)
-        source = logits + row * pitch
+        row, block, _ = blocks_of(task, blocks, 1)
+        source, token = logits + row * pitch, block * BLOCK + tl.arange(0, BLOCK)
         score = tl.load(source + token * step, token < vocabulary, -float("inf")).to(tl.float32)
         score *= inverse_temperature
         if scores is not None:
@@ -80,29 +81,32 @@ def sample_score_kernel(
 
 
 @asserting_if(lambda constants: "noise" not in constants)
-@jit(do_not_specialize=["tasks", "blocks", "has_floors", "has_spared"])
+@jit(do_not_specialize=["tasks", "blocks", "span", "has_floors", "has_spared"])
 def sample_race_kernel(
     scores: tl.tensor, noise: tl.tensor, leaders: tl.tensor, floors: tl.tensor, spared: tl.tensor,
-    winners: tl.tensor, kept: tl.tensor, tasks: int, blocks: int, vocabulary: int,
+    winners: tl.tensor, kept: tl.tensor, tasks: int, blocks: int, span: int, vocabulary: int,
     has_floors: int, has_spared: int, min_p: float, BLOCK: tl.constexpr, faults: tl.tensor,
 ) -> None:
     """No filter drops a key from `spared` upwards. With no `noise`, it only copies the scores."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        row, _, token = block_of(task, blocks, BLOCK)
-        score, place = tl.load(scores + row * blocks * BLOCK + token), row * vocabulary + token
+        row, first, stop = blocks_of(task, blocks, span)
         if noise is not None:
-            floor = tl.load(floors + row, has_floors != 0, 0)
-            lowest_spared = tl.load(spared + row, has_spared != 0, 0)
+            floor = tl.load(floors + row, has_floors != 0, -BEYOND)
+            lowest_spared = tl.load(spared + row, has_spared != 0, BEYOND)
             peak = score_of(row_leader(leaders, row, blocks))
             require(tl.abs(peak) < float("inf"), faults, _NO_DISTRIBUTION)
-            key, weight = key_of(rank_of(score), token), tl.exp(score - peak)
-            is_kept = ((has_floors == 0) | (key >= floor)) & (weight >= min_p)
-            is_kept |= (has_spared != 0) & (key >= lowest_spared)
-            time = tl.load(noise + place, token < vocabulary, 1.0)
-            tl.store(winners + task, leader_of(tl.where(is_kept, weight / time, 0.0), token))
-            score = tl.where(is_kept, score, -float("inf"))
-        if kept is not None:
-            tl.store(kept + place, score, token < vocabulary)
+        for block in range(first, stop):
+            token = block * BLOCK + tl.arange(0, BLOCK)
+            score, place = tl.load(scores + row * blocks * BLOCK + token), row * vocabulary + token
+            if noise is not None:
+                time = tl.load(noise + place, token < vocabulary, 1.0)
+                key, weight = key_of(rank_of(score), token), tl.exp(score - peak)
+                is_kept = ((key >= floor) & (weight >= min_p)) | (key >= lowest_spared)
+                winner = leader_of(tl.where(is_kept, weight / time, 0.0), token)
+                tl.store(winners + row * blocks + block, winner)
+                score = tl.where(is_kept, score, -float("inf"))
+            if kept is not None:
+                tl.store(kept + place, score, token < vocabulary)
 
 
 @jit(do_not_specialize=["tasks", "blocks"])

@@ -15,7 +15,7 @@ from opreg.operators.sample.keys import (
     BEYOND,
     BLOCKS,
     ID_MASK,
-    block_of,
+    blocks_of,
     key_of,
     rank_of,
     row_leader,
@@ -27,6 +27,7 @@ SHALLOWEST = tl.constexpr((127 - 12) << 7)  # 2**-12, as a bf16. Depths span 32 
 DEEPEST = tl.constexpr(16**3 - 1)
 # Weights in the list are integers, so their sums do not follow the order in which it was filled.
 UNIT = tl.constexpr(2.0**38)
+LONGER = tl.constexpr(8)  # times as many lanes hold a list that the usual ones cannot
 
 
 # fmt: off
@@ -65,10 +66,10 @@ def _narrowed(
     return depth, total, tl.sum(tl.where(digit == chosen, excess, 0.0), 0)
 
 
-@jit(do_not_specialize=["tasks", "blocks", "tallied", "done", "count"])
+@jit(do_not_specialize=["tasks", "blocks", "span", "tallied", "done", "count"])
 def sample_tally_kernel(
-    source: tl.tensor, leaders: tl.tensor, tallies: tl.tensor, lengths: tl.tensor,
-    tasks: int, blocks: int, tallied: int, width: int, done: int, count: int, share: float,
+    source: tl.tensor, leaders: tl.tensor, tallies: tl.tensor, lengths: tl.tensor, tasks: int,
+    blocks: int, span: int, tallied: int, width: int, done: int, count: int, share: float,
     BLOCK: tl.constexpr,
 ) -> None:
     """`source` has rows of `width`, in `tallied` blocks. `done` passes have gone before.
@@ -76,41 +77,49 @@ def sample_tally_kernel(
     With a `count` that many are kept, and else `share` of the weight is dropped.
     """
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        row, block, token = block_of(task, tallied, BLOCK)
-        token = token[None, :]
-        score = tl.load(source + row * width + token, token < width, -float("inf"))
+        row, first, stop = blocks_of(task, tallied, span)
+        lane, digit = tl.arange(0, BLOCK)[None, :], tl.arange(0, DIGITS)
+        own = source + row * width + lane
+        score = tl.load(own + first * BLOCK, first * BLOCK + lane < width, -float("inf"))
         peak, depth, total = score_of(row_leader(leaders, row, blocks)), 0, 0.0
         if done > 0:
             depth, total, _excess = _narrowed(tallies, row, done - 1, tallied, count, share)
-        records, digit = _records(tallies, row, done, tallied), tl.arange(0, DIGITS)
+        records = _records(tallies, row, done, tallied)
         marks = depth + (digit << (PASSES - 1 - done) * DIGIT_BITS)
-        weight = tl.where(count > 0, 1.0, tl.exp(score - peak))
-        is_beyond = _depth(score, peak) >= marks[:, None]
-        tails = tl.sum(tl.where(is_beyond, weight, 0.0), 1)
-        tl.store(records + block * DIGITS + digit, tails)
-        if block == 0:
+        for block in range(first, stop):
+            weight = tl.where(count > 0, 1.0, tl.exp(score - peak))
+            depths, start = _depth(score, peak), (block + 1) * BLOCK
+            score = tl.load(own + start, (start + lane < width) & (block + 1 < stop), -float("inf"))
+            tails = tl.sum(tl.where(depths >= marks[:, None], weight, 0.0), 1)
+            tl.store(records + block * DIGITS + digit, tails)
+        if first == 0:
             tl.store(records + tallied * DIGITS, tl.cast(depth, tl.float32))
             tl.store(records + tallied * DIGITS + 1, total)
             tl.store(lengths + row, 0)
 
 
-@jit(do_not_specialize=["tasks", "blocks", "tallied", "count"])
+@jit(do_not_specialize=["tasks", "blocks", "span", "tallied", "count"])
 def sample_list_kernel(
     scores: tl.tensor, leaders: tl.tensor, tallies: tl.tensor, lengths: tl.tensor,
-    lists: tl.tensor, tasks: int, blocks: int, tallied: int, count: int, share: float,
+    lists: tl.tensor, tasks: int, blocks: int, span: int, tallied: int, count: int, share: float,
     BLOCK: tl.constexpr,
 ) -> None:
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        row, _, token = block_of(task, blocks, BLOCK)
-        score = tl.load(scores + row * blocks * BLOCK + token)
-        depth = _depth(score, score_of(row_leader(leaders, row, blocks)))
+        row, first, stop = blocks_of(task, blocks, span)
+        lane, start = tl.arange(0, BLOCK), row * blocks * BLOCK
+        score = tl.load(scores + start + first * BLOCK + lane)
+        peak = score_of(row_leader(leaders, row, blocks))
         floor, _total, _excess = _narrowed(tallies, row, PASSES - 1, tallied, count, share)
-        is_listed = (depth <= floor) & ((count > 0) | (depth == floor)) & (score > -float("inf"))
-        found = tl.sum(is_listed.to(tl.int32), 0)
-        if found > 0:
-            first = tl.atomic_add(lengths + row, found, sem="relaxed")
-            place = first + tl.cumsum(is_listed.to(tl.int32), 0) - 1
-            tl.store(lists + row * blocks * BLOCK + place, token, is_listed)
+        for block in range(first, stop):
+            depth, token = _depth(score, peak), block * BLOCK + lane
+            is_listed = tl.where(count > 0, depth <= floor, depth == floor)
+            is_listed &= score > -float("inf")
+            score = tl.load(scores + start + BLOCK + token, block + 1 < stop, 0.0)
+            found = tl.sum(is_listed.to(tl.int32), 0)
+            if found > 0:
+                place = tl.atomic_add(lengths + row, found, sem="relaxed")
+                places = place + tl.cumsum(is_listed.to(tl.int32), 0) - 1
+                tl.store(lists + start + places, token, is_listed)
 
 
 @jit
@@ -134,9 +143,8 @@ def _entries(
 def _parted(
     row: tl.tuple, first: tl.tuple, mark: tl.tensor, WEIGHS: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The weight of the keys from `mark` up, the lowest of them, and the highest of the others.
-
-    The `first` entries are at hand, and are mostly all that there are.
+    """The weight of the keys from `mark` up. Then in each lane the lowest of them, and the highest
+    of the others. The `first` entries are at hand, and are mostly all that there are.
     """
     key, weight = first
     weights = tl.where(key >= mark, weight, 0)
@@ -146,7 +154,7 @@ def _parted(
         weights += tl.where(later >= mark, its_weight, 0)
         above = tl.minimum(above, tl.where(later >= mark, later, BEYOND))
         below = tl.maximum(below, tl.where(later >= mark, -BEYOND, later))
-    return tl.sum(weights, 0), tl.min(above, 0), tl.max(below, 0)
+    return tl.sum(weights, 0), above, below
 
 
 @jit
@@ -158,10 +166,28 @@ def _bisect(
     high = key_of(rank_of(row[3]), ID_MASK)
     while low < high:
         weight, above, below = _parted(row, first, (low + high + 1) >> 1, WEIGHS, LANES)
-        low, high = tl.where(weight >= need, above, low), tl.where(weight >= need, high, below)
-        if not WEIGHS:  # a count that is met exactly would be missed from any higher key
-            high = tl.where(weight == need, low, high)
+        nearest = tl.max(tl.where(weight >= need, -above, below), 0)
+        low, high = tl.where(weight >= need, -nearest, low), tl.where(weight >= need, high, nearest)
+        high = tl.where(weight == need, low, high)  # any higher key would fall short
     return low
+
+
+@jit
+def _floor_of(
+    row: tl.tuple, count: tl.tensor, keeps_ties: tl.tensor, share: tl.tensor, excess: tl.tensor,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    floor = tl.full([], 1 - BEYOND, tl.int64)
+    if count > 0:
+        floor = _bisect(row, _entries(row, 0, False, LANES), floor, count, False, LANES)
+        floor = tl.maximum(tl.where(keeps_ties != 0, floor & ~ID_MASK, floor), 1 - BEYOND)
+    if share > 0:
+        first = _entries(row, 0, True, LANES)
+        total, above, _below = _parted(row, first, floor, True, LANES)
+        need = total - (total.to(tl.float32) * share).to(tl.int64)
+        need = tl.where(count > 0, need, (excess * UNIT).to(tl.int64))
+        floor = _bisect(row, first, tl.min(above, 0), tl.maximum(need, 1), True, LANES)
+    return floor
 
 
 @jit(do_not_specialize=["tasks", "blocks", "tallied", "count", "keeps_ties"])
@@ -172,21 +198,14 @@ def sample_floor_kernel(
 ) -> None:
     """Keep `count` tokens, if that is given, and drop `share` of the weight of those kept."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        start = tl.cast(task, tl.int64) * blocks * BLOCK
-        peak = score_of(row_leader(leaders, task, blocks))
-        row = (lists + start, tl.load(lengths + task), scores + start, peak)
-        floor = tl.full([], 1 - BEYOND, tl.int64)
-        if count > 0:
-            floor = _bisect(row, _entries(row, 0, False, LANES), floor, count, False, LANES)
-            floor = tl.where(keeps_ties != 0, floor & ~ID_MASK, floor)
-            floor = tl.maximum(floor, 1 - BEYOND)
-        if share > 0:
-            first = _entries(row, 0, True, LANES)
-            total, floor, _below = _parted(row, first, floor, True, LANES)
-            need = total - (total.to(tl.float32) * share).to(tl.int64)
-            if count == 0:
-                _at, _total, excess = _narrowed(tallies, task, PASSES - 1, tallied, count, share)
-                need = (excess * UNIT).to(tl.int64)
-            floor = _bisect(row, first, floor, tl.maximum(need, 1), True, LANES)
+        start, length = tl.cast(task, tl.int64) * blocks * BLOCK, tl.load(lengths + task)
+        peak, excess = score_of(row_leader(leaders, task, blocks)), tl.zeros([], tl.float32)
+        if count == 0:
+            _at, _total, excess = _narrowed(tallies, task, PASSES - 1, tallied, count, share)
+        row = (lists + start, length, scores + start, peak)
+        if length <= LANES:
+            floor = _floor_of(row, count, keeps_ties, share, excess, LANES)
+        else:
+            floor = _floor_of(row, count, keeps_ties, share, excess, LONGER * LANES)
         tl.store(floors + task, floor)
 # fmt: on

@@ -52,8 +52,9 @@ def row_leader(leaders: tl.tensor, row: tl.tensor, blocks: tl.tensor) -> tl.tens
 
 
 @jit
-def block_of(task: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The task's row, its block there, and that block's tokens."""
-    block = task % blocks
-    return (task // blocks).to(tl.int64), block, block * BLOCK + tl.arange(0, BLOCK)
+def blocks_of(task: tl.tensor, blocks: tl.tensor, span: tl.tensor) -> tl.tensor:
+    """The task's row, and where its `span` of blocks there begins and ends."""
+    spans = tl.cdiv(blocks, span)
+    first = task % spans * span
+    return (task // spans).to(tl.int64), first, tl.minimum(first + span, blocks)
 # fmt: on

@@ -25,8 +25,9 @@ from opreg.runtime.samples import FP32, random, samples
 SETTINGS = {
     "BLOCK": powers_of_two(256, 8192),
     "num_warps": (2, 4, 8, 16),
+    "TASKS_PER_CORE": range(1, 33),
     "LANES": powers_of_two(64, 2048),  # of the list, and the warps that bisect it
-    "list_warps": (1, 2, 4, 8),
+    "list_warps": (1, 2, 4, 8, 16),
 }
 SPARSE = 4  # groups for each token that is kept, from which on their maxima bound the floor closely
 BUFFER_BYTES = 96  # for each token of a block, where a core manages its own buffer
@@ -57,9 +58,13 @@ class _Draft:
         dims = zip(*tensor[:2]) if tensor else [(1, 0)] * len(names)
         self.values |= zip(names, (tensor, *[stride if size > 1 else 0 for size, stride in dims]))
 
-    def launch(self, kernel: Any, each_row: int, warps: int = 0, **own: Any) -> None:
-        tasks = self.rows * each_row
-        values = self.values | own | {"tasks": tasks}
+    def launch(self, kernel: Any, blocks: int, warps: int = 0, **own: Any) -> None:
+        """Over so many `blocks` of each row. A `span` of them shares the work of a task's start."""
+        span, most = 1, self.limits.cores * self.config["TASKS_PER_CORE"]
+        if "span" in kernel.arg_names:
+            span = cdiv(blocks, max(1, most // self.rows))
+        tasks = self.rows * cdiv(blocks, span)
+        values = self.values | own | {"tasks": tasks, "span": span}
         arguments = {name: values[name] for name in kernel.arg_names}
         if any(isinstance(each, int) and each >= INT32_LIMIT for each in arguments.values()):
             raise Decline("a stride or a count needs 64 bits")

@@ -16,7 +16,7 @@ from opreg.operators.attention.direct import FALLS_BACK_ON, problem_of
 from opreg.operators.attention.draft import Draft
 from opreg.operators.attention.problem import FLOATS, Problem, laid_out, width_of
 from opreg.operators.attention.reference import Arguments
-from opreg.operators.attention.settings import ROW_BYTES, STEP, forward_tile, has_fixed_order
+from opreg.operators.attention.settings import STEP, forward_tile, has_fixed_order
 from opreg.operators.attention.softmax import NOTES
 from opreg.operators.attention.step import reference
 from opreg.operators.attention.step.kernel import attention_step_kernel
@@ -86,9 +86,8 @@ def _draft(target: Target, problem: Problem, a: Step) -> Draft:
 def _plan(target: Target, a: Step) -> Plan:
     problem = _problem(a)
     draft, (batches, heads, _, capacity) = _draft(target, problem, a), problem.scores_shape
-    shape_class = "heads_64" if problem.row_bytes < ROW_BYTES else "heads_128"
-    config, is_fixed = target.config(shape_class), has_fixed_order(target, shape_class)
-    tile, v_width = forward_tile(target, problem, shape_class, True), width_of(problem.v)
+    config, is_fixed = target.config("decode"), has_fixed_order(target, "decode")
+    tile, v_width = forward_tile(target, problem, "decode", True), width_of(problem.v)
     pack = min(next_power_of_two(int(problem.group)), tile.rows)
     units = batches * problem.k.shape[1] * cdiv(problem.group, pack)
     out = laid_out(a.q, (batches, heads, a.v.shape[2]))
@@ -123,10 +122,8 @@ def _plan(target: Target, a: Step) -> Plan:
         AT_ONCE=max(1, min(planner.JOINED, JOINED_WORDS // (pack * v_width))),
     )
     if attends:
-        return Plan(out, tuple(draft.launches), shape_class, problem.size, None, (*draft.scratch,))
-    rest = planner.plan_forward(
-        target, problem._replace(q=queries), out, None, decoding=shape_class
-    )
+        return Plan(out, tuple(draft.launches), "decode", problem.size, None, (*draft.scratch,))
+    rest = planner.plan_forward(target, problem._replace(q=queries), out, None)
     launches = (*draft.launches, *rest.launches)
     return rest._replace(launches=launches, extras=(queries, *rest.extras), returned=0)
 
@@ -160,7 +157,7 @@ def attention_step(
 
 @samples(
     attention_step,
-    tune=[(64,), (128, 2, 8, 2, True)],
+    tune=[(128, 2, 8, 2, True)],
     small=[(300,)],
 )
 def steps(

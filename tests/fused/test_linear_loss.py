@@ -257,6 +257,15 @@ def test_only_the_gradients_that_are_needed_are_computed(products, trained):
     )
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@on_kernels_of_a_card
+def test_every_length_is_served_by_few_shapes_of_matmul(products, has_bias):
+    for tokens in (129, 300, 383):
+        args = head(tokens, 8, 24, bias=has_bias)
+        torch.testing.assert_close(step(linear_cross_entropy, args), step(unfused, args))
+    assert set(products) == {(128, 8), (256, 8), (24, 8)}
+
+
 def plain_criterion(target):
     return linear_loss.Criterion(target, None, None, -100, None, 0.0)
 
@@ -361,7 +370,7 @@ def test_higher_and_forward_derivatives():
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_registered_op(reduction):
-    (hidden, weight, target, bias), ahead = head(5, 8, 20, BF16), reduction == "mean"
+    (hidden, weight, target, bias), ahead = head(130, 8, 20, BF16), reduction == "mean"
     arguments = (hidden, weight, bias, BF16, *plain_criterion(target), reduction, [ahead] * 3)
     torch.library.opcheck(torch.ops.opreg.linear_cross_entropy, arguments)
     arguments = (hidden, weight.requires_grad_(not ahead), None, BF16, target, -100, 1.0, None, 2.0)

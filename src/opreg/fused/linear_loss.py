@@ -32,7 +32,7 @@ from opreg.fused.loss_chunks import (
 from opreg.operators.loss.cross_entropy.reference import need_options
 from opreg.operators.loss.rescale import rescale
 from opreg.runtime.custom_op import run_plainly
-from opreg.runtime.direct.library import register
+from opreg.runtime.direct.library import define_composite
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
 OP = "linear_cross_entropy"
@@ -179,13 +179,12 @@ def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return rescale(grad, factor, dtype)
 
 
-# These two are made of other ops, and so have no planners.
 _SHARED = (
     f"{HEAD_SCHEMA}, Tensor target, Tensor? class_weight, Tensor? z_factor, int ignore_index,"
     " float? softcap, float label_smoothing"
 )
 _GRADIENTS = "Tensor, Tensor, Tensor"
-_forward_op = register(
+_forward_op = define_composite(
     f"{OP}({_SHARED}, str reduction, bool[3] ahead) -> (Tensor, Tensor, {_GRADIENTS})",
     _forward,
     _forward_fake,
@@ -193,7 +192,7 @@ _forward_op = register(
     _backward,
     plain=partial(_forward, walk=at_once),
 )
-_recompute_op = register(
+_recompute_op = define_composite(
     f"{OP}_backward({_SHARED}, Tensor scale, bool[3] wanted) -> ({_GRADIENTS})",
     _recompute,
     _recompute_fake,

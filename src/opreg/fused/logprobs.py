@@ -22,7 +22,7 @@ from opreg.operators.loss.scores import reference
 from opreg.operators.loss.scores.ops import score_logits, score_logits_backward
 from opreg.operators.loss.scores.reference import SCORES, STATISTICS
 from opreg.runtime import invariance
-from opreg.runtime.direct.library import register
+from opreg.runtime.direct.library import define_composite
 from opreg.runtime.direct.shards import on_shards
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
 
@@ -198,12 +198,11 @@ def _backward(ctx: Any, of_logprobs: Any, of_entropy: Any, *_: Any) -> tuple[Ten
     return *(next(results) if is_wanted else None for is_wanted in wanted), *(None,) * 7
 
 
-# These two are made of other ops, and so have no planners.
 _SHARED = (
     f"{HEAD_SCHEMA}, Tensor tokens, int ignore_index, float scale, float? softcap,"
     " float temperature"
 )
-_forward_op = register(
+_forward_op = define_composite(
     f"{OP}({_SHARED}, bool ahead) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _forward_fake,
@@ -211,7 +210,7 @@ _forward_op = register(
     _backward,
     plain=partial(_forward, walk=at_once),
 )
-_recompute_op = register(
+_recompute_op = define_composite(
     f"{OP}_backward({_SHARED}, Tensor statistics, Tensor grads, bool[3] wanted)"
     " -> (Tensor, Tensor, Tensor)",
     _recompute,

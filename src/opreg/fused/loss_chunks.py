@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from opreg.blocks.references import matmul_dtype, need_floats, need_shape, widened
 from opreg.core.geometry import cdiv
@@ -127,9 +127,17 @@ def _part_of(tokens: int, parts: int) -> int:
 
 def walk(head: Head, visit: Visit, dtypes: Dtypes) -> tuple[Tensor, list[Tensor | None]]:
     """The values of all the tokens, and the gradients of the hidden states, weight and bias."""
-    size, widens = chunking(head.hidden.shape[:-1].numel(), head.weight.shape[1], dtypes[1])
+    shape, tokens = head.hidden.shape, head.hidden.shape[:-1].numel()
+    size, widens = chunking(tokens, shape[-1], dtypes[1])
+    rows = head.hidden.reshape(tokens, shape[-1])
+    # cuBLAS spends 250 µs of the host's time on each shape that is new to it.
+    if filler := -tokens % ALIGNMENT if tokens > ALIGNMENT else 0:
+        rows = pad(rows, (0, 0, 0, filler))
+    head = head._replace(hidden=rows)
     grads = head.gradients_like((dtypes[0], torch.float32 if widens else dtypes[1], dtypes[2]))
-    values = _visit_chunks(head, size, visit, *grads)
+    values = _visit_chunks(head, tokens, size, visit, *grads)
+    if grads[0] is not None:
+        grads[0] = grads[0][:tokens].view(shape)
     grads = [None if grad is None else grad.to(dtype) for grad, dtype in zip(grads, dtypes)]
     return values[0] if len(values) == 1 else torch.cat(values, -1), grads
 
@@ -148,16 +156,17 @@ def at_once(head: Head, visit: Visit, dtypes: Dtypes) -> tuple[Tensor, list[Tens
 
 def _visit_chunks(
     head: Head,
+    tokens: int,
     size: int,
     visit: Visit,
     grad_hidden: Tensor | None,
     grad_weight: Tensor | None,
     grad_bias: Tensor | None,
 ) -> list[Tensor]:
-    (classes, width), tokens = head.weight.shape, head.hidden.shape[:-1].numel()
+    """The hidden states are rows, and those past `tokens` are zeros."""
     hidden, weight, bias = head.operands()
-    hidden, values = hidden.reshape(tokens, width), []
-    buffer = hidden.new_empty(min(size, tokens), cdiv(classes, ALIGNMENT) * ALIGNMENT)
+    classes, values = len(weight), []
+    buffer = hidden.new_empty(min(size, len(hidden)), cdiv(classes, ALIGNMENT) * ALIGNMENT)
     if classes % ALIGNMENT:  # bf16 matmuls on some CPUs read past a row, and spread its NaNs
         buffer[:, classes:].zero_()
     # The odd classes go first, so that a sum over the many is rounded only once.
@@ -175,11 +184,13 @@ def _visit_chunks(
                 torch.mm(x, weight[part].t(), out=logits[:, part])
             else:
                 torch.addmm(bias[part], x, weight[part].t(), out=logits[:, part])
-        values.append(visit(on_kernels, logits, chunk)[0])
+        values.append(visit(on_kernels, logits[: tokens - first], chunk)[0])
+        if bias is not None:  # or else the filler's logits are zeros already
+            logits[tokens - first :].zero_()
         for part in parts:
             if grad_hidden is not None:
-                rows = grad_hidden.view(tokens, width)[chunk]
-                _add_product(rows, logits[:, part], weight[part], overwrite=part is parts[0])
+                is_first = part is parts[0]
+                _add_product(grad_hidden[chunk], logits[:, part], weight[part], overwrite=is_first)
             if grad_weight is not None:
                 _add_product(grad_weight[part], logits[:, part].t(), x, overwrite=first == 0)
         if grad_bias is not None:

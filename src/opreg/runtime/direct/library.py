@@ -99,6 +99,38 @@ def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
     return tensors
 
 
+def _tracked(name: str, compute: Callable[..., Any], setup_context: Any, backward: Any) -> Any:
+    """An op's gradient without the dispatcher, which would enter Python twice more."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = compute(*args)
+        if setup_context is not None:
+            setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": backward and staticmethod(backward)}
+    return type(f"opreg_{name}", (torch.autograd.Function,), methods)
+
+
+def define_composite(
+    schema: str, compute: Callable[..., Any], fake: Any, *gradient: Any, plain: Any
+) -> Callable[..., Any]:
+    """`register` an op that is made of others, and return a function that is quicker to call."""
+    registered = register(schema, compute, fake, *gradient, plain=plain)
+    tracked = _tracked(schema.partition("(")[0], compute, *gradient) if gradient else None
+
+    def call(*args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if is_plain(tensors, None):
+            if not needs_grad(tensors):
+                return compute(*args)
+            if tracked is not None:
+                return tracked.apply(*args)
+        return registered(*args)
+
+    return call
+
+
 def define(
     schema: str,
     reference: Callable[..., Any],
@@ -119,16 +151,7 @@ def define(
         return run(name, reference, args[0], *args)
 
     registered = register(schema, compute, fake, setup_context, backward, tags, reference)
-
-    def forward(ctx: Any, *args: Any) -> Any:
-        output = compute(*args)
-        if setup_context is not None:
-            setup_context(ctx, args, output)
-        return output
-
-    # The same gradient without the dispatcher, which would enter Python twice more.
-    methods = {"forward": staticmethod(forward), "backward": backward and staticmethod(backward)}
-    tracked: Any = type(f"opreg_{name}", (torch.autograd.Function,), methods)
+    tracked = _tracked(name, compute, setup_context, backward)
 
     def call(*args: Any) -> Any:
         if not is_compiling():

@@ -14,6 +14,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 import opreg
+from opreg.models.padding.padded import is_packed
 
 CAUSAL = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 WITH_IMAGES = {
@@ -149,12 +150,13 @@ def outcomes(model):
     inputs = images.with_image(
         model, {"input_ids": ids, "attention_mask": mask, "use_cache": False}
     )
-    labels = ids.masked_fill(inputs["input_ids"] == images.TOKEN, -100)
+    is_ignored = (inputs["input_ids"] == images.TOKEN) | (mask == 0)
     torch.manual_seed(0)
-    loss = model.train()(**inputs, labels=labels).loss
-    loss.backward()
+    output = model.train()(**inputs, labels=ids.masked_fill(is_ignored, -100))
+    (loss := output.loss).backward()
     found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     with torch.no_grad():
+        found["logits of the step"] = output.logits.detach()
         found |= {"loss": loss.detach(), "logits": model.eval()(**inputs).logits}
     if not all(each.isfinite().all() for each in found.values()):
         raise ValueError("its results are not finite")
@@ -164,10 +166,14 @@ def outcomes(model):
 def compare(model, expected):
     """Accelerates the model, whose stock `outcomes` are `expected`."""
     start = time.process_time()
-    opreg.accelerate(model)
+    summary = opreg.accelerate(model)
     seconds = time.process_time() - start
     deferred = []
-    model.register_forward_hook(lambda _, args, output: deferred.append(is_unread(output.logits)))
+
+    def note(module, args, output):
+        deferred.extend((is_unread(output.logits), is_packed(output.logits)))
+
+    model.register_forward_hook(note)
     with opreg.record() as log:
         found = outcomes(model)
     assert found.keys() == expected.keys()
@@ -175,7 +181,8 @@ def compare(model, expected):
     floor = 1e-3 * max(each.norm() for name, each in expected.items() if "." in name)
     errors = [(found[n] - each).norm() / (each.norm() + floor) for n, each in expected.items()]
     gets = [name for name, op in COLUMNS.items() if any(re.search(op, row.op) for row in log.rows)]
-    gets += ["no logits"] * deferred[0]
+    gets += ["no logits"] * deferred[0] + ["no padding"] * deferred[1]
+    assert deferred[1] == summary.padding.startswith("skipped"), summary.padding
     towers = [each for name, each in expected.items() if re.search("vision|visual", name)]
     gets += ["image"] * any(each.any() for each in towers)
     return Result(gets, max(errors).item(), seconds)

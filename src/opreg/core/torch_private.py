@@ -243,6 +243,11 @@ def is_compiled_in_place(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
+def is_replica(module: torch.nn.Module) -> bool:
+    """One of those that `DataParallel` makes for each call."""
+    return "_is_replica" in vars(module)
+
+
 def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One after another, by a loop in C++. A single tensor is not copied."""
     return _C._nn.flatten_dense_tensors(tensors)

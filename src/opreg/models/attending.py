@@ -148,13 +148,7 @@ def _if_faster(
         return {"mask": mask} if takes and _hides_weights(module) else None
     queries, dtype = q.shape[2], matmul_dtype(q)
     if mask is None and queries > 1:
-        # `sdpa` would let packed sequences see each other.
-        starts = options.get("cu_seq_lens_q")
-        if starts is None or q.shape[0] != 1 or k.shape[2] != queries:
-            return None
-        causal = options.get("is_causal")
-        causal = getattr(module, "is_causal", True) if causal is None else causal
-        return {"cu_seqlens": starts.to(q.device), "causal": causal}
+        return _packed(module, q, k, options)
     if (
         (mask is None or (mask.dtype is torch.bool and mask.dim() == 4 and mask.shape[1] == 1))
         and gains_from_kernel(dtype, max(q.shape[3], v.shape[3]), queries)
@@ -162,6 +156,16 @@ def _if_faster(
     ):
         return {"mask": mask}
     return None
+
+
+def _packed(module: Any, q: Tensor, k: Tensor, options: dict[str, Any]) -> dict[str, Any] | None:
+    """`sdpa` ignores the bounds of packed sequences. They also reach a vision tower, by mistake."""
+    starts, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
+    if starts is None or positions is None or not getattr(module, "is_causal", False):
+        return None
+    is_whole = q.shape[0] == 1 and q.shape[2] == k.shape[2] == positions.shape[-1]
+    takes = is_whole and options.get("is_causal") is not False
+    return {"cu_seqlens": starts.to(q.device), "causal": True} if takes else None
 
 
 @as_in_forward

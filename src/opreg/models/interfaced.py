@@ -58,5 +58,5 @@ class Interfaced(Swap):
         if type(self) is Interfaced:
             rotates = any("rotary" in name for name in names_in(self.stock.forward))
             rest = "; any rotary embedding stays stock" if rotates else ""
-            return (attention or "nothing, as it has chosen its attention") + rest
+            return (attention or "nothing but padding: its attention stays the chosen one") + rest
         return f"{attention}, and {self.does}" if attention else self.does

@@ -13,8 +13,14 @@ _ATTRIBUTES = vars(DynamicCache()).keys()
 class LateCache(DynamicCache):
     """Becomes the cache that `fill` gives, when it is first used."""
 
-    def __init__(self, fill: Callable[[], Any]) -> None:
-        self._fill = fill
+    _fill: Callable[[], Any]
+
+    @classmethod
+    def of(cls, empty: Any, fill: Callable[[], Any]) -> Any:
+        """It is the `empty` cache itself, if the call was given one."""
+        late = object.__new__(cls) if empty is None else empty
+        late.__class__, late.__dict__ = cls, {"_fill": fill}
+        return late
 
     def _become_real(self) -> None:
         real = self._fill()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from importlib import import_module
@@ -13,10 +12,10 @@ import torch
 from torch import Tensor
 
 from opreg.models.attending import Mask, Spans, kernel_device
-from opreg.models.padding import masks
+from opreg.models.padding import masks, request
 from opreg.models.padding.packing import Flags, Packing, Spread, read
 from opreg.models.padding.padded import Padded, Rows
-from opreg.models.padding.replay import Replay, can_copy
+from opreg.models.padding.replay import Replay, Weights
 from opreg.models.padding.request import Labels, setting
 from opreg.models.padding.spanning import has_kernel
 from opreg.models.padding.state import State
@@ -26,7 +25,7 @@ from opreg.models.padding.survey import Arguments, Findings, Shape, is_per_token
 def why_kept(findings: Findings, arguments: Arguments) -> str:
     if findings.why_not:
         return findings.why_not
-    if findings.draws:
+    if findings.has_noise:
         return "it has dropout or other noise, which would fall on other tokens"
     if arguments.get("position_ids") is None and not findings.counts_positions:
         return "it works its positions out from the batch"
@@ -35,10 +34,10 @@ def why_kept(findings: Findings, arguments: Arguments) -> str:
 
 def keys_of(mask: Any, shape: Shape) -> Tensor | None:
     """The positions that some query sees. A model with images may have made the masks already."""
-    if not isinstance(mask, dict):
-        return mask.bool() if type(mask) is Tensor and mask.shape == shape else None
+    if type(mask) is Tensor and mask.shape == shape:
+        return mask.bool()
     square = shape[0], 1, shape[1], shape[1]
-    made = mask.values()
+    made = mask.values() if isinstance(mask, dict) else [mask]
     if not all(type(it) is Tensor and (it.dtype, it.shape) == (torch.bool, square) for it in made):
         return None
     return reduce(torch.logical_or, [each[:, 0].any(1) for each in made]) if made else None
@@ -61,19 +60,25 @@ class Drop:
         """The stack's output, or `None` where the padding has to stay."""
         if why_kept(self.findings, self.arguments) or not (self.zeros or self.can_defer()):
             return None
-        head = self.labels.head if self.labels else []
-        parameters = self.state.parameters() + head
-        trained = [*{id(each): each for each in parameters if each.requires_grad}.values()]
-        head_trains = any(each.requires_grad for each in head)
-        copies = not head_trains and can_copy(trained, parameters)
-        # Where `lm_head` does not change, logits have to outlast the optimizer's step.
-        if not (self.zeros or head_trains or copies) or (packing := self.choose(keys)) is None:
+        if self.findings.adapters_draw and (
+            self.state.recomputes_reentrantly or not torch.is_grad_enabled()
+        ):
             return None
-        with setting(masks.maker, partial(self.mask, packing)):
+        head = self.labels.head if self.labels else []
+        weights = Weights(self.state, head) if not self.zeros or self.wants_cache() else None
+        if (
+            not (self.zeros or (weights and weights.can_wait))
+            or (packing := self.choose(keys)) is None
+        ):
+            return None
+        replay = None
+        if weights is not None:
+            call = partial(self.swap.with_padding, self.stack)
+            draws = self.findings.adapters_draw or self.findings.attention_draws
+            replay = Replay(call, masks.without_cache(self.arguments), weights, self.tokens, draws)
+        with setting(masks.maker, partial(self.mask, packing)), setting(request.packing, packing):
             output = self.swap.masked(self.stack, **self.pack(packing))
-        call = partial(self.swap.with_padding, self.stack)
-        again = partial(Replay, call, self.arguments, self.state, trained, copies, self.tokens)
-        return self.unpack(output, packing, again)
+        return self.unpack(output, packing, replay)
 
     def can_defer(self) -> bool:
         """Whether the values at the padding can wait, and are likely never to be read."""
@@ -118,12 +123,17 @@ class Drop:
         packed = {
             name: packing.pack(each)
             for name, each in self.arguments.items()
-            if name != "position_ids" and is_per_token(name, each, packing.shape)
+            if name not in ("position_ids", "attention_mask")
+            and is_per_token(name, each, packing.shape)
         }
-        if isinstance(made := self.arguments["attention_mask"], dict):
-            packed["attention_mask"] = {kind: Spread(packing, it) for kind, it in made.items()}
+        if isinstance(mask := self.arguments["attention_mask"], dict):
+            packed["attention_mask"] = {kind: Spread(packing, each) for kind, each in mask.items()}
+        else:
+            packed["attention_mask"] = packing.pack(mask) if mask.dim() == 2 else None
         packed["position_ids"] = packing.pack_positions(self.arguments.get("position_ids"))
-        return self.arguments | packed | {"use_cache": False, "return_dict": True}
+        return (
+            masks.without_cache(self.arguments) | packed | {"use_cache": False, "return_dict": True}
+        )
 
     def mask(self, packing: Packing, stock: Any, options: Arguments) -> Mask:
         x, (is_plain, window) = options["inputs_embeds"], masks.window_of(stock, options)
@@ -131,6 +141,7 @@ class Drop:
             window = None
         if (
             is_plain
+            and options.get("attention_mask") is not None  # or else the caller has made the mask
             and not packing.others_see_keys
             and not (window and packing.has_holes)  # which count towards the distance
             and has_kernel(self.findings, x)
@@ -141,10 +152,9 @@ class Drop:
         padded["attention_mask"] = self.arguments["attention_mask"]
         return Spread(packing, stock(**options | padded))
 
-    def unpack(self, output: Any, packing: Packing, again: Callable[[], Replay]) -> Any:
-        replay = None if self.zeros else again()
-        anchor = replay and replay.anchor()
-        head = tuple(self.labels.head) if self.labels else ()
+    def unpack(self, output: Any, packing: Packing, replay: Replay | None) -> Any:
+        deferred = None if self.zeros else replay
+        anchor, has_head = deferred and deferred.anchor(), bool(self.labels and self.labels.head)
 
         def padded(packed: Any, path: tuple[Any, ...]) -> Any:
             if not isinstance(packed, Tensor):
@@ -152,18 +162,19 @@ class Drop:
             if self.spare >= 0:
                 is_spare = packing.places.to(packed.device) == self.spare
                 packed = packed.masked_fill(is_spare.view(-1, *[1] * max(1, packed.dim() - 2)), 0)
-            if replay is None and not (head and path == ("last_hidden_state",)):
+            if deferred is None and not (has_head and path == ("last_hidden_state",)):
                 return packing.spread(packed)
             whole = partial(_as_stock, packing, packed.detach(), path)
-            return Padded.of(Rows(packed, packing, replay, anchor, whole, head))
+            return Padded.of(Rows(packed, packing, deferred, anchor, whole))
 
         fields = {name: padded(each, (name,)) for name, each in output.items()}
         first = {"last_hidden_state": fields.pop("last_hidden_state")}
-        if self.wants_cache():
+        if replay is not None and self.wants_cache():
             late = import_module("opreg.models.padding.cache").LateCache  # needs transformers
-            first[self.swap.cache] = late(partial((replay or again()).cache, self.swap.cache))
-        if self.labels and replay:
-            self.labels.replays.append(replay)
+            fill = partial(replay.cache, self.swap.cache)
+            first[self.swap.cache] = late.of(masks.cache_in(self.arguments), fill)
+        if self.labels and deferred:
+            self.labels.replays.append(deferred)
         made = type(output)(**first)
         for name, each in fields.items():
             made[name] = each
@@ -171,13 +182,11 @@ class Drop:
         return made.to_tuple() if as_dict is False else made
 
     def wants_cache(self) -> bool:
-        stack = self.stack
-        if self.arguments.get("use_cache") is False or not getattr(
-            stack.config, "use_cache", False
-        ):
+        stack, asked = self.stack, self.arguments.get("use_cache")
+        if not (getattr(stack.config, "use_cache", False) if asked is None else asked):
             return False
         recomputes = getattr(stack, "gradient_checkpointing", False) and stack.training
-        return not (recomputes and (torch.is_grad_enabled() or self.swap.cache != "cache"))
+        return not (recomputes and torch.is_grad_enabled())
 
 
 def _as_stock(packing: Packing, packed: Tensor, path: tuple[Any, ...], output: Any) -> Tensor:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from opreg.core.torch_private import children_of, fully_sharded_modules, parameters_of
 from opreg.models.contained import outside_name
 from opreg.models.interfaced import Interfaced
+from opreg.models.linear import adapted_by
+from opreg.models.lora import Lora
 from opreg.models.moe import Experts
 from opreg.models.padding.rowwise import BATCH, LENGTH
 from opreg.models.padding.state import PLAIN_VALUES, is_config, need_unwatched
@@ -19,7 +21,7 @@ from opreg.models.stock import Unknown, names_in, watch
 from opreg.models.swap import PLAIN, swap_of
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.")
-_UNRUNNABLE = ("torch.distributed.fsdp", "torch.nn.parallel", "torch._dynamo", "torch.jit")
+_UNRUNNABLE = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.jit")
 _BLANK = vars(nn.Module()).keys()
 # What transformers would take for done, or has no use without gradients.
 _RESET = {"_output_capturing_hooks_installed": False, "gradient_checkpointing": False}
@@ -38,6 +40,15 @@ class Ghosts:
             children = children_of(module).items()
             children_of(ghost).update({name: made.get(child) for name, child in children})
         self.root = made[root]
+        self.adapters_draw = False
+        for module, ghost in made.items():
+            if isinstance(swap_of(type(module)), Lora) and adapted_by(module):
+                self._hush(children_of(ghost)["lora_dropout"])
+
+    def _hush(self, dropouts: nn.Module) -> None:
+        """A fused adapter's dropout draws for the padded batch, and takes its own rows of that."""
+        self.adapters_draw |= any(it.training and getattr(it, "p", 0) for it in dropouts.children())
+        dropouts.eval()
 
     def _copy(self, module: Any, name: str) -> nn.Module:
         try:

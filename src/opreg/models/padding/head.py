@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from opreg.core.torch_private import children_of, fully_sharded_modules
 from opreg.models.padding import request
+from opreg.models.padding.masks import cache_in
 from opreg.models.padding.padded import is_packed
 from opreg.models.padding.request import Labels, setting
 from opreg.models.stock import Unknown, is_own, names_in, rebound
@@ -21,8 +22,9 @@ _BALANCE = "load_balancing_loss_func"
 
 
 def projection_of(model: Any) -> Any:
-    """The head's weight and bias, if it is a plain `nn.Linear` and the model has nothing else."""
-    return linear_terms(model.get_output_embeddings()) if len(children_of(model)) == 2 else None
+    """The weight and bias of `lm_head`, if nothing else lies between the stack and the loss."""
+    children = children_of(model)
+    return linear_terms(children.get("lm_head")) if len(children) == 2 else None
 
 
 def with_packed_balance(forward: Any, file: Any) -> Any:
@@ -73,7 +75,7 @@ def call_with_labels(
     given, keeps = given if shifted is None else shifted, kwargs.get("logits_to_keep", 0)
     if type(given) is not Tensor:
         return forward(stand_in, *args, **kwargs)
-    if type(keeps) is not int or keeps:
+    if type(keeps) is not int or keeps or "lm_head" not in vars(stand_in):
         terms = None
     stand_in.loss_function = partial(_loss, stand_in.loss_function)
     labels = Labels(
@@ -82,10 +84,8 @@ def call_with_labels(
         ignored=kwargs.get("ignore_index", -100),
         head=[each for each in terms or () if each is not None],
         # FSDP's layers could not be run again: that takes every rank, and freed weights.
-        trains=bool(terms)
-        and model.training
-        and torch.is_grad_enabled()
-        and not fully_sharded_modules(),
+        defers=bool(terms) and not fully_sharded_modules(),
+        has_no_cache=len(args) < 3 and not kwargs.get("use_cache") and cache_in(kwargs) is None,
         balances=balanced is not None,
     )
     with setting(request.labels, labels):

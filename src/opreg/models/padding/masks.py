@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from opreg.models.stock import names_in, rebound
+from opreg.models.contained import instructions_of
+from opreg.models.stock import rebound, undecorated
 
 CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 MAKERS = CAUSAL, SLIDING, "create_chunked_causal_mask"
@@ -20,7 +21,12 @@ maker: ContextVar[Callable[[Any, dict[str, Any]], Any]] = ContextVar("maker")
 
 
 def makers_in(forward: Any) -> list[str]:
-    return [name for name in MAKERS if name in names_in(forward)]
+    named = {
+        each.argval
+        for each in instructions_of(undecorated(forward).__code__)
+        if "GLOBAL" in each.opname
+    }
+    return [name for name in MAKERS if name in named]
 
 
 def with_makers(forward: Any, file: Any) -> Any:
@@ -48,3 +54,15 @@ def window_of(stock: Any, options: dict[str, Any]) -> tuple[bool, int | None]:
 def cache_in(arguments: dict[str, Any]) -> Any:
     cache = arguments.get("cache")
     return arguments.get("past_key_values") if cache is None else cache
+
+
+def without_cache(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in arguments.items() if name not in CACHES}
+
+
+def is_dynamic(cache: Any) -> bool:
+    """Whether it is the plain cache that grows, and gives each layer just the keys so far."""
+    return (type(cache).__module__, type(cache).__name__) == (
+        "transformers.cache_utils",
+        "DynamicCache",
+    )

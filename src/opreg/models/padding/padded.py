@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from opreg.core.torch_private import as_plain_tensors, hide_from_dynamo
 from opreg.models.logits import Logits
 from opreg.models.padding.packing import Packing
 from opreg.models.padding.replay import Replay
 
-# What a head does to each token, besides its projection, if given no other tensor.
+# What a head may do to each token around its projection, if given no other tensor.
 _ROWWISE = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.div, Tensor.__truediv__}
-_ROWWISE |= {torch.tanh, Tensor.tanh, Tensor.float, Tensor.to, Tensor.contiguous}
+_ROWWISE |= {Tensor.float, Tensor.to, Tensor.contiguous}
 
 
 @dataclass(eq=False)
@@ -30,7 +29,6 @@ class Rows:
     replay: Replay | None = None  # or else the padding is zeros
     anchor: Tensor | None = None
     whole: Any = None  # gives all positions from the replay's output
-    head: tuple[Tensor, ...] = ()  # weights that the anchor leads to
     weight = None
 
     @property
@@ -38,18 +36,22 @@ class Rows:
         return self.packing.padded_shape(self.hidden)
 
     def is_intact(self) -> bool:
-        """The replay has its own error."""
-        return True
+        """As far as the head goes. The replay has its own test, and its own error."""
+        source = self.hidden.source if isinstance(self.hidden, Logits) else None
+        return source is None or source.is_intact()
 
     def logits(self) -> Tensor:
         if self.replay is None:
             return self.packing.spread(self.hidden)
-        return self.replay.values(self.whole)
+        with self.replay.as_it_was(), torch.no_grad():
+            values = self.whole(self.replay.values())
+            return values.read() if isinstance(values, Logits) else values
 
 
 class Padded(Logits):
     rows: Rows
     _rests: list[Tensor]  # the latest gradient at the padding, for hooks
+    kept: Tensor | None = None  # by `retain_grad`
 
     @staticmethod
     def of(rows: Rows) -> Tensor:
@@ -63,9 +65,6 @@ class Padded(Logits):
         return Padded.of(replace(rows, hidden=packed, whole=lambda output: step(before(output))))
 
     def _is_rowwise(self, function: Any, rest: Any) -> bool:
-        if function is functional.linear:
-            head = self.rows.head
-            return all(each is None or any(each is it for it in head) for each in rest)
         if function is Tensor.__getitem__:
             parts = rest[0] if isinstance(rest[0], tuple) else rest
             return all(_takes_all(part) for part in parts)
@@ -109,8 +108,6 @@ class Padded(Logits):
                 padded.kept = grad if padded.kept is None else padded.kept + grad
 
         self.register_hook(keep)
-
-    kept: Tensor | None = None
 
     @property
     def grad(self) -> Tensor | None:  # type: ignore[override]

@@ -7,19 +7,21 @@ from typing import Any
 from torch import nn
 
 from opreg.core.torch_private import fully_sharded_modules
-from opreg.models.head import Head
+from opreg.models.head import LogitlessHead
 from opreg.models.padding.head import projection_of
 from opreg.models.padding.stack import Stack
-from opreg.models.padding.state import state_of
+from opreg.models.padding.state import is_config, state_of
 from opreg.models.swap import swap_of
 
 
 def padding_in(model: nn.Module) -> str:
     """As the model stands now. Each call looks again."""
     stacks = [each for each in model.modules() if isinstance(swap_of(type(each)), Stack)]
-    heads = [each for each in model.modules() if isinstance(swap_of(type(each)), Head)]
+    heads = [each for each in model.modules() if isinstance(swap_of(type(each)), LogitlessHead)]
     texts = [_padding_in(each, heads) for each in stacks]
-    return "; ".join(dict.fromkeys(texts)) or "kept, as no causal mask of transformers' is made"
+    if not texts and any(is_config(vars(each).get("config")) for each in model.modules()):
+        return "kept, as its layers do not attend under a plain causal mask of transformers'"
+    return "; ".join(dict.fromkeys(texts))
 
 
 def _padding_in(stack: Any, heads: list[Any]) -> str:
@@ -32,7 +34,7 @@ def _padding_in(stack: Any, heads: list[Any]) -> str:
         return "skipped, and its outputs are zeros"
     head = next((each for each in heads if stack in each.modules()), None)
     if head is None:
-        why = "its loss is not fused"
+        why = "its logits are always computed"
     elif fully_sharded_modules() or state.recomputes_reentrantly:
         why = "FSDP or a reentrant checkpoint runs its layers"
     elif projection_of(head) is None:

@@ -1,4 +1,4 @@
-"""What the code around a stack of layers tells it about a call."""
+"""What the code around a stack of layers tells it about a call, and what it tells its layers."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import functional
+
+from opreg.models.recompute import as_in_forward
 
 
 @dataclass
@@ -20,8 +22,9 @@ class Labels:
     is_shifted: bool
     ignored: int
     head: list[Tensor] = field(default_factory=list)  # its weights, if it takes a `Padded`
-    trains: bool = False  # and so is unlikely to have its logits read
+    defers: bool = False  # whether the padding can wait until somebody reads it
     balances: bool = False  # whether its auxiliary loss takes `Padded` router logits
+    has_no_cache: bool = False  # whether its caller neither gave a cache nor asked for one
     replays: list[Any] = field(default_factory=list)  # of the stacks that have dropped padding
 
     def counted(self) -> Tensor:
@@ -32,6 +35,7 @@ class Labels:
 
 labels: ContextVar[Labels | None] = ContextVar("labels", default=None)
 wants_zeros: ContextVar[bool] = ContextVar("wants_zeros", default=False)
+packing: ContextVar[Any] = ContextVar("packing", default=None)
 
 
 @contextmanager
@@ -52,3 +56,17 @@ def dropping(targets: Tensor | None = None, ignored: int = -100) -> Iterator[Non
     told = None if targets is None else Labels(targets, True, ignored)
     with setting(wants_zeros, True), setting(labels, told):
         yield
+
+
+def packing_of(rows: int) -> Any:
+    """The `Packing`, if these are the packed tokens. Dropout must draw for their padding too.
+
+    A reentrant checkpoint runs first without gradients, then after the call. Both get `None`.
+    """
+    found = _packing_now(None) if is_grad_enabled() else None
+    return found if found is not None and found.tokens == rows else None
+
+
+@as_in_forward
+def _packing_now(_: None) -> Any:
+    return packing.get()

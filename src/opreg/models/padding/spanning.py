@@ -86,7 +86,8 @@ class Spanning:
         given, positions = self.arguments.get("cu_seq_lens_q"), options.get("position_ids")
         if given is not None:
             return {"cu_seqlens": given.to(x.device)}
-        if cache is not None or positions is None or self.arguments.get("position_ids") is None:
+        is_given = positions is not None and self.arguments.get("position_ids") is not None
+        if cache is not None or not is_given:
             return {}
         if id(positions) not in self.starts:
             steps = np.diff(read([positions])[0], prepend=0)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from opreg.core.device import is_capturing_on
-from opreg.core.torch_private import is_transforming
+from opreg.core.torch_private import is_replica, is_transforming
 from opreg.models.attending import INTERFACE, kernel_device
 from opreg.models.invariant import with_positions
 from opreg.models.padding import masks, request
 from opreg.models.padding.dropping import Drop, keys_of, why_kept
 from opreg.models.padding.packing import Flags
-from opreg.models.padding.request import setting
+from opreg.models.padding.request import Labels, setting
 from opreg.models.padding.spanning import Spanning
 from opreg.models.padding.state import State, is_config, state_of
 from opreg.models.padding.survey import Arguments, Findings, form_of, survey
@@ -41,12 +41,10 @@ class Stack(Swap):
 
     @classmethod
     def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
-        is_model = is_config(getattr(module, "config", None))
-        if (
-            is_model
-            and masks.makers_in(type(module).forward)
-            and {*arguments_of(module)} >= _NEEDED
-        ):
+        is_model = is_config(getattr(module, "config", None)) and {*arguments_of(module)} >= _NEEDED
+        # One that has models for its parts only prepares their inputs, as from images.
+        is_outer = any(hasattr(child, "get_input_embeddings") for child in module.children())
+        if is_model and not is_outer and masks.makers_in(type(module).forward):
             yield ()
 
     def confirm(self, module: Any, reads: Reads) -> None:
@@ -77,9 +75,8 @@ class Stack(Swap):
         if labels is not None and labels.given.shape != tokens.shape[:2]:
             labels = None
         if (
-            not (zeros or (labels and labels.trains))
-            or masks.cache_in(arguments) is not None
-            or arguments.get("use_cache")  # somebody is going to read it
+            not (zeros or (labels and labels.defers))
+            or _cache_is_wanted(arguments, labels)
             or (keys := keys_of(arguments.get("attention_mask"), tokens.shape[:2])) is None
             or (state := state_of(module)) is None
         ):
@@ -94,7 +91,7 @@ class Stack(Swap):
         cache = masks.cache_in(arguments)
         if (
             not (mask is None or (type(mask) is Tensor and mask.dim() == 2))
-            or not (cache is None or type(cache).__name__ == "DynamicCache")
+            or not (cache is None or masks.is_dynamic(cache))
             # One token's mask costs less than finding out that nothing else reads it.
             or (tokens.shape[1] == 1 and not invariance.is_on)
             or kernel_device(module) != tokens.device.type
@@ -109,7 +106,9 @@ class Stack(Swap):
             return _WATCHED
         shape, given = _tokens_of(arguments).shape[:2], _without_cache(arguments)
         mask = given.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.shape != shape:  # it covers a cache too
+        if (
+            isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape != shape
+        ):  # it covers a cache too
             given["attention_mask"] = mask[:, -shape[1] :]
         functions = getattr(self.file, INTERFACE, {})
         form = form_of(given, shape), functions.get(module.config._attn_implementation)
@@ -125,8 +124,16 @@ class Stack(Swap):
             return why_kept(survey(self.masked, module, given, (2, 3), training=True), given)
 
 
+def _cache_is_wanted(arguments: Arguments, labels: Labels | None) -> bool:
+    """Some models with images make an empty one though their caller has not asked for it."""
+    cache = masks.cache_in(arguments)
+    if labels is not None and labels.has_no_cache:
+        return cache is not None and (not masks.is_dynamic(cache) or cache.get_seq_length() > 0)
+    return cache is not None or bool(arguments.get("use_cache"))
+
+
 def _without_cache(arguments: Arguments) -> Arguments:
-    return {name: each for name, each in arguments.items() if name not in masks.CACHES} | _PACKED
+    return masks.without_cache(arguments) | _PACKED
 
 
 def _tokens_of(arguments: Arguments) -> Any:
@@ -140,6 +147,11 @@ def _is_ordinary(module: Any, arguments: Arguments, tokens: Any) -> bool:
         type(tokens) is Tensor
         and tokens.dim() == 2 + (arguments.get("input_ids") is None)
         and tokens.numel() > 0
-        and not (tokens.is_meta or is_transforming() or is_capturing_on(tokens.device))
+        and not (
+            tokens.is_meta
+            or is_replica(module)
+            or is_transforming()
+            or is_capturing_on(tokens.device)
+        )
         and not arguments.get("output_attentions", module.config.output_attentions)
     )

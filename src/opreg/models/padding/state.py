@@ -79,6 +79,12 @@ def _frozen_entry(name: Any, value: Any) -> Any:
     return _Same(type, value) if str(name).endswith("max_seq_len_cached") else frozen(value)
 
 
+def _are_equal(was: Any, now: Any) -> bool:
+    with suppress(ReferenceError, RuntimeError):  # a module has gone, or a number is a tensor now
+        return bool(was == now)
+    return False
+
+
 class State:
     """Of a stack and all its modules, at one time."""
 
@@ -101,18 +107,21 @@ class State:
         self.reads_padding = False  # whether the model around it has been seen to
 
     def holds(self) -> bool:
-        modules = [each() for each in self.modules]
+        modules: list[Any] = [each() for each in self.modules]
         return (
-            self.settings == self.configs
-            and self.kinds == [*map(type, modules)]
-            and self.has_attributes(modules)
+            self.kinds == [*map(type, modules)]
+            and _are_equal(self.attributes, [*map(vars, modules)])
+            and _are_equal(self.settings, self.configs)
             and is_unpatched(self.watched)
         )
 
-    def has_attributes(self, modules: list[Any]) -> bool:
-        with suppress(ReferenceError, TypeError, RuntimeError):  # one has gone, or is a tensor now
-            return self.attributes == [*map(vars, modules)]
-        return False
+    def computes_alike(self, modules: list[Any]) -> bool:
+        """Asks less than `holds`, as a call may itself add hooks, or change dynamic RoPE."""
+        return all(
+            "hook" in name or "rope_type" in before or _are_equal(was, vars(module).get(name))
+            for before, module in zip(self.attributes, modules)
+            for name, was in before.items()
+        )
 
     def parameters(self) -> list[Tensor]:
         owned = (parameters_of(each()).values() for each in self.owners)  # type: ignore[arg-type]

@@ -39,14 +39,15 @@ class Findings:
     """What holds for every call of one form."""
 
     why_not: str = ""  # if its tokens may meet elsewhere. Nothing below then counts.
-    draws: bool = False  # random numbers, which would fall on other tokens
+    has_noise: bool = False  # which would fall on other tokens if they were packed
+    adapters_draw: bool = False  # random numbers, as they would with the padding
+    attention_draws: bool = False  # and so does that
     counts_positions: bool = True  # whether missing `position_ids` stand for 0, 1, 2 and so on
     follows_longest: bool = False  # whether the rotary embedding depends on the greatest position
     takes_spans: bool = True  # whether `fused.attention` can stand in everywhere
     is_sdpa: bool = True
     blind_is_zero: bool = True  # what a query gets that sees no key. Eager's sees all, or none.
     largest_head: int = 0
-    has_window: bool = False
     outputs: set[str] = field(default_factory=set)
 
 
@@ -93,19 +94,24 @@ def _survey(
     names: dict[Any, str] = {}
     try:
         ghosts = Ghosts(stack, training)
-        names, findings = ghosts.names, Findings(follows_longest=ghosts.follows_longest)
+        names, findings = ghosts.names, Findings()
+        findings.follows_longest = ghosts.follows_longest
+        findings.adapters_draw = ghosts.adapters_draw
         before = [frozen(_public(each)) for each in names]
         with torch.set_grad_enabled(has_grad), torch.device("meta"):
             run = partial(forward, ghosts.root)
             _run_rowwise(run, arguments, shape, findings)
             if arguments.get("position_ids") is None:
                 findings.counts_positions = _counts_positions(run, arguments, shape)
+        for name in ("hidden_states", "router_logits"):
+            asked = arguments.get(f"output_{name}", getattr(stack.config, f"output_{name}", None))
+            if asked and name not in findings.outputs:
+                return Findings(f"another model collects its {name}")
         for ghost, was in zip(names, before):
             if was != _public(ghost):
                 return Findings(f"{names[ghost] or 'it'} keeps something of each call")
     except Exception as error:
-        reason = error if isinstance(error, Unknown) else "does something that opreg cannot follow"
-        return Findings(f"{_culprit(error, names)} {reason}" if names else str(reason))
+        return Findings(_explained(error, names) if names else str(error))
     return findings
 
 
@@ -113,10 +119,14 @@ def _public(module: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in vars(module).items() if "hook" not in name}
 
 
-def _culprit(error: Exception, names: dict[Any, str]) -> str:
-    selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+def _explained(error: Exception, names: dict[Any, str]) -> str:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    selves = [frame.f_locals.get("self") for frame in frames]
     found = [names[each] for each in selves if isinstance(each, nn.Module) and each in names]
-    return (found[-1] if found else "") or "it"
+    if any("recurrent" in frame.f_code.co_name for frame in frames):
+        return "it has recurrent or convolutional layers, which mix positions"
+    reason = error if isinstance(error, Unknown) else "does something that opreg cannot follow"
+    return f"{(found[-1] if found else '') or 'it'} {reason}"
 
 
 def _ghost_arguments(arguments: Arguments, shape: Shape, new: Shape, mode: Origins) -> Arguments:
@@ -145,7 +155,6 @@ class _Witness(Mask):
         mask = options.get("attention_mask")
         if masks.has_overlay(options) or (mask is not None and not self.mode.origin_of(mask)):
             raise Unknown("makes a mask of its own")
-        self.findings.has_window |= maker.__name__ != masks.CAUSAL
         return self
 
     def attend(
@@ -164,7 +173,7 @@ class _Witness(Mask):
             if per_token and not (self.mode.origin_of(value) and name not in _read_by(stock)):
                 raise Unknown(f"gives its attention a {name}")
         found, self.is_used = self.findings, True
-        found.draws |= bool(options.get("dropout"))
+        found.attention_draws |= bool(options.get("dropout"))
         found.takes_spans &= can_stand_in(stock, module, options)
         found.is_sdpa &= is_sdpa(stock)
         has_sinks = terms_of(stock, module, options).get("sinks") is not None
@@ -181,7 +190,7 @@ def _read_by(function: Any) -> tuple[Any, ...]:
 def _run_rowwise(run: Any, arguments: Arguments, shape: Shape, findings: Findings) -> None:
     mode = Rowwise()
     witness, mask = _Witness(findings, mode), arguments.get("attention_mask")
-    given = arguments | {"attention_mask": mask if is_per_token("", mask, shape) else None}
+    given = arguments | {"attention_mask": mask if getattr(mask, "shape", 0) == shape else None}
     if given.get("position_ids") is None:
         given["position_ids"] = torch.empty(shape, dtype=torch.long)
     given = _ghost_arguments(given, shape, (BATCH, LENGTH), mode)
@@ -196,7 +205,7 @@ def _run_rowwise(run: Any, arguments: Arguments, shape: Shape, findings: Finding
     for each in tensors_in(dict(output)):
         if each.shape[:2] != (BATCH, LENGTH) and (each.dim(), len(each)) != (2, BATCH * LENGTH):
             raise Unknown("returns something other than a row for each token")
-    findings.draws |= mode.draws
+    findings.has_noise = mode.draws
     findings.outputs = set(output)
 
 
@@ -204,13 +213,19 @@ class _Reached(Exception):
     """Ends a run where the positions are known, and says whether they are a count from zero."""
 
 
+def _local(name: str, frame: Any) -> Any:
+    """That variable of the innermost function that takes it, from this frame outwards."""
+    while name not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    return frame.f_locals[name]
+
+
 def _counts_positions(run: Any, arguments: Arguments, shape: Shape) -> bool:
     mode, length = Origins(), 7
 
     def stop(maker: Any, options: Arguments) -> None:
         # A stack with several planes of positions gives its mask none.
-        frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
-        positions = next(each["position_ids"] for each in frames if "position_ids" in each)
+        positions = _local("position_ids", inspect.currentframe())
         raise _Reached(mode.origin_of(positions) == "count" and positions.shape[-1] == length)
 
     with suppress(Exception):

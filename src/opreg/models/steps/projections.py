@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import linear
 from opreg.core.torch_private import can_bypass_dispatcher
 from opreg.fused.loss_chunks import has_wide_matmul
 from opreg.models.linear import Linear, is_idle, linear_of
+from opreg.models.padding.request import packing_of
 from opreg.models.steps.chain import Chain, Step, Tensors, Wanted
 from opreg.models.steps.layers import Gate, Normalize
 
@@ -62,7 +64,10 @@ def add_linears(chain: Chain, linears: list[Any]) -> bool:
 def _mask(adapted: Linear, rows: int) -> Tensor:
     """What PEFT's dropout would draw, which depends on its input's shape and dtype alone."""
     down: Any = adapted.down
-    return torch.native_dropout(down.new_empty(rows, down.shape[1]), adapted.dropout, True)[1]
+    packing = packing_of(rows)
+    drawn = down.new_empty(rows if packing is None else prod(packing.shape), down.shape[1])
+    mask = torch.native_dropout(drawn, adapted.dropout, True)[1]
+    return mask if packing is None else packing.take(mask)
 
 
 class Project(Step):

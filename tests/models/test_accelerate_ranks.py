@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from padded_batches import batch, rows_in
 from ranks import on_ranks
 from tiny_models import (
     assert_close,
@@ -132,3 +133,22 @@ def test_logits_that_pass_through_a_wrapper():
     z_loss(stock).backward()
     torch.compile(z_loss, backend="eager")(model).backward()
     assert_close(whole(gradients(model)), whole(gradients(stock)))
+
+
+@on_ranks(2)
+def test_padding_on_one_rank_only():
+    mesh, given = init_device_mesh("cpu", (2,)), batch(("right", "none")[dist.get_rank()])
+    real = given["attention_mask"][..., None]
+    # FSDP's layers cannot run again for a reader, so they lose only padding that may be zeros.
+    for spread, zeros in itertools.product((replicated, sharded), (False, True)):
+        stock, model = build(), build()
+        opreg.accelerate(model, drop_padding=zeros)
+        results = []
+        for each in (spread(stock, mesh), spread(model, mesh)) * 2:
+            with rows_in(model) as seen:
+                output = each(**given)
+            weights = real if zeros else 1
+            (output.loss + (output.logits * weights).square().mean()).backward()
+            results.append(whole(gradients(each)))
+        assert seen == [real.sum() if zeros or spread is replicated else real.numel()]
+        assert_close(results[1::2], results[::2])

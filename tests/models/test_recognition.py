@@ -193,19 +193,21 @@ def test_a_family_that_was_never_compared_is_left():
 
 # Each stands for a way of writing a layer. The rest are a seeded sample.
 GETS = {
-    "phi3": {"norms", "rotary", "MLP", "no logits"},
-    "gpt_oss": {"norms", "rotary", "experts", "sinks", "no logits"},
+    "phi3": {"no padding", "norms", "rotary", "MLP", "no logits"},
+    "gpt_oss": {"no padding", "norms", "rotary", "experts", "sinks", "no logits"},
     "olmoe": {"norms", "rotary", "router", "experts", "residuals"},
-    "granite": {"norms", "rotary", "MLP", "no logits"},
-    "gemma3": {"norms", "rotary", "MLP", "no logits", "image"},
-    "gemma4": {"norms", "rotary", "MLP", "no logits", "image"},
-    "llava": {"norms", "rotary", "MLP", "no logits", "image"},
-    "qwen3_vl": {"norms", "rotary", "MLP", "no logits", "image"},
+    "granite": {"no padding", "norms", "rotary", "MLP", "no logits"},
+    "gemma3": {"no padding", "norms", "rotary", "MLP", "no logits", "image"},
+    "gemma4": {"no padding", "norms", "rotary", "MLP", "no logits", "image"},
+    "llava": {"no padding", "norms", "rotary", "MLP", "no logits", "image"},
+    "qwen3_vl": {"no padding", "norms", "rotary", "MLP", "no logits", "image"},
     "llama4": {"norms", "rotary", "MLP", "loss", "image"},
+    "idefics3": {"no padding"},  # which makes a cache that nobody asked for
+    "dots1": {"no padding"},
     "glm4": {"norms", "rotary", "MLP", "residuals"},
-    "qwen2_vl": {"norms", "rotary", "MLP", "no logits", "image"},
+    "qwen2_vl": {"no padding", "norms", "rotary", "MLP", "no logits", "image"},
     "lara_mini": {"norms", "rotary"},  # some layers get no tables
-    "gpt_neox": {"rotary", "no logits"},
+    "gpt_neox": {"no padding", "rotary", "no logits"},
 }
 SAMPLE = random.Random(0).sample(sorted(every_family.CAUSAL.keys() - GETS.keys()), 12)
 

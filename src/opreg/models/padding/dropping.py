@@ -154,20 +154,8 @@ class Drop:
 
     def unpack(self, output: Any, packing: Packing, replay: Replay | None) -> Any:
         deferred = None if self.zeros else replay
-        anchor, has_head = deferred and deferred.anchor(), bool(self.labels and self.labels.head)
-
-        def padded(packed: Any, path: tuple[Any, ...]) -> Any:
-            if not isinstance(packed, Tensor):
-                return packed and tuple(padded(it, (*path, n)) for n, it in enumerate(packed))
-            if self.spare >= 0:
-                is_spare = packing.places.to(packed.device) == self.spare
-                packed = packed.masked_fill(is_spare.view(-1, *[1] * max(1, packed.dim() - 2)), 0)
-            if deferred is None and not (has_head and path == ("last_hidden_state",)):
-                return packing.spread(packed)
-            whole = partial(_as_stock, packing, packed.detach(), path)
-            return Padded.of(Rows(packed, packing, deferred, anchor, whole))
-
-        fields = {name: padded(each, (name,)) for name, each in output.items()}
+        stand_in = partial(self.padded, packing, deferred, deferred and deferred.anchor())
+        fields = {name: stand_in(each, (name,)) for name, each in output.items()}
         first = {"last_hidden_state": fields.pop("last_hidden_state")}
         if replay is not None and self.wants_cache():
             late = import_module("opreg.models.padding.cache").LateCache  # needs transformers
@@ -180,6 +168,22 @@ class Drop:
             made[name] = each
         as_dict = self.arguments.get("return_dict", getattr(self.stack.config, "return_dict", True))
         return made.to_tuple() if as_dict is False else made
+
+    def padded(
+        self, packing: Packing, replay: Any, anchor: Any, packed: Any, path: tuple[Any, ...]
+    ) -> Any:
+        """What stands for the part of the output that `path` leads to."""
+        if not isinstance(packed, Tensor):
+            part = partial(self.padded, packing, replay, anchor)
+            return packed and tuple(part(each, (*path, n)) for n, each in enumerate(packed))
+        if self.spare >= 0:
+            is_spare = packing.places.to(packed.device) == self.spare
+            packed = packed.masked_fill(is_spare.view(-1, *[1] * max(1, packed.dim() - 2)), 0)
+        goes_to_head = path == ("last_hidden_state",) and self.labels and self.labels.head
+        if replay is None and not goes_to_head:
+            return packing.spread(packed)
+        whole = partial(_as_stock, packing, packed.detach(), path)
+        return Padded.of(Rows(packed, packing, replay, anchor, whole))
 
     def wants_cache(self) -> bool:
         stack, asked = self.stack, self.arguments.get("use_cache")

@@ -158,7 +158,8 @@ class Rowwise(Origins):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.draws |= torch.Tag.nondeterministic_seeded in op.tags
         result, name = super().run(op, args, kwargs), op.overloadpacket.__name__.removesuffix("_")
-        given = {prime for each in tensors_in((args, kwargs)) for prime in _places(each)}
+        read = () if name.startswith("new_") else (args, kwargs)
+        given = {prime for each in tensors_in(read) for prime in _places(each)}
         made = [_places(each) for each in tensors_in(result)]
         if (given or any(made)) and not (
             all(given <= each.keys() for each in made) and _keeps_apart(op, name, args, kwargs)

@@ -81,7 +81,7 @@ def _frozen_entry(name: Any, value: Any) -> Any:
 
 def _are_equal(was: Any, now: Any) -> bool:
     with suppress(ReferenceError, RuntimeError):  # a module has gone, or a number is a tensor now
-        return bool(was == now)
+        return was is now or bool(was == now)
     return False
 
 

@@ -61,17 +61,18 @@ def is_per_token(name: str, value: Any, shape: Shape) -> bool:
 
 def form_of(arguments: Arguments, shape: Shape) -> tuple[Any, ...]:
     """Leaves out what changes from step to step."""
+    forms = [(name, _form(name, value, shape)) for name, value in arguments.items()]
+    return torch.is_grad_enabled(), *forms
 
-    def form(name: str, value: Any) -> Any:
-        if is_per_token(name, value, shape):
-            return value.dtype, value.shape[:-2] if name == "position_ids" else value.shape[2:]
-        if isinstance(value, Tensor):
-            return value.dtype, value.dim(), value.shape[:1] == (1,)
-        if isinstance(value, list | tuple):
-            return tuple(form("", each) for each in value)
-        return value if isinstance(value, bool | str) else type(value)
 
-    return torch.is_grad_enabled(), *[(name, form(name, it)) for name, it in arguments.items()]
+def _form(name: str, value: Any, shape: Shape) -> Any:
+    if is_per_token(name, value, shape):
+        return value.dtype, value.shape[:-2] if name == "position_ids" else value.shape[2:]
+    if isinstance(value, Tensor):
+        return value.dtype, value.dim(), value.shape[:1] == (1,)
+    if isinstance(value, list | tuple):
+        return tuple(_form("", each, shape) for each in value)
+    return value if isinstance(value, bool | str) else type(value)
 
 
 def survey(

@@ -115,6 +115,19 @@ def test_a_module_with_any_hook_is_not_bare(hook):
             assert not torch_private.is_bare(module)
 
 
+def test_what_else_a_module_holds():
+    module = torch.nn.Linear(1, 1)
+    module.register_full_backward_hook(print)
+    assert torch_private.hooks_of(module) == [print]
+    assert {"_state_dict_hooks"} <= torch_private.INERT_ATTRIBUTES < vars(module).keys()
+    assert torch_private.is_replica(module._replicate_for_data_parallel())
+    assert not torch_private.is_replica(module)
+    assert not torch_private.is_compiled_in_place(module)
+    module.compile()
+    assert torch_private.is_compiled_in_place(module)
+    assert torch_private.flattened([torch.ones(1, 2), torch.zeros(1)]).tolist() == [1, 1, 0]
+
+
 def test_a_modules_children_and_parameters():
     child = torch.nn.Linear(1, 1, bias=False)
     assert torch_private.children_of(torch.nn.Sequential(child)) == {"0": child}

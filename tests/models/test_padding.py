@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 import opreg
-from opreg.models.padding import dropping
+from opreg.models.padding import packing
+from opreg.models.padding.request import dropping
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -65,6 +66,21 @@ def test_a_family(family):
 def test_a_shape_of_padding(name, rows, kernels):
     with with_spans(kernels):
         assert_trains_alike(*both("qwen2"), batch(name), rows)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_filler_rounds_the_tokens_up_and_leaves_no_mark(monkeypatch, kernels):
+    monkeypatch.setattr(packing, "ROUND", 7)
+    stock, model = pair("qwen3_moe", router_aux_loss_coef=1.0, output_router_logits=True)
+    with with_spans(kernels):
+        assert_trains_alike(stock, model, batch("left"), 21)
+        results = []
+        for each in (stock, model):
+            each(**batch("right")).logits.square().mean().backward()
+            results.append(gradients(each))
+        assert_close(*results)
+        with dropping():
+            assert not model(**batch("right")).logits[MASKS["right"] == 0].any()
 
 
 def test_holes_count_towards_a_window():

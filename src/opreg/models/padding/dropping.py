@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opreg.models.attending import Mask, Spans, kernel_device
 from opreg.models.padding import masks, request
-from opreg.models.padding.packing import Flags, Packing, Spread, read
+from opreg.models.padding.packing import Flags, Packing, Spread, filler_for, read
 from opreg.models.padding.padded import Padded, Rows
 from opreg.models.padding.replay import Replay, Weights
 from opreg.models.padding.request import Labels, setting
@@ -54,7 +54,6 @@ class Drop:
     labels: Labels | None
     zeros: bool  # or else stock's values, for whoever reads them
     keys: Flags | None = None  # once they have been read
-    spare: int = -1  # a position that is computed only for the rotary embedding's sake
 
     def run(self, keys: Tensor) -> Any:
         """The stack's output, or `None` where the padding has to stay."""
@@ -102,15 +101,15 @@ class Drop:
         self.keys, *planes = read([keys, *needed, *marks, *longest])
         real: Any = self.keys
         others = planes.pop(0) & ~real if needed else np.zeros_like(real)
-        if longest and not ((last := planes.pop()) & (real | others)).any():
-            if self.zeros:
-                self.spare = int(last.argmax())
-            others.flat[last.argmax()] = True
-        if (real | others).all() or not real.any() or any((it & ~real).any() for it in planes):
+        is_needed = real | others
+        # Dynamic RoPE must find the greatest position, though it may lie in the padding.
+        last = planes.pop() if longest else is_needed
+        first = [] if (last & is_needed).any() else [int(last.argmax())]
+        if is_needed.all() or not real.any() or any((each & ~real).any() for each in planes):
             return None
         if others.any() and not self.findings.blind_is_zero:
             return None
-        return Packing(real, others, self.tokens.device)
+        return Packing(real, others, filler_for(is_needed, first), self.tokens.device)
 
     def longest(self, keys: Tensor) -> Tensor:
         positions = self.arguments.get("position_ids")
@@ -176,9 +175,6 @@ class Drop:
         if not isinstance(packed, Tensor):
             part = partial(self.padded, packing, replay, anchor)
             return packed and tuple(part(each, (*path, n)) for n, each in enumerate(packed))
-        if self.spare >= 0:
-            is_spare = packing.places.to(packed.device) == self.spare
-            packed = packed.masked_fill(is_spare.view(-1, *[1] * max(1, packed.dim() - 2)), 0)
         goes_to_head = path == ("last_hidden_state",) and self.labels and self.labels.head
         if replay is None and not goes_to_head:
             return packing.spread(packed)

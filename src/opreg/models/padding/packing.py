@@ -12,6 +12,8 @@ from torch import Tensor
 from opreg.models.attending import Attend, Mask, attend
 
 Flags = NDArray[np.bool_]  # `[batch, length]`
+# Of the count of tokens: cuBLAS takes ten times as long over a shape that it has not seen.
+ROUND = 128
 
 
 def read(planes: list[Tensor]) -> Any:
@@ -28,20 +30,29 @@ def send(device: torch.device, *parts: Any) -> list[Tensor]:
     return [*whole.to(device, non_blocking=True).split([*map(len, spaced)])[::2]]
 
 
-class Packing:
-    """The keys of each row in turn, then the positions that are needed though nobody sees them."""
+def filler_for(is_needed: Flags, first: list[int]) -> Any:
+    """`first`, and enough more to round the count up, if the padding has as many."""
+    unused = np.setdiff1d(np.flatnonzero(~is_needed), first, assume_unique=True)
+    lack = -(is_needed.size - len(unused)) % ROUND
+    return np.array([*first, *unused[: lack if lack < len(unused) else 0]], np.int64)
 
-    def __init__(self, keys: Flags, others: Flags, device: torch.device) -> None:
+
+class Packing:
+    """The keys of each row in turn, other positions that are needed, then filler from the padding.
+
+    Filler is computed as if it saw no key, and thrown away.
+    """
+
+    def __init__(self, keys: Flags, others: Flags, filler: Any, device: torch.device) -> None:
         self.shape: Any = keys.shape
         lengths = keys.sum(1)
-        places = np.concatenate((np.flatnonzero(keys), np.flatnonzero(others)))
+        places = np.concatenate((np.flatnonzero(keys), np.flatnonzero(others), filler))
         starts = np.concatenate(([0], lengths[lengths > 0].cumsum()))
-        self.tokens = len(places)
+        self.tokens, self.needed = len(places), len(places) - len(filler)
         self.starts, self.places, self.columns = send(
             device, starts, places, places % self.shape[1]
         )
-        self.has_others = bool(others.any())
-        self.others_see_keys = self.has_others and bool((others & (keys.cumsum(1) > 0)).any())
+        self.others_see_keys = bool(others.any() and (others & (keys.cumsum(1) > 0)).any())
         begins = keys[:, 0].sum() + (keys[:, 1:] > keys[:, :-1]).sum()
         self.has_holes = bool(begins >= len(starts))
 
@@ -50,6 +61,11 @@ class Packing:
         if x.shape[:2] != self.shape:
             return self.take(x)
         return self.take(x.flatten(0, 1))[None]
+
+    def pack_gradient(self, grad: Tensor) -> Tensor:
+        packed = self.pack(grad)
+        packed.narrow(int(packed.dim() > 2), self.needed, self.tokens - self.needed).zero_()
+        return packed
 
     def take(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.places.to(rows.device))
@@ -68,6 +84,8 @@ class Packing:
     def spread(self, packed: Tensor, over: Tensor | None = None) -> Tensor:
         """Undoes `pack`. The other positions get zeros, or the values of `over`."""
         rows, places = packed if packed.dim() == 2 else packed[0], self.places.to(packed.device)
+        if self.needed < self.tokens:
+            rows, places = rows[: self.needed], places[: self.needed]
         shape = self.shape[0] * self.shape[1], *rows.shape[1:]
         if over is None:
             whole = rows.new_zeros(shape).index_copy_(0, places, rows)

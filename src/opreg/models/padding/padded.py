@@ -96,7 +96,7 @@ class Padded(Logits):
 
         def on_packed(grad: Tensor) -> Tensor | None:
             changed = hook(packing.spread(grad, rests.pop() if rests else None))
-            return None if changed is None else packing.pack(changed)
+            return None if changed is None else packing.pack_gradient(changed)
 
         return rows.hidden.register_hook(on_packed)  # type: ignore[no-untyped-call]
 
@@ -133,7 +133,7 @@ class _Spread(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:  # DDP sends every output a gradient, used or not
             return None, None, None
-        packed = ctx.packing.pack(grad)
+        packed = ctx.packing.pack_gradient(grad)
         rest = ctx.packing.spread(torch.zeros_like(packed), grad)
         if ctx.needs_input_grad[1] and rest.any():
             ctx.replay.pending.append((ctx.whole, rest))

@@ -58,20 +58,20 @@ class Criterion(NamedTuple):
             return self
         factor = self.target.new_ones((), dtype=dtype) * z_loss
         if reduction == "mean" and self.class_weight is not None:
-            factor = factor * self.divisor() / self.count()
+            factor = factor * self.divisor() / self.counted()
         return self._replace(z_factor=factor)
 
     @property
     def is_plain(self) -> bool:
         return self.class_weight is None and self.z_factor is None and not self.label_smoothing
 
-    def count(self) -> Tensor:
+    def counted(self) -> Tensor:
         return (self.target != self.ignore_index).sum()
 
     def divisor(self) -> Tensor:
         """Of the mean."""
         if self.class_weight is None:
-            return self.count()
+            return self.counted()
         return torch.where(self.target != self.ignore_index, self._weights(), 0).sum()
 
     def reduced(self, losses: Tensor, reduction: str) -> Tensor:

@@ -105,7 +105,7 @@ def _forward(*args: Any, walk: Any = walk) -> tuple[Tensor, ...]:
     """The loss, the factor that the gradients still lack, and those that are wanted ahead."""
     (head, criterion), (reduction, ahead) = _parts(args), args[-2:]
     _check(head, criterion, reduction)
-    count = criterion.count().to(head.loss_dtype)
+    count = criterion.counted().to(head.loss_dtype)
     divisor = count if criterion.class_weight is None else criterion.divisor()
     # With no target the gradients are zero, and stay so if the loss is then divided by zero.
     factor = count.clamp(max=1)

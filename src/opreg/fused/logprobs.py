@@ -126,7 +126,7 @@ def _forward(*args: Any, walk: Any = walk) -> tuple[Tensor, ...]:
         scores, statistics = call(score_logits, *rows, *choice.scoring)
         if invariance.is_on:
             pieces = zip(*(each.split(WIDENED_TOKENS) for each in rows))
-            logprobs = torch.cat([_as_a_sampler_finds_them(*each, choice) for each in pieces])
+            logprobs = torch.cat([_as_a_sampler_finds_them(x, ids, choice) for x, ids in pieces])
             scores = torch.cat([logprobs[None], scores[1:]])
         found = torch.cat([scores, statistics])
         if not ahead:

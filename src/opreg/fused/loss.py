@@ -62,7 +62,7 @@ def loss_on_shards(
         if not is_apart:
             return total, criterion.divisor()
         z_total = loss(*inputs, class_weight=torch.zeros_like(weights), **own)
-        return total, criterion.divisor(), z_total, criterion.count()
+        return total, criterion.divisor(), z_total, criterion.counted()
 
     def fake(*wholes: Any) -> tuple[Tensor, ...]:
         target = wholes[target_at]

@@ -61,7 +61,7 @@ def _identity(value: Any) -> Any:
     """Trainers turn checkpointing off and on in each step, which makes its function anew."""
     if type(value) is not partial:
         return id(value)
-    given = {"": value.func, **dict(enumerate(value.args)), **value.keywords}
+    given: dict[Any, Any] = {"": value.func, **dict(enumerate(value.args)), **value.keywords}
     return {key: it if isinstance(it, PLAIN_VALUES) else id(it) for key, it in given.items()}
 
 

@@ -113,18 +113,23 @@ def _tracked(name: str, compute: Callable[..., Any], setup_context: Any, backwar
 
 
 def define_composite(
-    schema: str, compute: Callable[..., Any], fake: Any, *gradient: Any, plain: Any
+    schema: str,
+    compute: Callable[..., Any],
+    fake: Callable[..., Any],
+    setup_context: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    plain: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """`register` an op that is made of others, and return a function that is quicker to call."""
-    registered = register(schema, compute, fake, *gradient, plain=plain)
-    tracked = _tracked(schema.partition("(")[0], compute, *gradient) if gradient else None
+    registered = register(schema, compute, fake, setup_context, backward, plain=plain)
+    tracked = _tracked(schema.partition("(")[0], compute, setup_context, backward)
 
     def call(*args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if is_plain(tensors, None):
             if not needs_grad(tensors):
                 return compute(*args)
-            if tracked is not None:
+            if backward is not None:
                 return tracked.apply(*args)
         return registered(*args)
 

@@ -52,3 +52,7 @@ ops:
       config: {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_warps: 4, num_stages: 3, ahead: 1024, lead: 2048}
       candidates: [{DEPTH: 256, num_stages: [4, 6]}]
     rows_64: {config: {COLUMNS: 32, DEPTH: 128, SPLIT: 1}}
+  lora:
+    "*":
+      config: {THIN: 32, DEPTH: 128, num_stages: 3, ROWS: 64, COLUMNS: 128, num_warps: 4}
+      candidates: [{THIN: [16, 64], DEPTH: 256}, {ROWS: [32, 128], COLUMNS: [64, 256]}]

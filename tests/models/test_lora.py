@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 import opreg
 from opreg.models import linear
-from opreg.models.steps.projections import Adapters
+from opreg.models.steps.projections import Adapter
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -42,9 +42,9 @@ def adapted_pair(make=build, is_late=False, **options):
 
 def fused_in(call):
     """The result, and how many adapters were fused on the way."""
-    with mock.patch.object(Adapters, "forward", autospec=True, side_effect=Adapters.forward) as spy:
+    with mock.patch.object(Adapter, "forward", autospec=True, side_effect=Adapter.forward) as spy:
         result = call()
-    return result, sum(len(each.args[0].places) for each in spy.call_args_list)
+    return result, spy.call_count
 
 
 def seeded(call, *args):

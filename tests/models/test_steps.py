@@ -121,13 +121,15 @@ def test_a_checkpoint_recomputes_no_more_matmuls_than_with_the_stock_model(stops
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             loss.backward()
         names = Counter(event.name for event in profile.events())
-        return names["aten::mm"] + names["aten::addmm_"], gradients(model)
+        return names["aten::mm"] + names["aten::addmm"], gradients(model)
 
     stock, model = pair(attention="sdpa")
     (found, grads), (expected, stock_grads) = counted(model), counted(stock)
     assert_close(grads, stock_grads)
-    # The profiler also counts the stock matmul that is stopped as it saves its factors.
-    assert found == expected - stops_early * (0 if is_whole else SIZES["num_hidden_layers"])
+    # The profiler also counts a stock matmul that is stopped as it saves its factors. And the
+    # gradients of q, k and v take two matmuls, not six.
+    layers = SIZES["num_hidden_layers"]
+    assert found == expected - 4 * layers - stops_early * (0 if is_whole else layers)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -140,3 +142,17 @@ def test_a_layers_output_may_be_overwritten(family, grad):
         hidden_of(model)
     seen[0].add_(shift).sum().backward()
     assert shift.grad.eq(2 * 8).all()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+def test_without_padding_the_whole_layer_is_one_node(one_rig, family):
+    stock, model = (each.to(one_rig.device) for each in pair(family, num_hidden_layers=1))
+    ids = tokens().to(one_rig.device)
+    mask = torch.arange(8, device=ids.device) < ids.new_tensor([[8], [5]])
+    given = {"attention_mask": mask.long(), "labels": ids.where(mask, -100), "use_cache": False}
+    with one_rig.use(include=["attention"]):
+        loss = model(ids, **given).loss
+        nodes = nodes_of(loss)
+        loss.backward()
+    assert nodes["_NodeBackward"] == 1
+    assert_close({"loss": loss, **gradients(model)}, step(stock, **given))

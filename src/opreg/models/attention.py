@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from opreg import fused
-from opreg.models.attending import attend
+from opreg.models.attending import Spans, attend, terms_of
 from opreg.models.interfaced import Interfaced
 from opreg.models.linear import odd_projections
 from opreg.models.norm import Norm
 from opreg.models.rotary import rotation_of, why_not_local
 from opreg.models.steps.chain import Chain
-from opreg.models.steps.layers import Rotate
+from opreg.models.steps.layers import Attend, Rotate
 from opreg.models.steps.projections import project
 from opreg.models.stock import Unknown, file_of, names_in, rebound, watch, without_plumbing
 from opreg.models.swap import Swap, arguments_of, inlined, keywords_in, parts_of, weight_of
@@ -26,6 +26,7 @@ Tables = tuple[Tensor, Tensor]
 
 _ROTATE, _INTERLEAVE = "apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"
 _ATTEND = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+_NUMBERS = "scale", "softcap"
 
 
 class Norms(NamedTuple):
@@ -148,10 +149,11 @@ class Attention(Interfaced):
             chain.push(out)
             return weights
         children, tokens = parts_of(module), chain.tokens
-        q, k, v = self.states(chain, module, children, tables, cache, kwargs)
-        stock, options = self.function_and_options(module)
-        out, weights = attend(stock, module, q, k, v, attention_mask, **options, **kwargs)
-        chain.push(out.reshape(*tokens, -1).contiguous())
+        self.states(chain, module, children, tables, cache, kwargs)
+        (stock, options), weights = self.function_and_options(module), None
+        if not _queue_attention(chain, stock, module, attention_mask, options | kwargs):
+            out, weights = attend(stock, module, *chain.pop(3), attention_mask, **options, **kwargs)
+            chain.push(out.reshape(*tokens, -1).contiguous())
         project(chain, [children["o_proj"]])
         return weights
 
@@ -164,18 +166,20 @@ class Attention(Interfaced):
 
     def states(
         self, chain: Chain, module: Any, children: Any, tables: Tables, cache: Any, kwargs: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, and all the keys and values, each `[batch, heads, seq, dim]`."""
+    ) -> None:
+        """Replace the top value by the queries, and all the keys and values, as heads."""
         tokens, (cos, sin) = chain.tokens, tables
         project(chain, [children[name] for name in self.inputs])
         is_fixed = type(cos) is type(sin) is Tensor and not (cos.requires_grad or sin.requires_grad)
         if chain.is_plain and is_fixed and (norms := self.norms(children)):
             chain.add(Rotate(tokens, module.head_dim, norms.eps), cos, sin, *norms[:2])
+            if cache is None:
+                return
             q, k, v = chain.pop(3)
         else:
             q, k, v = (each.view(*tokens, -1, module.head_dim) for each in chain.pop(3))
             (q, k), v = self.rotate(*self.plain_heads(module, q, k), cos, sin), v.transpose(1, 2)
-        return q, *self.remember(module, cache, k, v, kwargs)
+        chain.push(q, *self.remember(module, cache, k, v, kwargs))
 
     def norms(self, children: Any) -> Norms | None:
         """What the rotary kernel is to do of `plain_heads`, or `None` if it cannot do all."""
@@ -194,6 +198,19 @@ class Attention(Interfaced):
         if self.renamed:
             return cache.update(k, v, module.layer_idx, kwargs=kwargs)
         return cache.update(k, v, module.layer_idx)
+
+
+def _queue_attention(chain: Chain, stock: Any, module: Any, spans: Any, options: Any) -> bool:
+    """Whether it could be a step, which takes heads straight from the projections' step."""
+    if type(spans) is not Spans or len(chain.steps) < 2:
+        return False
+    terms, starts = terms_of(stock, module, options), spans.cu_seqlens
+    if "sinks" in terms or (starts is not None and chain.tokens[0] > 1):
+        return False
+    numbers = [None if terms.get(name) is None else float(terms[name]) for name in _NUMBERS]
+    step = Attend(bool(spans.causal), spans.window, *numbers, 0.0)
+    chain.add(step, spans.mask, None, None, starts, starts, spans.key_starts, spans.key_lengths)
+    return True
 
 
 def _fits(cos: Tensor, tokens: tuple[int, ...]) -> bool:
@@ -274,7 +291,7 @@ class LatentAttention(Attention):
 
     def states(
         self, chain: Chain, module: Any, children: Any, tables: Tables, cache: Any, kwargs: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> None:
         (batch, seq), rot, (x,) = chain.tokens, module.qk_rope_head_dim, chain.pop(1)
         if module.q_lora_rank is None:
             q = module.q_proj(x)
@@ -293,4 +310,4 @@ class LatentAttention(Attention):
         if cache is not None:  # under autocast the latent is wider, but a cache may have one dtype
             k = k.to(torch.promote_types(k.dtype, tables[0].dtype))
         k, v = module.expand_kv(*self.remember(module, cache, latent, k, kwargs))
-        return torch.cat((q_still, q_turning), -1), k, v
+        chain.push(torch.cat((q_still, q_turning), -1), k, v)

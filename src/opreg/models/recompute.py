@@ -8,6 +8,7 @@ answers, whatever has come or gone since. A reentrant one keeps nothing of the f
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
@@ -73,19 +74,27 @@ def was_stock(module: nn.Module) -> bool:
     return isinstance(run, _Recomputation) and id(module) not in run.modules
 
 
-def apply_node(apply: Callable[..., Answer], *args: Any) -> Answer:
-    """`apply(is_unread, *args)`, for an autograd node that saves something.
+class Role(Enum):
+    """That of an autograd node under a non-reentrant checkpoint."""
 
-    A recomputation stops once it has saved its last tensor. If this node's is that one, nobody
-    reads its results. PyTorch's own matmul saves before it runs, and is spared in that way.
-    """
+    NONE = auto()
+    SAVING = auto()
+    # A recomputation stops once it has saved its last tensor, so nobody reads this one's results.
+    # PyTorch's own matmul saves before it runs, and is spared in that way.
+    LAST = auto()
+
+
+def apply_node(apply: Callable[..., Answer], *args: Any) -> Answer:
+    """`apply(role, *args)`, for a node that saves something."""
     run = _run_now()
+    if run is None:
+        return apply(Role.NONE, *args)
     if isinstance(run, _Recomputation):
         saved = next(run.saved, None)
-        return apply(saved is not None and saved == saved_under(run.checkpoint()), *args)
-    result = apply(False, *args)
-    if run is not None:
-        run.saved.append(saved_under(run.checkpoint()))
+        is_last = saved is not None and saved == saved_under(run.checkpoint())
+        return apply(Role.LAST if is_last else Role.SAVING, *args)
+    result = apply(Role.SAVING, *args)
+    run.saved.append(saved_under(run.checkpoint()))
     return result
 
 

@@ -39,7 +39,7 @@ def test_each_op_that_promises_it_has_a_property():
     covered |= {"dot", "addmv", "baddbmm", "grouped_mm", "grouped_glu", "grouped_matmul"}
     covered |= {"rescale", "cross_entropy_backward", "score_logits_backward"}  # give gradients
     # The tests of these compare them with the separate ops.
-    covered |= {"attention_step", "sample", "thin_linear", "routed_experts"}
+    covered |= {"attention_step", "sample", "thin_linear", "routed_experts", "lora_add"}
     promising = {
         name for name, op in portable_ops().items() if op.invariant and op.family != "sdpa"
     }

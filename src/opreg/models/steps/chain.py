@@ -19,7 +19,7 @@ from opreg.core.torch_private import (
     is_ordinary,
     is_transforming,
 )
-from opreg.models.recompute import apply_node
+from opreg.models.recompute import Role, apply_node
 from opreg.models.swap import autocast_dtype
 
 Tensors = Sequence[Any]  # of which any may be `None`
@@ -127,24 +127,26 @@ def _own(values: list[Tensor]) -> list[Tensor]:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, is_unread: bool, steps: Steps, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, role: Role, steps: Steps, *tensors: Any) -> tuple[Tensor, ...]:
         # A selective checkpoint is a dispatch mode that has to see the same ops twice.
-        if is_unread and can_bypass_dispatcher(()):
+        if role is Role.LAST and can_bypass_dispatcher(()):
             for step, _ in reversed(steps):
                 if not step.give_up():
                     break
         kept: list[Tensors] = []
         values = _forward(steps, tensors, kept)
-        # Only a second derivative reads the arguments. Hooks that save need not see the parameters.
-        ctx.parameters = [each if type(each) is nn.Parameter else None for each in tensors]
-        saved = [None if type(each) is nn.Parameter else each for each in tensors]
+        needs, saved = ctx.needs_input_grad[2:], [*tensors]
+        ctx.wanted = [each.dtype if need else None for each, need in zip(tensors, needs)]
         ctx.steps, ctx.tokens, ctx.spans = steps, tensors[0].shape[:-1], []
-        ctx.wanted = [
-            t.dtype if need else None for t, need in zip(tensors, ctx.needs_input_grad[2:])
-        ]
         for each in kept:
             ctx.spans.append(slice(len(saved), len(saved) + len(each)))
             saved += each
+        # Saving a parameter only has autograd watch for writes to it. The arguments need none, as
+        # only `_by_autograd` reads them, and a checkpoint's slow hooks do not watch.
+        unwatched = tensors if role is Role.NONE else saved
+        ctx.held = {at: each for at, each in enumerate(unwatched) if type(each) is nn.Parameter}
+        for at in ctx.held:
+            saved[at] = None
         ctx.save_for_backward(*saved)
         return tuple(_own(values))
 
@@ -153,9 +155,11 @@ class _Node(torch.autograd.Function):
         if autocast_dtype(grads[0]) is not None:
             with torch.autocast(grads[0].device.type, enabled=False):
                 return _Node.backward(ctx, *grads)
+        saved, wanted, tokens = [*ctx.saved_tensors], ctx.wanted, ctx.tokens
+        for at, each in ctx.held.items():
+            saved[at] = each
         if is_grad_enabled() or is_transforming() or has_batched_gradient(grads):
-            return None, None, *_by_autograd(ctx, grads)
-        saved, wanted, tokens = ctx.saved_tensors, ctx.wanted, ctx.tokens
+            return None, None, *_by_autograd(ctx.steps, saved, wanted, grads)
         stack = [g.reshape(-1, g.shape[-1]) if g.dim() == len(tokens) + 1 else g for g in grads]
         found: list[Tensor | None] = [None] * len(wanted)
         for (step, own), span in zip(reversed(ctx.steps), reversed(ctx.spans)):
@@ -167,15 +171,14 @@ class _Node(torch.autograd.Function):
         return None, None, *found
 
 
-def _by_autograd(ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:
+def _by_autograd(steps: Steps, given: Tensors, wanted: Wanted, grads: Tensors) -> Tensors:
     """Run the steps again, each recorded, for gradients that are differentiated or batched."""
     records = is_grad_enabled()
     with torch.enable_grad():
-        given = [t if own is None else own for t, own in zip(ctx.saved_tensors, ctx.parameters)]
         # Views, or a gradient would include what reaches the tensor by way of another argument.
-        tensors = [t.view_as(t) if dtype else t for t, dtype in zip(given, ctx.wanted)]
-        pairs = zip(_forward(ctx.steps, tensors, []), grads)
+        tensors = [each.view_as(each) if dtype else each for each, dtype in zip(given, wanted)]
+        pairs = zip(_forward(steps, tensors, []), grads)
         values, grads = zip(*[(value, grad) for value, grad in pairs if value.requires_grad])
-    inputs = [each for each, dtype in zip(tensors, ctx.wanted) if dtype]
+    inputs = [each for each, dtype in zip(tensors, wanted) if dtype]
     found = iter(torch.autograd.grad(values, inputs, grads, create_graph=records))
-    return [next(found) if dtype else None for dtype in ctx.wanted]
+    return [next(found) if dtype else None for dtype in wanted]

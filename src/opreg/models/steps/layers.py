@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.models.steps.chain import Step, Tensors, Wanted
+from opreg.operators.attention.direct import attention, attention_backward
 from opreg.operators.layers.glu import ops as glu
 from opreg.operators.layers.rms_norm.backward import fused_rms_norm_backward
 from opreg.operators.layers.rms_norm.forward import add_rms_norm, fused_rms_norm
@@ -124,6 +125,29 @@ class Rotate(Step):
         rows = self.heads[0] * self.heads[1]
         grads[-3:] = [each.transpose(1, 2).reshape(rows, -1) for each in (*turned, grads[-1])]
         return None, None, *((None, None) if both is None else both.unbind())
+
+
+class Attend(Step):
+    """Heads `q, k, v` become the attention's result. Tensors and `options` are the op's others."""
+
+    def __init__(self, *options: Any) -> None:
+        self.options = options
+
+    def forward(self, values: list[Tensor], tensors: Tensors, trains: bool) -> Tensors:
+        q, k, v = values[-3:]
+        if trains:
+            q.requires_grad_()  # by which the op knows to start compiling its backward
+        out, lse = attention(q, k, v, *tensors, *self.options)
+        values[-3:] = (out.transpose(1, 2).reshape(-1, out.shape[1] * out.shape[3]),)
+        return out, lse, q, k, v, *tensors
+
+    def backward(
+        self, grads: list[Tensor], kept: Tensors, wanted: Wanted, goes_on: bool
+    ) -> Tensors:
+        batch, heads, seq, dim = kept[0].shape
+        grad = grads.pop().view(batch, seq, heads, dim).transpose(1, 2)
+        grads += attention_backward(grad, *kept[:2], False, *kept[2:], *self.options)[:3]
+        return [None] * len(wanted)
 
 
 class Gating(NamedTuple):

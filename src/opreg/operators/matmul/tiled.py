@@ -1,4 +1,7 @@
-"""`alpha * a @ b + beta * bias` for batches of matrices in any layout, tile by tile."""
+"""`alpha * a @ b + beta * bias` for batches of matrices in any layout, tile by tile.
+
+`b` is rounded to the dtype of `a`.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +78,7 @@ def matmul_kernel(
                 right, batch, k * DEPTH, column, depth, width,
                 b_stride, b_pitch, b_step, DEPTH, COLUMNS, B_RUN, B_FLIPPED,
             )
-            total = multiply(x, y, total, TF32)
+            total = multiply(x, y.to(x.dtype), total, TF32)
         for part in tl.static_range(PARTS):
             first = column + part * PART
             values = scaled(part_of(total, part, PARTS), alpha, a.dtype.element_ty, FIXED)

@@ -35,7 +35,7 @@ def test_the_result_and_every_gradient(one_rig, sizes, dtype, wide):
     def both_passes():
         out, hidden = lora_add(x, y, down, up, 0.7, False)
         of_x, of_hidden = lora_add(y, None, down, up, 0.7, True)
-        return out, of_x, *lora_gradients(x, y, hidden, of_hidden, 0.7, wide)
+        return out, of_x, *lora_gradients(x, y, hidden, of_hidden, 0.7, wide is FP32)
 
     found = one_rig.run(both_passes)
     leaves = [each.double().requires_grad_() for each in (x, down, up)]

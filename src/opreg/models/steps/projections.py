@@ -166,8 +166,8 @@ class Adapter:
         self, dtype: torch.dtype, x: Tensor, outs: list[Tensor], of_hidden: Tensor, *kept: Any
     ) -> Tensors:
         mask, hidden = kept[2:]
-        x = x if mask is None else self.masked(x, mask)
-        return *lora_gradients(x, outs[self.place], hidden, of_hidden, self.scale, dtype), None
+        x, widens = x if mask is None else self.masked(x, mask), dtype is torch.float32
+        return *lora_gradients(x, outs[self.place], hidden, of_hidden, self.scale, widens), None
 
     def masked(self, x: Tensor, mask: Tensor) -> Tensor:
         """Dropout by a known mask, which is also its gradient."""

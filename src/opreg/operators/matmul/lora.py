@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.blocks.references import FLOATS, need_numbers, need_one_device, need_shape, need_tensor
-from opreg.blocks.row_tiles import KERNEL_FLOATS
+from opreg.blocks.references import (
+    FLOATS,
+    need_numbers,
+    need_one_device,
+    need_shape,
+    need_tensor,
+    widened,
+)
 from opreg.core.geometry import dense_like
 from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import Decline, Launch, Plan, TensorSpec
@@ -63,9 +69,12 @@ def _add(
 
 
 def _gradients(
-    x: Tensor, grad: Tensor, hidden: Tensor, of_hidden: Tensor, scale: float, dtype: torch.dtype
+    x: Tensor, grad: Tensor, hidden: Tensor, of_hidden: Tensor, scale: float, widens: bool
 ) -> tuple[Tensor, Tensor]:
-    return (of_hidden.T @ x).to(dtype) * scale, (grad.T @ hidden).to(dtype) * scale
+    of_down, of_up = of_hidden.T @ x, grad.T @ hidden
+    if widens:
+        of_down, of_up = widened(of_down), widened(of_up)
+    return of_down * scale, of_up * scale
 
 
 def _rank_side(target: Target, rank: int) -> int:
@@ -153,14 +162,12 @@ def lora_gradients(
     hidden: TensorSpec,
     of_hidden: TensorSpec,
     scale: float,
-    dtype: torch.dtype,
+    widens: bool,
 ) -> Plan:
-    """Those of `down` and `up`, in `dtype`. Each pass of `lora_add` gave one of the thin ones."""
+    """Those of `down` and `up`, in fp32 if it `widens`. Each pass of `lora_add` gave a thin one."""
     _need_matrices(x, grad, hidden, of_hidden)
     need_floats(x, grad, hidden, of_hidden)
-    if dtype not in KERNEL_FLOATS or dtype.itemsize < x.dtype.itemsize:
-        raise Decline("the gradients are narrower than the activations, or in fp64")
-    like, rank = x._replace(dtype=dtype), hidden.shape[1]
+    like, rank = x._replace(dtype=FP32) if widens else x, hidden.shape[1]
     of_down, of_up = dense_like(like, (rank, x.shape[1])), dense_like(like, (grad.shape[1], rank))
     inputs, grads, downs = (Matrices.of(each).transposed for each in (x, grad, of_down))
     launches = (
@@ -185,4 +192,4 @@ def adapted(
 
 @samples(lora_gradients, tune=[(256, 512)], bench=LAYERS, small=[])
 def trained(tokens: int, inputs: int = 256, outputs: int = 256, rank: int = 16) -> tuple[Any, ...]:
-    return *[random(tokens, width) for width in (inputs, outputs, rank, rank)], 2.0, FP32
+    return *[random(tokens, width) for width in (inputs, outputs, rank, rank)], 2.0, True

@@ -7,10 +7,11 @@ from unittest import mock
 import torch
 from tiny_models import pair, tokens
 
-from opreg import fused
 from opreg.models import attending
 from opreg.models.decoder import Decoder
 from opreg.models.swap import swap_of
+from opreg.operators.attention import direct
+from opreg.operators.attention.reference import Arguments
 
 _ROWS = {
     "right": "11111000 11111111 11110000",
@@ -59,16 +60,17 @@ def rows_in(model):
 @contextmanager
 def with_spans(has_kernels=True):
     """As if the CPU had attention kernels, which are slow to simulate. Lists each call's form."""
-    ran, attention = [], fused.attention
+    ran, attention = [], direct.attention
 
-    def note(*args, **kwargs):
-        forms = "cu_seqlens", "key_starts", "mask"
-        ran.append(next((name for name in forms if kwargs.get(name) is not None), "whole"))
-        return attention(*args, **kwargs)
+    def note(*args):
+        given = Arguments(*args)
+        forms = {"cu_seqlens": given.cu_queries, "key_starts": given.key_starts, "mask": given.mask}
+        ran.append(next((name for name in forms if forms[name] is not None), "whole"))
+        return attention(*args)
 
     device = None if has_kernels is False else "cpu"
     with (
         mock.patch.object(attending, "device_with_kernel", return_value=device),
-        mock.patch.object(fused, "attention", note),
+        mock.patch.object(direct, "attention", note),
     ):
         yield ran

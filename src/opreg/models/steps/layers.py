@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opreg.models.steps.chain import Step, Tensors, Wanted
-from opreg.operators.attention.direct import attention, attention_backward
+from opreg.operators.attention import direct
 from opreg.operators.layers.glu import ops as glu
 from opreg.operators.layers.rms_norm.backward import fused_rms_norm_backward
 from opreg.operators.layers.rms_norm.forward import add_rms_norm, fused_rms_norm
@@ -137,7 +137,7 @@ class Attend(Step):
         q, k, v = values[-3:]
         if trains:
             q.requires_grad_()  # by which the op knows to start compiling its backward
-        out, lse = attention(q, k, v, *tensors, *self.options)
+        out, lse = direct.attention(q, k, v, *tensors, *self.options)
         values[-3:] = (out.transpose(1, 2).reshape(-1, out.shape[1] * out.shape[3]),)
         return out, lse, q, k, v, *tensors
 
@@ -146,7 +146,7 @@ class Attend(Step):
     ) -> Tensors:
         batch, heads, seq, dim = kept[0].shape
         grad = grads.pop().view(batch, seq, heads, dim).transpose(1, 2)
-        grads += attention_backward(grad, *kept[:2], False, *kept[2:], *self.options)[:3]
+        grads += direct.attention_backward(grad, *kept[:2], False, *kept[2:], *self.options)[:3]
         return [None] * len(wanted)
 
 

@@ -19,6 +19,7 @@ TOO_LATE = (
     " and the model has changed since this step. Read it before the optimizer's step, or call"
     " opreg.accelerate(model, drop_padding=True) to get zeros there."
 )
+_SMALL = 2**24  # elements, which cost nothing to copy
 _SAMPLED = 4096  # elements of a weight
 _PLAIN_CALL = {"use_cache": False, "return_dict": True}
 
@@ -32,7 +33,9 @@ class Weights:
         self.trained = [*{id(each): each for each in everything if each.requires_grad}.values()]
         # Logits outlast the optimizer's step if `lm_head` is frozen. So must their padding.
         head_trains = any(each.requires_grad for each in head)
-        self.copies = not head_trains and 4 * _count(self.trained) <= _count(everything)
+        self.copies = not head_trains and (
+            (count := _count(self.trained)) <= _SMALL or 4 * count <= _count(everything)
+        )
         is_plain = {*map(type, self.trained)} <= {nn.Parameter}
         self.can_wait = is_plain and (head_trains or self.copies)
         self.marked = self.trained if is_plain else []

@@ -9,6 +9,7 @@ from torch import nn
 from opreg.core.torch_private import fully_sharded_modules
 from opreg.models.head import LogitlessHead
 from opreg.models.padding.head import projection_of
+from opreg.models.padding.replay import Weights
 from opreg.models.padding.stack import Stack
 from opreg.models.padding.state import is_config, state_of
 from opreg.models.swap import swap_of
@@ -37,8 +38,10 @@ def _padding_in(stack: Any, heads: list[Any]) -> str:
         why = "its logits are always computed"
     elif fully_sharded_modules() or state.recomputes_reentrantly:
         why = "FSDP or a reentrant checkpoint runs its layers"
-    elif projection_of(head) is None:
+    elif (terms := projection_of(head)) is None:
         why = "its head is more than a plain nn.Linear"
+    elif not Weights(state, [each for each in terms if each is not None]).can_wait:
+        why = "lm_head is frozen, and the weights that train are too many to copy"
     else:
         return "skipped in training steps with labels, and computed if it is read"
     return f"kept, as {why}. drop_padding=True would skip it"

@@ -109,6 +109,23 @@ def test_a_hook_gets_stocks_mask_and_the_heads_are_still_not_repeated(ran):
     assert ran == ["mask"] * 2
 
 
+@pytest.mark.parametrize("name", ["left", "none"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_mask_is_read_once(ran, name, trains):
+    model, reads = pair("qwen2")[1].train(trains), []
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("cpu", "item", "tolist", "__bool__", "nonzero"):
+                reads.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    given = batch(name)
+    with Reads():
+        model(**given)
+    assert reads == ["cpu"]
+
+
 def test_a_mode_of_the_callers_sees_only_the_call():
     model, counts = pair()[1], []
     for _ in range(2):

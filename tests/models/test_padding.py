@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 import opreg
-from opreg.models.padding import packing
+from opreg.models.padding import packing, replay
 from opreg.models.padding.request import dropping
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -199,6 +199,15 @@ def test_adapters_draw_their_dropout_as_with_padding(reentrant):
         assert_trains_alike(stock, model, batch("right"), 24 if reentrant else 17)
 
 
+def test_adapters_that_draw_without_gradients_keep_the_padding():
+    results = []
+    for model in with_adapters(0.3):
+        torch.manual_seed(0)
+        with torch.no_grad(), dropping():
+            results.append(model(**batch("right")).logits)
+    assert_close(*results)
+
+
 def test_attention_draws_its_dropout_as_with_padding():
     with with_spans() as ran:
         assert_trains_alike(*pair(attention_dropout=0.3), batch("right"), 17)
@@ -288,6 +297,15 @@ def test_logits_that_are_not_deferred_keep_the_padding():
     assert "drop_padding=True would" in opreg.accelerate(model, fused_loss=False).padding
     assert_trains_alike(stock, model, batch("right"), 24)
     assert_trains_alike(*(each.eval() for each in pair()), batch("right"), 24)
+
+
+def test_weights_too_many_to_copy_under_a_frozen_head_keep_the_padding(monkeypatch):
+    monkeypatch.setattr(replay, "_SMALL", 0)
+    stock, model = pair()
+    for each in (stock, model):
+        each.lm_head.requires_grad_(False)
+    assert "too many to copy" in opreg.accelerate(model).padding
+    assert_trains_alike(stock, model, batch("right"), 24)
 
 
 def test_compiled_code_keeps_the_padding_and_reads_it():

@@ -47,7 +47,11 @@ class Interfaced(Swap):
         """What is fused of the attention itself."""
         chosen = getattr(getattr(module, "config", None), "_attn_implementation", "")
         if chosen not in (None, "eager"):
-            return "attention under a mask or in decoding" if chosen == "sdpa" else None
+            return (
+                "attention (packed; in 16 bits, masked or decoding too)"
+                if chosen == "sdpa"
+                else None
+            )
         function: Any = getattr(self.file, eager.EAGER, None)
         options = {"scaling": 1.0, "softcap": getattr(module, "attn_logit_softcapping", None)}
         formula = eager.formula_of(function)
@@ -58,5 +62,5 @@ class Interfaced(Swap):
         if type(self) is Interfaced:
             rotates = any("rotary" in name for name in names_in(self.stock.forward))
             rest = "; any rotary embedding stays stock" if rotates else ""
-            return (attention or "nothing but padding: its attention stays the chosen one") + rest
+            return (attention or "nothing, as its attention stays the chosen one") + rest
         return f"{attention}, and {self.does}" if attention else self.does

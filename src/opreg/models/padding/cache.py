@@ -10,7 +10,7 @@ from transformers import DynamicCache
 _ATTRIBUTES = vars(DynamicCache()).keys()
 
 
-class LateCache(DynamicCache):
+class LateCache(DynamicCache):  # type: ignore[misc]
     """Becomes the cache that `fill` gives, when it is first used."""
 
     _fill: Callable[[], Any]

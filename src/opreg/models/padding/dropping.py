@@ -57,18 +57,14 @@ class Drop:
 
     def run(self, keys: Tensor) -> Any:
         """The stack's output, or `None` where the padding has to stay."""
-        if why_kept(self.findings, self.arguments) or not (self.zeros or self.can_defer()):
+        if not self.may_drop():
             return None
-        if self.findings.adapters_draw and (
-            self.state.recomputes_reentrantly or not torch.is_grad_enabled()
-        ):
-            return None
-        head = self.labels.head if self.labels else []
-        weights = Weights(self.state, head) if not self.zeros or self.wants_cache() else None
-        if (
-            not (self.zeros or (weights and weights.can_wait))
-            or (packing := self.choose(keys)) is None
-        ):
+        weights = None
+        if not self.zeros or self.wants_cache():
+            weights = Weights(self.state, self.labels.head if self.labels else [])
+            if not (self.zeros or weights.can_wait):
+                return None
+        if (packing := self.choose(keys)) is None:
             return None
         replay = None
         if weights is not None:
@@ -78,6 +74,15 @@ class Drop:
         with setting(masks.maker, partial(self.mask, packing)), setting(request.packing, packing):
             output = self.swap.masked(self.stack, **self.pack(packing))
         return self.unpack(output, packing, replay)
+
+    def may_drop(self) -> bool:
+        # Without gradients, as under a reentrant checkpoint, adapters do not learn of the packing.
+        is_told = torch.is_grad_enabled() and not self.state.recomputes_reentrantly
+        return (
+            not why_kept(self.findings, self.arguments)
+            and (is_told or not self.findings.adapters_draw)
+            and (self.zeros or self.can_defer())
+        )
 
     def can_defer(self) -> bool:
         """Whether the values at the padding can wait, and are likely never to be read."""
@@ -119,7 +124,7 @@ class Drop:
         return is_greatest.reshape(-1, *positions.shape[-2:]).any(0).expand_as(keys)
 
     def pack(self, packing: Packing) -> Arguments:
-        packed = {
+        packed: Arguments = {
             name: packing.pack(each)
             for name, each in self.arguments.items()
             if name not in ("position_ids", "attention_mask")
@@ -130,9 +135,7 @@ class Drop:
         else:
             packed["attention_mask"] = packing.pack(mask) if mask.dim() == 2 else None
         packed["position_ids"] = packing.pack_positions(self.arguments.get("position_ids"))
-        return (
-            masks.without_cache(self.arguments) | packed | {"use_cache": False, "return_dict": True}
-        )
+        return masks.without_cache(self.arguments) | packed | masks.UNCACHED
 
     def mask(self, packing: Packing, stock: Any, options: Arguments) -> Mask:
         x, (is_plain, window) = options["inputs_embeds"], masks.window_of(stock, options)

@@ -14,6 +14,7 @@ CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 MAKERS = CAUSAL, SLIDING, "create_chunked_causal_mask"
 HOME = "transformers.masking_utils"
 CACHES = "cache", "past_key_values"  # transformers 5.24 renamed the argument
+UNCACHED = {"use_cache": False, "return_dict": True}  # how opreg calls a stack
 _USUAL = {"config", "inputs_embeds", "attention_mask", "position_ids", *CACHES}
 
 # For the call of a stack that is running. It takes transformers' function and its keywords.

@@ -75,7 +75,8 @@ class Padded(Logits):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        first, kwargs = args[0] if args else None, kwargs or {}
+        first: Any = args[0] if args else None
+        kwargs = kwargs or {}
         if is_packed(first) and first._is_rowwise(function, (*args[1:], *kwargs.values())):
             if function is Tensor.__getitem__:
                 return first

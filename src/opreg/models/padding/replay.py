@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opreg.core.torch_private import flattened, version_of
+from opreg.models.padding.masks import UNCACHED
 from opreg.models.padding.state import State
 from opreg.models.swap import autocast_dtype
 
@@ -21,7 +22,6 @@ TOO_LATE = (
 )
 _SMALL = 2**24  # elements, which cost nothing to copy
 _SAMPLED = 4096  # elements of a weight
-_PLAIN_CALL = {"use_cache": False, "return_dict": True}
 
 
 class Weights:
@@ -109,7 +109,7 @@ class Replay:
     def values(self) -> Any:
         """The stack's output, which is computed once. Call it `as_it_was`, without gradients."""
         if self.output is None:
-            self.output = self.call(self.arguments | _PLAIN_CALL)
+            self.output = self.call(self.arguments | UNCACHED)
         return self.output
 
     def cache(self, name: str) -> Any:
@@ -129,7 +129,7 @@ class Replay:
         }
         with self.as_it_was():
             with torch.enable_grad():
-                output = self.call(self.arguments | cut | _PLAIN_CALL)
+                output = self.call(self.arguments | cut | UNCACHED)
                 ends, grads = [of(output) for of, _ in pending], [grad for _, grad in pending]
             leaves = *self.weights.trained, *cut.values()
             with torch.autocast(self.device.type, enabled=False):

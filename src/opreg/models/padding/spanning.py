@@ -30,9 +30,12 @@ class Spanning:
     def __init__(
         self, arguments: dict[str, Any], find: Callable[[], Findings], keys: Flags | None
     ) -> None:
+        """`keys` are the call's mask, if it has been read."""
         self.arguments, self.find = arguments, find
-        self.keys = keys  # the mask, if it has been read
-        self.starts: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.last_read: tuple[Any, Any] = (
+            None if keys is None else arguments["attention_mask"],
+            keys,
+        )
 
     @cached_property
     def findings(self) -> Findings:
@@ -43,35 +46,34 @@ class Spanning:
         spans = self.spans(options, window) if is_plain else NotImplemented
         return stock(**options) if spans is NotImplemented else spans
 
+    def on_host(self, tensor: Tensor, dtype: torch.dtype) -> Any:
+        if tensor is not self.last_read[0]:
+            self.last_read = tensor, read([tensor.to(dtype)])[0]
+        return self.last_read[1]
+
     def spans(self, options: dict[str, Any], window: int | None) -> Any:
-        x, mask, cache = (
-            options["inputs_embeds"],
-            options.get("attention_mask"),
-            masks.cache_in(options),
-        )
-        queries = x.shape[1]
-        count, dropped = (queries, 0) if cache is None else _keys_in(cache, queries, window)
-        if mask is not None and mask.shape != (x.shape[0], count + dropped):
+        x, cache = options["inputs_embeds"], masks.cache_in(options)
+        mask: Any = options.get("attention_mask")
+        count, dropped = (x.shape[1], 0) if cache is None else _keys_in(cache, x.shape[1], window)
+        if mask is not None and mask.shape != (len(x), count + dropped):
             return NotImplemented
-        arguments = self.packed(options, x, cache) if mask is None and count == queries else {}
-        if arguments:
+        is_whole = count == x.shape[1]
+        if mask is None and is_whole and (starts := self.starts(options)) is not None:
             takes = has_kernel(self.findings, x)
-            return Spans(**arguments, window=window) if takes else NotImplemented
-        if mask is not None and self.keys is None:
-            self.keys = read([mask.bool()])[0]
-        keys = None if mask is None or self.keys is None or self.keys.all() else self.keys
-        is_causal = keys is None and count == queries and (window is None or window > count)
+            return Spans(cu_seqlens=starts, window=window) if takes else NotImplemented
+        keys: Any = None if mask is None else self.on_host(mask, torch.bool)
+        is_padded = keys is not None and not keys.all()
+        is_causal = is_whole and not is_padded and (window is None or window > count)
         if is_causal and options["config"]._attn_implementation == "sdpa" and not invariance.is_on:
             return None  # as transformers would, after another read
-        if not self.gains(x, keys is not None):
+        if not self.gains(x, is_padded):
             return NotImplemented
-        if keys is not None and (keys[:, 1:] < keys[:, :-1]).any():
-            if dropped:
-                return NotImplemented
-            return Spans(mask=mask.to(x.device, torch.bool)[:, None, None], window=window)
-        if keys is None and not dropped:
+        if is_padded and (keys[:, 1:] < keys[:, :-1]).any():  # not only on the left
+            seen = mask.to(x.device, torch.bool)[:, None, None]
+            return NotImplemented if dropped else Spans(mask=seen, window=window)
+        if not (is_padded or dropped):
             return Spans(window=window)
-        padding = np.zeros(len(x), int) if keys is None else keys.shape[1] - keys.sum(1)
+        padding = (~keys).sum(1) if is_padded else np.zeros(len(x), int)
         return Spans(key_starts=send(x.device, padding - dropped)[0], window=window)
 
     def gains(self, x: Tensor, is_padded: bool) -> bool:
@@ -81,23 +83,20 @@ class Spanning:
         is_faster = gains_from_kernel(matmul_dtype(x), found.largest_head, x.shape[1])
         return is_faster or not found.is_sdpa or invariance.is_on
 
-    def packed(self, options: dict[str, Any], x: Tensor, cache: Any) -> dict[str, Tensor]:
-        """Where the sequences begin, if a row has several. With a cache, only that says so."""
-        given, positions = self.arguments.get("cu_seq_lens_q"), options.get("position_ids")
-        if given is not None:
-            return {"cu_seqlens": given.to(x.device)}
-        is_given = positions is not None and self.arguments.get("position_ids") is not None
-        if cache is not None or not is_given:
-            return {}
-        if id(positions) not in self.starts:
-            steps = np.diff(read([positions])[0], prepend=0)
-            begins = np.broadcast_to(steps != 1, x.shape[:2]).copy()
-            begins[:, 0] = True
-            starts = np.append(np.flatnonzero(begins), begins.size)
-            is_packed = len(starts) > len(x) + 1
-            self.starts[id(positions)] = positions, send(x.device, starts)[0] if is_packed else None
-        found = self.starts[id(positions)][1]
-        return {} if found is None else {"cu_seqlens": found}
+    def starts(self, options: dict[str, Any]) -> Tensor | None:
+        """Of the sequences, if a row has several. With a cache, transformers ignores positions."""
+        x, positions = options["inputs_embeds"], options.get("position_ids")
+        if (given := self.arguments.get("cu_seq_lens_q")) is not None:
+            return given.to(x.device)
+        if positions is None or masks.cache_in(options) is not None:
+            return None
+        if self.arguments.get("position_ids") is None and self.findings.counts_positions:
+            return None
+        steps = np.diff(self.on_host(positions, torch.long), prepend=0)
+        begins = np.broadcast_to(steps != 1, x.shape[:2]).copy()
+        begins[:, 0] = True
+        starts = np.append(np.flatnonzero(begins), begins.size)
+        return send(x.device, starts)[0] if len(starts) > len(x) + 1 else None
 
 
 def _keys_in(cache: Any, queries: int, window: int | None) -> tuple[int, int]:

@@ -26,12 +26,11 @@ from opreg.models.tracing import Reads
 from opreg.runtime import invariance
 
 _NEEDED = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "**"}
-_PACKED = {"use_cache": False, "return_dict": True}
 _WATCHED = Findings("every module has hooks, or the model changes from call to call")
 
 
 class Stack(Swap):
-    does = "masks and padding"
+    does = "see padding, below"
     zeros = False  # whether it is the swap of `drop_padding=True`
 
     def __init__(self, stock: Any) -> None:
@@ -119,7 +118,7 @@ class Stack(Swap):
     def why_keeps_padding(self, module: Any) -> str:
         """In a training step on text."""
         ids = torch.empty(2, 3, dtype=torch.long, device="meta")
-        given = {"input_ids": ids, "attention_mask": ids} | _PACKED
+        given = {"input_ids": ids, "attention_mask": ids} | masks.UNCACHED
         with torch.inference_mode(False), torch.enable_grad():
             return why_kept(survey(self.masked, module, given, (2, 3), training=True), given)
 
@@ -133,7 +132,7 @@ def _cache_is_wanted(arguments: Arguments, labels: Labels | None) -> bool:
 
 
 def _without_cache(arguments: Arguments) -> Arguments:
-    return masks.without_cache(arguments) | _PACKED
+    return masks.without_cache(arguments) | masks.UNCACHED
 
 
 def _tokens_of(arguments: Arguments) -> Any:

@@ -42,7 +42,7 @@ class Findings:
     has_noise: bool = False  # which would fall on other tokens if they were packed
     adapters_draw: bool = False  # random numbers, as they would with the padding
     attention_draws: bool = False  # and so does that
-    counts_positions: bool = True  # whether missing `position_ids` stand for 0, 1, 2 and so on
+    counts_positions: bool = False  # whether missing `position_ids` stand for 0, 1, 2 and so on
     follows_longest: bool = False  # whether the rotary embedding depends on the greatest position
     takes_spans: bool = True  # whether `fused.attention` can stand in everywhere
     is_sdpa: bool = True
@@ -138,7 +138,7 @@ def _ghost_arguments(arguments: Arguments, shape: Shape, new: Shape, mode: Origi
             return value
         if type(value) is not Tensor:
             raise Unknown(f"is given a {type(value).__name__}")
-        sizes = value.shape
+        sizes: tuple[int, ...] = value.shape
         if is_per_token(name, value, shape):
             sizes = (*sizes[:-2], *new) if name == "position_ids" else (*new, *sizes[2:])
         return mode.mark(torch.empty(sizes, dtype=value.dtype), name)
@@ -149,12 +149,14 @@ def _ghost_arguments(arguments: Arguments, shape: Shape, new: Shape, mode: Origi
 class _Witness(Mask):
     """Stands for every mask, and notes what the attention functions are asked to do."""
 
-    def __init__(self, findings: Findings, mode: Rowwise) -> None:
+    def __init__(self, findings: Findings, mode: Rowwise, has_mask: bool) -> None:
         self.findings, self.mode, self.is_used = findings, mode, False
+        self.origin = "attention_mask" if has_mask else None
 
     def make(self, maker: Any, options: Arguments) -> Mask:
         mask = options.get("attention_mask")
-        if masks.has_overlay(options) or (mask is not None and not self.mode.origin_of(mask)):
+        is_given = mask is None if self.origin is None else self.mode.origin_of(mask) == self.origin
+        if masks.has_overlay(options) or not is_given:
             raise Unknown("makes a mask of its own")
         return self
 
@@ -190,8 +192,9 @@ def _read_by(function: Any) -> tuple[Any, ...]:
 
 def _run_rowwise(run: Any, arguments: Arguments, shape: Shape, findings: Findings) -> None:
     mode = Rowwise()
-    witness, mask = _Witness(findings, mode), arguments.get("attention_mask")
-    given = arguments | {"attention_mask": mask if getattr(mask, "shape", 0) == shape else None}
+    mask = arguments.get("attention_mask")
+    witness = _Witness(findings, mode, has_mask := getattr(mask, "shape", None) == shape)
+    given = arguments | {"attention_mask": mask if has_mask else None}
     if given.get("position_ids") is None:
         given["position_ids"] = torch.empty(shape, dtype=torch.long)
     given = _ghost_arguments(given, shape, (BATCH, LENGTH), mode)

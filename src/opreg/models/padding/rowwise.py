@@ -40,7 +40,7 @@ _ALONG_DIMS = _names("""
     gather scatter scatter_add index_select glu""")
 _KEEP_VALUES = _names("_to_copy clone detach alias expand unsqueeze view slice select")
 
-_results: dict[str, Any] = {}  # PyTorch works most shapes out in Python, slowly
+_results: dict[Any, Any] = {}  # PyTorch works most shapes out in Python, slowly
 
 
 class Size:
@@ -131,23 +131,31 @@ class Origins(TorchDispatchMode):
         return result
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op.is_view or op.overloadpacket.__name__.endswith("_") or "out" in kwargs:
-            return op(*args, **kwargs)
-        if (key := repr((op, _spec(args), kwargs))) not in _results:
-            _results[key] = op(*args, **kwargs)
+        """Layers are alike, so each kind of call is worked out and checked once."""
+        key = type(self), op, _spec(args), _spec([*kwargs.items()])
+        is_new = key not in _results
+        if is_new or op.is_view or op.overloadpacket.__name__.endswith("_") or "out" in kwargs:
+            result = op(*args, **kwargs)
+            if is_new:
+                self.check(op, args, kwargs, result)
+                _results[key] = _fresh(result)
+            return result
         return _fresh(_results[key])
+
+    def check(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        pass
 
 
 def _spec(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return [*map(_spec, value)]
-    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_spec, value)) if isinstance(value, tuple | list) else (type(value), value)
 
 
 def _fresh(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return type(result)(map(_fresh, result))
-    return result.new_empty_strided(result.shape, result.stride())
+    return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="meta")
 
 
 class Rowwise(Origins):
@@ -157,7 +165,10 @@ class Rowwise(Origins):
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.draws |= torch.Tag.nondeterministic_seeded in op.tags
-        result, name = super().run(op, args, kwargs), op.overloadpacket.__name__.removesuffix("_")
+        return super().run(op, args, kwargs)
+
+    def check(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name = op.overloadpacket.__name__.removesuffix("_")
         read = () if name.startswith("new_") else (args, kwargs)
         given = {prime for each in tensors_in(read) for prime in _places(each)}
         made = [_places(each) for each in tensors_in(result)]
@@ -167,7 +178,6 @@ class Rowwise(Origins):
             raise Unknown(f"may mix positions, in {name}")
         if name in _RESHAPES and made[0] != _places(args[0]):
             raise Unknown("may mix positions, in a reshape")
-        return result
 
 
 def _places(x: Tensor) -> dict[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -21,6 +22,7 @@ NO_TRANSFORMERS = "whole models need transformers: pip install 'opreg[models]'"
 JOBS: tuple[ModelJob, ...] = (*finetuning.JOBS, *trainers.JOBS, *decoding.JOBS)
 IMPORTS = ("transformers.modeling_layers", "transformers.modeling_utils", "peft", "datasets")
 COMPILING = 0.35  # of a budget, at most
+TRIES, PAUSE = 4, 5  # to compile while the others fill the card's memory, and the seconds between
 LATE = {"error": "the budget ran out", "late": True}  # `--resume` tries these again
 
 
@@ -70,14 +72,8 @@ def measure_models(
 
     def rehearse(process: str) -> None:
         for turn in (turn for turn in turns if turn.process == process):
-            try:
-                workers[process].call(_rehearse, turn, limit=4 * team.patience, budget=compiling)
-            except OutOfTime:
-                unready[turn] = LATE
-            except Lost as error:
-                unready[turn] = {"error": str(error)}
-            except Failed:
-                pass  # it is tried again, as it may have come from sharing the card's memory
+            if failure := _get_ready(workers[process], turn, 4 * team.patience, compiling):
+                unready[turn] = failure
 
     try:
         print(f"compiling for the models in {len(workers)} processes", file=sys.stderr)
@@ -94,6 +90,22 @@ def measure_models(
     finally:
         for worker in workers.values():
             worker.close()
+
+
+def _get_ready(worker: Worker, turn: Turn, limit: float, budget: Budget) -> Result | None:
+    """A failure, if it is final. Any other error shows when the turn is measured."""
+    for _ in range(TRIES):
+        try:
+            return worker.call(_rehearse, turn, limit=limit, budget=budget)
+        except OutOfTime:
+            return LATE
+        except Lost as error:
+            return {"error": str(error)}
+        except Failed as error:
+            if "out of memory" not in str(error):
+                break
+            time.sleep(max(0, min(PAUSE, budget.left)))
+    return None
 
 
 def _take(worker: Worker, turn: Turn, patience: float, budget: Budget) -> Outcomes:

@@ -45,7 +45,9 @@ def stepped(rig, stock, batch=1, change=lambda layer: None, context=nullcontext,
     due = [each.to(BF16) for each in (cache.layers[0].keys, cache.layers[0].values)]
     buffers = [torch.nn.functional.pad(each[:, :, :PAST], (0, 0, 0, 64 - PAST)) for each in due]
     starts = torch.zeros(batch, dtype=torch.int64, device=rig.device)
-    slots = Slots(*buffers, starts, starts + PAST + 1, None)
+    slots = Slots(
+        *buffers, starts, starts + PAST + 1, getattr(cache.layers[0], "sliding_window", None)
+    )
 
     def attend(normed):
         return ours.self_attn(hidden_states=normed, **kwargs | {name: before})[0]

@@ -133,7 +133,7 @@ def _swap(module: Any, fused_loss: bool, drop_padding: bool = False) -> Swap | N
 
 def _take_loop(module: Any) -> None:
     """A model whose loss is left still generates with a captured step."""
-    kind = type(module)
+    kind: Any = type(module)
     if can_generate(kind) and kind.__module__.rpartition(".")[0] not in UNCOMPARED:
         with suppress(Unknown):
             module.__class__ = _class_of(_only_loop(kind))

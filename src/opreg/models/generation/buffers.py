@@ -36,7 +36,7 @@ class Extent:
         return length if self.window is None else min(length, self.window - 1)
 
 
-class StepLayer(CacheLayerMixin):
+class StepLayer(CacheLayerMixin):  # type: ignore[misc]
     is_compileable = True  # so that transformers makes masks without reading the device
     keys: Any
     values: Any
@@ -90,7 +90,7 @@ class StepLayer(CacheLayerMixin):
         """`load` does that."""
 
 
-class StepCache(Cache):
+class StepCache(Cache):  # type: ignore[misc]
     def __init__(
         self,
         forms: Sequence[LayerForm | None],

@@ -64,7 +64,8 @@ class Chooser:
             chosen = fused.sample(
                 logits, input_ids=input_ids, banned=ban, return_scores=with_scores, **self._settings
             )
-        return (*chosen, copy) if with_scores else (chosen, None, copy)
+        tokens, scores = chosen if with_scores else (chosen, None)
+        return tokens, scores, copy
 
     def _cover(self, processor: Any) -> bool:
         """Take its settings, if `fused.sample` can do what it does."""

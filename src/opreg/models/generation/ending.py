@@ -34,7 +34,7 @@ class Ending:
         self._running = set(range(len(input_ids)))
         # A row that has ended is padded while the others go on.
         pads = len(input_ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
-        self._pad = config._pad_token_tensor.to(input_ids.device) if pads else None
+        self._pad: Any = config._pad_token_tensor.to(input_ids.device) if pads else None
         self._stopped: Tensor | None = None  # for each row, once one may have
         self._end_ids = input_ids.new_tensor([*self._ends], dtype=torch.int64) if pads else None
 

@@ -44,5 +44,5 @@ class NoMask(Tensor, Mask):
         terms = step_terms(stock, module, options, extent.window)
         if terms is None or (q.shape[2], k.shape[2]) != (1, extent.capacity):
             raise Unknown("its attention needs a mask")
-        spans = {"key_starts": extent.starts, "key_lengths": extent.lengths}
-        return fused.attention(q, k, v, **spans, **terms).transpose(1, 2).contiguous(), None
+        terms |= {"key_starts": extent.starts, "key_lengths": extent.lengths}
+        return fused.attention(q, k, v, **terms).transpose(1, 2).contiguous(), None

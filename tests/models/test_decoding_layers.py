@@ -46,7 +46,7 @@ def stepped(rig, stock, batch=1, change=lambda layer: None, context=nullcontext,
     buffers = [torch.nn.functional.pad(each[:, :, :PAST], (0, 0, 0, 64 - PAST)) for each in due]
     starts = torch.zeros(batch, dtype=torch.int64, device=rig.device)
     slots = Slots(
-        *buffers, starts, starts + PAST + 1, getattr(cache.layers[0], "sliding_window", None)
+        *buffers, starts, starts + PAST + 1, getattr(stock.config, "sliding_window", None)
     )
 
     def attend(normed):

@@ -113,7 +113,8 @@ def test_each_call_looks_again(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("family", "why"), [("lfm2", "mix positions"), ("doge", "mask"), ("gpt2", "dropout")]
+    ("family", "why"),
+    [("lfm2", "mix positions"), ("gpt_neox_japanese", "attention may mix"), ("gpt2", "dropout")],
 )
 def test_the_summary_says_why(family, why):
     said = opreg.accelerate(every_family.build(family, every_family.CAUSAL[family])).padding

@@ -115,10 +115,12 @@ class FineTuning:
         # The logits of a long batch would fill the card.
         lengths = (min(self.lengths),) if side in (EAGER, ENABLE) else self.lengths
         model = _prepared(shallow.build(device), side)
-        optimizer = adamw(model)
+        # One part's optimizer has the same kernels as the whole model's, in far less memory.
+        optimizer = adamw(next(it for name, it in model.named_modules() if name.endswith("attn")))
         with running(side):
             for batch in batches(model, 0, lengths):
                 step(model, optimizer, batch)
+                model.zero_grad()
         opreg.wait_for_kernels()
 
     def measure(self, device: torch.device, sides: Sequence[str]) -> Outcomes:

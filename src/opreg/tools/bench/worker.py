@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 ENVIRONMENT = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each worker would start a pool of its own
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking if there is a GPU would spoil it for forks
+    "PYTHONWARNINGS": "ignore:::multiprocessing.resource_tracker",  # on an ended worker's locks
     "HF_HUB_DISABLE_TELEMETRY": "1",  # TRL's trainers would report themselves to the Hub
 }
 

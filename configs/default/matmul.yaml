@@ -34,6 +34,8 @@ ops:
       config: {ROWS: 128, COLUMNS: 128, DEPTH: 32}
     medium:
       config: {COLUMNS: 128}
+    least:
+      config: {COLUMNS: 32}
     unaligned:
       config: {DEPTH: 32, num_stages: 2}
     fp32:

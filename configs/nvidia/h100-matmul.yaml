@@ -39,6 +39,8 @@ ops:
       config: {<<: *persistent, ROWS: 64, COLUMNS: 128, DEPTH: 128, PARTS: 1, num_warps: 4}
     tiny:
       config: {ROWS: 64, COLUMNS: 64, DEPTH: 128, num_warps: 4, num_stages: 6}
+    least:
+      config: {ROWS: 64, COLUMNS: 32, DEPTH: 256, num_warps: 4, num_stages: 4}
   grouped_mm:
     rows: &grouped
       use: kernel
@@ -46,7 +48,7 @@ ops:
     outer: *grouped
     rows_back:
       use: kernel
-      config: {<<: *persistent, PARTS: 1, num_stages: 3}
+      config: {<<: *persistent, STACK: 4}
     gated:
       use: kernel
       config: {<<: *persistent, PARTS: 1, descriptors: inputs}

@@ -8,15 +8,18 @@ import triton
 import triton.language as tl
 from ranks import on_ranks
 from rig import assert_identical
+from sampled import meta, profile_of, target_of
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opreg
 from opreg.core import compiler, torch_private
+from opreg.core.describe import specs_of
 from opreg.core.gpu import GpuDevice
 from opreg.core.op import Target
 from opreg.runtime import scopes
 from opreg.runtime.decide import Decider
+from opreg.runtime.planned import plan_call
 from opreg.runtime.router import Router
 
 
@@ -150,3 +153,13 @@ def test_a_kernels_key_is_the_same_whatever_was_compiled_before():
         return {name: compiler.source_key(kernels[name]) for name in order}
 
     assert keys("callee", "caller") == keys("caller", "callee")
+
+
+def test_a_kernel_that_is_stored_without_its_ptx_gets_tritons_launcher(tmp_path, monkeypatch):
+    op = profile_of("nvidia").ops["neg"]
+    plan = plan_call(op, target_of("nvidia", op), specs_of([meta(64)], []), {}).plan
+    for is_binary_only in (False, True):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / str(is_binary_only)))
+        monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", str(int(is_binary_only)))
+        compiled = compiler.compile_launch(plan.launches[0], compiler.cuda_target(9, 0))
+        assert (compiler.plain_cuda_binary(compiled) is None) == is_binary_only

@@ -245,6 +245,8 @@ class Binary(NamedTuple):
 def plain_cuda_binary(compiled: Any) -> Binary | None:
     """`None` if its launch needs clusters, a profiler's memory or a cooperative grid."""
     metadata = compiled.metadata
+    if "ptx" not in compiled.asm:  # under TRITON_STORE_BINARY_ONLY
+        return None
     if metadata.num_ctas != 1 or metadata.profile_scratch_size or metadata.launch_cooperative_grid:
         return None
     return Binary(

@@ -152,7 +152,8 @@ class Attention(Interfaced):
         self.states(chain, module, children, tables, cache, kwargs)
         (stock, options), weights = self.function_and_options(module), None
         if not _queue_attention(chain, stock, module, attention_mask, options | kwargs):
-            out, weights = attend(stock, module, *chain.pop(3), attention_mask, **options, **kwargs)
+            q, k, v = chain.pop(3)
+            out, weights = attend(stock, module, q, k, v, attention_mask, **options, **kwargs)
             chain.push(out.reshape(*tokens, -1).contiguous())
         project(chain, [children["o_proj"]])
         return weights
@@ -178,7 +179,8 @@ class Attention(Interfaced):
             q, k, v = chain.pop(3)
         else:
             q, k, v = (each.view(*tokens, -1, module.head_dim) for each in chain.pop(3))
-            (q, k), v = self.rotate(*self.plain_heads(module, q, k), cos, sin), v.transpose(1, 2)
+            q, k = self.plain_heads(module, q, k)
+            (q, k), v = self.rotate(q, k, cos, sin), v.transpose(1, 2)
         chain.push(q, *self.remember(module, cache, k, v, kwargs))
 
     def norms(self, children: Any) -> Norms | None:

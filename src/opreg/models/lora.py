@@ -45,7 +45,8 @@ class LateAdapters:
     """Hands `swap` each LoRA layer that PEFT puts around a layer of an accelerated model."""
 
     def __init__(self, swap: Callable[[nn.Module], object]) -> None:
-        self.swap, self.hook = swap, None
+        self.swap = swap
+        self.hook: Any = None
         self.modules: WeakSet[nn.Module] = WeakSet()
 
     def watch(self, model: nn.Module) -> None:

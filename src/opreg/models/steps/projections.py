@@ -112,11 +112,11 @@ class Project(Step):
         del grads[-count:]
         parts = outs
         if is_joined := count > 2 and _joins(weights, wanted[:count]):
-            parts, weights = [torch.cat(outs, 1)], [torch.cat(weights)]
+            parts, weights = [torch.cat(outs, 1)], [torch.cat([*weights])]
         total = None
         for part, weight in zip(parts, weights) if goes_on or self.gate else ():
             total = _add_product(total, part, weight)
-        adapted = []
+        adapted: list[Any] = []
         for adapter, first in zip(self.adapters, range(count, len(kept), Adapter.KEEPS)):
             own = kept[first : first + Adapter.KEEPS]
             total, of_hidden = adapter.pass_back(total, outs, *own)

@@ -27,9 +27,8 @@ pytestmark = [] if CARD else pytest.mark.only()  # which spares the interpreter 
 
 @pytest.mark.parametrize("subject", models.SUBJECTS if CARD else FEW, ids=str)
 def test_a_token_has_the_same_logits_however_it_is_run(one_rig, subject):
-    with one_rig.use(invariant=True, force=False):
-        with opreg.record() as log:
-            runs = Runs(subject, one_rig.device, SCALE)
+    with one_rig.use(invariant=True, force=False), opreg.record() as log:
+        runs = Runs(subject, one_rig.device, SCALE)
         found = {way: runs.difference(way) for way in (WAYS if CARD else FEW[subject])}
     assert found == dict.fromkeys(found)
     assert any(row.path == "graph" for row in log.rows) == subject.accelerated

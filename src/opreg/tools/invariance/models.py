@@ -35,7 +35,7 @@ class Scale(NamedTuple):
 
     config: dict[str, Any]
     prompts: tuple[int, ...]
-    new_tokens: int
+    steps: int  # of decoding
     batches: tuple[int, ...]  # in generation
 
 
@@ -49,8 +49,8 @@ def _config(layers: int, hidden: int, head: int, vocabulary: int) -> dict[str, A
     }
 
 
-ON_CARD = Scale(_config(2, 2048, 128, 9000), (506, 3, 130, *range(5, 72)), 12, (1, 3, 12, 24, 70))
-SIMULATED = Scale(_config(1, 64, 32, 48), (5, 2), 3, (2,))
+ON_CARD = Scale(_config(2, 2048, 128, 9000), (506, 3, 130, *range(5, 72)), 11, (1, 3, 12, 24, 70))
+SIMULATED = Scale(_config(1, 64, 32, 48), (5, 2), 2, (2,))
 
 
 class Subject(NamedTuple):
@@ -100,16 +100,17 @@ SUBJECTS = (
 
 
 class Runs:
-    """The ways to run a model over the same sequences: prompts, and what it adds to them."""
+    """The ways to run a model over the same sequences, each a prompt and a few more tokens."""
 
     def __init__(self, subject: Subject, device: str, scale: Scale) -> None:
         self.subject, self.device, self.scale = subject, device, scale
         self.model = subject.build(device, scale)
         vocabulary, random = scale.config["vocab_size"], torch.Generator().manual_seed(0)
-        self.prompts = [torch.randint(1, vocabulary, (n,), generator=random) for n in scale.prompts]
+        self.sequences = [
+            torch.randint(1, vocabulary, (prompt + scale.steps,), generator=random).to(device)
+            for prompt in scale.prompts
+        ]
         with self._ambient():
-            new = self._generate(len(self.prompts)).sequences[:, -scale.new_tokens : -1].cpu()
-            self.sequences = [torch.cat(each).to(device) for each in zip(self.prompts, new)]
             self.expected = self.alone()
 
     def difference(self, way: str) -> str | None:
@@ -168,7 +169,7 @@ class Runs:
         inputs = self._batch(self.sequences[:3], "left")
         mask, length = inputs.pop("attention_mask"), inputs["input_ids"].shape[1]
         start, cache, parts = 0, None, []
-        for end in range(length - self.scale.new_tokens + 1, length + 1):
+        for end in range(length - self.scale.steps, length + 1):
             step = {name: each[:, start:end] for name, each in inputs.items()}
             output = self.model(
                 **step, attention_mask=mask[:, :end], past_key_values=cache, use_cache=True
@@ -196,18 +197,23 @@ class Runs:
                 model.gradient_checkpointing_disable()
 
     def generated(self, batch: int) -> Logits:
-        return [*torch.stack(self._generate(batch).logits, 1)]
+        inputs, steps = self._batch(self.sequences[:batch], "left"), self.scale.steps
+        ids = inputs["input_ids"]
 
-    def _generate(self, batch: int) -> Any:
-        inputs = self._batch([each.to(self.device) for each in self.prompts[:batch]], "left")
-        return self.model.generate(
-            input_ids=inputs["input_ids"],
-            attention_mask=inputs["attention_mask"],
-            max_new_tokens=self.scale.new_tokens,
+        def dictate(so_far: Tensor, scores: Tensor) -> Tensor:
+            due = ids[:, so_far.shape[1] % ids.shape[1], None]  # any, after the last
+            return torch.zeros_like(scores).scatter_(1, due, 1.0)
+
+        output = self.model.generate(
+            input_ids=ids[:, :-steps],
+            attention_mask=inputs["attention_mask"][:, :-steps],
+            max_new_tokens=steps + 1,
             do_sample=False,
+            logits_processor=[dictate],
             output_logits=True,
             return_dict_in_generate=True,
         )
+        return [*torch.stack(output.logits, 1)]
 
     def _batch(self, sequences: list[Tensor], side: str) -> dict[str, Tensor]:
         def pad(rows: list[Tensor]) -> Tensor:

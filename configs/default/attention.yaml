@@ -1,5 +1,6 @@
 # For any card, measured on none. A tile is ROWS queries by KEYS keys. In the backward pass, the
-# `keys_` settings are for the kernel that holds keys and walks the queries.
+# `keys_` settings are for the kernel that holds keys and walks the queries. Decoding takes twice
+# KEYS for heads of 64.
 version: 2
 ops:
   # Those of `fused.attention`, whose only rival holds every score.

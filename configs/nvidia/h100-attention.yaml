@@ -12,9 +12,9 @@ ops:
     masked_64: {config: {REGISTERS: 168}}
     plain_wide: {config: {num_stages: 2}}
     masked_wide: {config: {num_stages: 2}, use: kernel}
-    decode: {config: {TASKS_PER_CORE: 1}, use: kernel}
-  attention_step:
-    "*": {config: {num_stages: 3, TASKS_PER_CORE: 2, LEAST_SPLIT: 1, AHEAD: 128}}
+    decode: {use: kernel}
+  attention_step:  # swept on the H200 alone
+    decode: {config: {num_stages: 3, LEAST_SPLIT: 1, AHEAD: 64}, measured: config}
   attention_backward: &backward
     "*": {config: {num_stages: 3, keys_num_stages: 3}, measured: config}
     plain_64: {config: {KEYS: 64, REGISTERS: 168, keys_REGISTERS: 168}}

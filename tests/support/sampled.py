@@ -74,5 +74,5 @@ def affordable(plans, request):
         for (op, shape_class), plan in plans.items()
         if whole
         or not re.search("attention|sdpa", op)
-        or (op.startswith("attention") and shape_class in kept)
+        or (op in ("attention", "attention_backward") and shape_class in kept)
     }

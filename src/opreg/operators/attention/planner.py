@@ -9,7 +9,7 @@ import torch
 from opreg.core.chain import chained
 from opreg.core.geometry import cdiv
 from opreg.core.op import Target
-from opreg.core.plan import Decline, Plan, TensorSpec
+from opreg.core.plan import Config, Decline, Plan, TensorSpec
 from opreg.operators.attention.backward_keys import (
     attention_backward_keys_kernel,
     attention_backward_shares_kernel,
@@ -33,6 +33,7 @@ from opreg.operators.attention.softmax import NOTES
 DECODED = 8  # queries at most, as in speculative decoding
 LEAST_SPLIT = 2  # tiles
 MERGED = 4096  # words at a time
+IDLE_SHARE = 8  # one program to a core will do, if that leaves no more than one in so many idle
 JOINED = 16  # parts at a time, where they are joined in order
 FIXED_SPLIT = 512  # keys, under `fixed_order`
 SHARES_PER_CORE = 4
@@ -53,7 +54,7 @@ def plan_forward(
 
     # Whether keys are split does not depend on their number, so a growing cache compiles nothing.
     splits, parts, v_width = 1, None, width_of(problem.v)
-    if decodes and (wanted := draft.sharers(config, packs)) > 1:
+    if decodes and (wanted := _sharers(draft, config, packs)) > 1:
         splits = min(cdiv(wanted, blocks), cdiv(keys, tile.keys * LEAST_SPLIT))
         splits = cdiv(keys, FIXED_SPLIT) + 1 if is_fixed else splits
         words = batches * heads * queries * splits * (v_width + NOTES.value)
@@ -83,6 +84,12 @@ def plan_forward(
     launches = chained(target, draft.launches) if decodes else tuple(draft.launches)
     extras = (lse, *rest, *draft.scratch)
     return Plan(out, launches, shape_class, problem.size, extras=extras, returned=1 + len(rest))
+
+
+def _sharers(draft: Draft, config: Config, packs: int) -> int:
+    """With one program to a core there are fewer parts to merge, or none."""
+    fills_the_chip = draft.cores % packs * IDLE_SHARE <= draft.cores
+    return draft.cores // packs if fills_the_chip else draft.sharers(config, packs)
 
 
 class Gradients(NamedTuple):

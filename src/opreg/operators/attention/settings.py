@@ -13,7 +13,6 @@ ROW_BYTES = 256  # that configs are written for, and twice that if `wide`. Longe
 USUAL_LENGTH = 128  # a program whose lengths do not vary mostly takes a multiple of this
 FIXED_TILE = 64, 64  # queries and keys
 FIXED_REGISTERS = 168  # the lowest cap that leaves room for the second sum
-NARROW = 1
 RAGGED_STEP = 32  # at most, as the addresses of a ragged mask fill many registers
 
 # The numbers are the heads' sizes, rounded up; `wide` is for larger ones and for fp32. `masked`
@@ -110,16 +109,12 @@ def forward_tile(target: Target, problem: Problem, shape_class: str, decodes: bo
     """No config may change a bit of a fixed order, and decoding must then reduce a tile as prefill
     does. A core's buffer must hold a second sum.
     """
-    tile, has_few_cores = (
-        configured_tile(target, problem, shape_class),
-        target.device.limits.has_few_cores,
-    )
-    is_narrow = problem.row_bytes < ROW_BYTES and not has_few_cores
+    tile = configured_tile(target, problem, shape_class)
+    has_few_cores = target.device.limits.has_few_cores
     if has_fixed_order(target, shape_class):
         rows, keys = (16, 32) if has_few_cores else FIXED_TILE
         registers = tile.registers and max(tile.registers, FIXED_REGISTERS)
-        keys *= NARROW if is_narrow else 1
         return Tile(rows, keys, 4, tile.stages, registers).fitted(target, problem, ROW_BYTES)
-    if decodes and is_narrow:  # it waits for memory, so a tile should hold as many bytes
-        tile = tile._replace(keys=2 * tile.keys)
+    if decodes and problem.row_bytes < ROW_BYTES and not has_few_cores:
+        tile = tile._replace(keys=2 * tile.keys)  # it waits for memory, so bytes are what counts
     return tile._replace(rows=LEAST_TILE) if decodes and problem.group <= LEAST_TILE else tile

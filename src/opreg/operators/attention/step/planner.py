@@ -24,6 +24,7 @@ from opreg.operators.attention.step.reference import Step
 from opreg.runtime.custom_op import custom_op
 from opreg.runtime.samples import random, samples
 
+JOINED = 8  # parts at a time. A short row has no more, and each costs time even if absent
 JOINED_WORDS = 2**14  # of parts, that a program's registers hold
 MOST_SPLITS = 64  # of a free order, as one program joins them
 
@@ -104,6 +105,7 @@ def _plan(target: Target, a: Step) -> Plan:
     is_early = attends and target.device.looks_ahead
     is_dense = all(each.strides[2] == each.shape[3] for each in problem[1:3])
     options = tile.for_launch(target, problem, tile.keys)
+    at_once = min(planner.JOINED if is_fixed else JOINED, JOINED_WORDS // (pack * v_width))
     del options["FEWER"]
     draft.launch(
         attention_step_kernel,
@@ -119,7 +121,7 @@ def _plan(target: Target, a: Step) -> Plan:
         ahead=config["AHEAD"] * is_dense if is_early else None,
         PACK=pack,
         SPLIT=planner.FIXED_SPLIT if is_fixed else 0,
-        AT_ONCE=max(1, min(planner.JOINED, JOINED_WORDS // (pack * v_width))),
+        AT_ONCE=max(1, at_once),
     )
     if attends:
         return Plan(out, tuple(draft.launches), "decode", problem.size, None, (*draft.scratch,))

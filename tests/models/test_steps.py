@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import opreg
+from opreg.models.swap import swap_of
 
 
 def nodes_of(output):
@@ -156,3 +157,14 @@ def test_without_padding_the_whole_layer_is_one_node(one_rig, family):
         loss.backward()
     assert nodes["_NodeBackward"] == 1
     assert_close({"loss": loss, **gradients(model)}, step(stock, **given))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_beneath_a_frame_that_the_compiler_gives_up_on():
+    torch.compiler.reset()
+    stock, model = pair(num_hidden_layers=1)
+    layer = model.model.layers[0]
+    fused = partial(swap_of(type(layer)).forward, layer)
+    skipped = torch.compiler.disable(lambda x, **kwargs: fused(x, **kwargs), recursive=False)
+    layer.forward = torch.compile(skipped, backend="eager")
+    assert_close(step(model, use_cache=False), step(stock))

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
 
 from opreg.core.torch_private import (
     can_bypass_dispatcher,
     has_batched_gradient,
+    hide_from_dynamo,
     is_ordinary,
     is_transforming,
 )
@@ -57,6 +59,8 @@ class Chain:
     def start(self, values: list[Any]) -> None:
         """With nothing queued. Steps may be added only if the chain `is_plain`."""
         self.values, self.tensors, self.is_plain = values, [*values], False
+        if is_compiling():  # a frame beneath one that Dynamo gave up on
+            return
         for each in values:
             if type(each) is not Tensor or not is_ordinary(each) or each.shape[-1:] < (2,):
                 return
@@ -93,6 +97,7 @@ class Chain:
     def push(self, *values: Any) -> None:
         self.start([*self.values, *values])
 
+    @hide_from_dynamo
     def run(self) -> list[Any]:
         """The stack, after all that is queued."""
         steps, tensors = self.steps, self.tensors
@@ -151,6 +156,7 @@ class _Node(torch.autograd.Function):
         return tuple(_own(values))
 
     @staticmethod
+    @hide_from_dynamo
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if autocast_dtype(grads[0]) is not None:
             with torch.autocast(grads[0].device.type, enabled=False):

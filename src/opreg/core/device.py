@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -108,12 +109,14 @@ class Device(ABC):
 
     def fetch(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Start a copy to the host. The result waits for it, and not for work that came later."""
-        runtime = torch.get_device_module(self.device)
+        runtime, aside = torch.get_device_module(self.device), _copying_stream(self.device)
         host = torch.empty_like(tensor, device="cpu", pin_memory=True)
-        host.copy_(tensor, non_blocking=True)
-        copied = runtime.current_stream(self.device).record_event()
+        aside.wait_stream(runtime.current_stream(self.device))
+        with runtime.stream(aside):
+            host.copy_(tensor, non_blocking=True)
+        copied = aside.record_event()
 
-        def wait() -> torch.Tensor:
+        def wait(_source: torch.Tensor = tensor) -> torch.Tensor:  # which has to outlive the copy
             copied.synchronize()
             return host
 
@@ -152,6 +155,12 @@ class Device(ABC):
                     f"the config needs {launch.buffer_bytes:,} bytes of buffer, "
                     f"and a core has {limits.buffer_bytes:,}"
                 )
+
+
+@cache
+def _copying_stream(device: torch.device) -> Any:
+    """Between two kernels of one stream, a copy to the host costs 10 µs."""
+    return torch.get_device_module(device).Stream(device, priority=-1)
 
 
 def is_capturing_on(device: torch.device) -> bool:

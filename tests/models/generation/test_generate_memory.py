@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -169,6 +170,24 @@ def test_the_host_waits_for_nothing_once_a_graph_is_kept(llamas, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert_captured(steps_in(log))
+
+
+@pytest.mark.gpu
+def test_another_thread_may_draw_during_a_capture(llamas, monkeypatch):
+    forward, drawn = captured.CapturedStep._forward, []
+
+    def beside_a_draw(step, model):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor() as pool:
+                drawn.append(pool.submit(torch.rand, 4, device=DEVICE).result())
+        return forward(step, model)
+
+    monkeypatch.setattr(captured.CapturedStep, "_forward", beside_a_draw)
+    with scope(), opreg.record() as log:
+        generated(llamas[1], max_new_tokens=2)
+    assert_captured(steps_in(log))
+    torch.manual_seed(1)
+    assert torch.equal(*drawn, torch.rand(4, device=DEVICE))
 
 
 @pytest.mark.gpu

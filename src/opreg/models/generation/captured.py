@@ -96,7 +96,8 @@ class CapturedStep:
         for number in self._cache.used:
             self._cache.layers[number].load(cache.layers[number], length)
         self._states.load(cache)
-        return min(each.dropped + each.capacity for each in self._extents.values())
+        ends = [each.dropped + each.capacity for each in self._extents.values()]
+        return min(self.shape.capacity, *ends)
 
     def store(self, cache: Any, length: int) -> None:
         """Give the stock cache views of that many tokens, and the states as they are now."""
@@ -115,7 +116,7 @@ class CapturedStep:
         model: Any,
         cache: Any,
         capturer: Capturer,
-        rehearse: Callable[[Callable[[], Tensor]], None] | None,
+        trials: list[Callable[[Callable[[], Tensor]], Any]],
         draws: bool,
         checks: bool,
     ) -> None:
@@ -135,11 +136,11 @@ class CapturedStep:
                     self._tokens.copy_(tokens)
                     self._states.load(cache)
 
-        if rehearse is not None:
-            attempt(rehearse)
-        expected = attempt(capturer.warm_up)
-        if checks:  # a graph that has frozen its inputs must not pass
-            self._tokens.copy_(tokens == 0)
+        for trial in trials:
+            attempt(trial)
+        if checks:
+            expected = attempt(capturer.warm_up)
+            self._tokens.copy_(tokens == 0)  # a graph that has frozen its inputs must not pass
         self.graph = attempt(lambda forward: capturer.capture(forward, draws))
         if checks:
             self.graph.result.fill_(torch.nan)

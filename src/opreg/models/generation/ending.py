@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
+from operator import or_
 from typing import Any
 
 import torch
@@ -31,12 +32,11 @@ class Ending:
         self._others = StoppingCriteriaList(
             each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)
         )
-        self._running = set(range(len(input_ids)))
+        self._ended = [False] * len(input_ids)
         # A row that has ended is padded while the others go on.
         pads = len(input_ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
         self._pad: Any = config._pad_token_tensor.to(input_ids.device) if pads else None
-        self._stopped: Tensor | None = None  # for each row, once one may have
-        self._end_ids = input_ids.new_tensor([*self._ends], dtype=torch.int64) if pads else None
+        self._stopped: Tensor | None = None  # for each row, once one has
 
     def append(
         self, input_ids: Tensor, tokens: Tensor, scores: Any, banned: frozenset[int]
@@ -47,22 +47,19 @@ class Ending:
         input_ids = torch.cat((input_ids, tokens[:, None]), -1)
         may_end = not self._ends <= banned
         flags = self._others(input_ids, scores) if self._others else None
-        if self._end_ids is not None:
-            self._stop(flags)
-            self._stop(torch.isin(tokens, self._end_ids) if may_end else None)
         self._warn_of_length(input_ids)
         get_tokens = self._device.fetch(tokens) if may_end or self._streamer is not None else None
         get_flags = None if flags is None else self._device.fetch(flags)
 
         def is_over() -> bool:
             if get_tokens is not None:
-                ids = enumerate((chosen := get_tokens()).tolist())
-                self._running -= {row for row, token in ids if token in self._ends}
+                chosen = get_tokens()
+                self._stop([token in self._ends for token in chosen.tolist()])
                 if self._streamer is not None:
                     self._streamer.put(chosen)
             if get_flags is not None:
-                self._running -= {row for row, flag in enumerate(get_flags().tolist()) if flag}
-            return not self._running or input_ids.shape[1] >= self.longest
+                self._stop(get_flags().tolist())
+            return all(self._ended) or input_ids.shape[1] >= self.longest
 
         return input_ids, is_over
 
@@ -70,9 +67,11 @@ class Ending:
         if self._streamer is not None:
             self._streamer.end()
 
-    def _stop(self, flags: Tensor | None) -> None:
-        if flags is not None:
-            self._stopped = flags if self._stopped is None else self._stopped | flags
+    def _stop(self, flags: list[bool]) -> None:
+        ended = [*map(or_, self._ended, flags)]
+        if ended != self._ended and self._pad is not None:
+            self._stopped = self._device.upload(torch.tensor(ended, device="cpu"))
+        self._ended = ended
 
     def _warn_of_length(self, input_ids: Tensor) -> None:
         """The criterion logs a warning once the model's positions are used up."""

@@ -72,6 +72,8 @@ def _place(tensor: Tensor) -> Any:
 
 def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
     """`known` has the marks of objects by id, as most layers share one config."""
+    if id(value) in known:
+        return known[id(value)]
     if type(value) in _PLAIN or isinstance(value, Enum):
         return value
     if isinstance(value, dict | list | tuple | set | frozenset):
@@ -90,6 +92,5 @@ def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
         return _mark((value.func, value.args, value.keywords), depth, known)
     if not depth or not getattr(value, "__dict__", None):
         return type(value), id(value)
-    if id(value) not in known:
-        known[id(value)] = type(value), _mark(vars(value), depth - 1, known)
+    known[id(value)] = type(value), _mark(vars(value), depth - 1, known)
     return known[id(value)]

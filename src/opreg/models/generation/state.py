@@ -34,6 +34,7 @@ class State:
         self.draws = any(each.training and each.p for each in dropouts)
         # For each form of step that has been tried: why it cannot be captured, or `None`.
         self.findings: dict[Hashable, str | None] = {}
+        self.warmed: set[Hashable] = set()  # the forms, with their rows, that have run uncaptured
         self.failures = 0  # of captures
         weakref.finalize(self, kept.forget, self.number)
 

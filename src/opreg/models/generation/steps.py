@@ -184,14 +184,19 @@ class Steps:
         if state.failures >= MOST_FAILURES:
             return "its capture has failed again and again"
         self._load(step := CapturedStep(shape, cache, inputs), inputs)
-        rehearsal = None if form in state.findings else partial(self._rehearse, form)
+        capturer, run = self._seat.capturer, shape._replace(capacity=0)
+        trials: list[Any] = [] if form in state.findings else [partial(self._rehearse, form)]
+        # Under a mask, the libraries' attention may have to plan for each capacity.
+        if run not in state.warmed or shape.is_masked:
+            trials.append(capturer.warm_up)
         try:
-            step.capture(model, cache, self._seat.capturer, rehearsal, state.draws, self._checks)
+            step.capture(model, cache, capturer, trials, state.draws, self._checks)
         except Unknown as unknown:
             state.findings[form] = str(unknown)
             return str(unknown)
         if state_of(model, inputs.tokens.device)[0] is not state:
             raise Unknown("another thread changed the model or its scope during the capture")
+        state.warmed.add(run)
         note(self._batch, "graph", "captured")
         self._step = step
         return None

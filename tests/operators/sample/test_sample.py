@@ -1,7 +1,6 @@
 """`fused.sample` against transformers' processors, and PyTorch's softmax and multinomial."""
 
 import random
-from functools import partial
 from math import inf, nan
 
 import pytest
@@ -23,9 +22,12 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 @pytest.fixture(autouse=True)
 def _ties_as_on_a_card(monkeypatch):
-    """The CPU's sort leaves equal scores in no particular order."""
-    if not CARD:
-        monkeypatch.setattr(torch, "sort", partial(torch.sort, stable=True))
+    """The CPU's sort leaves equal scores in no particular order, as a card's does in short rows."""
+
+    def sort(scores, descending):
+        return scores.sort(descending=descending, stable=not CARD or scores.shape[1] <= 32)
+
+    monkeypatch.setattr(torch, "sort", sort)
 
 
 def stock(logits, input_ids=None, banned=None, min_tokens_to_keep=1, do_sample=True, **settings):

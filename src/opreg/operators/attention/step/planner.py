@@ -172,9 +172,9 @@ def steps(
 ) -> Step:
     """With a full cache."""
     q, k, v = random(batches, heads + 2 * key_heads, size).split([heads, key_heads, key_heads], 1)
-    caches = [random(batches, key_heads, tokens, size) for _ in range(2)]
+    keys, values = (random(batches, key_heads, tokens, size) for _ in range(2))
     lengths, angles = torch.full([batches], tokens, dtype=torch.int32), random(batches, size)
-    weights = [random(size) if normed else None for _ in range(2)]
+    weights = (random(size), random(size)) if normed else (None, None)
     arrivals = torch.zeros(batches * heads, dtype=torch.int32)
     tables = angles.cos(), angles.sin()
-    return Step(q, k, v, *caches, lengths, 0 * lengths, *tables, *weights, None, arrivals)
+    return Step(q, k, v, keys, values, lengths, 0 * lengths, *tables, *weights, None, arrivals)

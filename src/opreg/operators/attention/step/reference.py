@@ -77,7 +77,7 @@ def fake(*arguments: Any) -> Tensor:
         need_tensor(_OP, "arrivals", a.arrivals, ("heads of the batch",), (torch.int32,))
         if len(a.arrivals) < batches * heads:
             raise ValueError(f"{_OP}: arrivals has {len(a.arrivals)} counts, not {batches * heads}")
-    need_one_device(_OP, **dict(zip(a._fields, a[: a._fields.index("eps")])))
+    need_one_device(_OP, **dict(zip(a._fields, arguments[: a._fields.index("eps")])))
     return a.q.new_empty(batches, heads, a.v.shape[2])
 
 

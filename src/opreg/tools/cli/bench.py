@@ -41,7 +41,7 @@ Key = TypeVar("Key")
 
 EVERY_PEER = [*PEERS, GENERATE_BATCH]
 MODELS_SHARE = 0.6  # of a budget that the ops need too
-SECONDS_BETWEEN_SAVES = 2
+SECONDS_BETWEEN_SAVES = 5
 
 
 def add_bench_arguments(parser: ArgumentParser) -> None:

@@ -14,7 +14,6 @@ from trl.trainer import add_fused_lm_head
 
 import opreg
 from opreg.models.padding import stack
-from opreg.models.swap import swap_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:opreg found no accelerator", "ignore:.*pin_memory")
 
@@ -179,6 +178,6 @@ def test_other_calls_are_fused_too_and_restore_gives_the_head_back():
 def test_a_forward_that_was_replaced_under_the_head_is_left():
     model = build()
     model.forward = lambda *args, **kwargs: None
-    with_heads([model])
+    theirs = with_heads([model])[0].forward
     assert "replaced" in opreg.accelerate(model).left[""]
-    assert swap_of(type(model)) is None
+    assert model.forward == theirs

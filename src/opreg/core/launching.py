@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from inspect import signature
 from typing import Any
 
 from opreg.core.plan import INT32_LIMIT, Launch, TensorSpec
 
 ALIGNMENT = 16
+_signature = lru_cache(maxsize=1024)(signature)  # which takes as long as the rest of a plan
 
 
 def launch(
@@ -27,7 +29,7 @@ def launch(
     need_plain(kernel)
     options = {name: kwargs.pop(name) for name in [*kwargs] if name not in kernel.arg_names}
     try:
-        bound = signature(kernel.fn).bind(*args, **kwargs)
+        bound = _signature(kernel.fn).bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{kernel.fn.__name__}: {error}") from None
     bound.apply_defaults()

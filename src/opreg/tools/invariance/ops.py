@@ -169,8 +169,8 @@ def _step(new: Maker) -> Call:
     def step(qkv: Tensor, cache: Tensor, tables: Tensor, lengths: Tensor) -> Tensor:
         heads, caches = qkv.split([2, 1, 1], 1), (cache.clone(), cache.clone())
         arrivals = qkv.new_zeros(2 * len(qkv), dtype=torch.int32)
-        tensors = *heads, *caches, lengths, None, *tables.unbind(1), *weights, None, arrivals
-        return attention_step(*Step(*tensors))
+        given: Any = *heads, *caches, lengths, None, *tables.unbind(1), *weights, None, arrivals
+        return attention_step(*Step(*given))
 
     lengths = capacity - new.tokens(capacity // 4).argmax(1)
     return step, [new.tokens(4, 64), new.tokens(1, capacity, 64), new.tokens(2, 64), lengths]

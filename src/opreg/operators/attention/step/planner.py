@@ -174,7 +174,7 @@ def steps(
     q, k, v = random(batches, heads + 2 * key_heads, size).split([heads, key_heads, key_heads], 1)
     keys, values = (random(batches, key_heads, tokens, size) for _ in range(2))
     lengths, angles = torch.full([batches], tokens, dtype=torch.int32), random(batches, size)
-    weights = (random(size), random(size)) if normed else (None, None)
     arrivals = torch.zeros(batches * heads, dtype=torch.int32)
-    tables = angles.cos(), angles.sin()
-    return Step(q, k, v, keys, values, lengths, 0 * lengths, *tables, *weights, None, arrivals)
+    cos, sin = angles.cos(), angles.sin()
+    step = Step(q, k, v, keys, values, lengths, 0 * lengths, cos, sin, arrivals=arrivals)
+    return step._replace(q_weight=random(size), k_weight=random(size)) if normed else step

@@ -21,6 +21,7 @@ def ran(monkeypatch):
     """In fp32 too, where results can be told apart."""
     for module in (attending, spanning):
         monkeypatch.setattr(module, "gains_from_kernel", lambda *_: True)
+    monkeypatch.setattr(spanning, "LARGE_MASK", 0)
     with with_spans() as forms:
         yield forms
 
@@ -85,6 +86,13 @@ def test_sequences_packed_by_a_collator_never_see_each_other(kernels):
         found = model(**collate([{"input_ids": row[0].tolist()} for row in rows])).logits
     assert_close(found, torch.cat([stock(row).logits for row in rows], 1))
     assert set(ran) == {"cu_seqlens"}
+
+
+@torch.no_grad()
+def test_a_small_mask_is_built_in_inference(ran, monkeypatch):
+    monkeypatch.setattr(spanning, "LARGE_MASK", 3 * 8 * 8 + 1)
+    assert_close(*(each(**inputs("left")).logits for each in pair()))
+    assert set(ran) == {"mask"}
 
 
 def test_what_the_caller_chose_stands(ran):

@@ -17,6 +17,9 @@ from opreg.models.padding.packing import Flags, read, send
 from opreg.models.padding.survey import Findings
 from opreg.runtime import invariance
 
+# In inference, a smaller mask costs less than the host's test that only attention reads it.
+LARGE_MASK = 2**25
+
 
 def has_kernel(findings: Findings, embeddings: Tensor) -> bool:
     """Whether `fused.attention` can stand in for every layer's, and would not hold the scores."""
@@ -61,10 +64,14 @@ class Spanning:
         if mask is None and is_whole and (starts := self.starts(options)) is not None:
             takes = has_kernel(self.findings, x)
             return Spans(cu_seqlens=starts, window=window) if takes else NotImplemented
+        is_usual = options["config"]._attn_implementation == "sdpa" and not invariance.is_on
+        is_small = len(x) * x.shape[1] * count < LARGE_MASK
+        if is_usual and is_small and mask is not None and not torch.is_grad_enabled():
+            return NotImplemented
         keys: Any = None if mask is None else self.on_host(mask, torch.bool)
         is_padded = keys is not None and not keys.all()
         is_causal = is_whole and not is_padded and (window is None or window > count)
-        if is_causal and options["config"]._attn_implementation == "sdpa" and not invariance.is_on:
+        if is_causal and is_usual:
             return None  # as transformers would, after another read
         if not self.gains(x, is_padded):
             return NotImplemented

@@ -110,9 +110,7 @@ def test_late_and_failed_sides_are_shown_so_and_only_the_late_are_resumed(monkey
 def test_every_job_has_its_own_name_and_the_headlines_go_first():
     assert len(set(map(str, model_run.JOBS))) == len(model_run.JOBS)
     turns = turns_lacking(model_run.JOBS, ["liger", "compile"], {})
-    order = [(not turn.job.is_headline, turn.is_rivals) for turn in turns]
-    assert order == sorted(order)
-    assert len(set(order)) == 4
+    assert [turn.job.is_headline for turn in turns] == [True] * 15 + [False] * (len(turns) - 15)
 
 
 def trained(seconds, peak=10, loss=5):

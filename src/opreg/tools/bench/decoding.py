@@ -272,11 +272,11 @@ def _jobs() -> Iterator[Decoding]:
         yield Decoding(model, 1, 300, False, (*with_rivals, FIRST_CALL), goal, is_headline=True)
     for model in goals:
         yield Decoding(model, 16, 300, False, with_rivals, 1.45 if model == LLAMA_8B else None)
-    for batch, context, is_sampled in ((1, 300, True), (128, 300, False), (1, 32_000, False)):
-        yield from (Decoding(model, batch, context, is_sampled) for model in goals)
+    yield from (Decoding(model, 1, 300, is_sampled=True) for model in goals)
     yield from (Decoding(model, 64, 300, sides=in_both_modes) for model in goals)
-    for batch, context, is_sampled in ((16, 300, True), (16, 4000, False)):
+    for batch, context, is_sampled in ((128, 300, False), (1, 32_000, False), (16, 300, True)):
         yield from (Decoding(model, batch, context, is_sampled) for model in goals)
+    yield from (Decoding(model, 16, 4000, sides=(EAGER, OPREG)) for model in goals)
 
 
 JOBS = tuple(_jobs())

@@ -15,7 +15,7 @@ from opreg.tools.bench import decoding, finetuning, trainers
 from opreg.tools.bench.budget import Budget, OutOfTime
 from opreg.tools.bench.goals import Results
 from opreg.tools.bench.jobs import Result
-from opreg.tools.bench.sides import GENERATE_BATCH, RIVALS, ModelJob, Outcomes
+from opreg.tools.bench.sides import RIVALS, ModelJob, Outcomes
 from opreg.tools.bench.worker import Failed, Lost, Team, Worker
 
 NO_TRANSFORMERS = "whole models need transformers: pip install 'opreg[models]'"
@@ -44,7 +44,7 @@ class Turn(NamedTuple):
 def turns_lacking(
     jobs: Iterable[ModelJob], peers: Collection[str], results: Mapping[str, Results]
 ) -> list[Turn]:
-    """The headlines first, and otherwise opreg before its rivals."""
+    """A job's turns go together, so that a budget leaves whole rows. The headlines go first."""
     turns = []
     for job in jobs:
         by_process, have = defaultdict(list), results.get(str(job), {})
@@ -56,9 +56,7 @@ def turns_lacking(
             for sides in by_process.values()
             if any(have.get(side, LATE) == LATE for side in sides)
         ]
-    return sorted(
-        turns, key=lambda t: (not t.job.is_headline, t.is_rivals, GENERATE_BATCH in t.sides)
-    )
+    return sorted(turns, key=lambda turn: not turn.job.is_headline)
 
 
 def measure_models(

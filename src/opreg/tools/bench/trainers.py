@@ -53,8 +53,7 @@ class Training:
         return "TRL with Liger" if side == LIGER else "TRL"
 
     def rehearse(self, device: torch.device, side: str) -> None:
-        if side != EAGER:
-            replace(self, architecture=self.architecture.cut_to(2), steps=2)._train(device, side)
+        replace(self, architecture=self.architecture.cut_to(2))._train(device, side)
 
     def measure(self, device: torch.device, sides: Sequence[str]) -> Outcomes:
         for side in sides:

@@ -52,3 +52,9 @@ ops:
     gated:
       use: kernel
       config: {<<: *persistent, PARTS: 1, descriptors: inputs}
+  # Swept on the H200, over Llama-3.2-1B's layers at a rank of 16.
+  lora:
+    add:
+      config: {DEPTH: 256, num_stages: 4}
+    gradients:
+      config: {THIN: 64, DEPTH: 256}

@@ -95,8 +95,8 @@ def _product(
     return Product(1, height, width, depth, *stored, float(scale), 1.0)
 
 
-def _to_rank(target: Target, product: Product) -> Launch:
-    config, side = target.config("any"), _rank_side(target, product.width)
+def _to_rank(target: Target, shape_class: str, product: Product) -> Launch:
+    config, side = target.config(shape_class), _rank_side(target, product.width)
     depth = config["DEPTH"] * LEAST_SIDE * 2 // (side * product.a.tensor.dtype.itemsize)
     tile = {"ROWS": max(side, config["THIN"]), "COLUMNS": side, "DEPTH": depth, "num_warps": 4}
     return tiled_launch(target, {**config, **_UNTUNED, **tile}, product)
@@ -104,7 +104,7 @@ def _to_rank(target: Target, product: Product) -> Launch:
 
 def _from_rank(target: Target, product: Product) -> Launch:
     tile = {"DEPTH": _rank_side(target, product.depth), "num_stages": 1}
-    return tiled_launch(target, {**target.config("any"), **_UNTUNED, **tile}, product)
+    return tiled_launch(target, {**target.config("add"), **_UNTUNED, **tile}, product)
 
 
 def _need_matrices(*tensors: Any) -> None:
@@ -117,6 +117,7 @@ def _need_matrices(*tensors: Any) -> None:
 _lora = partial(
     custom_op,
     family="lora",
+    classes=("add", "gradients"),
     settings=SETTINGS,
     reads_flags=True,
     rounds_midway=True,
@@ -145,13 +146,13 @@ def lora_add(
         first, second = first.transposed, second.transposed
     hidden, result = (dense_like(x, (x.shape[0], each.shape[2])) for each in (first, second))
     launches = (
-        _to_rank(target, _product(Matrices.of(x), first, Matrices.of(hidden), 1.0)),
+        _to_rank(target, "add", _product(Matrices.of(x), first, Matrices.of(hidden), 1.0)),
         _from_rank(
             target, _product(Matrices.of(hidden), second, Matrices.of(result), scale, total)
         ),
     )
     size = (x.numel + result.numel) * x.dtype.itemsize
-    return Plan(result, launches, "any", size, extras=(hidden,), returned=1)
+    return Plan(result, launches, "add", size, extras=(hidden,), returned=1)
 
 
 @_lora(_gradients)
@@ -170,12 +171,13 @@ def lora_gradients(
     like, rank = x._replace(dtype=FP32) if widens else x, hidden.shape[1]
     of_down, of_up = dense_like(like, (rank, x.shape[1])), dense_like(like, (grad.shape[1], rank))
     inputs, grads, downs = (Matrices.of(each).transposed for each in (x, grad, of_down))
-    launches = (
-        _to_rank(target, _product(grads, Matrices.of(hidden), Matrices.of(of_up), scale)),
-        _to_rank(target, _product(inputs, Matrices.of(of_hidden), downs, scale)),
+    products = (
+        _product(grads, Matrices.of(hidden), Matrices.of(of_up), scale),
+        _product(inputs, Matrices.of(of_hidden), downs, scale),
     )
+    launches = tuple([_to_rank(target, "gradients", each) for each in products])
     size = (x.numel + grad.numel) * x.dtype.itemsize
-    return Plan(of_down, launches, "any", size, extras=(of_up,), returned=1)
+    return Plan(of_down, launches, "gradients", size, extras=(of_up,), returned=1)
 
 
 LAYERS = [(3001, 2048, 8192), (8192, 14336, 4096, 32)]  # tokens, inputs, outputs and rank

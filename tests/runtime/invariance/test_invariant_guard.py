@@ -95,6 +95,12 @@ def test_a_call_that_only_overlap_declines_is_refused(x):
         Calls(lambda: torch.mm(square, square, out=square))()
 
 
+def test_a_product_may_be_added_to_its_out(x):
+    total = x[:, :4].contiguous()
+    expected = total + x @ x.T
+    assert torch.equal(Calls(lambda: torch.addmm(total, x, x.T, out=total))(), expected)
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -74,7 +74,10 @@ def _plan(
         *(batches, height, width, depth, left.stored(), right.stored()),
         *(term if beta != 0 else None, Matrices.of(result).stored(False), alpha, beta),
     )
-    return Plan(result, *_launches(target, product), (a.numel + b.numel) * a.dtype.itemsize)
+    # `out` may then be the bias itself, as it cannot be a factor.
+    is_unlike = all([(it.dtype, it.shape) != (dtype, shape) for it in (a, b)])
+    size = (a.numel + b.numel) * a.dtype.itemsize
+    return Plan(result, *_launches(target, product), size, elementwise=bool(out and is_unlike))
 
 
 def _broadcast(bias: TensorSpec, shape: tuple[int, ...]) -> operands.Stored:

@@ -81,7 +81,7 @@ def matmul_kernel(
             total = multiply(x, y.to(x.dtype), total, TF32)
         for part in tl.static_range(PARTS):
             first = column + part * PART
-            values = scaled(part_of(total, part, PARTS), alpha, a.dtype.element_ty, FIXED)
+            values = scaled(part_of(total, part, PARTS), alpha, out.dtype.element_ty, FIXED)
             if bias is not None:
                 if bias_pitch is None:
                     own = first + tl.arange(0, PART)

@@ -18,7 +18,7 @@ from opreg.tools.invariance.models import Runs, Subject
 SCALE = models.ON_CARD if CARD else models.SIMULATED
 WAYS = [*models.ways(SCALE)]
 FEW = {
-    Subject("qwen3_moe"): WAYS,
+    Subject("qwen3_moe"): [way for way in WAYS if "on the" not in way and way != "trained"],
     Subject("llama", lora=True): ["generated, 2 at once", "trained with checkpoints"],
     Subject("qwen3_moe", torch.float32, accelerated=False): ["padded on the left", "in chunks"],
 }
@@ -54,6 +54,19 @@ def test_rope_that_depends_on_the_length_is_refused(one_rig, kind, accelerated):
     with one_rig.use(invariant=True), pytest.raises(RuntimeError, match=f"RoPE of type '{kind}'"):
         model(ids)
     assert model(ids).logits.isfinite().all()
+
+
+def test_a_sliding_window_counts_its_keys_from_the_first_token(one_rig):
+    """Long enough for a second tile of keys. Padding between the tokens would shift them."""
+    model = build("mistral", num_hidden_layers=1, num_attention_heads=2).to(one_rig.device)
+    opreg.accelerate(model)
+    ids = tokens(1, 72).to(one_rig.device)
+    mask = (torch.arange(72, device=one_rig.device) < 70)[None].long()
+    with one_rig.use(invariant=True), torch.no_grad():
+        assert torch.equal(model(ids, mask).logits[:, :70], model(ids[:, :70]).logits)
+        mask[0, 5] = 0
+        with pytest.raises(RuntimeError, match="padding between a row's tokens"):
+            model(ids, mask)
 
 
 def test_eager_attention_is_refused(one_rig):

@@ -77,6 +77,9 @@ class Spanning:
             return NotImplemented
         if is_padded and (keys[:, 1:] < keys[:, :-1]).any():  # not only on the left
             seen = mask.to(x.device, torch.bool)[:, None, None]
+            if invariance.is_on:
+                begins = send(x.device, _first_tokens(keys) - dropped)[0]
+                return Spans(mask=seen[..., dropped:], key_starts=begins, window=window)
             return NotImplemented if dropped else Spans(mask=seen, window=window)
         if not (is_padded or dropped):
             return Spans(window=window)
@@ -104,6 +107,16 @@ class Spanning:
         begins[:, 0] = True
         starts = np.append(np.flatnonzero(begins), begins.size)
         return send(x.device, starts)[0] if len(starts) > len(x) + 1 else None
+
+
+def _first_tokens(keys: Flags) -> Any:
+    """From which `invariant` counts each row's keys."""
+    if (np.diff(keys, prepend=False) & keys).sum(1).max() > 1:
+        raise RuntimeError(
+            "invariant=True cannot serve padding between a row's tokens, which would shift "
+            "attention's sums. Pad prompts on the left"
+        )
+    return keys.argmax(1)
 
 
 def _keys_in(cache: Any, queries: int, window: int | None) -> tuple[int, int]:

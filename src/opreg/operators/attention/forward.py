@@ -123,7 +123,8 @@ def attention_kernel(
         else:
             anchors, passes = origin + tl.zeros_like(first), 1
             if mask is not None:  # which does not say where a sequence begins: its first key does
-                anchors, passes = first, _count_distinct(first)
+                if key_starts is None:
+                    anchors, passes = first, _count_distinct(first)
             anchor = tl.min(anchors, 0)
             for _ in range(passes):
                 own_first = tl.where(anchors == anchor, first, NOWHERE)

@@ -23,16 +23,16 @@ Step = tuple[str, str, int, int]  # a layer, a function, and the place and width
 
 def first_difference(
     model: nn.Module, alone: Callable[[], Any], among_others: Callable[[], Any]
-) -> str | None:
-    """The second run must have all the tokens of the first. Steps that only one takes are skipped,
-    as are those that a graph replays.
+) -> str:
+    """The second run must have all the tokens of the first, and replay no graph. Steps that only
+    one of them takes are skipped.
     """
     expected, found = _rows_by_step(model, alone), _rows_by_step(model, among_others)
     for step, rows in expected.items():
         if step in found and (missing := len(rows - found[step])):
             layer, function, *_ = step
             return f"first in {layer or 'the model'}, at {function} ({missing} of {len(rows)} rows)"
-    return None
+    return "in no step that both runs take"
 
 
 def _rows_by_step(model: nn.Module, run: Callable[[], Any]) -> dict[Step, set[int]]:
@@ -56,8 +56,7 @@ def _rows_by_step(model: nn.Module, run: Callable[[], Any]) -> dict[Step, set[in
 
 
 def _is_activation(x: Tensor) -> bool:
-    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return type(x) is Tensor and x.is_floating_point() and x.dim() > 1 and not is_captured
+    return type(x) is Tensor and x.is_floating_point() and x.dim() > 1
 
 
 def _layer_of(frame: FrameType | None, names: dict[int, str]) -> str | None:
@@ -74,7 +73,8 @@ def _name_of(frame: FrameType) -> str:
     module, variables = frame.f_globals.get("__name__", ""), frame.f_locals
     if module.startswith("opreg.runtime") and (op := variables.get("op") or variables.get("name")):
         return str(op)
-    return f"{module}.{frame.f_code.co_name}"
+    code = frame.f_code
+    return f"{module}.{getattr(code, 'co_qualname', code.co_name)}"  # from Python 3.11
 
 
 def _hashes(x: Tensor) -> list[int]:

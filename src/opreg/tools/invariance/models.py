@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 import opreg
@@ -119,15 +120,21 @@ class Runs:
             if way == GRADIENTS:
                 return self._gradients_difference()
             run = partial(ways(self.scale)[way], self)
-            differs = [
-                (bits(found.float()) != bits(expected[-len(found) :].float())).any(-1)
-                for found, expected in zip(run(), self.expected)
-            ]
+            differs = self._differing(run)
             if not (wrong := int(torch.cat(differs).sum())):
                 return None
             first = next(number for number, each in enumerate(differs) if each.any())
-            where = first_difference(self.model, partial(self.alone, first), run)
+            with opreg.use(graphs=False):
+                where = "only where a graph is replayed"
+                if self._differing(run)[first].any():
+                    where = first_difference(self.model, partial(self.alone, first), run)
         return f"{wrong} of {sum(map(len, differs))} tokens differ; in sequence {first}, {where}"
+
+    def _differing(self, run: Callable[[], Logits]) -> list[Tensor]:
+        return [
+            (bits(found.float()) != bits(expected[-len(found) :].float())).any(-1)
+            for found, expected in zip(run(), self.expected)
+        ]
 
     def _gradients_difference(self) -> str | None:
         """Between two runs, and then with a recomputed forward."""
@@ -142,8 +149,9 @@ class Runs:
         chosen = self.sequences if only is None else [self.sequences[only]]
         return [self.model(input_ids=each[None], use_cache=False).logits[0] for each in chosen]
 
-    def padded(self, side: str) -> Logits:
-        inputs = self._batch(self.sequences, side)
+    def padded(self, side: str, after: int = 0) -> Logits:
+        batch = self._batch(self.sequences, side)
+        inputs = {name: functional.pad(each, (0, after)) for name, each in batch.items()}
         logits = self.model(**inputs, use_cache=False).logits
         return [row[mask.bool()] for row, mask in zip(logits, inputs["attention_mask"])]
 
@@ -238,6 +246,7 @@ def ways(scale: Scale) -> dict[str, Callable[[Runs], Any]]:
     return {
         "padded on the right": lambda runs: runs.padded("right"),
         "padded on the left": lambda runs: runs.padded("left"),
+        "padded on both sides": lambda runs: runs.padded("left", 3),
         "packed": Runs.packed,
         "in chunks": Runs.chunked,
         "decoded by hand": Runs.decoded,

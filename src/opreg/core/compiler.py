@@ -180,7 +180,8 @@ def hash_triton() -> None:
     """Every key of its cache begins with a hash of Triton's files, which takes half a second."""
     from triton.runtime.cache import triton_key
 
-    triton_key()
+    with TRITON_LOCK:  # or a compile that comes meanwhile would start it again
+        triton_key()
 
 
 def cuda_target(major: int, minor: int) -> GPUTarget:

@@ -6,6 +6,7 @@ import inspect
 from contextlib import suppress
 from functools import cache, partial
 from importlib.resources import files
+from itertools import islice
 from typing import Any
 
 from torch import nn
@@ -24,6 +25,7 @@ from opreg.models.swap import Swap, swap_of
 from opreg.models.trainers import has_trl_head, release_trl_head, serve_trl_head
 from opreg.runtime import scopes
 from opreg.runtime.detect import detect
+from opreg.runtime.direct.dispatch import prepare_for
 from opreg.runtime.environment import is_off
 from opreg.runtime.registry import has_triton
 
@@ -42,6 +44,8 @@ def accelerate(model: Any, fused_loss: bool = True, drop_padding: bool = False) 
     model = _as_module("accelerate", model)
     if is_off():
         return Summary({}, {"": "OPREG_DISABLE is set"})
+    for parameter in islice(model.parameters(), 1):
+        prepare_for(parameter)
     restore(model)
     _late_adapters.watch(model)
     swapped, left = {}, {}

@@ -271,11 +271,12 @@ def test_adapters():
 def test_dropout_in_adapters_draws_as_the_ordinary_loop_does():
     model = pair(change=lambda it: _with_adapters(it, lora_dropout=0.5), num_hidden_layers=1)[1]
     options = {"do_sample": True, "eos_token_id": list(range(1, 40)), "max_new_tokens": 12}
+    options["min_new_tokens"] = 2
     with scope(), opreg.record() as log:
         with opreg.use(graphs=False):
             expected, state = generated(model.train(), **options)
         found, its_state = generated(model, **options)
-    assert 0 < steps_in(log)["replayed"] < 11
+    assert 0 < steps_in(log)["replayed"] < 11, steps_in(log)
     assert_alike(found, expected)
     assert torch.equal(its_state, state)
 
@@ -310,6 +311,18 @@ def test_under_autocast_a_graph_reads_the_weights_and_no_copies():
                 expected = generated(model, **SHORT)[0].logits
             found = generated(model, **SHORT)[0].logits
         torch.testing.assert_close(found, expected, rtol=0, atol=0.05)
+
+
+def test_under_autocast_the_head_is_not_cast_for_each_token():
+    model = pair(num_hidden_layers=1)[1]
+    with scope(include=["thin_linear"]), torch.autocast(DEVICE, torch.bfloat16):
+        with opreg.use(graphs=False):
+            expected = generated(model, max_new_tokens=2)[0].logits
+        with opreg.record() as log:
+            found = generated(model, max_new_tokens=2)[0].logits
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.05)
+    heads = [row for row in log.rows if row.shapes[:2] == ((2, 64), model.lm_head.weight.shape)]
+    assert ("thin_linear", "triton", 2) in {(row.op, row.path, len(row.shapes)) for row in heads}
 
 
 def test_tools_that_see_each_call_get_the_ordinary_loop():

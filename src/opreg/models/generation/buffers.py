@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from opreg.blocks.references import matmul_dtype
+from opreg.core.torch_private import children_of
 from opreg.models.generation import layers
 from opreg.models.generation.cache import Slots
+from opreg.models.generation.layers_linear import folded
 from opreg.models.generation.stock_cache import LayerForm
+from opreg.models.linear import linear_of
+from opreg.models.stand_in import CallableStandIn, StandIn
 
 
 class Extent:
@@ -133,3 +138,19 @@ class StepCache(Cache):  # type: ignore[misc]
         if slots is not None and result is not None:
             layer.is_updated = True
         return result
+
+    def with_fused_head(self, model: Any) -> Any:
+        """A stand-in that does not cast the whole head for each token, as autocast would."""
+        head: Any = children_of(model).get("lm_head")
+        linear = None if head is None else linear_of(head)
+        if linear is None or matmul_dtype(linear.weight) is linear.weight.dtype:
+            return model
+
+        def project(x: Tensor) -> Tensor:
+            narrow = x.to(matmul_dtype(x))
+            both = folded(narrow, [linear], None) if x.shape[1:-1] == (1,) else None
+            return head(x) if both is None else both[0]
+
+        stand_in: Any = StandIn(model)
+        stand_in.lm_head = CallableStandIn(head, project)
+        return stand_in

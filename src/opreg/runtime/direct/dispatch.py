@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg.core.describe import specs_of
+from opreg.core.describe import describe, specs_of
+from opreg.core.flags import flags
+from opreg.core.plan import Decline
 from opreg.core.torch_private import can_bypass_dispatcher
 from opreg.runtime import environment, gate, report, scopes
 from opreg.runtime.decision import Decision
@@ -17,6 +20,7 @@ from opreg.runtime.detect import choose_backend
 from opreg.runtime.profile import profile_for
 from opreg.runtime.registry import has_triton, select
 from opreg.runtime.router import Router
+from opreg.runtime.variants import variants_of
 
 
 def run(op: str, native: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +70,8 @@ def run_if_bare(op: str, native: Callable[..., Any], args: tuple[Any, ...]) -> A
 
 
 _router = lru_cache(maxsize=256)(Router)
+MOST_ANSWERS = 1024
+_answers: dict[Hashable, bool] = {}  # of `has_kernel`
 _NO_KEYWORDS: dict[str, Any] = {}
 _default: scopes.Scope | None = None  # once a call on a card has needed it
 
@@ -99,13 +105,26 @@ def device_with_kernel(op: str) -> str | None:
 
 def has_kernel(op: str, *args: Any) -> bool:
     """Whether a direct call would go to a kernel. For a caller that has a better way than the
-    reference, and time to ask: this plans the call.
+    reference. This plans the first of any calls that are alike.
     """
     scope, device = scopes.active() or _default_scope(), args[0].device
     if scope is None or scope.profile is None or device_with_kernel(op) != device.type:
         return False
     decider = scope.profile.deciders[op]
-    return decider.choose(decider.target(device), specs_of(args, []), {}, False).why_native is None
+    if (answer := _answers.get(key := (decider, describe(args, []), flags()))) is None:
+        choice = decider.choose(decider.target(device), specs_of(args, []), {}, False)
+        if len(_answers) >= MOST_ANSWERS:
+            _answers.clear()
+        answer = _answers[key] = choice.why_native is None
+    return answer
+
+
+def prepare_for(tensor: Tensor) -> None:
+    """Begin, in the background, what the first kernel on the tensor's device would wait for."""
+    scope = None if tensor.is_cpu or tensor.is_meta else deciding_scope()
+    if scope and scope.profile and scope.profile.device_type == tensor.device.type:
+        with suppress(Decline):
+            variants_of(scope.profile.deciders["attention"].target(tensor.device).device)
 
 
 def is_patched(op: str, first: Tensor) -> bool:

@@ -27,6 +27,7 @@ ops:
       candidates:
         - {COLUMNS: 16, DEPTH: [256, 512], SPLIT: 4, num_stages: [3, 4]}
         - {COLUMNS: [32, 64], DEPTH: 256, SPLIT: 1}
+    thin_1: *thin
     thin_8_short: *thin
     thin_16: *thin
     thin_16_wide: *thin
@@ -52,8 +53,15 @@ ops:
   thin_linear:
     "*":
       config: {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_warps: 4, num_stages: 3, ahead: 1024, lead: 2048}
-      candidates: [{DEPTH: 256, num_stages: [4, 6]}]
-    rows_64: {config: {COLUMNS: 32, DEPTH: 128, SPLIT: 1}}
+      candidates: [{num_stages: [4, 6]}, {COLUMNS: 32, DEPTH: 256, SPLIT: [1, 4], num_stages: 4}]
+    some: &wider {config: {COLUMNS: 32, DEPTH: 256, SPLIT: 1}}
+    some_narrow: *wider
+    some_deep: {config: {DEPTH: 256}}
+    many: &many
+      use: native
+      config: {COLUMNS: 64, DEPTH: 64, SPLIT: 1}
+      candidates: [{DEPTH: 128, num_stages: [3, 5]}, {COLUMNS: 128}]
+    many_deep: *many
   lora:
     "*":
       config: {THIN: 32, DEPTH: 128, num_stages: 3, ROWS: 64, COLUMNS: 128, num_warps: 4}

@@ -44,6 +44,15 @@ ops:
   moe_unpermute: *moe_permute
   moe_unpermute_backward: *moe_permute
   routed_experts:
-    any:
-      config: {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_warps: 4, num_stages: 3, ahead: 1024, lead: 2048}
-      candidates: [{DEPTH: 256, num_stages: [4, 6]}]
+    "*":
+      config:
+        COLUMNS: 16
+        DEPTH: 256
+        SPLIT: 4
+        num_warps: 4
+        num_stages: 4
+        DOWN_COLUMNS: 16
+        DOWN_DEPTH: 512
+        down_stages: 3
+        lead: 65536
+      candidates: [{DOWN_COLUMNS: [16, 32], DOWN_DEPTH: [512, 1024]}, {DEPTH: 512, num_stages: 3}]

@@ -11,17 +11,20 @@ ops:
     thin_8:
       use: kernel
       config: &thin {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_stages: 5, ahead: 1024, lead: 2048}
+    thin_1:
+      use: kernel
+      config: *thin
     thin_8_short:
       use: kernel
       config: {<<: *thin, num_stages: 3}
     thin_16:
       use: kernel
       native_above: 160 MiB
-      config: {<<: *thin, num_stages: 4, ahead: 2048}
+      config: {<<: *thin, COLUMNS: 32, SPLIT: 1, num_stages: 4}
     thin_16_wide:
       use: kernel
       native_above: 160 MiB
-      config: {<<: *thin, COLUMNS: 32, DEPTH: 256, SPLIT: 1, ahead: 1536}
+      config: {<<: *thin, COLUMNS: 64, DEPTH: 256, SPLIT: 1, num_stages: 4, lead: 1024}
     large:
       config: &persistent
         ROWS: 128

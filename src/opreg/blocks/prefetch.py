@@ -26,19 +26,15 @@ def prefetch(tensor: tl.tensor, piece: tl.tensor, share: tl.tensor, span: tl.ten
 
 
 @jit
-def prefetch_each(
-    starts: tl.tensor, live: tl.tensor, count: tl.tensor, WARPS: tl.constexpr
-) -> None:
+def prefetch_each(starts: tl.tensor, count: tl.tensor, WARPS: tl.constexpr) -> None:
     """The first `count` elements behind each of some aligned pointers."""
     SIZE: tl.constexpr = starts.dtype.element_ty.primitive_bitwidth // 8
     # An element for every thread, or several threads would hold the same one and all ask for it.
-    is_first = tl.arange(0, max(1, 32 * WARPS // starts.numel))[None, :] == 0
-    if live is not None:
-        is_first &= tl.ravel(live)[:, None]
+    is_first = tl.arange(0, max(1, 32 * WARPS // starts.shape[0]))[None, :] == 0
     sizes = tl.where(is_first, count.to(tl.int32) * SIZE & -16, 0)
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0;"
         " @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-        "=r,l,r", [tl.ravel(starts).to(tl.int64)[:, None], sizes], tl.int32, False, 1,
+        "=r,l,r", [starts.to(tl.int64)[:, None], sizes], tl.int32, False, 1,
     )
 # fmt: on

@@ -27,9 +27,9 @@ SETTINGS = {
     "num_warps": WARPS,
     "num_stages": range(1, 13),
     "SPLIT": (1, 2, 4, 8),
-    "ahead": range(0, 2**16 + 1, RUN.value),
     "lead": range(2**16 + 1),
 }
+FETCHING = SETTINGS | {"ahead": range(0, 2**16 + 1, RUN.value)}
 
 
 def need_rows(target: Target, x: TensorSpec, dtype: torch.dtype) -> None:
@@ -43,45 +43,49 @@ def need_rows(target: Target, x: TensorSpec, dtype: torch.dtype) -> None:
         raise Decline("the rows are empty, strided or unaligned")
 
 
-def streaming(target: Target, config: Config, depth: int, may_split: bool) -> dict[str, Any]:
-    """The arguments and options of a launch that all these kernels share."""
+def streaming(target: Target, config: Config, may_split: bool) -> dict[str, Any]:
+    """The arguments of `products`, and the options of a launch, that a config gives."""
     split = min(config["SPLIT"], config["DEPTH"] // LEAST_DEPTH) if may_split else 1
     is_early = target.device.looks_ahead and config["lead"] > 0
     return {
-        "ahead": min(config["ahead"], depth) if is_early else None,
         "lead": config["lead"] if is_early else None,
-        "rolls": config.get("rolls") if is_early else None,
         "COLUMNS": config["COLUMNS"],
         "DEPTH": config["DEPTH"] // split,
         "SPLIT": split,
-        "WARPS": config["num_warps"],
         "num_warps": config["num_warps"],
         "num_stages": config["num_stages"],
         **({"launch_pdl": True} if is_early else {}),
     }
 
 
+def fetching(target: Target, config: Config, depth: int, may_split: bool) -> dict[str, Any]:
+    """`streaming`, and the arguments of `fetch_and_wait`."""
+    shared = streaming(target, config, may_split)
+    ahead = None if shared["lead"] is None else min(config["ahead"], depth)
+    return shared | {"ahead": ahead, "WARPS": config["num_warps"]}
+
+
 # fmt: off
 @jit
-def fetch_and_wait(weights: tl.tensor, live: tl.tensor, ahead: int, WARPS: tl.constexpr) -> None:
+def fetch_and_wait(weights: tl.tensor, ahead: int, WARPS: tl.constexpr) -> None:
     """The fetch only hints to the cache, so the kernel before may even write the weights."""
     if ahead is not None:
-        prefetch_each(weights, live, ahead, WARPS)
+        prefetch_each(weights, ahead, WARPS)
         wait()
 
 
 @jit
 def products(
     x: tl.tensor, x_live: tl.tensor, weights: tl.tensor, live: tl.tensor, depth: int, lead: int,
-    DTYPE: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, rolls: int, WARPS: tl.constexpr,
+    DTYPE: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
     norm: tl.tensor = None, scale: tl.tensor = None, offset: tl.tensor = None,
 ) -> tl.tensor:
     """Of each row of weights with each row of `x`, given as pointers: `[weights, x]` in fp32.
 
     `SPLIT` warps take turns along the rows. Only with one is the order that of the other matmuls,
     and then the pointers may have a leading dim for a batch. With a `norm`, `x` is read `normed`.
+    `live` may be `None`: masks cost more than reading a row twice.
     """
-    starts = weights
     x, x_live = tl.expand_dims(x, -1), tl.expand_dims(x_live, -1)
     weights = tl.expand_dims(weights, -1)
     lanes = tl.arange(0, DEPTH)[None, :]
@@ -106,9 +110,6 @@ def products(
             total = tl.dot(tile, tl.trans(rows), total)
         if lead is not None:
             signal_if(depth - start <= lead)
-        if rolls is not None:
-            count = tl.where(rolls > 0, tl.minimum(depth - start - rolls, SPLIT * DEPTH), 0)
-            prefetch_each(starts + start + rolls, live, count, WARPS)
     if SPLIT > 1:
         return tl.sum(total, 0)
     else:

@@ -14,14 +14,12 @@ from opreg.blocks.references import FLOATS, INDICES, matmul_dtype, need_one_devi
 from opreg.core.torch_private import is_transforming
 from opreg.fused import expert_steps as steps
 from opreg.fused.grouped import gated
+from opreg.operators.moe import thin
 from opreg.runtime import invariance
 from opreg.runtime.direct.dispatch import is_plain, needs_grad
 from opreg.runtime.direct.library import OUTSIDE_GRAPHS, define, register
 from opreg.runtime.direct.shards import numbered, on_shards
 from opreg.runtime.direct.subclasses import has_dtensor, has_subclass
-
-FEW_TOKENS = 16
-FEW_ELEMENTS = 2**26  # of `down`; a card reads their experts while the host would launch the steps
 
 
 def moe_experts(
@@ -48,7 +46,7 @@ def moe_experts(
         return _on_subclasses(*tensors, activation)
     try:
         trains = needs_grad(tensors)
-        is_few = not trains and not invariance.is_on and _is_few(topk_ids, down)
+        is_few = not trains and not invariance.is_on and thin.is_few(topk_ids.shape, down.shape)
     except (AttributeError, ValueError):
         trains = is_few = False  # the check names the bad argument
     if is_few:
@@ -97,13 +95,6 @@ def _own_experts(
     else:
         ids = ids - numbers[0]
     return moe_experts(x, ids, weights, gate_up, down, activation=activation)
-
-
-def _is_few(ids: Tensor, down: Tensor) -> bool:
-    """Whether reading an expert for each slot is quicker than sorting the slots."""
-    (tokens, top_k), (experts, hidden, inner) = ids.shape, down.shape
-    slots = tokens * top_k
-    return slots <= experts or (tokens <= FEW_TOKENS and slots * hidden * inner <= FEW_ELEMENTS)
 
 
 def _check(

@@ -108,7 +108,7 @@ def test_tasks_cover_a_tall_result(one_rig, configured):
 @pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (3, FP16), (16, BF16)])
 def test_a_few_rows_in_each_form_of_sum(one_rig, configured, rows, dtype):
     x, weight = (laid_out(one_rig, "padded", n, 2056, dtype=dtype) for n in (rows, 21))
-    bias, shape_class = whole(one_rig, 21, dtype=dtype), "thin_16" if rows > 8 else "thin_8"
+    bias, shape_class = whole(one_rig, 21, dtype=dtype), f"thin_{8 if rows == 3 else rows}"
     for options in ({}, {"configs": configured(SPLIT)}):
         found = one_rig.run(lambda: linear(x, weight, bias), shape_class, **options)
         assert found.equal(linear(x, weight, bias))

@@ -106,7 +106,7 @@ def _feed_forward(module: Any, x: Tensor, before: Any, after: Any) -> Tensor:
         activation = activation_name(children[mlp.activation]) if mlp.activation else "silu"
         linears = [linear_of(children[name]) for name in mlp.inputs]
         if activation and (product := folded(x, _halves(linears), before, activation=activation)):
-            return left(product[0], children[mlp.down], after, x)
+            return left(product[0], children[mlp.down], after, x, is_ours=True)
     elif after is None and (out := through_experts(module, x, before)) is not None:
         return out
     return added(module(x if before is None else before(x)), after, x)

@@ -32,13 +32,16 @@ def entered(x: Tensor, norm: Any, modules: Sequence[Any]) -> Sequence[Tensor]:
     return chain.run()
 
 
-def left(x: Tensor, module: Any, norm: Any, residual: Tensor) -> Tensor:
-    """`residual + norm(module(x))`."""
+def left(x: Tensor, module: Any, norm: Any, residual: Tensor, is_ours: bool = False) -> Tensor:
+    """`residual + norm(module(x))`. The residual may be overwritten if it `is_ours`."""
     linears, rows = [linear_of(module)], residual.flatten(0, 1)
     layers = _with_norm(_layers(x, linears, residual=rows, norms_result=True), norm)
     if layers and has_kernel("thin_linear", *layers):
         return thin_linear(*layers)[0][:, None]
-    return added(*entered(x, None, [module]), norm, residual)
+    if layers and is_ours and _is_one_product(layers):
+        rows.addmm_(layers.x, layers.weights[0].T)
+        return rows[:, None]
+    return added(entered(x, None, [module])[0], norm, residual)
 
 
 def added(x: Tensor, norm: Any, residual: Tensor) -> Tensor:
@@ -58,6 +61,11 @@ def folded(
         return None
     x = norm(x)
     return thin_linear(*plain._replace(x=x.flatten(0, 1)))[0][:, None], x
+
+
+def _is_one_product(a: Layers) -> bool:
+    others = a.norm, a.autocast, *a.biases, *a.downs
+    return all(each is None for each in others) and a.residual.dtype is a.x.dtype
 
 
 def _layers(x: Tensor, linears: list[Any], **fields: Any) -> Layers | None:

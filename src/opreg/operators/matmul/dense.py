@@ -26,7 +26,7 @@ def _launches(target: Target, product: Product) -> tuple[tuple[Launch, ...], str
         parts = [("fp32", product)]
     elif not (a.is_aligned and b.is_aligned and product.depth):
         parts = [("unaligned", product)]
-    elif (shape_class := thin.class_of(product)) is None:
+    elif (shape_class := thin.class_of(target, product)) is None:
         parts = waves.pieces(target, product)
     elif target.device.limits.has_few_cores:
         parts = [(shape_class, product)]

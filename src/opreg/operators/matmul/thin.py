@@ -17,11 +17,11 @@ from opreg.operators.matmul.tiled import Product
 from opreg.operators.matmul.tiles import scaled, with_bias
 
 # The most rows of each class. With 16, reading `x` again for every few columns begins to cost.
-CLASSES = {"thin_8": 8, "thin_8_short": 8, "thin_16": 16, "thin_16_wide": 16}
+CLASSES = {"thin_1": 1, "thin_8": 8, "thin_8_short": 8, "thin_16": 16, "thin_16_wide": 16}
 WIDE = 8192  # columns, from which a program can take more of them and still leave no core idle
 SHORT = 2048  # weights in a row, up to which programs end so soon that more must run at once
 
-SETTINGS = thin.SETTINGS | {"fixed_order": FLAG}
+SETTINGS = thin.FETCHING | {"fixed_order": FLAG}
 
 
 # fmt: off
@@ -31,14 +31,14 @@ def thin_matmul_kernel(
     height: int, width: int, depth: int, x_pitch: int, pitch: int,
     bias_pitch: int, bias_step: int, out_pitch: int, out_step: int, ahead: int, lead: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
-    WARPS: tl.constexpr, FIXED: tl.constexpr, rolls: int,
+    WARPS: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
     row, column = tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     weights += tl.minimum(column, width - 1) * whole_runs(pitch, RUN)
-    fetch_and_wait(weights, None, ahead, WARPS)
+    fetch_and_wait(weights, ahead, WARPS)
     total = products(
         x + row * whole_runs(x_pitch, RUN), row < height, weights, None,
-        whole_runs(depth, RUN), lead, x.dtype.element_ty, DEPTH, SPLIT, rolls, WARPS,
+        whole_runs(depth, RUN), lead, x.dtype.element_ty, DEPTH, SPLIT,
     )
     result = scaled(total, alpha, out.dtype.element_ty, FIXED)
     row, column = row[None, :], column[:, None]
@@ -50,7 +50,7 @@ def thin_matmul_kernel(
 # fmt: on
 
 
-def class_of(product: Product) -> str | None:
+def class_of(target: Target, product: Product) -> str | None:
     """`None` unless it is a linear layer of ordinary proportions on a few aligned 16-bit rows."""
     a, b = product.a, product.b
     if product.batches > 1 or a.flipped or not b.flipped or not a.run == b.run == RUN.value:
@@ -60,9 +60,11 @@ def class_of(product: Product) -> str | None:
     least = 1024 if product.height <= 8 else 2048
     if product.height > 16 or not least <= product.depth <= max(4096, 6 * product.width):
         return None
-    if product.height > 8:
+    if product.height > 8 or target.invariant:  # only these tiles keep up with no sum split
         return "thin_16_wide" if product.width >= WIDE else "thin_16"
-    return "thin_8_short" if product.width >= WIDE and product.depth <= SHORT else "thin_8"
+    if product.width >= WIDE and product.depth <= SHORT:
+        return "thin_8_short"
+    return "thin_8" if product.height > 1 else "thin_1"
 
 
 def _may_split(dtype: torch.dtype) -> bool:
@@ -81,5 +83,5 @@ def thin_launch(target: Target, shape_class: str, product: Product) -> Launch:
         *(bias and bias.pitch, bias and bias.step, out.pitch, out.step),
         ROWS=CLASSES[shape_class],
         FIXED=target.invariant,
-        **thin.streaming(target, config, product.depth, not is_fixed),
+        **thin.fetching(target, config, product.depth, not is_fixed),
     )

@@ -60,6 +60,7 @@ def _reference(
 @custom_op(
     _reference,
     _fake,
+    classes=("one", "several"),
     settings=thin.SETTINGS,
     rounds_midway=True,
     invariant=True,
@@ -96,9 +97,10 @@ def routed_experts(
         early = {"launch_pdl": True, "signals": True}
         routing = routing._replace(constants=routing.constants | early)
     out, gated = dense_like(x, x.shape), dense_like(x, (tokens * top_k, inner))
-    launches = routing, *experts.launches(target, target.config("any"), gated, out)
+    shape_class = "one" if tokens == 1 else "several"
+    launches = routing, *experts.launches(target, target.config(shape_class), gated, out)
     size = min(tokens * top_k, count) * 3 * hidden * inner * x.dtype.itemsize
-    return Plan(out, launches, "any", size, None, (shares, ids, gated))
+    return Plan(out, launches, shape_class, size, None, (shares, ids, gated))
 
 
 def _bytes_read(x: Tensor, logits: Tensor, top_k: int, *rest: Any) -> int:
@@ -109,7 +111,7 @@ def _bytes_read(x: Tensor, logits: Tensor, top_k: int, *rest: Any) -> int:
 
 @samples(
     routed_experts,
-    tune=[(2, 6, 16, 512)],
+    tune=[(1, 4, 8, 1024), (2, 6, 16, 512)],
     bench=[(768, 1, 8, 128, 2048), (768, 8, 8, 128, 2048), (14336, 1, 2, 8, 4096)],
     small=[(4,)],
     cost=4,

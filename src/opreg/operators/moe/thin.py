@@ -13,9 +13,8 @@ from opreg.blocks import thin
 from opreg.blocks.activations import activation_named
 from opreg.blocks.division import divide, magic
 from opreg.blocks.ordered import as_stored
-from opreg.blocks.prefetch import prefetch_each
 from opreg.blocks.sizes import for_any_size, whole_runs
-from opreg.blocks.thin import RUN, fetch_and_wait, gated, in_halves, products
+from opreg.blocks.thin import RUN, gated, in_halves, products
 from opreg.core.chain import wait
 from opreg.core.geometry import cdiv, is_aligned, next_power_of_two
 from opreg.core.language import tl
@@ -23,10 +22,14 @@ from opreg.core.launching import launch
 from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, TensorSpec
 
-MOST_SLOTS = 16  # of a token
+MOST_SLOTS, MOST_WARPS = 16, 8  # of a token
 FEW_TOKENS = 16
 FEW_ELEMENTS = 2**26  # of `down`; a card reads their experts while the host would launch the steps
-SETTINGS = thin.SETTINGS
+SETTINGS = thin.SETTINGS | {
+    "DOWN_COLUMNS": thin.SETTINGS["COLUMNS"],
+    "DOWN_DEPTH": thin.SETTINGS["DEPTH"],  # of all a token's experts together
+    "down_stages": thin.SETTINGS["num_stages"],
+}
 
 
 def is_few(ids: Sequence[int], down: Sequence[int]) -> bool:
@@ -41,25 +44,22 @@ def is_few(ids: Sequence[int], down: Sequence[int]) -> bool:
 def thin_experts_up_kernel(
     x: tl.tensor, ids: tl.tensor, gate_up: tl.tensor, out: tl.tensor,
     experts: int, width: int, depth: int, x_pitch: int, slots: int, multiplier: int, code: int,
-    topk: int, topk_multiplier: int, topk_code: int, ahead: int, lead: int, rolls: int,
+    topk: int, topk_multiplier: int, topk_code: int, lead: int,
     ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = x.dtype.element_ty
     band = divide(tl.program_id(0), slots, multiplier, code, False, False)
     slot, row, depth = tl.program_id(0) - band * slots, tl.arange(0, 1), whole_runs(depth, RUN)
     token = divide(slot, topk, topk_multiplier, topk_code, False, False)
     column, is_up = in_halves(band, COLUMNS)
-    if ahead is not None:
+    if lead is not None:
         wait()
     expert = tl.load(ids + slot).to(tl.int64)
     length = tl.where((expert >= 0) & (expert < experts), depth, 0)
     column = (2 * expert + is_up.to(tl.int32)) * width + tl.minimum(column, width - 1)
     weights = gate_up + column * depth
-    if ahead is not None:
-        prefetch_each(weights, None, tl.minimum(ahead, length), WARPS)
     x += (token + row) * whole_runs(x_pitch, RUN)
-    both = products(x, row == 0, weights, None, length, lead, DTYPE, DEPTH, SPLIT, rolls, WARPS)
+    both = products(x, row == 0, weights, None, length, lead, DTYPE, DEPTH, SPLIT)
     column = band * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[:, None]
     result = gated(as_stored(both, DTYPE, True), ACTIVATION)
     tl.store(out + (slot * width + column), result.to(DTYPE), column < width)
@@ -69,9 +69,8 @@ def thin_experts_up_kernel(
 def thin_experts_down_kernel(
     x: tl.tensor, ids: tl.tensor, shares: tl.tensor, down: tl.tensor, residual: tl.tensor,
     out: tl.tensor, experts: int, width: int, depth: int, topk: int,
-    tokens: int, multiplier: int, code: int, ahead: int, lead: int, rolls: int,
+    tokens: int, multiplier: int, code: int, lead: int,
     SLOTS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     """A warp for each of a token's experts."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -84,13 +83,13 @@ def thin_experts_down_kernel(
     expert = tl.load(ids + slot, rank < topk, -1, volatile=True).to(tl.int64)
     routed = (expert >= 0) & (expert < experts)
     weights = down + (expert * width + tl.minimum(column, width - 1)) * depth
-    live = tl.broadcast_to(routed, weights.shape)
-    fetch_and_wait(weights, live, ahead, WARPS)
+    if lead is not None:
+        wait()
     share = tl.load(shares + slot, routed, 0.0)
     if residual is not None:
         before = tl.load(residual + place, column < width)
     x += slot * depth
-    rows = products(x, routed, weights, live, depth, lead, DTYPE, DEPTH, SPLIT, rolls, WARPS)
+    rows = products(x, routed, weights, routed, depth, lead, DTYPE, DEPTH, SPLIT)
     terms = as_stored(tl.reshape(rows, [SLOTS, COLUMNS]), DTYPE, True) * share.to(tl.float32)
     total = tl.zeros([1, COLUMNS], tl.float32)
     for k in tl.static_range(SLOTS):  # first to last, as `moe_unpermute` adds them
@@ -125,23 +124,28 @@ class Experts(NamedTuple):
         """`gated` is scratch: a row for each slot."""
         x, ids, shares, gate_up, weights, activation, residual = self
         (tokens, topk), (experts, hidden, inner) = ids.shape, weights.shape
-        up = down = config
         first = launch(
             thin_experts_up_kernel,
-            tokens * topk * cdiv(inner, up["COLUMNS"] // 2),
+            tokens * topk * cdiv(inner, config["COLUMNS"] // 2),
             *(x, ids, gate_up, gated, experts, inner, hidden, x.strides[0]),
             *(*magic(tokens * topk), *magic(topk)),
             ACTIVATION=activation_named(activation)[0],
-            **thin.streaming(target, up, hidden, not target.invariant),
+            **thin.streaming(target, config, not target.invariant),
         )
         slots = next_power_of_two(topk)
-        depth, warps = max(thin.LEAST_DEPTH, down["DEPTH"] // slots), min(slots, down["num_warps"])
+        down = {
+            **config,
+            "COLUMNS": config["DOWN_COLUMNS"],
+            "DEPTH": max(thin.LEAST_DEPTH, config["DOWN_DEPTH"] // slots),
+            "num_warps": min(slots, MOST_WARPS),
+            "num_stages": config["down_stages"],
+        }
         second = launch(
             thin_experts_down_kernel,
             tokens * cdiv(hidden, down["COLUMNS"]),
             *(gated, ids, shares, weights, residual, out, experts, hidden, inner, topk),
             *magic(tokens),
             SLOTS=slots,
-            **thin.streaming(target, {**down, "DEPTH": depth, "num_warps": warps}, inner, False),
+            **thin.streaming(target, down, False),
         )
         return first, second

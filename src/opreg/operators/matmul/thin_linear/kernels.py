@@ -21,7 +21,7 @@ def thin_linear_kernel(
     low: tl.tensor, up0: tl.tensor, up1: tl.tensor, up2: tl.tensor,
     from0: int, from1: int, from2: int, rank: int, low_pitch: int, scale: float,
     eps: int, offset: float, height: int, depth: int, x_pitch: int, out_pitch: int,
-    ahead: int, lead: int, rolls: int,
+    ahead: int, lead: int,
     DTYPE: tl.constexpr, ACTIVATION: tl.constexpr, LENGTH: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
     WARPS: tl.constexpr, FIXED: tl.constexpr,
@@ -45,7 +45,7 @@ def thin_linear_kernel(
     weights = _pick(which, weight0, weight1, weight2) + column * depth
     if ahead is not None and norm is not None:
         prefetch(norm, tl.program_id(0), depth, depth)
-    fetch_and_wait(weights, None, ahead, WARPS)
+    fetch_and_wait(weights, ahead, WARPS)
 
     # What the ending needs is asked for now, so that nothing waits for it then.
     place, written = row[None, :] * out_pitch + place[:, None], written[:, None] & (row < height)
@@ -65,8 +65,7 @@ def thin_linear_kernel(
 
     x += row * whole_runs(x_pitch, RUN)
     result = products(
-        x, row < height, weights, None, depth, lead, DTYPE, DEPTH, SPLIT, rolls, WARPS,
-        norm, size, offset,
+        x, row < height, weights, None, depth, lead, DTYPE, DEPTH, SPLIT, norm, size, offset
     )
     if bias0 is not None:
         result = as_stored(result, DTYPE, FIXED) + as_stored(bias, DTYPE, True)[:, None]

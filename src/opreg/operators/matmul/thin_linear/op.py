@@ -19,7 +19,7 @@ from opreg.core.values import scaled
 from opreg.operators.matmul.thin_linear import reference
 from opreg.operators.matmul.thin_linear.kernels import thin_linear_kernel, thin_norm_kernel
 from opreg.operators.matmul.thin_linear.reference import Layers
-from opreg.operators.matmul.thin_linear.tiling import CLASSES, MOST_ROWS, SETTINGS, tiling
+from opreg.operators.matmul.thin_linear.tiling import CLASSES, MOST_ROWS, tiling
 from opreg.runtime.custom_op import custom_op
 
 MOST_WEIGHTS, MOST_RANK = 3, 128
@@ -36,7 +36,7 @@ def _scaled(factors: list[Any], arguments: Any) -> None:
     reference.thin_linear,
     reference.fake,
     classes=CLASSES,
-    settings=SETTINGS,
+    settings=thin.FETCHING,
     rounds_midway=True,
     invariant=True,
     valid=dict.fromkeys(("weights", "downs", "ups"), _scaled),
@@ -60,7 +60,7 @@ def thin_linear(
     normed = _matrix(x, *x.shape, a.dtype) if a.norms_x else None
     low = unnormed = None
     rest = a._replace(norm=norm if a.norms_x else None)
-    if normed is not None and height > 1:
+    if normed is not None and (height > 1 or target.invariant):  # see `tiling`
         launches.append(_norm(target, a, x, None, normed))
         rest = rest._replace(x=normed, norm=None)
     if adapters := _present(downs):
@@ -83,7 +83,7 @@ def _product(
 ) -> tuple[str, Launch]:
     (height, depth), folds = a.x.shape, a.norm is not None
     width = sum([each.shape[0] for each in a.weights])
-    shape_class, config = tiling(target, height, width, depth, a.weights[0].dtype)
+    shape_class, config = tiling(target, height, width, depth, a.weights[0].dtype.itemsize)
     columns = config["COLUMNS"] // 2 if a.activation else config["COLUMNS"]
     return shape_class, launch(
         thin_linear_kernel,
@@ -98,7 +98,7 @@ def _product(
         RANK=low and max(thin.LEAST_DEPTH, next_power_of_two(_present(a.ups)[0].shape[1])),
         ROWS=config["ROWS"],
         FIXED=target.invariant,
-        **thin.streaming(target, config, depth, not target.invariant),
+        **thin.fetching(target, config, depth, not target.invariant),
     )
 
 

@@ -99,6 +99,7 @@ class SdpaPatch(PythonPatch):
     """The one patch above autograd: see `sdpa`."""
 
     def __init__(self, slot: Slot, decider: Decider) -> None:
+        assert decider.op.function is not None
         self._register(slot, partial(sdpa.attend, decider.op.function))
 
     def point_at(self, decider: Decider) -> None:

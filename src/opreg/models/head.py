@@ -149,7 +149,7 @@ class Head(Swap):
 
     def run(self, forward: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
         if hasattr(cache, "with_fused_head"):  # in a captured step of `generate`
             return forward(cache.with_fused_head(module), *args, **kwargs)
         if labels is None or _loss_function(module) is not self.loss:

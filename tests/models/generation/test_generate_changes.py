@@ -163,6 +163,24 @@ def test_a_users_attention(monkeypatch):
     assert_ordinary(steps, "not transformers' own")
 
 
+def test_a_function_that_a_module_holds():
+    def change(model):
+        calls = []
+        del mlp_of(model).act_fn
+        mlp_of(model).act_fn = lambda x: calls.append(1) or x * len(calls)
+
+    assert_ordinary(after(change), "uses calls")
+
+
+def _weighted_by_length(module, q, k, v, mask, **_):
+    return v.repeat_interleave(2, 1)[:, :, : q.shape[2]].transpose(1, 2) * k.shape[2], None
+
+
+def test_a_users_eager_attention(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", _weighted_by_length)
+    assert_ordinary(after(lambda _: None, attention="eager"), "may read the length from a shape")
+
+
 class Scaled(nn.Module):
     scale = 2.0
 

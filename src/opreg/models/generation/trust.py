@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -25,7 +26,8 @@ from opreg.core.torch_private import (
 )
 from opreg.models.attention import Attention
 from opreg.models.contained import instructions_of, outside_name
-from opreg.models.stock import Unknown, Watched, watch
+from opreg.models.eager import EAGER, formula_of
+from opreg.models.stock import Unknown, Watched, names_in, watch
 from opreg.models.swap import PLAIN, swap_of
 
 _LIBRARIES = (
@@ -35,7 +37,7 @@ _LIBRARIES = (
 )
 # The hooks that the libraries leave on a model, and that do nothing in decoding.
 _HARMLESS = {"output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad"}
-_LENGTHS = re.compile(r"mask\w*\.(shape|size)$|(cache|past)\w*\.(update|layers)$")
+_LENGTHS = re.compile(r"mask\w*\W+(shape|size)$|(cache|past)\w*\W+(update|layers)$")
 _ONCE = {"__init__", "_init_weights", "reset_parameters", "post_init"}  # no forward calls these
 
 
@@ -57,13 +59,14 @@ def need_steady(model: Any, device: torch.device) -> Watched:
     parts = model, model.get_decoder()  # a model with images may say no for their sake
     if not any(getattr(each, "_can_compile_fullgraph", False) for each in parts):
         raise Unknown("transformers does not say that the model can use a cache of fixed size")
-    examined = set()
+    mentioned: dict[type, set[str]] = {}  # the names in the code of each class
     for module in model.modules():
         try:
             _need_plain(module, device)
-            if type(module) not in examined:
-                examined.add(type(module))
-                watched += _code_of(type(module))
+            if (kind := type(module)) not in mentioned:
+                watched += (code := _code_of(kind))
+                mentioned[kind] = {name for *_, function in code for name in names_in(function)}
+            _need_steady_parts(module, mentioned[kind])
         except Unknown as reason:
             raise Unknown(f"{_name_of(module, model)}: {reason}") from None
     return watched
@@ -95,10 +98,25 @@ def _code_of(kind: type) -> Watched:
                 elif not inspect.ismethod(value):
                     watched.append((base, name, value))
     for *_, value in watched:
-        for function in _functions_in(value):
-            if not _is_of_library(function):
-                _need_contained(function, is_traced=isinstance(swap, Attention))
+        for function in _foreign_functions(value):
+            _need_contained(function, is_traced=isinstance(swap, Attention))
     return watched
+
+
+def _need_steady_parts(module: Any, mentioned: set[str]) -> None:
+    """The functions that the code finds on this module, or by its config."""
+    for name in mentioned & vars(module).keys():
+        for function in _foreign_functions(vars(module)[name]):
+            _need_contained(function, is_traced=False)
+    chosen = getattr(getattr(module, "config", None), "_attn_implementation", "")
+    if EAGER in mentioned and chosen in (None, "eager"):
+        eager = getattr(sys.modules.get(type(module).__module__), EAGER, None)
+        if _foreign_functions(eager) and not formula_of(eager):
+            raise Unknown(f"its {EAGER} may read the length from a shape")
+
+
+def _foreign_functions(value: Any) -> list[Any]:
+    return [each for each in _functions_in(value) if not _is_of_library(each)]
 
 
 def _need_contained(function: Any, is_traced: bool) -> None:

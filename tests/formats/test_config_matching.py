@@ -39,8 +39,9 @@ def test_a_card_that_nobody_measured_takes_only_clear_wins(op, shape_class, card
 
 def test_the_h200_has_the_h100s_routes_but_where_they_lose():
     differing = [op for op in portable_ops() if entries_on(H200, op) != entries_on(H100, op)]
-    families = {portable_ops()[name].config_name for name in differing}
-    assert families == {"matmul", "log_softmax_backward"}
+    others = [name for name in differing if portable_ops()[name].family != "matmul"]
+    assert others == ["log_softmax_backward"]
+    assert running(entries_on(H200, "mm")) == running(entries_on(H100, "mm"))
     assert "long" not in running(entries_on(H200, "log_softmax_backward"))
 
 

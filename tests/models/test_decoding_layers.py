@@ -86,6 +86,10 @@ def test_a_known_layer_takes_only_the_folded_ops(one_rig, family, batch, ops):
     assert stepped(one_rig, tiny(family, one_rig.device, **attention), batch) == ops
 
 
+def test_a_batch_too_large_to_fold_leaves_its_input_as_it_was(one_rig):
+    assert not stepped(one_rig, tiny("llama", one_rig.device), batch=65)["thin_linear"]
+
+
 def adapted(stock, targets, **options):
     config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
     inject_adapter_in_model(config, stock)

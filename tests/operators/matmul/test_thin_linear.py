@@ -2,21 +2,23 @@
 
 import pytest
 import torch
-from offline import plan_for
-from sampled import distinct, meta
+from offline import plan_for, ptx_of
+from sampled import distinct, meta, target_of
 from torch.nn.functional import linear
 
 import opreg
 from opreg import fused
+from opreg.core.describe import specs_of
 from opreg.operators.matmul.thin_linear.op import thin_linear
 from opreg.operators.matmul.thin_linear.reference import Layers
 from opreg.runtime.direct.dispatch import has_kernel
+from opreg.runtime.planned import plan_specs
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-DEPTH, RANK = 296, 6
+DEPTH = 296
 
 
-def layers(device, rows, widths, has, dtype=BF16):
+def layers(device, rows, widths, has, dtype=BF16, rank=6):
     """`has` names the options. With "autocast", all that may be is in fp32."""
 
     def random(*shape, dtype=FP32 if "autocast" in has else dtype):
@@ -31,8 +33,8 @@ def layers(device, rows, widths, has, dtype=BF16):
         a = a._replace(biases=[random(each) for each in widths])
     if "lora" in has:  # but not on the second of three
         adapted = [len(widths) < 3 or place != 1 for place in range(len(widths))]
-        downs = [random(RANK, DEPTH, dtype=FP32) if each else None for each in adapted]
-        ups = [random(n, RANK, dtype=FP32) if each else None for n, each in zip(widths, adapted)]
+        downs = [random(rank, DEPTH, dtype=FP32) if each else None for each in adapted]
+        ups = [random(n, rank, dtype=FP32) if each else None for n, each in zip(widths, adapted)]
         a = a._replace(downs=downs, ups=ups, scale=0.7)
     if "norm" in has or "late_norm" in has:
         a = a._replace(norm=random(DEPTH if "norm" in has else widths[0]))
@@ -135,6 +137,14 @@ def test_a_weight_gets_its_gradient(one_rig):
     with one_rig.use(include=["thin_linear"]):
         thin_linear(*a)[0].sum().backward()
     assert weight.grad.equal(*torch.autograd.grad(linear(a.x, weight).sum(), weight))
+
+
+@pytest.mark.parametrize(("rows", "has"), [(1, "autocast"), (40, "")])
+def test_the_fullest_launches_fit_a_card(rows, has):
+    a = layers("meta", rows, (8192, 8192), f"norm bias lora silu residual {has}".split(), rank=128)
+    op = thin_linear.op
+    plan = plan_specs(op, target_of("nvidia", op), specs_of(a, []), {}, False).plan
+    assert "cp.async" in ptx_of(plan.launches[-1])
 
 
 def test_a_new_batch_or_width_compiles_nothing_within_its_class():

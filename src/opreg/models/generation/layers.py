@@ -83,8 +83,8 @@ def _settings(module: Any, x: Tensor, tables: Tables | None, slots: Slots | None
     if not slots.keys.dtype is slots.values.dtype is matmul_dtype(x):
         return None
     cache = slots.keys, slots.values, slots.lengths, slots.starts
-    terms["arrivals"] = slots.arrivals
-    return Step(None, None, None, *cache, cos[:, 0], sin[:, 0], **norms, **terms)
+    settings = Step(None, None, None, *cache, cos[:, 0], sin[:, 0])
+    return settings._replace(arrivals=slots.arrivals, **norms, **terms)
 
 
 def _head_norms(attention: Attention, children: Any) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,20 +57,20 @@ def thin_linear(
     _need_layers(target, a)
     _need_adapters(a)
     height, launches = x.shape[0], []
-    out = _matrix(x, height, sum(a.widths), a.result_dtype)
-    normed = _matrix(x, *x.shape, a.dtype) if a.norms_x else None
+    out = _matrix(x, (height, sum(a.widths)), a.result_dtype)
+    normed = _matrix(x, x.shape, a.dtype) if a.norms_x else None
     low = unnormed = None
     rest = a._replace(norm=norm if a.norms_x else None)
     if normed is not None and (height > 1 or target.invariant):  # see `tiling`
         launches.append(_norm(target, a, x, None, normed))
         rest = rest._replace(x=normed, norm=None)
     if adapters := _present(downs):
-        low = _matrix(x, height, len(adapters) * adapters[0].shape[0], a.dtype)
+        low = _matrix(x, (height, len(adapters) * adapters[0].shape[0]), a.dtype)
         first = Layers.plain(rest.x, adapters, norm=rest.norm, eps=eps, offset=offset)
         launches.append(_product(target, first._replace(autocast=a.dtype), normed, None, low)[1])
         rest = rest._replace(x=normed or x, norm=None)
     if norm is not None and norms_result:
-        unnormed, rest = _matrix(x, *out.shape, a.dtype), rest._replace(residual=None)
+        unnormed, rest = _matrix(x, out.shape, a.dtype), rest._replace(residual=None)
     shape_class, product = _product(target, rest, normed, low, unnormed or out)
     launches.append(product)
     if unnormed is not None:
@@ -168,7 +169,7 @@ def _need_adapters(a: Layers) -> None:
         _need_dense(_present(a.ups), shapes)
 
 
-def _need_dense(tensors: list[Any], shapes: list[tuple[int, ...]]) -> None:
+def _need_dense(tensors: list[Any], shapes: Sequence[tuple[int, ...]]) -> None:
     """A kernel picks among the tensors of a list, so they must be alike."""
     for tensor, shape in zip(tensors, shapes):
         if tensor is None or tensor.shape != shape:
@@ -179,8 +180,8 @@ def _need_dense(tensors: list[Any], shapes: list[tuple[int, ...]]) -> None:
             raise Decline("the layers differ in dtype, or the kernel does not take theirs")
 
 
-def _matrix(like: TensorSpec, height: int, width: int, dtype: torch.dtype) -> TensorSpec:
-    return dense_like(like._replace(dtype=dtype), (height, width))
+def _matrix(like: TensorSpec, shape: tuple[int, ...], dtype: torch.dtype) -> TensorSpec:
+    return dense_like(like._replace(dtype=dtype), shape)
 
 
 def _present(tensors: list[Any]) -> list[TensorSpec]:

@@ -38,7 +38,7 @@ class Layers(NamedTuple):
 
     @classmethod
     def plain(cls, x: Any, weights: list[Any], **fields: Any) -> Layers:
-        lacking = {name: [None] * len(weights) for name in ("biases", "downs", "ups")}
+        lacking: Any = {name: [None] * len(weights) for name in ("biases", "downs", "ups")}
         return cls(x, weights, **lacking | fields)
 
     @property

@@ -27,7 +27,7 @@ from opreg.operators.matmul.tiled import Product, tiled_launch
 from opreg.runtime.custom_op import custom_op
 from opreg.runtime.samples import FP32, random, samples
 
-MAX_RANK = 64  # beyond it the arithmetic counts, and cuBLAS is faster
+MAX_RANK = 64  # where cuBLAS is already a little faster on the device, though not on the host
 SETTINGS = {
     "THIN": powers_of_two(16, 128),  # rows of a tile that is as wide as the rank...
     "DEPTH": powers_of_two(32, 512),  # ...and its depth, at a rank of 16

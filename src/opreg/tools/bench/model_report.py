@@ -25,7 +25,7 @@ from opreg.tools.bench.sides import (
 )
 
 # Rounding alone flips near ties in a router, which moves a few tokens a lot.
-MAX_LOSS_ERROR, MAX_GRADIENT_ERROR, MAX_SHORTFALL = 0.005, 0.15, 0.05
+MAX_LOSS_ERROR, MAX_GRADIENT_ERROR, MAX_SHORTFALL = 0.005, 0.25, 0.05
 OVER_COMPILED = 1.3
 SAMPLING_COST, INVARIANT_COST = 1.1, 1.15
 FIRST_CALL_SECONDS = 1

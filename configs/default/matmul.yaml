@@ -52,7 +52,15 @@ ops:
       candidates: [{DEPTH: 32}]
   thin_linear:
     "*":
-      config: {COLUMNS: 16, DEPTH: 512, SPLIT: 4, num_warps: 4, num_stages: 3, ahead: 1024, lead: 2048}
+      config:
+        COLUMNS: 16
+        LOW_COLUMNS: 16
+        DEPTH: 512
+        SPLIT: 4
+        num_warps: 4
+        num_stages: 3
+        ahead: 1024
+        lead: 2048
       candidates: [{num_stages: [4, 6]}, {COLUMNS: 32, DEPTH: 256, SPLIT: [1, 4], num_stages: 4}]
     some: &wider {config: {COLUMNS: 32, DEPTH: 256, SPLIT: 1}}
     some_narrow: *wider

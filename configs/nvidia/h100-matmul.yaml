@@ -20,11 +20,11 @@ ops:
     thin_16:
       use: kernel
       native_above: 160 MiB
-      config: {<<: *thin, COLUMNS: 32, SPLIT: 1, num_stages: 4}
+      config: {<<: *thin, num_stages: 4, ahead: 2048}
     thin_16_wide:
       use: kernel
       native_above: 160 MiB
-      config: {<<: *thin, COLUMNS: 64, DEPTH: 256, SPLIT: 1, num_stages: 4, lead: 1024}
+      config: {<<: *thin, COLUMNS: 32, DEPTH: 256, SPLIT: 1, ahead: 1536}
     large:
       config: &persistent
         ROWS: 128

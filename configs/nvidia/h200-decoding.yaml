@@ -7,6 +7,7 @@ architecture: sm_90
 measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-31'}
 ops:
   thin_linear:
+    "*": {config: {LOW_COLUMNS: 4}}  # measured for one row
     one: {config: {num_stages: 4}}
     one_short: {config: {COLUMNS: 32, ahead: 512}}
     one_narrow: {config: {num_stages: 6}}
@@ -19,4 +20,4 @@ ops:
     many_deep: {use: native, config: *many}
   routed_experts:
     one: {config: {DOWN_DEPTH: 2048}}
-    several: {config: {DOWN_COLUMNS: 32}}
+    several: {config: {DOWN_COLUMNS: 32, DOWN_DEPTH: 1024}}

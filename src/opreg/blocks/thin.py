@@ -13,13 +13,14 @@ import torch
 
 from opreg.blocks.prefetch import prefetch_each
 from opreg.core.chain import signal_if, wait
-from opreg.core.geometry import is_aligned
+from opreg.core.geometry import cdiv, is_aligned
 from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import Config, Decline, TensorSpec
 
 RUN = tl.constexpr(8)  # elements that are aligned together
 LEAST_DEPTH = 16  # of a product of tiles
+PIECE = (16, 8)  # the weights and rows that a warp multiplies at once
 
 SETTINGS = {
     "COLUMNS": powers_of_two(2, 256),
@@ -43,26 +44,30 @@ def need_rows(target: Target, x: TensorSpec, dtype: torch.dtype) -> None:
         raise Decline("the rows are empty, strided or unaligned")
 
 
-def streaming(target: Target, config: Config, may_split: bool) -> dict[str, Any]:
+def streaming(target: Target, config: Config, rows: int, may_split: bool) -> dict[str, Any]:
     """The arguments of `products`, and the options of a launch, that a config gives."""
     split = min(config["SPLIT"], config["DEPTH"] // LEAST_DEPTH) if may_split else 1
+    # With no sum to share, a warp that has no piece of the result would repeat another's work.
+    pieces = cdiv(config["COLUMNS"], PIECE[0]) * cdiv(rows, PIECE[1])
     is_early = target.device.looks_ahead and config["lead"] > 0
     return {
         "lead": config["lead"] if is_early else None,
         "COLUMNS": config["COLUMNS"],
         "DEPTH": config["DEPTH"] // split,
         "SPLIT": split,
-        "num_warps": config["num_warps"],
+        "num_warps": config["num_warps"] if split > 1 else min(config["num_warps"], pieces),
         "num_stages": config["num_stages"],
         **({"launch_pdl": True} if is_early else {}),
     }
 
 
-def fetching(target: Target, config: Config, depth: int, may_split: bool) -> dict[str, Any]:
-    """`streaming`, and the arguments of `fetch_and_wait`."""
-    shared = streaming(target, config, may_split)
+def fetching(
+    target: Target, config: Config, rows: int, depth: int, may_split: bool
+) -> dict[str, Any]:
+    """`streaming`, with a tile's rows and the arguments of `fetch_and_wait`."""
+    shared = streaming(target, config, rows, may_split)
     ahead = None if shared["lead"] is None else min(config["ahead"], depth)
-    return shared | {"ahead": ahead, "WARPS": config["num_warps"]}
+    return shared | {"ahead": ahead, "ROWS": rows, "WARPS": shared["num_warps"]}
 
 
 # fmt: off

@@ -81,7 +81,6 @@ def thin_launch(target: Target, shape_class: str, product: Product) -> Launch:
         *(a.tensor, b.tensor, bias and bias.tensor, out.tensor, product.alpha, product.beta),
         *(product.height, product.width, product.depth, a.pitch, b.pitch),
         *(bias and bias.pitch, bias and bias.step, out.pitch, out.step),
-        ROWS=CLASSES[shape_class],
         FIXED=target.invariant,
-        **thin.fetching(target, config, product.depth, not is_fixed),
+        **thin.fetching(target, config, CLASSES[shape_class], product.depth, not is_fixed),
     )

@@ -72,7 +72,6 @@ def routed_experts(
     dtype: torch.dtype | None, gate_up: TensorSpec, down: TensorSpec, activation: str,
     residual: TensorSpec | None,
 ) -> Plan:
-    # fmt: on
     if len(x.shape) != 2 or len(down.shape) != 3 or 0 in (*x.shape, *down.shape):
         raise Decline("there is nothing to multiply, or a tensor has the wrong rank")
     (tokens, hidden), (count, _, inner) = x.shape, down.shape
@@ -101,6 +100,7 @@ def routed_experts(
     launches = routing, *experts.launches(target, target.config(shape_class), gated, out)
     size = min(tokens * top_k, count) * 3 * hidden * inner * x.dtype.itemsize
     return Plan(out, launches, shape_class, size, None, (shares, ids, gated))
+# fmt: on
 
 
 def _bytes_read(x: Tensor, logits: Tensor, top_k: int, *rest: Any) -> int:

@@ -23,6 +23,7 @@ from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, TensorSpec
 
 MOST_SLOTS, MOST_WARPS = 16, 8  # of a token
+MOST_DEPTH = 256  # of one warp's step; with more, few experts leave the cores too few warps
 FEW_TOKENS = 16
 FEW_ELEMENTS = 2**26  # of `down`; a card reads their experts while the host would launch the steps
 SETTINGS = thin.SETTINGS | {
@@ -130,14 +131,13 @@ class Experts(NamedTuple):
             *(x, ids, gate_up, gated, experts, inner, hidden, x.strides[0]),
             *(*magic(tokens * topk), *magic(topk)),
             ACTIVATION=activation_named(activation)[0],
-            **thin.streaming(target, config, not target.invariant),
+            **thin.streaming(target, config, 1, not target.invariant),
         )
         slots = next_power_of_two(topk)
         down = {
             **config,
             "COLUMNS": config["DOWN_COLUMNS"],
-            "DEPTH": max(thin.LEAST_DEPTH, config["DOWN_DEPTH"] // slots),
-            "num_warps": min(slots, MOST_WARPS),
+            "DEPTH": min(max(thin.LEAST_DEPTH, config["DOWN_DEPTH"] // slots), MOST_DEPTH),
             "num_stages": config["down_stages"],
         }
         second = launch(
@@ -146,6 +146,6 @@ class Experts(NamedTuple):
             *(gated, ids, shares, weights, residual, out, experts, hidden, inner, topk),
             *magic(tokens),
             SLOTS=slots,
-            **thin.streaming(target, down, False),
+            **thin.streaming(target, down, 1, False) | {"num_warps": min(slots, MOST_WARPS)},
         )
         return first, second

@@ -37,7 +37,7 @@ def _scaled(factors: list[Any], arguments: Any) -> None:
     reference.thin_linear,
     reference.fake,
     classes=CLASSES,
-    settings=thin.FETCHING,
+    settings=thin.FETCHING | {"LOW_COLUMNS": thin.SETTINGS["COLUMNS"]},
     rounds_midway=True,
     invariant=True,
     valid=dict.fromkeys(("weights", "downs", "ups"), _scaled),
@@ -53,7 +53,6 @@ def thin_linear(
         x, weights, biases, downs, ups, scale, norm, eps, offset, norms_result, activation,
         residual, autocast,
     )
-    # fmt: on
     _need_layers(target, a)
     _need_adapters(a)
     height, launches = x.shape[0], []
@@ -66,8 +65,9 @@ def thin_linear(
         rest = rest._replace(x=normed, norm=None)
     if adapters := _present(downs):
         low = _matrix(x, (height, len(adapters) * adapters[0].shape[0]), a.dtype)
-        first = Layers.plain(rest.x, adapters, norm=rest.norm, eps=eps, offset=offset)
-        launches.append(_product(target, first._replace(autocast=a.dtype), normed, None, low)[1])
+        fields = {"norm": rest.norm, "eps": eps, "offset": offset, "autocast": a.dtype}
+        first = Layers.plain(rest.x, adapters, **fields)
+        launches.append(_product(target, first, normed, None, low, is_low=True)[1])
         rest = rest._replace(x=normed or x, norm=None)
     if norm is not None and norms_result:
         unnormed, rest = _matrix(x, out.shape, a.dtype), rest._replace(residual=None)
@@ -77,14 +77,23 @@ def thin_linear(
         launches.append(_norm(target, a, unnormed, residual, out))
     size = sum([each.numel * each.dtype.itemsize for each in weights])
     return Plan(out, tuple(launches), shape_class, size, None, (normed, low, unnormed), 1)
+# fmt: on
 
 
 def _product(
-    target: Target, a: Layers, normed: TensorSpec | None, low: TensorSpec | None, out: TensorSpec
+    target: Target,
+    a: Layers,
+    normed: TensorSpec | None,
+    low: TensorSpec | None,
+    out: TensorSpec,
+    is_low: bool = False,
 ) -> tuple[str, Launch]:
+    """With its class. `is_low` says that the weights are LoRA's first factors."""
     (height, depth), folds = a.x.shape, a.norm is not None
     width = sum([each.shape[0] for each in a.weights])
     shape_class, config = tiling(target, height, width, depth, a.weights[0].dtype.itemsize)
+    if is_low:
+        config = {**config, "COLUMNS": config["LOW_COLUMNS"]}
     columns = config["COLUMNS"] // 2 if a.activation else config["COLUMNS"]
     return shape_class, launch(
         thin_linear_kernel,
@@ -97,9 +106,8 @@ def _product(
         ACTIVATION=a.activation and activation_named(a.activation)[0],
         LENGTH=next_power_of_two(depth) if folds else None,
         RANK=low and max(thin.LEAST_DEPTH, next_power_of_two(_present(a.ups)[0].shape[1])),
-        ROWS=config["ROWS"],
         FIXED=target.invariant,
-        **thin.fetching(target, config, depth, not target.invariant),
+        **thin.fetching(target, config, CLASSES[shape_class], depth, not target.invariant),
     )
 
 

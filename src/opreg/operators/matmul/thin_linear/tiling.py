@@ -27,7 +27,7 @@ def tiling(
     name = _class_of(target, height, width, depth)
     config = target.config(name)
     step = max(LEAST_DEPTH, config["DEPTH"] * 2 // itemsize)
-    return name, {**config, "ROWS": CLASSES[name], "DEPTH": step}
+    return name, {**config, "DEPTH": step}
 
 
 def _class_of(target: Target, height: int, width: int, depth: int) -> str:

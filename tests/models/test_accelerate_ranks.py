@@ -1,6 +1,7 @@
 """Accelerated models under DDP, FSDP2 and tensor parallelism, applied before and after the call."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torch.distributed.tensor import DTensor, Replicate, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import opreg
+from opreg.models.padding.readers import Readers
 
 
 def replicated(model, mesh):
@@ -145,7 +147,10 @@ def test_padding_on_one_rank_only():
         opreg.accelerate(model, drop_padding=zeros)
         results = []
         for each in (spread(stock, mesh), spread(model, mesh)) * 2:
-            with rows_in(model) as seen:
+            with (
+                rows_in(model) as seen,
+                mock.patch.object(Readers, "are_expected", return_value=False),
+            ):
                 output = each(**given)
             weights = real if zeros else 1
             (output.loss + (output.logits * weights).square().mean()).backward()

@@ -8,6 +8,7 @@ from tiny_models import assert_close, pair, step, tokens
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import DataCollatorWithFlattening
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import opreg
 from opreg.models import attending
@@ -79,13 +80,13 @@ def test_sequences_packed_by_their_positions(ran, family, checkpoints):
 
 @pytest.mark.parametrize("kernels", [False, True])
 def test_sequences_packed_by_a_collator_never_see_each_other(kernels):
-    stock, model = pair()
+    stock, model = pair("qwen2")  # one of whose layers has a window, and so a mask
     rows = [tokens(1, length, length) for length in (3, 6, 2)]
     collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     with with_spans(kernels) as ran:
         found = model(**collate([{"input_ids": row[0].tolist()} for row in rows])).logits
     assert_close(found, torch.cat([stock(row).logits for row in rows], 1))
-    assert set(ran) == {"cu_seqlens"}
+    assert ran == ["cu_seqlens"] * 2 * kernels
 
 
 @torch.no_grad()
@@ -104,6 +105,23 @@ def test_what_the_caller_chose_stands(ran):
         found = (each(**inputs("left"), output_attentions=True) for each in (model, stock))
         assert_close(*(each.attentions for each in found))
     assert not ran
+
+
+class ByKeywords(torch.nn.Module):
+    """Calls its attention function as Parakeet does, and looks it up as remote code may."""
+
+    def forward(self, x, attention_mask):
+        if "sdpa" in ALL_ATTENTION_FUNCTIONS and ALL_ATTENTION_FUNCTIONS.get("sdpa"):
+            function = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        return function(self, query=x, key=x, value=x, attention_mask=attention_mask)[0]
+
+
+def test_a_layer_may_use_all_of_the_interface(ran):
+    layer, given = ByKeywords(), (torch.randn(3, 2, 8, 16), MASKS["right"].bool()[:, None, None])
+    expected = layer(*given)
+    opreg.accelerate(layer)
+    assert_close(layer(*given), expected)
+    assert ran == ["mask"]
 
 
 def test_a_hook_gets_stocks_mask_and_the_heads_are_still_not_repeated(ran):

@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import thread
+from unittest import mock
 
 import pytest
 import torch
@@ -13,10 +15,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 import opreg
-from opreg.models.padding import packing, replay
+from opreg.models.padding import packing, readers, stack, weights
 from opreg.models.padding.request import dropping
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """These tests read the logits of every step, for which a program would keep its padding."""
+    monkeypatch.setattr(readers, "_PATIENCE", 99)
 
 
 def trained(model, given, **options):
@@ -146,22 +154,34 @@ def test_rotary_embeddings_that_follow_the_length(kind, zeros):
     assert output.logits[:, -1].any() != zeros
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_gradients_through_the_padding_of_the_logits(checkpoints):
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_gradients_through_the_padding_of_the_logits(reentrant):
     results = []
     for model in pair("gemma3_text"):
-        if checkpoints:
-            model.gradient_checkpointing_enable()
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         given = batch("right")
         embeddings = model.get_input_embeddings()(given.pop("input_ids"))
         output = model(inputs_embeds=embeddings, **given)
-        output.logits.retain_grad()
-        loss = output.loss + output.logits.square().mean()
-        (of_embeddings,) = torch.autograd.grad(loss, embeddings, retain_graph=True)
-        loss.backward()
-        results.append((of_embeddings, output.logits.grad, gradients(model)))
+        of_logits = (output.logits / 2).square().mean()
+        (direct,) = torch.autograd.grad(of_logits, output.logits, retain_graph=True)
+        output.logits.register_hook(lambda grad: grad * 3)
+        for each in (output.logits, embeddings):
+            each.retain_grad()
+        (output.loss + of_logits).backward(retain_graph=True)
+        output.loss.backward()
+        results.append((direct, embeddings.grad, output.logits.grad, gradients(model)))
     assert type(output.logits) is not torch.Tensor
     assert_close(*results)
+
+
+def test_a_hook_on_a_gradient_keeps_the_padding_of_a_reentrant_checkpoint():
+    stock, model = pair()
+    for each in (stock, model):
+        each.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_trains_alike(stock, model, batch("right"), 17)
+    model.model.layers[0].mlp.up_proj.weight.register_hook(torch.clone)
+    assert_trains_alike(stock, model, batch("right"), 24)
 
 
 def test_the_auxiliary_loss_and_the_router_logits():
@@ -197,6 +217,7 @@ def test_adapters_draw_their_dropout_as_with_padding(reentrant):
         each.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with with_spans():
         assert_trains_alike(stock, model, batch("right"), 24 if reentrant else 17)
+    assert opreg.accelerate(model).padding.startswith("kept" if reentrant else "skipped")
 
 
 def test_adapters_that_draw_without_gradients_keep_the_padding():
@@ -244,7 +265,7 @@ def test_a_read_after_the_adapters_have_changed():
     [
         lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
         lambda model: model.model.layers[0].mlp.up_proj.weight.detach().add_(1),
-        lambda model: setattr(model.model.norm, "weight", torch.nn.Parameter(torch.ones(64))),
+        lambda model: setattr(model.model.norm, "bias", torch.nn.Parameter(torch.ones(64))),
         lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
     ],
 )
@@ -255,6 +276,97 @@ def test_a_read_that_comes_too_late_is_refused(change):
     change(model)
     with pytest.raises(RuntimeError, match="has changed"):
         output.logits.sum()
+    assert "<no logits" in repr(output)
+    assert "<no cache" in repr(output)
+
+
+def test_a_read_after_a_frozen_weight_has_changed_is_refused():
+    model = [*with_adapters(0)][1]
+    outputs = [model(**batch("right")) for _ in range(2)]
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match="has changed"):
+        outputs[0].logits.sum()
+    model.unmerge_adapter()
+    model.get_input_embeddings().weight.add_(1)
+    with pytest.raises(RuntimeError, match="has changed"):
+        outputs[1].logits.sum()
+
+
+def test_reads_across_a_switch_of_adapters():
+    results = []
+    for model in with_adapters(0):
+        policy = model(**batch("right"))
+        with model.disable_adapter():
+            reference, scores = model(**batch("right")), policy.logits.log_softmax(-1)
+        (scores - reference.logits.log_softmax(-1)).square().mean().backward()
+        results.append((scores, reference.logits, gradients(model)))
+    assert type(reference.logits) is not torch.Tensor
+    assert_close(*results)
+
+
+def test_a_read_leaves_the_model_as_it_is_for_other_threads():
+    model, seen = [*with_adapters(0)][1], []
+    output = model(**batch("right"))
+    adapter = next(each for each in model.parameters() if each.requires_grad)
+    adapter.detach().zero_()
+    norm = model.eval().base_model.model.model.norm
+    norm.register_forward_hook(lambda *_: seen.append((norm.training, bool(adapter.any()))))
+    output.logits.sum()
+    assert seen == [(False, False)]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_functional_call(trains):
+    results = []
+    for model in pair():
+        given = {name: it * 1.1 for name, it in model.requires_grad_(trains).named_parameters()}
+        results.append(torch.func.functional_call(model, given, (), batch("right")).logits)
+    assert_close(*results)
+
+
+def test_arithmetic_on_the_logits_is_a_read():
+    results = []
+    for model in pair():
+        results.append(model(**batch("right")).logits * 0.5)
+        model.lm_head.weight.detach().zero_()
+    assert_close(*results)
+
+
+def test_a_program_that_keeps_reading_keeps_its_padding_until_it_stops(monkeypatch):
+    monkeypatch.undo()
+    model, given = pair(num_hidden_layers=1)[1], batch("right")
+    with rows_in(model) as seen:
+        for index in range(24):
+            output = model(**given)
+            if index < 8:
+                output.logits.sum()
+    assert seen == [17] * 3 + [24] * 16 + [17] * 5
+
+
+def test_arguments_that_are_new_in_each_call_are_not_surveyed_for_ever(monkeypatch):
+    monkeypatch.setattr(stack, "_MOST_FORMS", 2)
+    model = pair(num_hidden_layers=1)[1]
+    with mock.patch.object(stack, "survey", wraps=stack.survey) as survey, rows_in(model) as seen:
+        for name in "abc":
+            model(**batch("right"), texts=[name] * 3)
+        for name in "abc":
+            model(**batch("right"), source=name)
+    assert (survey.call_count, seen) == (2, [17] * 4 + [24] * 2)
+
+
+def test_a_thread_that_outlives_the_main_one(monkeypatch):
+    stock, model = pair(num_hidden_layers=1)
+    monkeypatch.setattr(thread, "_shutdown", True)
+    assert_trains_alike(stock, model, batch("right"), 17)
+
+
+def test_weights_that_were_made_in_inference_mode(monkeypatch):
+    monkeypatch.setattr(weights, "_SMALL", 0)
+    with torch.inference_mode():
+        opreg.accelerate(model := build(), drop_padding=True)
+        output = model(**batch("right"))
+        assert not output.logits[0, -1].any()
+        assert output.past_key_values.get_seq_length() == 8
 
 
 def test_nothing_waits_for_the_garbage_collector():
@@ -283,13 +395,14 @@ def test_a_hook_sees_stocks_shapes(name):
     assert_trains_alike(stock, model, batch("right"), 17)
 
 
-def test_a_hook_on_the_stack_that_reads_costs_one_replay():
-    (stock, model), sums = pair(), []
-    for each in (stock, model):
-        each.model.register_forward_hook(lambda _, x, y: sums.append(y.last_hidden_state.sum()))
-    assert_close(trained(model, batch("right"))[1], trained(stock, batch("right"))[1])
-    assert_close(*sums)
-    assert_trains_alike(stock, model, batch("right"), 24)
+def test_a_hook_on_the_base_model_gets_what_the_loss_is_made_of():
+    results = []
+    for model in pair():
+        model.model.register_forward_hook(lambda _, x, y: results.append(y.last_hidden_state))
+        loss = model(**batch("right")).loss
+        results.append(torch.autograd.grad(loss, results[-1]))
+    assert_close(results[2:], results[:2])
+    assert "base model has hooks" in opreg.accelerate(model).padding
 
 
 def test_logits_that_are_not_deferred_keep_the_padding():
@@ -299,13 +412,17 @@ def test_logits_that_are_not_deferred_keep_the_padding():
     assert_trains_alike(*(each.eval() for each in pair()), batch("right"), 24)
 
 
-def test_weights_too_many_to_copy_under_a_frozen_head_keep_the_padding(monkeypatch):
-    monkeypatch.setattr(replay, "_SMALL", 0)
+def test_a_frozen_head_over_weights_too_many_to_copy(monkeypatch):
+    monkeypatch.setattr(weights, "_SMALL", 0)
     stock, model = pair()
     for each in (stock, model):
         each.lm_head.requires_grad_(False)
-    assert "too many to copy" in opreg.accelerate(model).padding
-    assert_trains_alike(stock, model, batch("right"), 24)
+    assert_trains_alike(stock, model, batch("right"), 17)
+    output = model.bfloat16()(**batch("right"))
+    output.loss.backward()
+    torch.optim.AdamW(model.parameters(), 1e-4, fused=True).step()  # too little to move a norm
+    with pytest.raises(RuntimeError, match="has changed"):
+        output.logits.sum()
 
 
 def test_compiled_code_keeps_the_padding_and_reads_it():
@@ -364,12 +481,14 @@ def test_drop_padding_for_models_that_load(tmp_path, monkeypatch):
         opreg.enable(accelerate="drop")
 
 
-@pytest.mark.parametrize("name", ["right", "left"])
-def test_on_the_kernels(one_rig, name):
+@pytest.mark.parametrize(("name", "rows"), [("right", 17), ("left", 21)])
+def test_on_the_kernels(one_rig, monkeypatch, name, rows):
+    """On the left, there are tokens after the last sequence: two that see no key, and filler."""
+    monkeypatch.setattr(packing, "ROUND", rows)
     stock, model = (each.to(one_rig.device) for each in pair("mistral", num_hidden_layers=1))
-    given = {key: each.to(one_rig.device) for key, each in batch(name, True).items()}
+    given = {key: each.to(one_rig.device) for key, each in batch(name).items()}
     with one_rig.use(include=["attention"]), opreg.record() as log, rows_in(model) as seen:
         found = step(model, given.pop("input_ids"), **given)
-    assert set(seen) == {int(MASKS[name].sum())}
+    assert set(seen) == {rows}
     assert {row.op for row in log.rows if row.path == "triton"} >= {"attention_backward"}
     assert_close(found, step(stock, batch(name)["input_ids"], **given))

@@ -1,6 +1,7 @@
 """A model keeps its padding unless its structure shows that tokens meet only in attention."""
 
 import math
+import types
 
 import every_family
 import pytest
@@ -63,6 +64,15 @@ class Keeping(nn.Module):
         return x
 
 
+class Quantized(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weight = type("Packed", (nn.Parameter,), {})(self.weight, requires_grad=False)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
 def with_step(step):
     model = build(num_hidden_layers=1)
     model.model.layers[0].mlp = step
@@ -90,6 +100,16 @@ def test_what_keeps_them_apart_loses_it(name):
     for each in outputs:
         each.loss.backward()
     assert_close(gradients(model), gradients(stock))
+
+
+@pytest.mark.parametrize(("name", "says"), [("Linear4bit", "skipped"), ("Linear8bitLt", "kept")])
+def test_the_layers_of_bitsandbytes(name, says):
+    """They are known by their names. Here they hold a weight that opreg cannot follow."""
+    home = types.ModuleType("bitsandbytes.nn.modules")
+    forward = types.FunctionType(Quantized.forward.__code__, vars(home))
+    forward.__qualname__ = f"{name}.forward"
+    layer = type(name, (Quantized,), {"forward": forward, "__module__": home.__name__})
+    assert opreg.accelerate(with_step(layer(64, 64))).padding.startswith(says)
 
 
 def test_each_call_looks_again(monkeypatch):

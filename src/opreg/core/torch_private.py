@@ -224,18 +224,22 @@ def code_of_module_call() -> Any:
     return torch.nn.Module._call_impl.__code__
 
 
+CONTENTS = "_parameters", "_buffers", "_modules"  # the dicts in which a module holds those
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # Those of every module's attributes that have no say in what a call does.
 INERT_ATTRIBUTES = frozenset(
     name
     for name, value in vars(torch.nn.Module()).items()
-    if isinstance(value, dict | set)
-    and name not in (*_HOOKS, "_parameters", "_buffers", "_modules")
+    if isinstance(value, dict | set) and name not in (*_HOOKS, *CONTENTS)
 )
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     return [hook for name in _HOOKS for hook in getattr(module, name).values()]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:

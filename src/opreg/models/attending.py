@@ -70,20 +70,27 @@ class Spans(Mask):
 
 
 def attend(
-    stock: Attend, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+    stock: Attend,
+    /,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """What `stock` gives for the rest: `[batch, tokens, heads, size]`, and perhaps the weights."""
-    mask = attention_mask
+    q, k, v, mask = query, key, value, attention_mask  # which a layer may give by those names
     if isinstance(mask, Mask):
         return mask.attend(stock, module, q, k, v, options)
     if (
         type(q) is type(k) is type(v) is Tensor
         and (mask is None or type(mask) is Tensor)
-        and (arguments := _if_faster(stock, module, q, k, v, mask, options)) is not None
+        and _is_faster(stock, module, q, v, mask)
         and can_stand_in(stock, module, options)
         and not torch_private.is_transforming()
     ):
-        return _fused(q, k, v, **arguments, **terms_of(stock, module, options))
+        return _fused(q, k, v, mask=mask, **terms_of(stock, module, options))
     return stock(module, q, k, v, mask, **options)
 
 
@@ -134,38 +141,32 @@ class Interface:
     def __getitem__(self, name: str) -> Attend:
         return partial(attend, getattr(self.file, INTERFACE)[name])
 
+    def __contains__(self, name: str) -> bool:
+        return name in getattr(self.file, INTERFACE)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(self.file, INTERFACE), name)
+
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> tuple[Tensor, None]:
     return fused.attention(q, k, v, **arguments).transpose(1, 2).contiguous(), None
 
 
-def _if_faster(
-    stock: Attend, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
-) -> dict[str, Any] | None:
-    """The arguments of `fused.attention` for a call that came with transformers' own mask."""
+def _is_faster(stock: Attend, module: Any, q: Tensor, v: Tensor, mask: Any) -> bool:
+    """Whether `fused.attention` gains on a call that came with transformers' own mask."""
     if not is_sdpa(stock):
-        takes = formula_of(stock) and (mask is None or mask.is_floating_point())
-        return {"mask": mask} if takes and _hides_weights(module) else None
-    queries, dtype = q.shape[2], matmul_dtype(q)
-    if mask is None and queries > 1:
-        return _packed(module, q, k, options)
-    if (
-        (mask is None or (mask.dtype is torch.bool and mask.dim() == 4 and mask.shape[1] == 1))
-        and gains_from_kernel(dtype, max(q.shape[3], v.shape[3]), queries)
+        takes = formula_of(stock) is not None and (mask is None or mask.is_floating_point())
+        return takes and _hides_weights(module)
+    queries = q.shape[2]
+    if mask is None:
+        takes = queries == 1
+    else:
+        takes = mask.dtype is torch.bool and mask.dim() == 4 and mask.shape[1] == 1
+    return (
+        takes
+        and gains_from_kernel(matmul_dtype(q), max(q.shape[3], v.shape[3]), queries)
         and kernel_device(module) == q.device.type
-    ):
-        return {"mask": mask}
-    return None
-
-
-def _packed(module: Any, q: Tensor, k: Tensor, options: dict[str, Any]) -> dict[str, Any] | None:
-    """`sdpa` ignores the bounds of packed sequences. They also reach a vision tower, by mistake."""
-    starts, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
-    if starts is None or positions is None or not getattr(module, "is_causal", False):
-        return None
-    is_whole = q.shape[0] == 1 and q.shape[2] == k.shape[2] == positions.shape[-1]
-    takes = is_whole and options.get("is_causal") is not False
-    return {"cu_seqlens": starts.to(q.device), "causal": True} if takes else None
+    )
 
 
 @as_in_forward

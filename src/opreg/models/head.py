@@ -293,6 +293,7 @@ def _logits(source: Projection, module: Any) -> Tensor:
 def _loss(
     criterion: Callable[..., Tensor],
     source: Tensor,
+    /,
     labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,

@@ -29,6 +29,10 @@ TOO_LATE = (
 aten = torch.ops.aten
 
 
+class TooLate(RuntimeError):
+    """What an output is computed from has changed before its first read."""
+
+
 def deferred(projection: Projection) -> Tensor:
     return _Project.apply(projection.hidden, projection.weight, projection.bias, projection)
 
@@ -104,7 +108,7 @@ class Logits(Tensor):
         if self.source is not None:
             with torch.inference_mode(False), torch.no_grad():
                 if not self.source.is_intact():
-                    raise RuntimeError(TOO_LATE)
+                    raise TooLate(TOO_LATE)
                 values = self.source.logits()
                 for dtype in self.casts:
                     values = values.to(dtype)
@@ -155,9 +159,10 @@ class Logits(Tensor):
         return self._as_leaf().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if self.source is not None and not self.source.is_intact():
-            return f"<no logits: {TOO_LATE}>"
-        return repr(self._as_leaf())
+        try:
+            return repr(self._as_leaf())
+        except TooLate as reason:
+            return f"<no logits: {reason}>"
 
     def _as_leaf(self) -> Tensor:
         return self.read().detach().requires_grad_(self.requires_grad)

@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import DynamicCache
 
+from opreg.models.logits import TooLate
+
 _ATTRIBUTES = vars(DynamicCache()).keys()
 
 
@@ -31,6 +33,13 @@ class LateCache(DynamicCache):  # type: ignore[misc]
             raise AttributeError(name)
         self._become_real()
         return getattr(self, name)
+
+    def __repr__(self) -> str:
+        try:
+            self._become_real()
+        except TooLate as reason:
+            return f"<no cache: {reason}>"
+        return repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._become_real()

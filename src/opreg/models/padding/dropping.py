@@ -15,18 +15,21 @@ from opreg.models.attending import Mask, Spans, kernel_device
 from opreg.models.padding import masks, request
 from opreg.models.padding.packing import Flags, Packing, Spread, filler_for, read
 from opreg.models.padding.padded import Padded, Rows
-from opreg.models.padding.replay import Replay, Weights
+from opreg.models.padding.replay import Replay
 from opreg.models.padding.request import Labels, setting
 from opreg.models.padding.spanning import has_kernel
 from opreg.models.padding.state import State
 from opreg.models.padding.survey import Arguments, Findings, Shape, is_per_token
 
 
-def why_kept(findings: Findings, arguments: Arguments) -> str:
+def why_kept(findings: Findings, arguments: Arguments, state: State) -> str:
     if findings.why_not:
         return findings.why_not
     if findings.has_noise:
         return "it has dropout or other noise, which would fall on other tokens"
+    # Without gradients, as under a reentrant checkpoint, adapters do not learn of the packing.
+    if findings.adapters_draw and (state.recomputes_reentrantly or not torch.is_grad_enabled()):
+        return "its adapters' dropout runs without gradients, and would fall on other tokens"
     if arguments.get("position_ids") is None and not findings.counts_positions:
         return "it works its positions out from the batch"
     return ""
@@ -57,32 +60,27 @@ class Drop:
 
     def run(self, keys: Tensor) -> Any:
         """The stack's output, or `None` where the padding has to stay."""
-        if not self.may_drop():
+        if why_kept(self.findings, self.arguments, self.state):
             return None
-        weights = None
-        if not self.zeros or self.wants_cache():
-            weights = Weights(self.state, self.labels.head if self.labels else [])
-            if not (self.zeros or weights.can_wait):
-                return None
+        if not (self.zeros or self.can_defer()):
+            return None
         if (packing := self.choose(keys)) is None:
             return None
+        if not self.zeros and self.state.readers.are_expected():
+            return None
         replay = None
-        if weights is not None:
-            call = partial(self.swap.with_padding, self.stack)
+        if not self.zeros or self.wants_cache():
+            given, head = (
+                masks.without_cache(self.arguments),
+                self.labels.head if self.labels else [],
+            )
             draws = self.findings.adapters_draw or self.findings.attention_draws
-            replay = Replay(call, masks.without_cache(self.arguments), weights, self.tokens, draws)
+            replay = Replay(self.swap.stock.forward, given, self.state, head, self.tokens, draws)
+            if not (self.zeros or replay.weights.are_plain):
+                return None
         with setting(masks.maker, partial(self.mask, packing)), setting(request.packing, packing):
             output = self.swap.masked(self.stack, **self.pack(packing))
         return self.unpack(output, packing, replay)
-
-    def may_drop(self) -> bool:
-        # Without gradients, as under a reentrant checkpoint, adapters do not learn of the packing.
-        is_told = torch.is_grad_enabled() and not self.state.recomputes_reentrantly
-        return (
-            not why_kept(self.findings, self.arguments)
-            and (is_told or not self.findings.adapters_draw)
-            and (self.zeros or self.can_defer())
-        )
 
     def can_defer(self) -> bool:
         """Whether the values at the padding can wait, and are likely never to be read."""
@@ -90,7 +88,7 @@ class Drop:
         return (
             labels is not None
             and (not outputs or (outputs == {"router_logits"} and labels.balances))
-            and not (self.state.reads_padding or self.state.recomputes_reentrantly)
+            and self.state.may_replay()
         )
 
     def choose(self, keys: Tensor) -> Packing | None:
@@ -163,8 +161,6 @@ class Drop:
             late = import_module("opreg.models.padding.cache").LateCache  # needs transformers
             fill = partial(replay.cache, self.swap.cache)
             first[self.swap.cache] = late.of(masks.cache_in(self.arguments), fill)
-        if self.labels and deferred:
-            self.labels.replays.append(deferred)
         made = type(output)(**first)
         for name, each in fields.items():
             made[name] = each

@@ -17,7 +17,7 @@ from opreg.models.lora import Lora
 from opreg.models.moe import Experts
 from opreg.models.padding.rowwise import BATCH, LENGTH
 from opreg.models.padding.state import PLAIN_VALUES, is_config, need_unwatched
-from opreg.models.stock import Unknown, names_in, watch
+from opreg.models.stock import Unknown, is_own, names_in, watch
 from opreg.models.swap import PLAIN, swap_of
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.")
@@ -54,7 +54,11 @@ class Ghosts:
         try:
             if name:
                 need_unwatched(module)
-            ghost = self._fill(object.__new__(self._stock_class(type(module))), module)
+            ghost: nn.Module
+            if _is_4_bit(type(module)):
+                ghost = _Linear(module.out_features, module.in_features)
+            else:
+                ghost = self._fill(object.__new__(self._stock_class(type(module))), module)
         except Unknown as reason:
             raise Unknown(f"{name or 'it'} {reason}") from None
         self.names[ghost] = name
@@ -114,6 +118,21 @@ class Ghosts:
         elif not (is_known or type(value).__module__.startswith(_LIBRARIES)):
             raise Unknown(f"holds a {type(value).__name__}, which opreg cannot follow")
         return value
+
+
+def _is_4_bit(kind: Any) -> bool:
+    """QLoRA's layer rounds its weights alone. The 8-bit one looks for outliers over all tokens."""
+    is_known = is_own(kind.forward, "bitsandbytes.nn.modules")
+    return is_known and kind.forward.__qualname__ == "Linear4bit.forward"
+
+
+class _Linear(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, x.new_empty(self.shape))
 
 
 def _experts(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

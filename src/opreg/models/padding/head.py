@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opreg.core.torch_private import children_of, fully_sharded_modules
+from opreg.core.torch_private import children_of, is_bare
 from opreg.models.padding import request
 from opreg.models.padding.masks import cache_in
 from opreg.models.padding.padded import is_packed
@@ -25,6 +25,12 @@ def projection_of(model: Any) -> Any:
     """The weight and bias of `lm_head`, if nothing else lies between the stack and the loss."""
     children = children_of(model)
     return linear_terms(children.get("lm_head")) if len(children) == 2 else None
+
+
+def is_overheard(model: Any) -> bool:
+    """Whether a model inside it has hooks. They would get hidden states that the loss bypasses."""
+    inner = [it for it in children_of(model).values() if hasattr(type(it), "get_input_embeddings")]
+    return any(not is_bare(each) or is_overheard(each) for each in inner)
 
 
 def with_packed_balance(forward: Any, file: Any) -> Any:
@@ -75,7 +81,7 @@ def call_with_labels(
     given, keeps = given if shifted is None else shifted, kwargs.get("logits_to_keep", 0)
     if type(given) is not Tensor:
         return forward(stand_in, *args, **kwargs)
-    if type(keeps) is not int or keeps or "lm_head" not in vars(stand_in):
+    if type(keeps) is not int or keeps or "lm_head" not in vars(stand_in) or is_overheard(model):
         terms = None
     stand_in.loss_function = partial(_loss, stand_in.loss_function)
     labels = Labels(
@@ -83,20 +89,15 @@ def call_with_labels(
         is_shifted=shifted is not None,
         ignored=kwargs.get("ignore_index", -100),
         head=[each for each in terms or () if each is not None],
-        # FSDP's layers could not be run again: that takes every rank, and freed weights.
-        defers=bool(terms) and not fully_sharded_modules(),
         has_no_cache=len(args) < 3 and not kwargs.get("use_cache") and cache_in(kwargs) is None,
         balances=balanced is not None,
     )
     with setting(request.labels, labels):
-        output = (balanced or forward)(stand_in, *args, **kwargs)
-    for replay in labels.replays:
-        replay.state.reads_padding |= replay.output is not None
-    return output
+        return (balanced or forward)(stand_in, *args, **kwargs)
 
 
 def _loss(
-    loss: Callable[..., Tensor], logits: Any, labels: Any, *args: Any, **kwargs: Any
+    loss: Callable[..., Tensor], /, logits: Any, labels: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     told, shifted = request.labels.get(), kwargs.get("shift_labels")
     given = labels if shifted is None else shifted

@@ -40,6 +40,18 @@ def _make(file: Any, name: str, *args: Any, **options: Any) -> Any:
     return stock(*args, **options) if args else maker.get()(stock, options)
 
 
+def of_stock(arguments: dict[str, Any], stock: Any, options: dict[str, Any]) -> Any:
+    """Given even an empty cache, it would let the sequences of `cu_seq_lens_q` see each other."""
+    cache = cache_in(options)
+    if (
+        arguments.get("cu_seq_lens_q") is not None
+        and is_dynamic(cache)
+        and not cache.get_seq_length()
+    ):
+        options = options | dict.fromkeys(options.keys() & CACHES)
+    return stock(**options)
+
+
 def has_overlay(options: dict[str, Any]) -> bool:
     return any(options[name] is not None for name in options.keys() - _USUAL)
 

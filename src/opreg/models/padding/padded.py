@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opreg.core.torch_private import as_plain_tensors, hide_from_dynamo
 from opreg.models.logits import Logits
+from opreg.models.padding import request
 from opreg.models.padding.packing import Packing
 from opreg.models.padding.replay import Replay
 
@@ -43,14 +44,13 @@ class Rows:
     def logits(self) -> Tensor:
         if self.replay is None:
             return self.packing.spread(self.hidden)
-        with self.replay.as_it_was(), torch.no_grad():
-            values = self.whole(self.replay.values())
-            return values.read() if isinstance(values, Logits) else values
+        values = self.replay.values(self.whole)
+        return values.read() if isinstance(values, Logits) else values
 
 
 class Padded(Logits):
     rows: Rows
-    _rests: list[Tensor]  # the latest gradient at the padding, for hooks
+    _rests: list[Tensor]  # the gradient at the padding, if this backward pass has one
     kept: Tensor | None = None  # by `retain_grad`
 
     @staticmethod
@@ -77,11 +77,12 @@ class Padded(Logits):
     ) -> Any:
         first: Any = args[0] if args else None
         kwargs = kwargs or {}
-        if is_packed(first) and first._is_rowwise(function, (*args[1:], *kwargs.values())):
-            if function is Tensor.__getitem__:
-                return first
-            # Without gradients, the replay would give none to what has been computed with them.
-            if torch.is_grad_enabled() or not first.requires_grad:
+        # Only for the model's own code: the result is no child of `first` in autograd's graph.
+        is_inside = request.labels.get() is not None and torch.is_grad_enabled()
+        if is_inside and is_packed(first):
+            if first._is_rowwise(function, (*args[1:], *kwargs.values())):
+                if function is Tensor.__getitem__:
+                    return first
                 return first.then(lambda x, rest=args[1:]: function(x, *rest, **kwargs))
         with as_plain_tensors():
             return function(*args, **kwargs)
@@ -96,9 +97,14 @@ class Padded(Logits):
         packing, rests = rows.packing, self._rests
 
         def on_packed(grad: Tensor) -> Tensor | None:
-            changed = hook(packing.spread(grad, rests.pop() if rests else None))
-            return None if changed is None else packing.pack_gradient(changed)
+            if (changed := hook(packing.spread(grad, *rests))) is None:
+                return None
+            for rest in rests:  # which the replay has yet to take
+                rest.copy_(packing.spread(torch.zeros_like(grad), changed))
+            return packing.pack_gradient(changed)
 
+        if (node := rows.hidden.grad_fn) is not None:
+            node.register_hook(lambda *_: rests.clear())
         return rows.hidden.register_hook(on_packed)  # type: ignore[no-untyped-call]
 
     def retain_grad(self) -> None:

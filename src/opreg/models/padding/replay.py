@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from operator import is_not
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from opreg.core.torch_private import flattened, version_of
+from opreg.core.torch_private import map_leaves, version_of
+from opreg.models.logits import TooLate
 from opreg.models.padding.masks import UNCACHED
+from opreg.models.padding.rowwise import tensors_in
 from opreg.models.padding.state import State
+from opreg.models.padding.twin import twin_of
+from opreg.models.padding.weights import Weights
 from opreg.models.swap import autocast_dtype
 
 TOO_LATE = (
@@ -20,50 +23,6 @@ TOO_LATE = (
     " and the model has changed since this step. Read it before the optimizer's step, or call"
     " opreg.accelerate(model, drop_padding=True) to get zeros there."
 )
-_SMALL = 2**24  # elements, which cost nothing to copy
-_SAMPLED = 4096  # elements of a weight
-
-
-class Weights:
-    """Those that a call trains, and enough of their values to have them back or to miss them."""
-
-    def __init__(self, state: State, head: list[Tensor]) -> None:
-        self.state, self.own = state, state.parameters()
-        everything = self.own + head
-        self.trained = [*{id(each): each for each in everything if each.requires_grad}.values()]
-        # Logits outlast the optimizer's step if `lm_head` is frozen. So must their padding.
-        head_trains = any(each.requires_grad for each in head)
-        self.copies = not head_trains and (
-            (count := _count(self.trained)) <= _SMALL or 4 * count <= _count(everything)
-        )
-        is_plain = {*map(type, self.trained)} <= {nn.Parameter}
-        self.can_wait = is_plain and (head_trains or self.copies)
-        self.marked = self.trained if is_plain else []
-
-    def marks(self) -> tuple[list[int], Tensor | None]:
-        """Fused optimizers and writes through `.data` leave no trace but in the values."""
-        with torch.no_grad():
-            if self.copies:
-                return [], _joined(self.marked)
-            samples = [each.flatten()[:_SAMPLED] for each in self.marked[-2:]]
-            return [*map(version_of, self.marked)], _joined(samples)
-
-    @contextmanager
-    def as_marked(self, versions: list[int], values: Any) -> Iterator[None]:
-        versions_now, values_now = self.marks()
-        is_same = values is None or _same_bits(values, values_now)
-        is_replaced = any(map(is_not, self.own, self.state.parameters()))
-        if is_replaced or versions != versions_now or not (is_same or self.copies):
-            raise RuntimeError(TOO_LATE)
-        changed = [] if is_same else self.marked
-        data = [each.data for each in changed]
-        try:
-            if changed:
-                parts = zip(values.split([*map(Tensor.numel, data)]), data)
-                _set(changed, "data", [old.view_as(now).to(now, copy=True) for old, now in parts])
-            yield
-        finally:
-            _set(changed, "data", data)
 
 
 class Replay:
@@ -71,16 +30,19 @@ class Replay:
 
     def __init__(
         self,
-        call: Callable[[dict[str, Any]], Any],
+        forward: Callable[..., Any],  # the stack's stock one
         arguments: dict[str, Any],
-        weights: Weights,
+        state: State,
+        head: list[Tensor],
         like: Tensor,
         draws: bool,
     ) -> None:
-        self.call, self.weights, self.state = call, weights, weights.state
-        self.inputs = [each for each in arguments.values() if _needs_grad(each)]
+        self.forward, self.state = forward, state
+        self.stack = state.modules[0]()  # which the state alone would not keep alive
+        self.weights = Weights(state.parameters(), head)
+        self.inputs = [each for each in tensors_in(arguments) if each.requires_grad]
         self.arguments = {name: _kept(each) for name, each in arguments.items()}
-        self.versions, self.marks = [*map(version_of, self.inputs)], weights.marks()
+        self.versions = [*map(version_of, self.inputs)]
         self.device, self.autocast = like.device, autocast_dtype(like)
         self.has_grad = torch.is_grad_enabled()
         self.random = _random_state(self.device) if draws else None
@@ -89,16 +51,8 @@ class Replay:
 
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
-        modules: list[Any] = [each() for each in self.state.modules]
-        if None in modules or self.versions != [*map(version_of, self.inputs)]:
-            raise RuntimeError(TOO_LATE)
         with ExitStack() as undo:
-            undo.callback(_set, modules, "training", [each.training for each in modules])
-            _set(modules, "training", [each["training"] for each in self.state.attributes])
-            if not self.state.computes_alike(modules):
-                raise RuntimeError(TOO_LATE)
             undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(self.weights.as_marked(*self.marks))
             is_on = self.autocast is not None
             undo.enter_context(torch.autocast(self.device.type, self.autocast, is_on, False))
             if self.random is not None:
@@ -106,15 +60,28 @@ class Replay:
                 _set_random_state(self.random, self.device)
             yield
 
-    def values(self) -> Any:
-        """The stack's output, which is computed once. Call it `as_it_was`, without gradients."""
-        if self.output is None:
-            self.output = self.call(self.arguments | UNCACHED)
-        return self.output
+    def run(self, arguments: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+        """The stack's output, and what stood for the weights that train."""
+        old = self.weights.of_the_call()
+        if old is None or self.versions != [*map(version_of, self.inputs)]:
+            raise TooLate(TOO_LATE)
+        own = [old.get(id(each), each) for each in self.weights.own]
+        if (twin := twin_of(self.state, own)) is None:
+            raise TooLate(TOO_LATE)
+        self.state.readers.note_replay()
+        trained = [old.get(id(each), each) for each in self.weights.trained]
+        return self.forward(twin, **arguments), trained
+
+    def values(self, pick: Callable[[Any], Tensor]) -> Tensor:
+        """A part of the stack's output, which is computed once."""
+        with self.as_it_was(), torch.no_grad():
+            if self.output is None:
+                self.output = self.run(self.arguments | UNCACHED)[0]
+            return pick(self.output)
 
     def cache(self, name: str) -> Any:
         with self.as_it_was(), torch.set_grad_enabled(self.has_grad):
-            return self.call(self.arguments | {"return_dict": True})[name]
+            return self.run(self.arguments | {"return_dict": True})[0][name]
 
     def anchor(self) -> Tensor | None:
         """Through it, the gradients in `pending` reach the weights and the inputs."""
@@ -124,15 +91,16 @@ class Replay:
     def gradients(self) -> tuple[Tensor | None, ...]:
         (pending, self.pending), goes_on = (self.pending, []), torch.is_grad_enabled()
         # Cut off, or a gradient would go on from an input to a weight, and get there twice.
-        cut = {
-            n: it.detach().requires_grad_() for n, it in self.arguments.items() if _needs_grad(it)
-        }
+        arguments = map_leaves(Tensor, _cut, self.arguments)
+        cut = [each for each in tensors_in(arguments) if each.requires_grad]
         with self.as_it_was():
             with torch.enable_grad():
-                output = self.call(self.arguments | cut | UNCACHED)
+                output, trained = self.run(arguments | UNCACHED)
                 ends, grads = [of(output) for of, _ in pending], [grad for _, grad in pending]
-            leaves = *self.weights.trained, *cut.values()
+            # PEFT freezes an adapter when it turns to another.
+            leaves = [it if it.requires_grad else it.detach().requires_grad_() for it in trained]
             with torch.autocast(self.device.type, enabled=False):
+                leaves += cut
                 return torch.autograd.grad(ends, leaves, grads, goes_on, goes_on, allow_unused=True)
 
 
@@ -148,22 +116,13 @@ class _Anchor(torch.autograd.Function):
         return None, *(ctx.replay.gradients() if ctx.replay.pending else [None] * ctx.count)
 
 
-def _needs_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+def _cut(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 def _kept(value: Any) -> Any:
     """A data loader may fill the same buffers again."""
     return value.clone() if isinstance(value, Tensor) and not value.requires_grad else value
-
-
-def _count(tensors: list[Tensor]) -> int:
-    return sum(map(Tensor.numel, tensors))
-
-
-def _joined(tensors: list[Tensor]) -> Tensor | None:
-    """A copy."""
-    return flattened([*tensors, tensors[0].new_empty(0)]) if tensors else None
 
 
 def _random_state(device: torch.device) -> Tensor:
@@ -177,12 +136,3 @@ def _set_random_state(state: Tensor, device: torch.device) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _same_bits(one: Tensor, other: Any) -> bool:
-    return torch.equal(one.view(torch.uint8), other.to(one.device).view(torch.uint8))
-
-
-def _set(owners: list[Any], name: str, values: list[Any]) -> None:
-    for owner, value in zip(owners, values):
-        setattr(owner, name, value)

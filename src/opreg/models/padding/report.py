@@ -6,10 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from opreg.core.torch_private import fully_sharded_modules
 from opreg.models.head import LogitlessHead
-from opreg.models.padding.head import projection_of
-from opreg.models.padding.replay import Weights
+from opreg.models.padding.head import is_overheard, projection_of
 from opreg.models.padding.stack import Stack
 from opreg.models.padding.state import is_config, state_of
 from opreg.models.swap import swap_of
@@ -29,19 +27,19 @@ def _padding_in(stack: Any, heads: list[Any]) -> str:
     swap, state = swap_of(type(stack)), state_of(stack)
     if state is None:
         return "kept, as every module has hooks"
-    if why := swap.why_keeps_padding(stack):
+    if why := swap.why_keeps_padding(stack, state):
         return f"kept, as {why}"
     if swap.zeros:
         return "skipped, and its outputs are zeros"
     head = next((each for each in heads if stack in each.modules()), None)
     if head is None:
         why = "its logits are always computed"
-    elif fully_sharded_modules() or state.recomputes_reentrantly:
-        why = "FSDP or a reentrant checkpoint runs its layers"
-    elif (terms := projection_of(head)) is None:
+    elif not state.may_replay():
+        why = "FSDP runs its layers, or a reentrant checkpoint with DDP or gradient hooks"
+    elif projection_of(head) is None:
         why = "its head is more than a plain nn.Linear"
-    elif not Weights(state, [each for each in terms if each is not None]).can_wait:
-        why = "lm_head is frozen, and the weights that train are too many to copy"
+    elif is_overheard(head):
+        why = "its base model has hooks"
     else:
         return "skipped in training steps with labels, and computed if it is read"
     return f"kept, as {why}. drop_padding=True would skip it"

@@ -21,11 +21,9 @@ class Labels:
     given: Tensor
     is_shifted: bool
     ignored: int
-    head: list[Tensor] = field(default_factory=list)  # its weights, if it takes a `Padded`
-    defers: bool = False  # whether the padding can wait until somebody reads it
+    head: list[Tensor] = field(default_factory=list)  # its weights, if the padding can wait
     balances: bool = False  # whether its auxiliary loss takes `Padded` router logits
     has_no_cache: bool = False  # whether its caller neither gave a cache nor asked for one
-    replays: list[Any] = field(default_factory=list)  # of the stacks that have dropped padding
 
     def counted(self) -> Tensor:
         """For each position, whether the loss reads its logits."""

@@ -47,7 +47,7 @@ class Spanning:
     def __call__(self, stock: Any, options: dict[str, Any]) -> Any:
         is_plain, window = masks.window_of(stock, options)
         spans = self.spans(options, window) if is_plain else NotImplemented
-        return stock(**options) if spans is NotImplemented else spans
+        return masks.of_stock(self.arguments, stock, options) if spans is NotImplemented else spans
 
     def on_host(self, tensor: Tensor, dtype: torch.dtype) -> Any:
         if tensor is not self.last_read[0]:

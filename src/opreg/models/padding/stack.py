@@ -27,6 +27,7 @@ from opreg.runtime import invariance
 
 _NEEDED = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "**"}
 _WATCHED = Findings("every module has hooks, or the model changes from call to call")
+_MOST_FORMS = 32  # of call. One that is new each time must not cost a survey each time.
 
 
 class Stack(Swap):
@@ -74,7 +75,7 @@ class Stack(Swap):
         if labels is not None and labels.given.shape != tokens.shape[:2]:
             labels = None
         if (
-            not (zeros or (labels and labels.defers))
+            not (zeros or (labels and labels.head))
             or _cache_is_wanted(arguments, labels)
             or (keys := keys_of(arguments.get("attention_mask"), tokens.shape[:2])) is None
             or (state := state_of(module)) is None
@@ -93,10 +94,11 @@ class Stack(Swap):
             or not (cache is None or masks.is_dynamic(cache))
             # One token's mask costs less than finding out that nothing else reads it.
             or (tokens.shape[1] == 1 and not invariance.is_on)
-            or kernel_device(module) != tokens.device.type
         ):
             return self.stock.forward(module, **arguments)
-        maker = Spanning(arguments, partial(self.findings, module, arguments), keys)
+        maker: Any = partial(masks.of_stock, arguments)
+        if kernel_device(module) == tokens.device.type:
+            maker = Spanning(arguments, partial(self.findings, module, arguments), keys)
         with setting(masks.maker, maker):
             return self.masked(module, **arguments)
 
@@ -105,22 +107,23 @@ class Stack(Swap):
             return _WATCHED
         shape, given = _tokens_of(arguments).shape[:2], _without_cache(arguments)
         mask = given.get("attention_mask")
-        if (
-            isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape != shape
-        ):  # it covers a cache too
-            given["attention_mask"] = mask[:, -shape[1] :]
+        if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape != shape:
+            given["attention_mask"] = mask[:, -shape[1] :]  # without the cache's part
         functions = getattr(self.file, INTERFACE, {})
         form = form_of(given, shape), functions.get(module.config._attn_implementation)
         if form not in state.findings:
+            if len(state.findings) >= _MOST_FORMS:
+                return _WATCHED
             state.findings[form] = survey(self.masked, module, given, shape)
         return state.findings[form]
 
-    def why_keeps_padding(self, module: Any) -> str:
+    def why_keeps_padding(self, module: Any, state: State) -> str:
         """In a training step on text."""
         ids = torch.empty(2, 3, dtype=torch.long, device="meta")
         given = {"input_ids": ids, "attention_mask": ids} | masks.UNCACHED
         with torch.inference_mode(False), torch.enable_grad():
-            return why_kept(survey(self.masked, module, given, (2, 3), training=True), given)
+            findings = survey(self.masked, module, given, (2, 3), training=True)
+            return why_kept(findings, given, state)
 
 
 def _cache_is_wanted(arguments: Arguments, labels: Labels | None) -> bool:

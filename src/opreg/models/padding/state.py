@@ -9,15 +9,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from opreg.core.torch_private import (
     INERT_ATTRIBUTES,
+    fully_sharded_modules,
+    has_gradient_hooks,
     hooks_of,
     is_bare,
     is_compiled_in_place,
     parameters_of,
 )
+from opreg.models.padding.readers import Readers
 from opreg.models.stock import Unknown, Watched, is_unpatched, watch
 from opreg.models.swap import swap_of
 
@@ -79,7 +82,7 @@ def _frozen_entry(name: Any, value: Any) -> Any:
     return _Same(type, value) if str(name).endswith("max_seq_len_cached") else frozen(value)
 
 
-def _are_equal(was: Any, now: Any) -> bool:
+def are_equal(was: Any, now: Any) -> bool:
     with suppress(ReferenceError, RuntimeError):  # a module has gone, or a number is a tensor now
         return was is now or bool(was == now)
     return False
@@ -102,26 +105,25 @@ class State:
             swap = swap_of(kind)
             self.watched += watch(kind, "forward")
             self.watched += watch(swap.stock, "forward") if swap else []
-        self.recomputes_reentrantly = any(map(_is_reentrant, modules))
+        self.recomputes_reentrantly = any(map(reentrant_functions, modules))
         self.findings: dict[Any, Any] = {}  # by the form of the call
-        self.reads_padding = False  # whether the model around it has been seen to
+        self.readers = Readers()
 
     def holds(self) -> bool:
         modules: list[Any] = [each() for each in self.modules]
         return (
             self.kinds == [*map(type, modules)]
-            and _are_equal(self.attributes, [*map(vars, modules)])
-            and _are_equal(self.settings, self.configs)
+            and are_equal(self.attributes, [*map(vars, modules)])
+            and are_equal(self.settings, self.configs)
             and is_unpatched(self.watched)
         )
 
-    def computes_alike(self, modules: list[Any]) -> bool:
-        """Asks less than `holds`, as a call may itself add hooks, or change dynamic RoPE."""
-        return all(
-            "hook" in name or "rope_type" in before or _are_equal(was, vars(module).get(name))
-            for before, module in zip(self.attributes, modules)
-            for name, was in before.items()
-        )
+    def may_replay(self) -> bool:
+        if not self.recomputes_reentrantly:
+            return not fully_sharded_modules()  # which would take every rank, and freed weights
+        # The replay's gradient would come apart from the layer's, and DDP or a hook expects one.
+        is_parallel = distributed.is_available() and distributed.is_initialized()
+        return not (is_parallel or any(map(has_gradient_hooks, self.parameters())))
 
     def parameters(self) -> list[Tensor]:
         owned = (parameters_of(each()).values() for each in self.owners)  # type: ignore[arg-type]
@@ -166,8 +168,13 @@ def _is_harmless(hook: Any) -> bool:
     return home.startswith(("transformers.", "peft.") if needs_grad else _HARMLESS_HOOKS)
 
 
-def _is_reentrant(module: nn.Module) -> bool:
-    functions = (it for name, it in vars(module).items() if "checkpoint" in name and callable(it))
-    return bool(getattr(module, "gradient_checkpointing", True)) and any(
-        getattr(each, "keywords", {}).get("use_reentrant") is not False for each in functions
-    )
+def reentrant_functions(module: nn.Module) -> list[str]:
+    """The names of those by which it checkpoints its calls in the reentrant way."""
+    if not getattr(module, "gradient_checkpointing", True):
+        return []
+    return [
+        name
+        for name, each in vars(module).items()
+        if "checkpoint" in name and callable(each)
+        if getattr(each, "keywords", {}).get("use_reentrant") is not False
+    ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from threading import Thread
 from typing import Any
 
 import torch
@@ -71,6 +71,8 @@ def _form(name: str, value: Any, shape: Shape) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, value.dim(), value.shape[:1] == (1,)
     if isinstance(value, list | tuple):
+        if next(tensors_in(value), None) is None:  # such as the texts of a batch
+            return frozenset(map(type, value))
         return tuple(_form("", each, shape) for each in value)
     return value if isinstance(value, bool | str) else type(value)
 
@@ -84,9 +86,14 @@ def survey(
 ) -> Findings:
     """`forward` is the stack's, with the mask makers of `masks`. The arguments have no cache."""
     # No autocast, mode or checkpoint of the caller's reaches another thread.
-    with ThreadPoolExecutor(1) as thread:
-        given = forward, stack, arguments, shape, training, torch.is_grad_enabled()
-        return thread.submit(_survey, *given).result()
+    # An executor would refuse once the main thread has ended, though others still train or serve.
+    found = [Findings("opreg could not start a thread to look at it")]
+    given = forward, stack, arguments, shape, training, torch.is_grad_enabled()
+    thread = Thread(target=lambda: found.append(_survey(*given)))
+    with suppress(RuntimeError):
+        thread.start()
+        thread.join()
+    return found[-1]
 
 
 def _survey(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 import torch
 from torch import Tensor, nn
 
@@ -26,14 +28,10 @@ class Weights:
                 and not any(each.requires_grad for each in head)
                 and _count(self.trained) <= max(_SMALL, _count(everything) // _SHARE)
             )
-            is_copied = [self.copies and each.requires_grad for each in everything]
-            self.tracked = [
-                each for each, it in zip(everything, is_copied) if not (it or each.is_inference())
-            ]
-        # Fused optimizers and writes through `.data` leave no trace but in the values. In 16 bits,
-        # a norm's weights near 1 are too coarse to show a step.
-        matrices = [each for each in self.trained if type(each) is nn.Parameter and each.dim() > 1]
-        self.sampled = matrices[-4:]
+            uncopied = (
+                [it for it in everything if not it.requires_grad] if self.copies else everything
+            )
+            self.tracked = [each for each in uncopied if not each.is_inference()]
         self.versions, self.values = self._versions_now(), self._values_now()
 
     def of_the_call(self) -> dict[int, Tensor] | None:
@@ -53,7 +51,12 @@ class Weights:
 
     @torch.no_grad()
     def _values_now(self) -> Tensor | None:
-        parts = self.trained if self.copies else [it.flatten()[:_SAMPLED] for it in self.sampled]
+        """Fused optimizers and writes through `.data` leave no trace but in the values."""
+        parts = self.trained
+        if not self.copies:
+            # In 16 bits, a norm's weights near 1 are too coarse to show a step.
+            matrices = (it for it in reversed(parts) if type(it) is nn.Parameter and it.dim() > 1)
+            parts = [each.flatten()[:_SAMPLED] for each in islice(matrices, 4)]
         # The empty one has a single tensor copied too.
         return flattened([*parts, parts[0].new_empty(0)]) if parts else None
 

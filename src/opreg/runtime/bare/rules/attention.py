@@ -12,7 +12,7 @@ from opreg.core.flags import flags
 from opreg.core.plan import Decline
 from opreg.core.torch_private import aten_overload
 from opreg.runtime.bare.rules.table import COMPOSITES, rule
-from opreg.runtime.dropout import fits
+from opreg.runtime.sdpa import fits
 
 FUSED = "_scaled_dot_product_fused_attention_overrideable"
 

@@ -37,7 +37,9 @@ def _is_switch(name: str, was: Any) -> bool:
 def _computes_alike(module: nn.Module, before: dict[str, Any]) -> bool:
     """A call may itself add hooks, or change dynamic RoPE."""
     now = vars(module)
-    return "rope_type" in before or all(
+    if "rope_type" in before or are_equal(before, now):
+        return True
+    return all(
         are_equal(was, now.get(name))
         or "hook" in name
         or _is_switch(name, was)

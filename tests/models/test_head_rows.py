@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from tiny_models import assert_close, assert_same, is_unread, pair, step, tokens
+from tiny_models import assert_close, assert_same, build, is_unread, pair, step, tokens
+from transformers import LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
 
 import opreg
 
@@ -23,6 +25,8 @@ def rows_scored(call):
         ({"labels": LABELS.clamp(min=0), "ignore_index": 0}, 11),
         ({"labels": torch.full_like(IDS, -100), "shift_labels": LABELS}, 11),
         ({"labels": torch.full_like(IDS, -100), "num_items_in_batch": 3}, 1),
+        ({"labels": IDS, "shift_labels": LABELS}, 11),
+        ({"labels": LABELS, "attention_mask": (torch.arange(12) > 1).expand(3, -1)}, 11),
         ({"labels": IDS}, 36),
     ],
 )
@@ -32,6 +36,22 @@ def test_rows_with_no_label_are_skipped(options, rows):
     assert scored == [rows]
     assert_close(found, step(stock, IDS, **options))
     assert_close(*(each(IDS, **options).logits for each in (model, stock)))
+
+
+class OwnTargets(LlamaForCausalLM):
+    """Its loss has more targets than its labels have."""
+
+    def forward(self, input_ids=None, labels=None, **kwargs):
+        logits = self.lm_head(self.model(input_ids=input_ids, **kwargs).last_hidden_state)
+        loss = self.loss_function(logits, labels, self.config.vocab_size, shift_labels=input_ids)
+        return CausalLMOutput(loss=loss, logits=logits)
+
+
+def test_a_model_that_makes_its_own_targets_loses_none():
+    stock, model = build(), build()
+    stock.__class__ = model.__class__ = OwnTargets
+    assert "lm_head" in opreg.accelerate(model).swapped[""]
+    assert_close(*(step(each, IDS, labels=LABELS) for each in (model, stock)))
 
 
 def test_the_mean_of_no_labels_is_as_stocks():

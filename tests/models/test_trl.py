@@ -1,8 +1,9 @@
 """TRL's trainers, and the fused head that they give a model, against their stock runs."""
 
 import copy
-from functools import cache
+from functools import cache, wraps
 from math import log
+from types import MethodType
 
 import pytest
 import torch
@@ -156,7 +157,35 @@ def test_trl_keeps_the_calls_that_need_more(own_kernel):
     assert len(own_kernel) == 2
 
 
-def test_a_batch_with_no_label():
+def test_another_release_scores_for_itself(monkeypatch, own_kernel):
+    kernel = trl.kernels.ChunkedLogProbFunction
+    forward = kernel.forward
+    monkeypatch.setattr(kernel, "forward", staticmethod(lambda *other: forward(*other)))
+    stock, model = with_heads([build(), build()])
+    assert "TRL" not in opreg.accelerate(model).swapped[""]
+    assert_close(scored(model), scored(stock))
+    assert len(own_kernel) == 2
+
+
+def test_a_wrapper_with_a_variable_that_was_never_assigned():
+    (model,) = with_heads([build()])
+    inner = model.forward.__func__
+
+    @wraps(inner)
+    def wrapper(*args, **kwargs):
+        return inner(*args, **kwargs) if args else absent
+
+    if inner is None:
+        absent = None
+    model.forward = MethodType(wrapper, model)
+    assert "TRL" in opreg.accelerate(model).swapped[""]
+    assert "score_logits" in ops_in(lambda: scored(model))[1]
+
+
+@pytest.mark.parametrize("is_compact", [False, True])
+def test_a_batch_with_no_label(monkeypatch, is_compact):
+    """On a card, TRL passes on only the rows that have a label."""
+    monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda _: is_compact)
     ids = tokens()
     for model in with_heads(pair()):
         loss = model(ids, labels=torch.full_like(ids, -100), fused_lm_head=True).loss

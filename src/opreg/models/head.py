@@ -37,7 +37,7 @@ from opreg.models.stock import Unknown, around, names_in, need_contained, undeco
 from opreg.models.swap import Swap, arguments_of, linear_terms, why_not_linear
 from opreg.models.traced_logits import TracedLogits, traced
 from opreg.models.tracing import Call, Reads, Tape, View
-from opreg.models.trainers import has_trl_head, served
+from opreg.models.trainers import scores_for_trl, served
 
 _LOSSES = "transformers.loss.loss_utils"
 
@@ -134,7 +134,7 @@ class Head(Swap):
 
     def says(self, module: Any) -> str:
         does = Head.does if self.leaves(module) else self.does
-        return f"{does}; TRL's log-probabilities" if has_trl_head(module) else does
+        return f"{does}; TRL's log-probabilities" if scores_for_trl(module) else does
 
     def subclass(self, base: Any, **methods: Callable[..., Any]) -> type:
         def set_attribute(module: Any, name: str, value: Any) -> None:
@@ -246,7 +246,7 @@ class LogitlessHead(Head):
         def loss_function(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
             if not (_is_untouched(logits) and logits.source.weight is weight):
                 return self.loss_of_logits(logits, labels, *args, **kwargs)
-            is_counted = labelled is not None and labelled.labels is labels
+            is_counted = labelled is not None and labelled.describes(labels, args, kwargs)
             criterion = partial(_without_logits, logits, labelled if is_counted else None)
             return _loss(criterion, logits.source.hidden, labels, *args, **kwargs)
 

@@ -16,17 +16,20 @@ from opreg.core.device import is_capturing_on
 
 
 class Labelled:
-    """How many of a call's labels count at most, however the model shifts or packs them."""
+    """How many of a call's labels count at most, once they are shifted or packed."""
 
-    def __init__(self, labels: Tensor, shifted: Tensor | None, ignore_index: int) -> None:
+    def __init__(self, labels: Tensor, ignore_index: int) -> None:
         self.labels, self.ignore_index = labels, ignore_index
         count = (labels != ignore_index).sum()
-        if shifted is not None:
-            count = count.maximum((shifted != ignore_index).sum().to(count.device))
         self.count = count.to("cpu", non_blocking=count.is_cuda)
         self.arrival = (
             torch.cuda.current_stream(count.device).record_event() if count.is_cuda else None
         )
+
+    def describes(self, labels: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """Whether a call of the loss takes its targets from these. A model may make its own."""
+        given = keywords.get("packed_from", _targets_in(labels, keywords))
+        return given is self.labels and len(args) < 4  # the fourth would be `shift_labels`
 
     def select(self, hidden: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
         """These rows and their targets, without most of those that are ignored."""
@@ -45,8 +48,12 @@ def count_labels(labels: Any, keywords: dict[str, Any]) -> Labelled | None:
     """`None` where shapes cannot follow values, as in a graph."""
     if is_compiling():
         return None
-    shifted, ignore_index = keywords.get("shift_labels"), keywords.get("ignore_index", -100)
-    for each in (labels,) if shifted is None else (labels, shifted):
-        if type(each) is not Tensor or each.is_meta or is_capturing_on(each.device):
-            return None
-    return Labelled(labels, shifted, ignore_index)
+    given = _targets_in(labels, keywords)
+    if type(given) is not Tensor or given.is_meta or is_capturing_on(given.device):
+        return None
+    return Labelled(given, keywords.get("ignore_index", -100))
+
+
+def _targets_in(labels: Any, keywords: dict[str, Any]) -> Any:
+    shifted = keywords.get("shift_labels")
+    return labels if shifted is None else shifted

@@ -48,6 +48,11 @@ def has_trl_head(module: Any) -> bool:
     return theirs is not None and any(map(_leads_to_class, _contents(theirs)))
 
 
+def scores_for_trl(module: Any) -> bool:
+    """Whether opreg computes the log-probabilities of its TRL head."""
+    return any(map(_is_ours, _layers(vars(module).get("forward")))) and _known_kernel() is not None
+
+
 def serve_trl_head(module: Any) -> None:
     """For a model that had the head before it was accelerated."""
     layers = [*_layers(vars(module).get("forward"))]
@@ -57,7 +62,7 @@ def serve_trl_head(module: Any) -> None:
     elif at is not None and not _is_ours(layers[at - 1]):
         wrapper, ours = layers[at - 1], _serving(layers[at])
         for cell in getattr(wrapper, "__closure__", None) or ():
-            if cell.cell_contents is layers[at]:
+            if _content(cell) is layers[at]:
                 cell.cell_contents = wrapper.__wrapped__ = ours
 
 
@@ -85,7 +90,14 @@ def _is_trls(function: Any) -> bool:
 
 
 def _contents(function: Any) -> list[Any]:
-    return [cell.cell_contents for cell in function.__closure__ or ()]
+    return [*map(_content, function.__closure__ or ())]
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable was never assigned
+        return None
 
 
 def _is_class_forward(method: Any) -> bool:
@@ -110,10 +122,16 @@ def _by_class(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
 
-def _serving(theirs: Any) -> Any:
+def _known_kernel() -> Any:
     kernel = getattr(sys.modules.get("trl.kernels"), "ChunkedLogProbFunction", None)
+    forward = getattr(kernel, "forward", None)
+    is_known = forward and " ".join(inspect.signature(forward).parameters) == _ARGUMENTS
+    return kernel if is_known else None
+
+
+def _serving(theirs: Any) -> Any:
     names = {}
-    if kernel is not None and " ".join(inspect.signature(kernel.forward).parameters) == _ARGUMENTS:
+    if (kernel := _known_kernel()) is not None:
         names = {name: _Scoring(kernel) for name, it in theirs.__globals__.items() if it is kernel}
     # Other calls are passed on to the forward that the model had then, which may be the stock one.
     cells = tuple(

@@ -105,5 +105,5 @@ def _loss(
         return loss(logits, labels, *args, **kwargs)
     if shifted is None:
         shifted = functional.pad(labels[:, 1:], (0, 1), value=told.ignored)
-    target = logits.rows.packing.pack(shifted)
-    return loss(logits.rows.hidden, labels, *args, **kwargs | {"shift_labels": target})
+    packed = {"shift_labels": logits.rows.packing.pack(shifted), "packed_from": given}
+    return loss(logits.rows.hidden, labels, *args, **kwargs | packed)

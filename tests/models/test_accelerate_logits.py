@@ -240,6 +240,16 @@ def test_the_losss_gradient_passes_through_logits_that_are_watched(family, hooks
     assert_close(watched(model), watched(stock))
 
 
+def test_autograd_finds_the_gradient_of_logits_that_retain_it():
+    def gradient(model):
+        output = run(model)
+        output.logits.retain_grad()
+        return torch.autograd.grad(output.loss, output.logits)
+
+    stock, model = small()
+    assert_close(gradient(model), gradient(stock))
+
+
 def test_the_logits_of_a_compiled_model():
     stock, model = small()
     fast = compiled(model)

@@ -34,13 +34,27 @@ def test_a_layer_is_one_node_on_each_side_of_its_attention(family):
     assert not nodes.keys() & {"MmBackward0", "AddBackward0"}
 
 
-@pytest.mark.parametrize("family", ["phi3", "olmo2", "glm4"])
-def test_other_wirings(family):
+def other_pair(family):
     torch.manual_seed(0)
     stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES)).train()
     model = copy.deepcopy(stock)
     assert "model.layers.0" in opreg.accelerate(model).swapped
-    assert_same(stock, model, "swiglu_backward")
+    return stock, model
+
+
+@pytest.mark.parametrize("family", ["phi3", "olmo2", "glm4"])
+def test_other_wirings(family):
+    assert_same(*other_pair(family), "swiglu_backward")
+
+
+@pytest.mark.parametrize("name", ["mlp", "mlp.gate_proj"])
+def test_a_hook_that_writes_to_the_residual(name):
+    """OLMo 2's MLP takes the residual itself."""
+    models = other_pair("olmo2")
+    for each in models:
+        hooked = each.model.layers[0].get_submodule(name)
+        hooked.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
+    assert_same(*models)
 
 
 @pytest.mark.parametrize("trained", ["embed", "q_norm", "k_proj", "1.post_attention", "0.mlp.down"])

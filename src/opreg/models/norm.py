@@ -14,8 +14,8 @@ from torch.nn import functional
 from opreg import fused
 from opreg.core.torch_private import children_of, parameters_of
 from opreg.models.formula import Example, Random
-from opreg.models.steps.chain import Chain
-from opreg.models.steps.layers import Add, AddAndNormalize, Fork, Normalize
+from opreg.models.steps.chain import Chain, Fork
+from opreg.models.steps.layers import Add, AddAndNormalize, Normalize
 from opreg.models.swap import Swap, inlined, is_unary, weight_of
 
 

@@ -48,6 +48,20 @@ class Step:
         return False
 
 
+class Fork(Step):
+    """`x` becomes `x, x`."""
+
+    def forward(self, values: list[Tensor], tensors: Tensors, trains: bool) -> Tensors:
+        values.append(values[-1])
+        return ()
+
+    def backward(
+        self, grads: list[Tensor], kept: Tensors, wanted: Wanted, goes_on: bool
+    ) -> Tensors:
+        grads.append(grads.pop() + grads.pop())
+        return ()
+
+
 Steps = list[tuple[Step, slice]]  # each with the place of its tensors among the node's
 
 
@@ -103,7 +117,11 @@ class Chain:
         steps, tensors = self.steps, self.tensors
         if not steps:
             return self.values
-        if len(steps) == 1 and not steps[0][0].needs_node:
+        if isinstance(steps[-1][0], Fork):
+            # As two results of a node, a write to one would change the other but not its gradient.
+            steps.pop()
+            values = [*self.run(), self.values[-1]]
+        elif len(steps) == 1 and not steps[0][0].needs_node:
             values = self.values
             steps[0][0].forward(values, tensors[steps[0][1]], False)
         elif is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):

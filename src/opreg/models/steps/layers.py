@@ -16,22 +16,6 @@ from opreg.operators.layers.rms_norm.forward import add_rms_norm, fused_rms_norm
 from opreg.operators.layers.rotary.ops import rotary, rotary_backward
 
 
-class Fork(Step):
-    """`x` becomes `x, x`."""
-
-    needs_node = False
-
-    def forward(self, values: list[Tensor], tensors: Tensors, trains: bool) -> Tensors:
-        values.append(values[-1])
-        return ()
-
-    def backward(
-        self, grads: list[Tensor], kept: Tensors, wanted: Wanted, goes_on: bool
-    ) -> Tensors:
-        grads.append(grads.pop() + grads.pop())
-        return ()
-
-
 class Add(Step):
     """`residual, x` become their sum."""
 

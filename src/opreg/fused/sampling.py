@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -66,6 +67,6 @@ def _number(name: str, value: Any, off: float) -> float:
 
 
 def _count(name: str, value: Any) -> Any:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, Integral | torch.SymInt):
         raise TypeError(f"sample: {name} must be an integer, not {type(value).__name__}")
-    return value
+    return value if type(value) in (int, torch.SymInt) else int(value)

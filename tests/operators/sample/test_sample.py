@@ -3,6 +3,7 @@
 import random
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 from rig import CARD
@@ -168,6 +169,11 @@ def test_settings_and_lengths_compile_nothing():
 def test_bad_settings(one_rig, settings, error, words):
     with one_rig.use(), pytest.raises(error, match=words):
         sample(one_rig.random(1, 9), **settings)
+
+
+def test_numpys_numbers_serve_as_settings():
+    logits = torch.randn(3, 9)
+    assert torch.equal(sample(logits, top_k=np.int64(1), top_p=np.float32(0.5)), logits.argmax(1))
 
 
 @pytest.mark.skipif(CARD is not None, reason="an assertion on a card ends the process's use of it")

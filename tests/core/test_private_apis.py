@@ -1,5 +1,7 @@
 """What opreg assumes of PyTorch's and Triton's private parts."""
 
+import inspect
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 
 import pytest
@@ -163,3 +165,18 @@ def test_a_kernel_that_is_stored_without_its_ptx_gets_tritons_launcher(tmp_path,
         monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", str(int(is_binary_only)))
         compiled = compiler.compile_launch(plan.launches[0], compiler.cuda_target(9, 0))
         assert (compiler.plain_cuda_binary(compiled) is None) == is_binary_only
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(torch.cuda, "_cuda_synchronize"), (torch.accelerator, "_accelerator_synchronizeDevice")],
+)
+def test_only_other_threads_wait_to_synchronize(module, name, monkeypatch):
+    assert f"torch._C.{name}(" in inspect.getsource(module.synchronize)
+    monkeypatch.setattr(torch._C, name, usual := lambda: "done", raising=False)
+    with ThreadPoolExecutor() as pool, torch_private.synchronizing_waits():
+        other = pool.submit(getattr(torch._C, name))
+        assert getattr(torch._C, name)() == "done"
+        assert not wait([other], 0.05).done
+    assert other.result() == "done"
+    assert getattr(torch._C, name) is usual

@@ -117,7 +117,7 @@ def test_a_static_cache_of_latents_under_autocast():
 def test_the_rotary_table_has_the_same_bits(rope_type, dtype):
     scaling = {} if rope_type == "default" else {"factor": 4.0}
     stock, model = pair(rope_parameters={"rope_type": rope_type, "rope_theta": 1e4, **scaling})
-    assert ("model.rotary_emb" in opreg.accelerate(model).left) == (rope_type == "dynamic")
+    assert "model.rotary_emb" not in opreg.accelerate(model).left
     x, positions = torch.ones(1, dtype=dtype), torch.randint(100_000, (3, 16))
     for each in (positions, positions.T, positions.double() / 2):
         found, expected = (m.to(dtype).model.rotary_emb(x, each) for m in (model, stock))

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.core.locks import fork_safe_lock
-from opreg.core.torch_private import Watching, abandon_capture, map_leaves
+from opreg.core.plan import Decline
+from opreg.core.torch_private import Watching, abandon_capture, map_leaves, synchronizing_waits
 
 # PyTorch allows one capture at a time. Up to torch 2.11 it also fails a draw that another thread
 # makes as a capture begins, so opreg's own draws take this too.
 CAPTURE_LOCK = fork_safe_lock()
 _spare_streams: dict[torch.device, list[Any]] = {}  # cuBLAS keeps memory for each that it meets
+_streams_taken: dict[torch.device, Iterator[int]] = defaultdict(count)
+MOST_STREAMS = 24  # PyTorch has 32 of a priority, and then hands out the first again
 
 
 class Graph(NamedTuple):
@@ -32,35 +37,26 @@ class Capturer(ABC):
     pool_bytes = 0  # of that memory
 
     @abstractmethod
-    def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
-        """Run it where a capture would, so that libraries set themselves up outside the graph."""
-
-    @abstractmethod
     def capture(self, function: Callable[[], Tensor], draws: bool) -> Graph:
         """The function's writes may or may not take place. `draws`: it needs random numbers."""
 
 
 class DeviceCapturer(Capturer):
-    """For `CUDAGraph`, and for the vendors' classes that copy its methods."""
+    """For `CUDAGraph`, and for the vendors' classes that copy its methods.
+
+    Nothing but captures may run on its stream. PyTorch frees that stream's cuBLAS workspace when
+    any of its graphs goes, and only in the graphs' pool does the memory then stay for the others.
+    """
 
     def __init__(self, device: torch.device, graph_class: Any) -> None:
         self._device, self._graph_class = device, graph_class
         self._runtime = torch.get_device_module(device)
-        with CAPTURE_LOCK:
-            spare = _spare_streams.setdefault(device, [])
-            # PyTorch hands streams out in turn. Few programs use those of this priority.
-            self._stream = spare.pop() if spare else self._runtime.Stream(device, priority=-1)
-        weakref.finalize(self, spare.append, self._stream)
+        self._stream: Any = None
         self._latest: Any = None  # a pool lives only as long as one of its graphs
-
-    def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
-        with self._aside():
-            result = function()
-        return result.clone()
 
     def capture(self, function: Callable[[], Tensor], draws: bool) -> Graph:
         runtime, graph = self._runtime, self._graph_class()
-        with CAPTURE_LOCK, self._aside():
+        with CAPTURE_LOCK, synchronizing_waits(), self._aside():
             pool = runtime.graph_pool_handle() if self._latest is None else self._latest.pool()
             reserved = runtime.memory_reserved(self._device)
             with self._own_generator(not draws):
@@ -74,29 +70,41 @@ class DeviceCapturer(Capturer):
                 raise
             self._end(graph, pool, draws)
             self.pool_bytes += max(0, runtime.memory_reserved(self._device) - reserved)
-        self._latest = graph
         return Graph(graph.replay, result)
 
     def _end(self, graph: Any, pool: Any, draws: bool) -> None:
         try:
             graph.capture_end()
         except Exception:
-            self._latest = None
+            # The pool is spoilt, and the stream's workspace may lie in it.
+            self._latest = self._stream = None
+            self._give_stream_back.detach()
             abandon_capture(self._device, pool)
             if draws and (generator := self._generator()):  # which would stay in capture mode
                 generator.graphsafe_set_state(generator.clone_state())
             raise
+        self._latest = graph
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """The default stream cannot be captured."""
-        usual = self._runtime.current_stream(self._device)
-        self._stream.wait_stream(usual)
+        if self._stream is None:
+            self._take_stream()
+        own, usual = self._stream, self._runtime.current_stream(self._device)
+        own.wait_stream(usual)
         try:
-            with self._runtime.stream(self._stream):
+            with self._runtime.stream(own):
                 yield
         finally:
-            usual.wait_stream(self._stream)
+            usual.wait_stream(own)
+
+    def _take_stream(self) -> None:
+        spare = _spare_streams.setdefault(self._device, [])
+        if not spare and next(_streams_taken[self._device]) >= MOST_STREAMS:
+            raise Decline("no stream is free for a capture")
+        # PyTorch hands streams out in turn. Few programs use those of this priority.
+        self._stream = spare.pop() if spare else self._runtime.Stream(self._device, priority=-1)
+        self._give_stream_back = weakref.finalize(self, spare.append, self._stream)
 
     @contextmanager
     def _own_generator(self, is_wanted: bool) -> Iterator[None]:
@@ -119,9 +127,6 @@ class DeviceCapturer(Capturer):
 
 class SimulatedCapturer(Capturer):
     """Notes the function's ops and calls them again, so that a replay skips Python here too."""
-
-    def warm_up(self, function: Callable[[], Tensor]) -> Tensor:
-        return function()
 
     def capture(self, function: Callable[[], Tensor], draws: bool) -> Graph:
         steps: list[Any] = []

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import inspect
 import sys
-from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial, reduce, wraps
 from operator import or_
@@ -657,6 +658,29 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
             end = getattr(_C, "_cuda_endAllocateToPool", None)
             (end or _C._cuda_endAllocateCurrentStreamToPool)(device.index, pool)
             _C._cuda_releasePool(device.index, pool)
+
+
+@contextmanager
+def synchronizing_waits(patience: float = 60) -> Iterator[None]:
+    """Hold back other threads that synchronize the device, which fails during a capture.
+
+    `patience` is in seconds, in case this thread is waiting for the other.
+    """
+    over, owner = threading.Event(), threading.get_ident()
+
+    def later(synchronize: Callable[..., Any], *args: Any) -> Any:
+        if threading.get_ident() != owner:
+            over.wait(patience)
+        return synchronize(*args)
+
+    names = "_cuda_synchronize", "_accelerator_synchronizeDevice"
+    usual = {name: getattr(_C, name) for name in names if hasattr(_C, name)}
+    try:
+        vars(_C).update({name: partial(later, each) for name, each in usual.items()})
+        yield
+    finally:
+        vars(_C).update(usual)
+        over.set()
 
 
 @constant_for_dynamo

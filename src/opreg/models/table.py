@@ -11,11 +11,31 @@ from torch import Tensor
 from opreg.core.torch_private import is_transforming
 from opreg.models.formula import Example, Random
 from opreg.models.stock import need_contained
-from opreg.models.swap import Swap, arguments_of
+from opreg.models.swap import Swap, arguments_of, swap_of
 from opreg.models.tracing import Call, Tape
 
-# The others change their frequencies as the sequence grows.
 _FIXED = ("default", "linear", "llama3", "yarn")
+# These change their frequencies past a certain length. Before it they read them from that buffer.
+_GROWING = {"dynamic": "inv_freq", "longrope": "original_inv_freq"}
+_SHORT = "_opreg_is_short"
+
+
+def short_positions(model: Any) -> int:
+    """For how many positions its growing RoPE stays as it is. 0 if it has none, or has grown."""
+    tables = (each for each in model.modules() if isinstance(swap_of(type(each)), Table))
+    return min((_short(each) for each in tables if each.rope_type in _GROWING), default=0)
+
+
+def _short(module: Any) -> int:
+    if module.rope_type == "longrope":
+        return module.config.rope_parameters["original_max_position_embeddings"]
+    length = module.original_max_seq_len
+    return length if module.max_seq_len_cached == length else 0
+
+
+def promise_short(positions: Tensor) -> None:
+    """That they will be among the `short_positions`, so that no layer need read them to see."""
+    setattr(positions, _SHORT, True)
 
 
 def _tables(module: Any, x: Any, angles: Any) -> Any:
@@ -60,14 +80,19 @@ class Table(Swap):
         return {"inv_freq": weights(4), "rope_type": "default"}, (values(1), positions)
 
     def why_not(self, module: Any) -> str | None:
-        if module.rope_type not in _FIXED:
-            return f"its rope_type is {module.rope_type!r}, not one of {', '.join(_FIXED)}"
+        if module.rope_type not in (known := (*_FIXED, *_GROWING)):
+            return f"its rope_type is {module.rope_type!r}, not one of {', '.join(known)}"
         return None
 
+    def says(self, module: Any) -> str:
+        is_fixed = module.rope_type in _FIXED
+        return self.does if is_fixed else "cos and sin in `generate`, up to its original length"
+
     def forward(self, module: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        frequencies = module.inv_freq
+        name = _GROWING.get(module.rope_type) if hasattr(position_ids, _SHORT) else None
+        frequencies = getattr(module, name or "inv_freq")
         if (
-            module.rope_type not in _FIXED
+            not (name or module.rope_type in _FIXED)
             or not type(frequencies) is type(position_ids) is Tensor
             or position_ids.is_floating_point()
             or frequencies.requires_grad

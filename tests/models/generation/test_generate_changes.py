@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -86,6 +87,15 @@ def test_weights_that_change_in_place_need_no_new_graph():
 )
 def test_other_changes_are_captured_anew(change):
     assert after(change) == RECAPTURED
+
+
+def test_a_sweep_over_numpys_numbers():
+    """Each takes the address of an earlier one."""
+    models = pair(num_hidden_layers=1)
+    for scaling in np.linspace(0.1, 2, 5):
+        for model in models:
+            model.model.layers[0].self_attn.scaling = scaling
+        assert compare(*models, **SHORT) == RECAPTURED
 
 
 def test_a_changed_config():
@@ -205,6 +215,41 @@ class Averaging(nn.Module):
         return x * self.level.mul_(0.5)
 
 
+class Fading(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.level = torch.ones(1, device=DEVICE)  # which is no buffer
+
+    forward = Averaging.forward
+
+
+class Collecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(None)
+        return x / len(self.seen)
+
+
+class Tally:
+    count = 0
+
+    def next(self):
+        self.count += 1
+        return self.count
+
+
+class Tallying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tally = Tally()
+
+    def forward(self, x):
+        return x / self.tally.next()
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
@@ -229,6 +274,9 @@ def _activated_by(kind):
     [
         (Counting, "sets calls"),
         (Averaging, "changes a weight or a buffer"),
+        (Fading, "changes a weight or a buffer"),
+        (Collecting, "may change seen"),
+        (Tallying, "is a Tally"),
         (Branching, "reads the device"),
         (Selecting, "reads the device"),
         (Noisy, "draws random numbers"),
@@ -243,6 +291,39 @@ def test_a_users_plain_layer_is_captured_and_watched(monkeypatch):
     assert compare(*models, **SHORT) == RECAPTURED
     monkeypatch.setattr(Scaled, "scale", 3.0)
     assert compare(*models, **SHORT) == RECAPTURED
+
+
+STRENGTH = 1.0
+
+
+def test_the_values_around_a_users_function_are_watched(monkeypatch):
+    weights, shift = np.ones(2), 0.0
+
+    class Weighted(nn.Module):
+        def forward(self, x):
+            return self.inner(x) * float(self.weights[0])
+
+    def change(model):
+        mlp_of(model).act_fn = layer = Weighted()
+        layer.weights, layer.inner = weights, lambda x: x * STRENGTH + shift
+
+    models = pair(change=change, num_hidden_layers=1)
+    assert compare(*models, **SHORT) == RECAPTURED
+    assert compare(*models, **SHORT) == REUSED
+    shift = 1.0
+    assert compare(*models, **SHORT) == RECAPTURED
+    monkeypatch.setitem(globals(), "STRENGTH", 3.0)
+    assert compare(*models, **SHORT) == RECAPTURED
+    weights[0] = 2
+    assert compare(*models, **SHORT) == RECAPTURED
+
+
+def test_an_activation_that_is_a_plain_function():
+    def change(model):
+        del mlp_of(model).act_fn
+        mlp_of(model).act_fn = torch.tanh
+
+    assert after(change) == RECAPTURED
 
 
 class LengthScaled(modeling_llama.LlamaAttention):

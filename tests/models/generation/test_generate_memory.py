@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -79,7 +79,19 @@ def test_what_is_kept_is_bounded(llamas, monkeypatch):
     assert not kept_steps()
 
 
-@pytest.mark.parametrize("use", [step, lambda model: model.train(), opreg.restore])
+def test_calls_on_many_streams_do_not_keep_a_seat_each(llamas, monkeypatch):
+    monkeypatch.setattr(kept, "MOST_SEATS", 2)
+    for _ in range(3):
+        compare(*llamas, max_new_tokens=2)
+        kept.idle[-1].stream = "another"
+    assert len(kept.idle) == 2
+
+
+def update_another(_):
+    torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()
+
+
+@pytest.mark.parametrize("use", [step, lambda model: model.train(), opreg.restore, update_another])
 def test_training_takes_the_memory_back(llamas, use):
     compare(*llamas, max_new_tokens=2)
     graph = weakref.ref(*kept_steps())
@@ -188,6 +200,49 @@ def test_another_thread_may_draw_during_a_capture(llamas, monkeypatch):
     assert_captured(steps_in(log))
     torch.manual_seed(1)
     assert torch.equal(*drawn, torch.rand(4, device=DEVICE))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", [torch.cuda, torch.accelerator], ids=["cuda", "accelerator"])
+def test_another_thread_may_synchronize_during_a_capture(llamas, monkeypatch, module):
+    forward, waits = captured.CapturedStep._forward, []
+
+    def beside_a_wait(step, model):
+        if torch.cuda.is_current_stream_capturing():
+            waits.append(pool.submit(module.synchronize))
+            assert not wait(waits, 0.1).done
+        return forward(step, model)
+
+    monkeypatch.setattr(captured.CapturedStep, "_forward", beside_a_wait)
+    with ThreadPoolExecutor() as pool:
+        assert_captured(compare(*llamas, max_new_tokens=2))
+    assert [each.exception() for each in waits] == [None]
+
+
+@pytest.mark.gpu
+def test_nothing_but_captures_runs_on_their_stream(llamas, monkeypatch):
+    forward, usual, runs = captured.CapturedStep._forward, torch.cuda.current_stream(), set()
+
+    def noting(step, model):
+        runs.add((torch.cuda.is_current_stream_capturing(), torch.cuda.current_stream() == usual))
+        return forward(step, model)
+
+    monkeypatch.setattr(captured.CapturedStep, "_forward", noting)
+    compare(*llamas, max_new_tokens=2)
+    assert runs == {(False, True), (True, False)}
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_another_and_the_workspace_of_cublas():
+    """The long sum is split, and so goes through that workspace."""
+    capturer = graphs.DeviceCapturer(torch.empty(0, device=DEVICE).device, torch.cuda.CUDAGraph)
+    x = torch.ones(16, 2**16, device=DEVICE, dtype=torch.bfloat16)
+    expected = x @ x.T
+    first, second = (capturer.capture(lambda: x @ x.T, False) for _ in range(2))
+    del first
+    torch.cuda.empty_cache()
+    second.replay()
+    assert torch.equal(second.result, expected)
 
 
 @pytest.mark.gpu

@@ -158,6 +158,9 @@ def test_a_model_with_an_image():
         prompts(9, 4, (1, 0, 3)),  # in a graph for ten
         prompts(1, 1, ()),
         {"prefill_chunk_size": 3},
+        {"attention_mask": prompts()["attention_mask"].flip(1)},  # padded on the right
+        {"max_new_tokens": None, "max_length": 11, "max_time": 1000.0},
+        {"guidance_scale": 1.5},  # whose processor runs the model between replays
     ],
 )
 def test_options(llamas, options):
@@ -203,6 +206,27 @@ def test_users_processors_criteria_and_streamers_see_the_same_calls(llamas):
         steps = compare(*llamas, fresh, **SAMPLED, eos_token_id=ends, max_new_tokens=9)
         assert steps["replayed"] == 3
         assert logs[-1] == logs[-2]
+
+
+def test_a_warper_that_changes_within_a_call(llamas):
+    def fresh():
+        warper = transformers.TemperatureLogitsWarper(1.0)
+
+        def cools(*_, **__):
+            warper.temperature /= 2
+            return False
+
+        return {"logits_processor": [warper], "stopping_criteria": [cools]}
+
+    assert_captured(compare(*llamas, fresh, do_sample=True))
+
+
+def test_a_users_cache_keeps_up_within_a_call(llamas):
+    def fresh():
+        cache = DynamicCache()
+        return {CACHE: cache, "stopping_criteria": [lambda *_, **__: cache.get_seq_length() > 10]}
+
+    assert compare(*llamas, fresh)["replayed"] == 3
 
 
 def _tokenizer():
@@ -288,14 +312,21 @@ def test_a_window_slides_within_one_graph(monkeypatch):
 
 def test_dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    steps = compare(*pair(rope_parameters=rope, max_position_embeddings=10))
-    assert_ordinary(steps, "reads the device")
+    models = pair(rope_parameters=rope, max_position_embeddings=10)
+    # Across the length, then from past it, and then from before it again.
+    for length, replayed in (8, 2), (11, 0), (10, 0), (5, 4):
+        steps = compare(*models, **prompts(2, length))
+        assert steps.pop("replayed", 0) == replayed
+        assert sum(n for why, n in steps.items() if "reads the device" in why) == 4 - replayed
 
 
 def test_long_rope():
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 10}
     rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
-    assert compare(*pair(rope_parameters=rope, max_position_embeddings=40))
+    models = pair(rope_parameters=rope, max_position_embeddings=40)
+    assert compare(*models)["replayed"] >= 2  # newer releases need not read the device past it
+    compare(*models, **prompts(2, 12))
+    assert_captured(compare(*models, **prompts(2, 6)))
 
 
 def test_a_model_that_starts_its_cache_anew():

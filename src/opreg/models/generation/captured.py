@@ -18,6 +18,7 @@ from opreg.models.generation.no_mask import NoMask
 from opreg.models.generation.sizes import window_capacity
 from opreg.models.generation.stock_cache import LayerForm, length_of
 from opreg.models.stock import Unknown
+from opreg.models.table import promise_short
 
 MOST_HEADS = 512  # of a layer's queries
 
@@ -29,6 +30,7 @@ class Shape(NamedTuple):
     states: recurrent.Form
     inputs: tuple[Any, ...]
     is_masked: bool  # else the layers attend by starts and lengths
+    is_short: bool  # for dynamic and long RoPE, which then keep their first frequencies
 
     def capacity_of(self, window: int | None) -> int:
         """transformers' masks count slots from the first token, so none can be dropped."""
@@ -57,6 +59,8 @@ class CapturedStep:
         self._counters = like.new_zeros(sum(room), dtype=torch.int64)
         parts = (part[:size] for part, size in zip(self._counters.split(room), sizes))
         self._positions, self._seen = next(parts).view(positions), next(parts)[0]
+        if shape.is_short:
+            promise_short(self._positions)
         self._extents = {
             each: Extent(each, shape.capacity_of(each), next(parts), next(parts))
             for each in windows
@@ -139,7 +143,7 @@ class CapturedStep:
         for trial in trials:
             attempt(trial)
         if checks:
-            expected = attempt(capturer.warm_up)
+            expected = attempt(lambda forward: forward())
             self._tokens.copy_(tokens == 0)  # a graph that has frozen its inputs must not pass
         self.graph = attempt(lambda forward: capturer.capture(forward, draws))
         if checks:

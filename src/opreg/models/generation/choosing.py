@@ -23,6 +23,7 @@ _PENALTY, _BANS, _WARPERS = (
         stock.MinPLogitsWarper: "min_p",
     },
 )
+_LEAST = "min_tokens_to_keep"
 _DRAW_BY_EXPONENTIALS = ("cuda", "cpu")  # the devices whose `multinomial` is known to
 
 
@@ -30,7 +31,8 @@ class Chooser:
     def __init__(self, processors: Any, config: Any) -> None:
         self._samples = bool(config.do_sample)
         self._all, rest = processors, [*processors]
-        self._settings: dict[str, Any] = {"do_sample": self._samples}
+        # For each setting, a processor and its attribute, which a program may change in mid-call.
+        self._sources: dict[str, tuple[Any, str]] = {}
         self._ban: Tensor | None = None
         self._ban_ends = 0  # the length at which it is lifted
         self._banned_ids: frozenset[int] = frozenset()
@@ -60,10 +62,10 @@ class Chooser:
             if self._ban is not None and self.banned(input_ids)
             else None
         )
+        settings = {name: getattr(*source) for name, source in self._sources.items()}
+        settings |= {"do_sample": self._samples, "return_scores": with_scores}
         with CAPTURE_LOCK:
-            chosen = fused.sample(
-                logits, input_ids=input_ids, banned=ban, return_scores=with_scores, **self._settings
-            )
+            chosen = fused.sample(logits, input_ids=input_ids, banned=ban, **settings)
         tokens, scores = chosen if with_scores else (chosen, None)
         return tokens, scores, copy
 
@@ -72,18 +74,17 @@ class Chooser:
         if type(processor) is _PENALTY:
             if processor.prompt_ignore_length is not None:
                 return False
-            self._settings["repetition_penalty"] = processor.penalty
+            self._sources["repetition_penalty"] = processor, "penalty"
             return True
         if type(processor) in _BANS:
             return self._cover_ban(processor)
         if hasattr(processor, "filter_value"):
-            least = processor.min_tokens_to_keep
-            agreed = self._settings.get("min_tokens_to_keep", least)
-            if processor.filter_value != -inf or least != agreed:
+            least = self._sources.get(_LEAST, (processor, _LEAST))
+            if processor.filter_value != -inf or processor.min_tokens_to_keep != getattr(*least):
                 return False
-            self._settings["min_tokens_to_keep"] = least
+            self._sources[_LEAST] = least
         name = _WARPERS[type(processor)]
-        self._settings[name] = getattr(processor, name)
+        self._sources[name] = processor, name
         return True
 
     def _cover_ban(self, processor: Any) -> bool:

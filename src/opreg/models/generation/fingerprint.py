@@ -9,9 +9,11 @@ from __future__ import annotations
 import weakref
 from enum import Enum
 from functools import partial
+from numbers import Number
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +22,6 @@ from opreg.core.torch_private import (
     children_of,
     forward_hooks_of,
     parameters_of,
-    version_of,
 )
 from opreg.models.generation.trust import need_harmless
 
@@ -54,7 +55,7 @@ def fingerprint_of(model: nn.Module) -> Fingerprint:
         for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
             if tensor is not None:
                 marks += name, _place(tensor)
-                if type(tensor) is nn.Parameter:
+                if type(tensor) in (Tensor, nn.Parameter):
                     memory.append(tensor.data)
         if children := children_of(module):
             marks += children
@@ -62,20 +63,23 @@ def fingerprint_of(model: nn.Module) -> Fingerprint:
     return Fingerprint(marks, memory)
 
 
-def _place(tensor: Tensor) -> Any:
+def _place(tensor: Tensor, is_setting: bool = False) -> Any:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
         return type(tensor)
     # A kernel takes a number on the host as an argument, which the graph freezes.
-    number = tensor.is_cpu and not tensor.dim() and not tensor.is_inference() and version_of(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, number
+    is_frozen = tensor.is_cpu and (is_setting or not tensor.dim()) and tensor.numel() <= LONGEST
+    numbers = is_frozen and tensor.tolist()
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, numbers
 
 
 def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
     """`known` has the marks of objects by id, as most layers share one config."""
     if id(value) in known:
         return known[id(value)]
-    if type(value) in _PLAIN or isinstance(value, Enum):
+    if type(value) in _PLAIN or isinstance(value, Enum | Number | range | slice):
         return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, value.dtype, hash(value.tobytes())
     if isinstance(value, dict | list | tuple | set | frozenset):
         if not depth or len(value) > LONGEST:
             return id(value), len(value)
@@ -83,7 +87,7 @@ def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
             value = [*value, *value.values()]
         return [it if type(it) in _PLAIN else _mark(it, depth - 1, known) for it in value]
     if isinstance(value, Tensor):
-        return _place(value)
+        return _place(value, is_setting=True)
     if isinstance(value, MethodType):
         return _mark(value.__func__, depth, known), id(value.__self__)
     if isinstance(value, FunctionType | type | ModuleType):
@@ -91,6 +95,7 @@ def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
     if isinstance(value, partial):
         return _mark((value.func, value.args, value.keywords), depth, known)
     if not depth or not getattr(value, "__dict__", None):
-        return type(value), id(value)
+        # A later object may get the id of one that has gone.
+        return type(value), id(value), type(value).__weakrefoffset__ and weakref.ref(value)
     known[id(value)] = type(value), _mark(vars(value), depth - 1, known)
     return known[id(value)]

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cache
 from typing import Any
+
+from torch.compiler import is_compiling
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opreg.core.device import Device
 from opreg.core.graphs import CAPTURE_LOCK
@@ -11,6 +15,7 @@ from opreg.core.locks import fork_safe_lock
 
 SHARE = 1 / 64  # of a device's memory
 MOST_STEPS = 32  # of a seat
+MOST_SEATS = 8  # of a device
 
 idle: list[Seat] = []  # the last was used last
 _lock = fork_safe_lock()
@@ -53,10 +58,11 @@ def take(device: Device) -> Seat:
 
 
 def give_back(seat: Seat) -> None:
+    _watch_optimizers()
     with _lock:
         idle.append(seat)
         own = [each for each in idle if each.device is seat.device]
-        while sum(each.bytes for each in own) > seat.budget:
+        while len(own) > MOST_SEATS or sum(each.bytes for each in own) > seat.budget:
             _drop(own.pop(0))
 
 
@@ -64,6 +70,12 @@ def release() -> None:
     with _lock:
         while idle:
             _drop(idle[0])
+
+
+@cache
+def _watch_optimizers() -> None:
+    """Any model's. Its first step makes the states, before which training needs less memory."""
+    register_optimizer_step_pre_hook(lambda *_: None if is_compiling() else release())
 
 
 def forget(state: int) -> None:

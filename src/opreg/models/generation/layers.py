@@ -103,7 +103,7 @@ def _head_norms(attention: Attention, children: Any) -> dict[str, Any] | None:
 def _feed_forward(module: Any, x: Tensor, before: Any, after: Any) -> Tensor:
     mlp, children = inlined(module, Mlp), parts_of(module)
     if mlp is not None and (not mlp.dropout or is_idle(children[mlp.dropout])):
-        activation = activation_name(children[mlp.activation]) if mlp.activation else "silu"
+        activation = activation_name(getattr(module, mlp.activation)) if mlp.activation else "silu"
         linears = [linear_of(children[name]) for name in mlp.inputs]
         if activation and (product := folded(x, _halves(linears), before, activation=activation)):
             return left(product[0], children[mlp.down], after, x, is_ours=True)

@@ -20,12 +20,15 @@ def rehearse(model: nn.Module, draws: bool, forward: Callable[[], Tensor]) -> No
     device = next(model.parameters()).device
     # Long RoPE picks its frequencies anew in each pass, and stores them.
     weights = [each for name, each in model.named_buffers() if not name.endswith("inv_freq")]
+    weights += tensors_in([each for it in model.modules() for each in vars(it).values()])
     protected = {_memory(each) for each in (*weights, *model.parameters()) if each.numel()}
 
     def check(op: Any, args: Any, kwargs: Any) -> Any:
         tensors = [*tensors_in([*args, *kwargs.values()])]
         if _reads(op, args, kwargs, tensors):
-            raise Unknown(f"its forward reads the device ({op}), as dynamic RoPE does")
+            raise Unknown(
+                f"its forward reads the device ({op}), as dynamic RoPE does past its length"
+            )
         if any(_memory(each) in protected for each in tensors_in(written_by(op, args, kwargs))):
             raise Unknown("its forward changes a weight or a buffer")
         if _draws(op, args, kwargs) and (not draws or any(each.dim() > 3 for each in tensors)):

@@ -17,6 +17,7 @@ from opreg.models.generation import kept
 from opreg.models.generation.fingerprint import fingerprint_of
 from opreg.models.generation.trust import is_library_code, need_steady
 from opreg.models.stock import Unknown, is_unpatched
+from opreg.models.table import short_positions
 from opreg.runtime.direct.dispatch import deciding_scope
 
 MOST_STATES = 4  # of a model, as when a program switches between adapters
@@ -32,6 +33,7 @@ class State:
         self.watched = need_steady(model, device)
         dropouts = (each for each in model.modules() if isinstance(each, nn.Dropout))
         self.draws = any(each.training and each.p for each in dropouts)
+        self.short_positions = short_positions(model)
         # For each form of step that has been tried: why it cannot be captured, or `None`.
         self.findings: dict[Hashable, str | None] = {}
         self.warmed: set[Hashable] = set()  # the forms, with their rows, that have run uncaptured

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from opreg.core.memory import is_out_of_memory
+from opreg.core.plan import Decline
 from opreg.models.generation import kept, recurrent, sizes
 from opreg.models.generation.captured import CapturedStep, Shape
 from opreg.models.generation.fingerprint import fingerprint_of
@@ -34,7 +35,7 @@ class Steps:
         self, model: Any, input_ids: Tensor, kwargs: dict[str, Any], profile: Profile
     ) -> None:
         self._model, self.kwargs, self._batch = model, kwargs, len(input_ids)
-        self.device = profile.device(input_ids.device)
+        self.device, self._ids_device = profile.device(input_ids.device), input_ids.device
         self._checks = not profile.backend.proven
         if self.device.is_capturing():
             raise Unknown("a graph is being captured already")
@@ -44,7 +45,8 @@ class Steps:
         # Read now, as after the prefill it would mean a wait.
         self._has_gaps = mask is not None and bool((mask[:, 1:] < mask[:, :-1]).any())
         self._has_gaps |= mask is not None and mask.numel() > 0 and not mask[:, -1].all().item()
-        self._keeps_cache = getattr(kwargs[CACHE], "_is_user_defined", False)
+        self._is_users_cache = getattr(kwargs[CACHE], "_is_user_defined", False)
+        self._keeps_cache = self._is_users_cache
         self._seat = kept.take(self.device)
         self._leaving = ExitStack()
         self._leaving.callback(kept.give_back, self._seat)
@@ -90,6 +92,8 @@ class Steps:
 
     def confirm(self) -> None:
         self._length += 1
+        if self._is_users_cache:  # which the user's processors and criteria may look at
+            self._step.store(self.kwargs[CACHE], self._length)  # type: ignore[union-attr]
         note(self._batch, "graph", "replayed")
 
     def close(self) -> None:
@@ -103,7 +107,7 @@ class Steps:
 
     def _note(self, outputs: Any) -> Tensor:
         self.kwargs = self._model._update_model_kwargs_for_generation(outputs, self.kwargs)
-        return outputs.logits[:, -1]
+        return outputs.logits[:, -1].to(self._ids_device)
 
     def _end_stretch(self) -> None:
         step, self._step = self._step, None
@@ -116,7 +120,7 @@ class Steps:
         previous = self._step
         if previous is not None:
             self.kwargs = catch_up(self._model, self.kwargs, self._length - self._first)
-            if self._length < previous.shape.capacity:  # only a window's slots are full
+            if self._length < min(previous.shape.capacity, self._rope_changes):  # a window is full
                 previous.store(self.kwargs[CACHE], self._length)
                 self._step = None  # until it is whole again
                 self._load(previous, inputs_of(self._model, input_ids, self.kwargs))
@@ -132,7 +136,7 @@ class Steps:
             self._leaving.enter_context(decoding())
 
     def _explain(self, error: Exception) -> str:
-        if isinstance(error, Unknown):
+        if isinstance(error, Unknown | Decline):
             return str(error)
         if is_out_of_memory(error):
             self._seat.steps.clear()
@@ -160,8 +164,10 @@ class Steps:
         # Phi-3 starts its cache anew at a certain length.
         last = input_ids.shape[1] + int(min(steps, capacity - length)) - 1
         inputs_of(model, input_ids[:, -1:].expand(-1, last), self.kwargs)
+        left = state.short_positions and state.short_positions - int(inputs.positions.max())
+        self._rope_changes = length + left if left > 0 else inf  # at that length
         for is_masked in (True,) if self._has_gaps else (False, True):
-            shape = Shape(rows, capacity, layers, states, inputs.form, is_masked)
+            shape = Shape(rows, capacity, layers, states, inputs.form, is_masked, left > 0)
             if not (reason := self._try(shape, inputs)):
                 return
         raise Unknown(reason)
@@ -188,7 +194,7 @@ class Steps:
         trials: list[Any] = [] if form in state.findings else [partial(self._rehearse, form)]
         # Under a mask, the libraries' attention may have to plan for each capacity.
         if run not in state.warmed or shape.is_masked:
-            trials.append(capturer.warm_up)
+            trials.append(lambda forward: forward())
         try:
             step.capture(model, cache, capturer, trials, state.draws, self._checks)
         except Unknown as unknown:
@@ -216,7 +222,7 @@ class Steps:
     def _load(self, step: CapturedStep, inputs: Inputs) -> None:
         self._first = self._length = length_of(self.kwargs[CACHE])
         self._has_views = True
-        self._full = step.load(self.kwargs[CACHE], inputs)
+        self._full = min(step.load(self.kwargs[CACHE], inputs), self._rope_changes)
 
 
 def _cause(error: Exception) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -27,7 +28,7 @@ from opreg.core.torch_private import (
 from opreg.models.attention import Attention
 from opreg.models.contained import instructions_of, outside_name
 from opreg.models.eager import EAGER, formula_of
-from opreg.models.stock import Unknown, Watched, names_in, watch
+from opreg.models.stock import Unknown, Watched, file_of, names_in, watch
 from opreg.models.swap import PLAIN, swap_of
 
 _LIBRARIES = (
@@ -35,9 +36,12 @@ _LIBRARIES = (
     *("peft.", "trl.", "accelerate.utils.operations", "opreg."),
     *("fla.", "causal_conv1d.", "mamba_ssm."),  # transformers' kernels for linear layers
 )
+_OWN_TYPES = (*_LIBRARIES, "builtins.", "torch.", "numpy.", "collections.", "functools.")
 # The hooks that the libraries leave on a model, and that do nothing in decoding.
 _HARMLESS = {"output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad"}
 _LENGTHS = re.compile(r"mask\w*\W+(shape|size)$|(cache|past)\w*\W+(update|layers)$")
+_WRITES = {"append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "clear", "add"}
+_WRITES |= {"update", "setdefault", "rotate", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _ONCE = {"__init__", "_init_weights", "reset_parameters", "post_init"}  # no forward calls these
 
 
@@ -59,14 +63,23 @@ def need_steady(model: Any, device: torch.device) -> Watched:
     parts = model, model.get_decoder()  # a model with images may say no for their sake
     if not any(getattr(each, "_can_compile_fullgraph", False) for each in parts):
         raise Unknown("transformers does not say that the model can use a cache of fixed size")
-    mentioned: dict[type, set[str]] = {}  # the names in the code of each class
+    # The names in the code of each class, and the functions of it that are the user's.
+    classes: dict[type, tuple[set[str], list[Any]]] = {}
     for module in model.modules():
         try:
             _need_plain(module, device)
-            if (kind := type(module)) not in mentioned:
+            if (kind := type(module)) not in classes:
                 watched += (code := _code_of(kind))
-                mentioned[kind] = {name for *_, function in code for name in names_in(function)}
-            _need_steady_parts(module, mentioned[kind])
+                mentioned = {name for *_, function in code for name in names_in(function)}
+                classes[kind] = (
+                    mentioned,
+                    [it for *_, its in code for it in _foreign_functions(its)],
+                )
+            mentioned, foreign = classes[kind]
+            for function in (*foreign, *_held_functions(module, mentioned)):
+                _need_no_writes(function, module)
+                watched += _outside_values(function, [])
+            _need_steady_eager(module, mentioned)
         except Unknown as reason:
             raise Unknown(f"{_name_of(module, model)}: {reason}") from None
     return watched
@@ -103,11 +116,46 @@ def _code_of(kind: type) -> Watched:
     return watched
 
 
-def _need_steady_parts(module: Any, mentioned: set[str]) -> None:
-    """The functions that the code finds on this module, or by its config."""
+def _held_functions(module: Any, mentioned: set[str]) -> Iterator[Any]:
+    """The user's functions that the code finds on this module."""
     for name in mentioned & vars(module).keys():
+        if not f"{(kind := type(vars(module)[name])).__module__}.".startswith(_OWN_TYPES):
+            if any(_foreign_functions(getattr(kind, it, None)) for it in (*mentioned, "__call__")):
+                raise Unknown(f"its {name} is a {kind.__name__}, whose code a replay would skip")
         for function in _foreign_functions(vars(module)[name]):
             _need_contained(function, is_traced=False)
+            yield function
+
+
+def _need_no_writes(function: Any, module: nn.Module) -> None:
+    """A trial run would already be one write too many, so this goes by the bytecode."""
+    code = [*instructions_of(function.__code__)]
+    names = {each.argval for each in code if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    if _WRITES & (names | {each.opname for each in code}):
+        for name in sorted(names):
+            if isinstance(inspect.getattr_static(module, name, None), list | dict | set | deque):
+                raise Unknown(f"its {function.__name__} may change {name}, as no replay would")
+
+
+def _outside_values(function: Any, seen: list[Any]) -> Watched:
+    """The constants and functions that it finds in its file and in the functions around it."""
+    seen.append(function)
+    file, found = file_of(function), []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            found.append((cell, "cell_contents", cell.cell_contents))
+    for each in instructions_of(function.__code__):
+        if each.opname == "LOAD_GLOBAL" and each.argval in function.__globals__:
+            if file is None:
+                raise Unknown(f"its {function.__name__} uses {each.argval}, which may change")
+            found.append((file, each.argval, function.__globals__[each.argval]))
+    for *_, value in [*found]:
+        if isinstance(value, FunctionType) and not _is_of_library(value) and value not in seen:
+            found += _outside_values(value, seen)
+    return found
+
+
+def _need_steady_eager(module: Any, mentioned: set[str]) -> None:
     chosen = getattr(getattr(module, "config", None), "_attn_implementation", "")
     if EAGER in mentioned and chosen in (None, "eager"):
         eager = getattr(sys.modules.get(type(module).__module__), EAGER, None)

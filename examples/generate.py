@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import opreg
 
 device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-n = 1 if device == "cpu" else 16  # layers: a billion random weights on a card, and a toy without
+n = 1 if device == "cpu" else 16  # a billion random weights, or a toy: a CPU gains nothing
 config = LlamaConfig(num_hidden_layers=n, hidden_size=128 * n, intermediate_size=512 * n)
 with torch.device(device):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from ascend_offline import PYTHON, compile_all
+from every_op import NEVER_ON_FEW_CORES
 from sampled import affordable, distinct, index, meta, profile_of, sample_plans
 
 from opreg.core.describe import specs_of
@@ -62,7 +63,8 @@ CALLS = {
 # The classes that are not listed there are compiled from the workloads' samples.
 SAMPLED = {}
 for op in profile_of("ascend").ops.values():
-    if unlisted := {each for each in op.classes if (op.name, each) not in CALLS}:
+    unlisted = {each for each in op.classes if (op.name, each) not in CALLS}
+    if unlisted and op.name not in NEVER_ON_FEW_CORES:
         SAMPLED[op.config_name] = unlisted
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+import torch.utils.checkpoint
 import triton
 import triton.language as tl
 from ranks import on_ranks
@@ -180,3 +181,10 @@ def test_only_other_threads_wait_to_synchronize(module, name, monkeypatch):
         assert not wait([other], 0.05).done
     assert other.result() == "done"
     assert getattr(torch._C, name) is usual
+
+
+def test_the_wrappers_that_only_forbid_compiling_are_told():
+    """A layer of transformers 5.17 keeps `checkpoint`, and must still be captured."""
+    assert torch_private.forbids_compiling(torch.utils.checkpoint.checkpoint)
+    assert torch_private.forbids_compiling(torch.compiler.disable(lambda: None))
+    assert not torch_private.forbids_compiling(torch.no_grad()(lambda: None))

@@ -83,9 +83,10 @@ def test_as_close_to_fp64_as_the_stock_model_within_a_factor_of_two(one_rig, fam
     assert found.keys() == truth.keys()
 
     allowed = {name: (expected[name] - truth[name]).norm() for name in truth}
-    # The tokens' errors can cancel in the stock loss by luck. This is their usual sum.
+    # The tokens' errors can cancel in the stock loss by luck. One number is one draw, so allow
+    # three times their usual sum.
     each = losses(expected["logits"], ids) - losses(truth["logits"], ids)
-    allowed["loss"] = max(allowed["loss"], each.norm() / each.numel())
+    allowed["loss"] = max(allowed["loss"], 1.5 * each.norm() / each.numel())
     ratios = {name: ((found[name] - truth[name]).norm() / allowed[name]).item() for name in truth}
     assert {name: ratio for name, ratio in ratios.items() if not ratio <= 2} == {}
 

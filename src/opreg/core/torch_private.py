@@ -639,9 +639,10 @@ def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def forbids_compiling(function: Any) -> bool:
-    """Whether it is the wrapper of `torch.compiler.disable`."""
-    is_dynamos = getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
-    return is_dynamos and getattr(function, "_torchdynamo_disable", False)
+    """Whether it is the wrapper of `torch.compiler.disable`, or PyTorch's own lazy one."""
+    file = getattr(function, "__globals__", {}).get("__name__")
+    is_dynamos = file == "torch._dynamo.eval_frame" and hasattr(function, "_torchdynamo_disable")
+    return is_dynamos or file == "torch._compile"
 
 
 def has_foreign_mode() -> bool:

@@ -6,6 +6,7 @@ The rows of unrouted slots sort last, where the grouped matmul leaves whatever t
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def forward(
     """The result, and all that `backward` needs besides the inputs, if it `keeps` that."""
     slots, sources, ends = _sort(ids, down.shape[0])
     # The kernel declines transposed weights. Under `invariant` its steps give the same bits.
-    glu = grouped_glu_natively if invariance.is_on and gate_up.stride(2) != 1 else grouped_glu
+    glu: Any = grouped_glu_natively if invariance.is_on and gate_up.stride(2) != 1 else grouped_glu
     rows, projected = glu(adjacent(x), gate_up, ends, slots, sources, activation, keeps)
     rows = grouped_mm(rows, down.mT, ends)
     return unpermute_rows(rows, slots, sources, weights), projected, slots, sources, ends

@@ -164,7 +164,8 @@ def ops() -> dict[str, OpInfo]:
     profile = scope.profile if scope else None
     if scope is None or profile is None:
         return describe_ops(real_or_simulated(None)[0])
-    patched = {decider.op.name for decider in _slots(profile, scope.selected).values()}
+    deciders = _slots(profile, scope.selected).values()
+    patched = {decider.op.name for decider in deciders if decider.op.overloads}
     return describe_ops(profile.backend, patched)
 
 

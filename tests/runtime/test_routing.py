@@ -1,15 +1,17 @@
 """A call's route, and so its bits, follow from its metadata alone."""
 
 import random
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from rig import bits, has_native
-from sampled import meta
+from sampled import meta, target_of
 
 import opreg
+from opreg.core import flags
+from opreg.core.plan import Decline
 from opreg.core.tensors import map_tensors, tensors_in
 from opreg.runtime import profile, registry, scopes
 from opreg.runtime.decide import Decider
@@ -146,10 +148,12 @@ def test_the_quick_bound_never_calls_small_what_the_planner_would_take(
     profile._profile.cache_clear()
 
 
-def test_the_ops_of_a_family_that_reads_the_flags_say_so():
-    folder = Path(opreg.__file__).parent / "operators"
-    paths = [path for path in folder.rglob("*.py") if "core.flags" in path.read_text()]
-    readers = {path.relative_to(folder).parts[0] for path in paths}
-    assert readers
-    for op in registry.portable_ops().values():
-        assert op.reads_flags == (op.plan.__module__.split(".")[2] in readers), op.name
+def test_an_op_whose_planner_reads_the_flags_says_so(monkeypatch):
+    ops, readers, switches = registry.portable_ops(), set(), flags.sdpa_switches()
+    for case in (sample(2**22) for each in all_workloads().values() for sample in each.samples):
+        monkeypatch.setattr(flags, "sdpa_switches", lambda op=case.op: readers.add(op) or switches)
+        with suppress(Decline):
+            case.plan(ops[case.op], target_of("nvidia", ops[case.op]), case.arguments("meta"))
+    monkeypatch.undo()
+    assert "mm" in readers
+    assert [name for name in readers if not ops[name].reads_flags] == []

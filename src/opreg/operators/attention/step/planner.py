@@ -139,7 +139,7 @@ _VALID: dict[str, Any] = {
 
 # fmt: off
 @custom_op(
-    reference.step, reference.fake, aliases=("attention",), valid=_VALID, reads_flags=True,
+    reference.step, reference.fake, aliases=("attention",), valid=_VALID,
     falls_back_on=f"{FALLS_BACK_ON}; strided or misaligned heads", **STEP,
 )
 def attention_step(

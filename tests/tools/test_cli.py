@@ -214,6 +214,13 @@ def test_check_reports_a_wrong_kernel(tmp_path, monkeypatch):
     assert "| strided hidden dim | FAILED | `differs" in report.read_text()
 
 
+def test_drawing_the_first_releases_results_loses_none(tmp_path):
+    old = {"machine": "a", "rate": 1, "startup": {}, "models": [{"side": "eager"}], "cases": {}}
+    (file := tmp_path / "results.json").write_text(json.dumps(old))
+    assert main(["bench", "--draw", "-o", str(tmp_path)]) == 0
+    assert old.items() < json.loads(file.read_text()).items()
+
+
 def test_a_new_benchmark_run_keeps_every_earlier_one(tmp_path):
     for machine in "abc":
         _start(tmp_path, machine, resume=False).write()

@@ -42,6 +42,7 @@ class Saved:
     jobs: dict[str, Results] = field(default_factory=dict)  # on whole models, by name
     survey: list[dict[str, Any]] = field(default_factory=list)
     runs: int = 1  # with those that resumed
+    models: list[Any] = field(default_factory=list)  # of release 0.1.0: kept, but not shown
 
     @classmethod
     def read(cls, folder: Path) -> Saved:
@@ -50,7 +51,6 @@ class Saved:
         try:
             data = json.loads(path.read_bytes())
             cases = data.pop("cases")
-            data.pop("models", None)  # an earlier release's jobs
             results = {job: cases[name] for job, name in case_names().items() if name in cases}
             return cls(folder, results=results, **data)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -63,6 +63,7 @@ class Saved:
         }
         names = "machine", "runs", "rate", "startup", "jobs", "survey"
         kept = {name: getattr(self, name) for name in names}
+        kept |= {"models": self.models} if self.models else {}
         self.folder.mkdir(parents=True, exist_ok=True)
         replace_text(self.folder / RESULTS, json.dumps(kept | {"cases": cases}, indent=1))
         (self.folder / TABLES).write_text(f"{self}\n", encoding="utf-8")

@@ -57,7 +57,7 @@ def test_no_back_end_imports_another_and_no_op_names_one():
     ("pattern", "home"),
     [
         (r"torch\._[A-Za-z]|\._destroy", "core/torch_private.py"),
-        (r"triton\.(compiler|backends|runtime\.(build|driver))", "core/compiler.py"),
+        (r"triton\.(compiler|backends|runtime\.(build|driver|Autotuner))", "core/compiler.py"),
         (
             r"triton\.runtime import|triton\.runtime\.jit",
             "core/interpreter.py core/interpreter_memos.py",

@@ -9,11 +9,13 @@ import torch
 import torch.utils.checkpoint
 import triton
 import triton.language as tl
+import triton.testing
 from ranks import on_ranks
 from rig import assert_identical
 from sampled import meta, profile_of, target_of
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import opreg
 from opreg.core import compiler, torch_private
@@ -132,6 +134,86 @@ def test_what_else_a_module_holds():
     module.compile()
     assert torch_private.is_compiled_in_place(module)
     assert torch_private.flattened([torch.ones(1, 2), torch.zeros(1)]).tolist() == [1, 1, 0]
+
+
+def test_forward_hooks_buffers_and_gradient_hooks():
+    module = torch.nn.BatchNorm1d(1)
+    with module.register_forward_pre_hook(print), module.register_forward_hook(repr):
+        assert torch_private.forward_hooks_of(module) == [print, repr]
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert torch_private.forward_hooks_of(None) == [print]
+    assert torch_private.buffers_of(module)["running_mean"] is module.running_mean
+    for register in (module.bias.register_hook, module.bias.register_post_accumulate_grad_hook):
+        assert not torch_private.has_gradient_hooks(module.bias)
+        with register(print):
+            assert torch_private.has_gradient_hooks(module.bias)
+
+
+def test_a_modules_call_can_be_found_and_intercepted():
+    class Looking(torch.nn.Module):
+        def forward(self, x):
+            return x, torch_private.code_of_module_call() is inspect.currentframe().f_back.f_code
+
+    torch_private.intercept_calls(Looking, lambda call, module, args, _: call(module, args[0] + 1))
+    assert Looking()(1) == (2, True)
+    torch_private.intercept_calls(Looking, None)
+    assert Looking()(1) == (1, True)
+
+
+def test_a_watcher_sees_what_each_op_writes():
+    x, y, seen = torch.ones(1), torch.ones(1), []
+
+    def watch(op, args, kwargs):
+        named = torch_private.named_arguments(op, args, kwargs)
+        seen.append((named["alpha"], [*map(id, torch_private.written_by(op, args, kwargs))]))
+        return op(*args, **kwargs)
+
+    with torch_private.Watching(watch):
+        torch.add(x, y)
+        x.add_(y, alpha=2)
+    assert seen == [(1, []), (2, [id(x)])]
+    assert torch_private.ops_called_by(lambda: torch.concat([x, y])) == [torch.ops.aten.cat.default]
+
+
+def test_only_a_default_device_is_no_foreign_mode():
+    with torch.device("cpu"):
+        assert not torch_private.has_foreign_mode()
+    for mode in (TorchDispatchMode(), torch.overrides.BaseTorchFunctionMode()):
+        with mode:
+            assert torch_private.has_foreign_mode()
+
+
+def test_a_function_that_forbids_compiling_is_told_apart():
+    assert torch_private.forbids_compiling(torch.compiler.disable(lambda: None))
+    assert not torch_private.forbids_compiling(lambda: None)
+
+
+def test_a_checkpoint_counts_what_it_has_saved():
+    def count(x):
+        x = x.sin().sin()
+        return torch_private.saved_under(torch_private.checkpoint_of(torch_private.pack_hook())[0])
+
+    for stops_early, expected in ((True, 2), (False, None)):
+        with set_checkpoint_early_stop(stops_early):
+            x = torch.ones(1, requires_grad=True)
+            assert checkpoint(count, x, use_reentrant=False) == expected
+
+
+def test_an_autotuner_compiles_all_its_candidates_before_it_times_any(monkeypatch):
+    @triton.jit
+    def kernel(count, BLOCK: tl.constexpr):
+        pass
+
+    for owner, name in ((triton.runtime.Autotuner, "prune_configs"), (triton.testing, "do_bench")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to have it put back
+    runs = []
+    kernel.run = lambda count, BLOCK, warmup, **_: runs.append((count, BLOCK, warmup))
+    compiler.hasten_autotuners(2, print)
+    configs = [triton.Config({"BLOCK": block}) for block in (1, 2)]
+    tuner = triton.autotune(configs, ["count"], do_bench=lambda *_, **__: [1.0])(kernel)
+    tuner[(1,)](7)
+    assert sorted(runs[:2]) == [(7, 1, True), (7, 2, True)]
+    assert runs[2:] == [(7, 1, False)]
 
 
 def test_a_modules_children_and_parameters():

@@ -27,7 +27,6 @@ KERNELS = [
     *("mul.Tensor", "gt.Scalar", "exp.out", "gelu"),
 ]
 FLAG = tl.pointer_type(tl.int32)
-ANY_ADDRESS = range(2**62)  # each at its own position
 
 native_calls = Counter()
 launches = []

@@ -6,7 +6,10 @@ kernels, and it spends about 15 µs a call working that out. Here a `Launch` fix
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from inspect import ismodule
@@ -255,3 +258,28 @@ def plain_cuda_binary(compiled: Any) -> Binary | None:
         *(metadata.num_warps * metadata.target.warp_size, metadata.shared),
         *(metadata.global_scratch_size, metadata.launch_pdl),
     )
+
+
+def hasten_autotuners(threads: int, timer: Callable[..., Any]) -> None:
+    """Have every `triton.autotune` compile its candidates side by side, and time them so."""
+    from triton import testing
+
+    prune = triton.runtime.Autotuner.prune_configs
+
+    def prune_and_compile(tuner: Any, keywords: dict[str, Any]) -> list[Any]:
+        candidates = prune(tuner, keywords)
+        with (
+            suppress(Exception),  # the tuner meets the error again, and knows what to do
+            ThreadPoolExecutor(threads) as pool,
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+        ):
+            # Each process in another order, so that they find each other's kernels on the disk.
+            for candidate in random.SystemRandom().sample(candidates, len(candidates)):
+                given = keywords | candidate.all_kwargs()
+                if candidate.pre_hook:  # it may set the tile of a descriptor
+                    candidate.pre_hook(tuner.nargs | given)
+                tuner.fn.run(*tuner.nargs.values(), **given | {"warmup": True})
+        return candidates
+
+    triton.runtime.Autotuner.prune_configs = prune_and_compile
+    testing.do_bench = timer

@@ -57,16 +57,13 @@ def parameters_of_op(overload: str) -> list[Any]:
 
 def ops_called_by(function: Callable[[], object]) -> list[Any]:
     """The overloads that are left once PyTorch has taken the composite ones apart."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
     called = []
 
-    class Noting(TorchDispatchMode):
-        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            called.append(op)
-            return op(*args, **(kwargs or {}))
+    def note(op: Any, args: Any, kwargs: Any) -> Any:
+        called.append(op)
+        return op(*args, **kwargs)
 
-    with Noting():
+    with Watching(note):
         function()
     return called
 
@@ -603,17 +600,6 @@ def attention_schemas() -> dict[Any, str]:
     kinds = "flash_attention efficient_attention cudnn_attention flash_attention_for_cpu"
     names = [f"_scaled_dot_product_{kind}" for kind in kinds.split()]
     return {aten_overload(name): str(schema_of(name)).removeprefix("aten::") for name in names}
-
-
-class Substituting(TorchDispatchMode):
-    """Calls other ops in place of these, beneath autograd."""
-
-    def __init__(self, substitutes: dict[Any, Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.substitutes = substitutes
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.substitutes.get(op, op)(*args, **kwargs or {})
 
 
 class Watching(TorchDispatchMode):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from opreg.core.torch_private import Substituting, attention_schemas
+from opreg.core.torch_private import Watching, attention_schemas
 
 _LIBRARY: Any = torch.library.Library("opreg_unseeded", "FRAGMENT")
 
@@ -36,7 +36,7 @@ _UNTAGGED = {op: _untagged(op, schema) for op, schema in attention_schemas().ite
 
 @torch.compiler.allow_in_graph  # type: ignore[no-untyped-call, untyped-decorator]
 def _attend(*args: Any, **kwargs: Any) -> Tensor:
-    with Substituting(_UNTAGGED):
+    with Watching(lambda op, args, kwargs: _UNTAGGED.get(op, op)(*args, **kwargs)):
         return scaled_dot_product_attention(*args, **kwargs)
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,34 +17,9 @@ REPEATS = 3
 @cache
 def hasten_autotuning() -> None:
     """For the rest of the process."""
-    import triton.testing
+    from opreg.core import compiler  # which loads Triton
 
-    tuner_class = triton.runtime.Autotuner
-    prune = tuner_class.prune_configs
-
-    def prune_and_compile(tuner: Any, keywords: dict[str, Any]) -> list[Any]:
-        candidates = prune(tuner, keywords)
-        with suppress(Exception):  # the tuner meets the error again, and knows what to do
-            _compile(tuner, candidates, keywords)
-        return candidates
-
-    tuner_class.prune_configs = prune_and_compile
-    triton.testing.do_bench = _best_time
-
-
-def _compile(tuner: Any, candidates: list[Any], keywords: dict[str, Any]) -> None:
-    """Each process in another order, so that they find each other's kernels on the disk."""
-    import triton
-
-    with (
-        ThreadPoolExecutor(THREADS) as threads,
-        triton.AsyncCompileMode(threads, ignore_errors=True),
-    ):
-        for candidate in random.SystemRandom().sample(candidates, len(candidates)):
-            given = keywords | candidate.all_kwargs()
-            if candidate.pre_hook:  # it may set the tile of a descriptor
-                candidate.pre_hook(tuner.nargs | given)
-            tuner.fn.run(*tuner.nargs.values(), **given | {"warmup": True})
+    compiler.hasten_autotuners(THREADS, _best_time)
 
 
 def _best_time(

@@ -8,6 +8,7 @@ import transformers
 from tiny_models import assert_close
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import opreg
@@ -162,3 +163,42 @@ def test_small_inputs_and_a_patched_function_stay_with_pytorch(monkeypatch):
     monkeypatch.setattr(functions, "LARGE", 0)
     monkeypatch.setattr(functional, "layer_norm", lambda x, *_: -x)
     assert model(x).equal(-x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer_norm, self.default = nn.LayerNorm(16), nn.RMSNorm(16)
+
+    def forward(self, x):
+        return functional.relu(self.default(self.layer_norm(x)))
+
+
+def test_the_summary_claims_only_what_can_reach_a_kernel():
+    summary = opreg.accelerate(Block())
+    assert [*summary.swapped] == ["layer_norm"]
+    assert [*summary.left] == ["default"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("kind", [LayerNorm, Block])
+def test_script_and_fx_take_a_swapped_model(kind, convert):
+    model, x = kind(), torch.randn(3, 16)
+    expected = model(x)
+    assert opreg.accelerate(model).swapped
+    assert_close(convert(model)(x), expected)
+
+
+def test_a_parametrization_can_still_be_removed():
+    model = parametrize.register_parametrization(nn.LayerNorm(8), "weight", nn.Softplus())
+    opreg.accelerate(model)
+    assert type(parametrize.remove_parametrizations(model, "weight")) is nn.LayerNorm
+
+
+@pytest.mark.usefixtures("any_size")
+def test_a_deprecated_reduction_stays_with_pytorch():
+    model, x = nn.CrossEntropyLoss(reduction="elementwise_mean"), torch.randn(3, 8)
+    opreg.accelerate(model)
+    with pytest.warns(UserWarning, match="elementwise_mean"):
+        assert model(x, x.argmax(1)).equal(functional.cross_entropy(x, x.argmax(1)))

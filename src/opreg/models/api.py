@@ -122,9 +122,7 @@ def _swap(module: Any, fused_loss: bool, drop_padding: bool = False) -> Swap | N
     if swap.stock.__module__.rpartition(".")[0] in UNCOMPARED:
         raise Unknown("opreg has not been able to compare its family with the stock model")
     # A wrapper that was put around a fused forward still leads to it.
-    if own is not None and not (
-        hasattr(inspect.unwrap(own), "leads_to_swap") or has_trl_head(module)
-    ):
+    if own is not None and not (_leads_to_swap(own) or has_trl_head(module)):
         if "_hf_hook" in vars(module):
             raise Unknown("the hooks of a device_map or of offloading have taken its forward")
         raise Unknown("its forward has been replaced")
@@ -133,6 +131,13 @@ def _swap(module: Any, fused_loss: bool, drop_padding: bool = False) -> Swap | N
     module.__class__ = _subclass(swap, drop_padding)
     serve_trl_head(module)
     return swap
+
+
+def _leads_to_swap(forward: Any) -> bool:
+    def is_ours(function: Any) -> bool:
+        return hasattr(function, "leads_to_swap")
+
+    return is_ours(inspect.unwrap(forward, stop=is_ours))
 
 
 def _take_loop(module: Any) -> None:
@@ -172,7 +177,20 @@ def _class_of(swap: Swap) -> type:
         module.__class__ = kind
         kind.__init__(module, *args, **kwargs)
 
-    return swap.subclass(kind, __reduce_ex__=reduce, __init__=start, **methods_for(kind))
+    def to_script(module: Any) -> Any:
+        # TorchScript reads the source of `forward`, and puts what this returns into the model.
+        restore(module)
+        return (
+            module.__prepare_scriptable__() if hasattr(kind, "__prepare_scriptable__") else module
+        )
+
+    return swap.subclass(
+        kind,
+        __reduce_ex__=reduce,
+        __init__=start,
+        __prepare_scriptable__=to_script,
+        **methods_for(kind),
+    )
 
 
 def revive(kind: type, fused_loss: bool, drop_padding: bool = False) -> Any:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrize import is_parametrized
 
 from opreg import fused
 from opreg.blocks.references import FLOATS
+from opreg.models.contained import instructions_of
 from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own, names_in, rebound, undecorated
 from opreg.models.swap import PLAIN, Swap, autocast_dtype
@@ -72,9 +75,7 @@ def _rms_norm(
     # The default epsilon varies with the release and the device.
     if weight is None or eps is None or not _is_for_kernel(input, weight):
         return None
-    is_last = isinstance(normalized_shape, tuple | list) and [*normalized_shape] == [
-        input.shape[-1]
-    ]
+    is_last = normalized_shape in (input.shape[-1:], [*input.shape[-1:]])
     return fused.rms_norm(input, weight, eps) if is_last else None
 
 
@@ -83,6 +84,7 @@ def _cross_entropy(
 ) -> Tensor | None:
     has_classes = type(target) is Tensor and target.dtype is torch.int64 and target.dim() == 1
     is_usual = not deprecated and options.keys() <= {"ignore_index", "reduction", "label_smoothing"}
+    is_usual &= options.get("reduction", "mean") in ("mean", "sum", "none")
     if not (has_classes and is_usual and input.dim() == 2 and len(input) == len(target)):
         return None
     loss = fused.cross_entropy(input, target, class_weight=weight, **options)
@@ -90,7 +92,17 @@ def _cross_entropy(
 
 
 # Each returns `None` for a call that is to go to PyTorch.
-_FUSED = {"layer_norm": _layer_norm, "rms_norm": _rms_norm, "cross_entropy": _cross_entropy}
+_FUSED: dict[str, Callable[..., Tensor | None]] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "cross_entropy": _cross_entropy,
+}
+
+
+def _has_large_input(args: Sequence[Any]) -> bool:
+    x = args[0] if args else None
+    least = 0 if invariance.is_on else LARGE  # as the two round differently
+    return type(x) is Tensor and x.numel() >= least and x.dtype in FLOATS and not x.is_nested
 
 
 class _Functional:
@@ -103,14 +115,10 @@ class _Functional:
         stock = getattr(functional, name)
         if name not in _FUSED or name in self._left or not is_own(stock, functional.__name__):
             return stock
-        fuse: Callable[..., Any] = _FUSED[name]  # type: ignore[assignment]
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            x = args[0] if args else None
-            least = 0 if invariance.is_on else LARGE  # as the two round differently
-            if type(x) is Tensor and x.numel() >= least and x.dtype in FLOATS and not x.is_nested:
-                if (result := fuse(*args, **kwargs)) is not None:
-                    return result
+            if _has_large_input(args) and (result := _FUSED[name](*args, **kwargs)) is not None:
+                return result
             return stock(*args, **kwargs)
 
         return call
@@ -121,14 +129,15 @@ class Calling(Swap):
 
     @classmethod
     def guesses(cls, module: Any) -> Iterator[tuple[Any, ...]]:
-        forward = type(module).forward
-        if _FUSED.keys() & names_in(forward) and _aliases_in(forward):
+        # `remove_parametrizations` needs the class that it made.
+        if _calls_in(type(module).forward) and not is_parametrized(module):
             yield ()
 
     def confirm(self, module: Any, reads: Reads) -> None:
         self.watched, forward = self.watched[:1], self.stock.forward
-        self.names = [name for name in _FUSED if name in names_in(forward)]
-        aliases = _aliases_in(forward)
+        self.hands_input_on = is_own(forward, nn.LayerNorm.__module__)
+        aliases, names = zip(*_calls_in(forward))
+        self.names = [name for name in _FUSED if name in names]
         self.alone = rebound(forward, dict.fromkeys(aliases, _Functional(left=())))
         # `enable` reaches the norms' kernels from C++, which is sooner.
         norms = "layer_norm", "rms_norm"
@@ -137,17 +146,42 @@ class Calling(Swap):
             self.enabled = forward
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.hands_input_on and not _has_large_input(args):
+            return self.stock.forward(module, *args, **kwargs)
         return (self.enabled if _has_patched_norms(module) else self.alone)(module, *args, **kwargs)
+
+    def subclass(self, base: type, **methods: Callable[..., Any]) -> type:
+        kind = super().subclass(base, **methods)
+        vars(self.entry)["__wrapped__"] = self.stock.forward  # where `torch.fx` finds the arguments
+        return kind
+
+    def why_not(self, module: Any) -> str | None:
+        if self.stock.forward is nn.RMSNorm.forward and (
+            module.weight is None or module.eps is None
+        ):
+            return "it has no weight, or no eps of its own; opreg.enable() serves it"
+        return None
 
     def says(self, module: Any) -> str:
         attends = "scaled_dot_product_attention" in names_in(self.stock.forward)
         rest = "; opreg.enable() serves its attention" * attends
-        return f"{' and '.join(self.names)}, of a large input{rest}"
+        names = " and ".join(self.names).replace("rms_norm", "rms_norm with a weight and eps")
+        return f"{names}, of a large input{rest}"
 
 
-def _aliases_in(forward: Any) -> list[str]:
-    known = undecorated(forward).__globals__
-    return [name for name in names_in(forward) if known.get(name) is functional]
+def _calls_in(forward: Any) -> list[tuple[str, str]]:
+    """Such as `("F", "layer_norm")`. A child may be named `layer_norm` too."""
+    if not _FUSED.keys() & names_in(forward):
+        return []
+    function = undecorated(forward)
+    steps = [each for each in instructions_of(function.__code__) if each.opname != "EXTENDED_ARG"]
+    return [
+        (owner.argval, attribute.argval)
+        for owner, attribute in pairwise(steps)
+        if owner.opname == "LOAD_GLOBAL"
+        and function.__globals__.get(owner.argval) is functional
+        and attribute.argval in _FUSED
+    ]
 
 
 @as_in_forward

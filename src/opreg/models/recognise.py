@@ -125,11 +125,12 @@ def _examine(module: Any, fused_loss: bool) -> _Finding:
                     reasons.append(str(reason))
     except Unknown as reason:
         reasons.append(str(reason))
-    return _Finding(reads, watched, _why_left(kind, reasons[-1] if reasons else DIFFERS))
+    return _Finding(reads, watched, _why_left(module, reasons[-1] if reasons else DIFFERS))
 
 
-def _why_left(kind: Any, reason: str) -> str | None:
-    names = names_in(kind.forward)
+def _why_left(module: Any, reason: str) -> str | None:
+    kind = type(module)
+    names = [name for name in names_in(kind.forward) if name not in children_of(module)]
     served = next((what for name, what in _OPERATORS.items() if name in names), None)
     if served is not None:
         served += " is PyTorch's own operator, which opreg.enable() serves"

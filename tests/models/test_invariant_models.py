@@ -7,12 +7,13 @@ from types import ModuleType
 
 import pytest
 import torch
+import transformers
 from rig import CARD
 from tiny_models import build, tokens
 
 import opreg
 from opreg.tools.cli import main
-from opreg.tools.invariance import models
+from opreg.tools.invariance import models, ops
 from opreg.tools.invariance.models import Runs, Subject
 
 SCALE = models.ON_CARD if CARD else models.SIMULATED
@@ -67,6 +68,24 @@ def test_a_sliding_window_counts_its_keys_from_the_first_token(one_rig):
         mask[0, 5] = 0
         with pytest.raises(RuntimeError, match="padding between a row's tokens"):
             model(ids, mask)
+
+
+def test_a_model_whose_stack_stays_stock_derives_its_positions_too(one_rig):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 32}
+    config = transformers.BertConfig(intermediate_size=32, is_decoder=True, **sizes)
+    model = transformers.BertLMHeadModel(config).to(one_rig.device).eval()
+    assert "bert" not in opreg.accelerate(model).swapped
+    ids = torch.tensor([[0, 0, 5, 9, 7]], device=one_rig.device)
+    with one_rig.use(invariant=True), torch.no_grad():
+        assert torch.equal(model(ids, (ids > 0).long()).logits[:, 2:], model(ids[:, 2:]).logits)
+
+
+def test_results_that_are_all_nan_prove_nothing(one_rig):
+    runs = Runs(Subject("llama", accelerated=False), one_rig.device, models.SIMULATED)
+    runs.expected[0].fill_(torch.nan)
+    assert "not finite" in runs.difference("packed")
+    broken = ops.Property("sum", "", lambda new: (lambda x: x + torch.nan, [new.tokens(4)]))
+    assert "prove nothing" in ops.difference(broken, torch.float32, one_rig.device, ops.SIMULATED)
 
 
 def test_eager_attention_is_refused(one_rig):

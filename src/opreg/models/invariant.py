@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from opreg.core.torch_private import intercept_calls
 from opreg.models.imports import after_import, stop_waiting
+from opreg.models.swap import arguments_of, swap_of
 from opreg.runtime import invariance, scopes
 
 _wrapped: list[type] = []
@@ -27,7 +28,7 @@ def with_positions(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def watch_models(is_wanted: bool) -> None:
-    """While it is wanted, a model's call checks its RoPE, and is never compiled."""
+    """While it is wanted, a model's call checks its RoPE and positions, and is never compiled."""
     if is_wanted and not _wrapped:
         after_import("transformers.modeling_utils", "PreTrainedModel", _wrap)
     elif not is_wanted:
@@ -46,7 +47,24 @@ def _call(call: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     if invariance.is_on:
         scopes.guard_new_ops()
         _need_fixed_rope(getattr(model.config, "rope_parameters", None) or {})
+        if _lacks_stack(model):
+            named = dict(zip(names := arguments_of(model), args))
+            if "position_ids" in names and "position_ids" not in named:
+                positions = with_positions(named | kwargs).get("position_ids")
+                kwargs = kwargs | {"position_ids": positions}
     return call(model, *args, **kwargs)
+
+
+def _lacks_stack(model: Any) -> bool:
+    """Whether it is an accelerated causal LM, such as Falcon, whose layers' holder is left stock.
+
+    Otherwise that derives the positions. A model with images has its own way of counting them.
+    """
+    if swap_of(type(model)) is None or swap_of(type(model.base_model)) is not None:
+        return False
+    config = model.config
+    is_text = config.get_text_config() is config and not config.is_encoder_decoder
+    return is_text and model.can_generate()
 
 
 def _need_fixed_rope(parameters: dict[str, Any]) -> None:

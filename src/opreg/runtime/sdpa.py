@@ -16,6 +16,7 @@ from torch import Tensor
 from opreg.core.flags import flags
 from opreg.core.torch_private import aten_overload, hide_from_dynamo
 from opreg.runtime import invariance
+from opreg.runtime.invariance.guard import is_in_forward, refusal
 
 OVERLOAD = "scaled_dot_product_attention"
 OPS = frozenset({"attention", "flash_attention"})  # the scope has to have selected both
@@ -60,6 +61,13 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if invariance.is_on and q.dim() != 4:  # PyTorch would spell it out, and sum over the padding
+        if q.dim() == k.dim() == v.dim() == 3 and not enable_gqa:
+            mask = mask[:, None] if mask is not None and mask.dim() == 3 else mask
+            one_head = q[:, None], k[:, None], v[:, None]
+            return attend(ours, *one_head, mask, dropout, causal, scale=scale)[:, 0]
+        if is_in_forward():
+            raise refusal(f"aten::{OVERLOAD}", "give it four dims, (batch, heads, length, size)")
     is_wanted = invariance.is_on or (dropout and not flags().chooses_attention)
     if is_wanted and type(q) in PLAIN and fits(q, k, v, mask, dropout, causal, enable_gqa):
         if causal and q.shape[2] < k.shape[2]:  # ours aligns the last query and key

@@ -140,6 +140,18 @@ def test_sdpa_takes_our_kernel_whatever_pytorch_would_choose(one_rig, context):
     torch.testing.assert_close(found, expected)
 
 
+def test_sdpa_with_no_heads_takes_our_kernel_and_other_ranks_are_refused(x):
+    attend, q = Calls(functional.scaled_dot_product_attention), x.view(2, 4, 16)
+    mask = q[..., :4] > q[..., :4].amin(2, True)
+    with opreg.record() as log:
+        found = attend(q, q, q, mask)
+    assert {row.op for row in log.rows if row.path == "triton"} == {"attention"}
+    with opreg.use(invariant=False):
+        torch.testing.assert_close(found, attend(q, q, q, mask))
+    with pytest.raises(RuntimeError, match=r"aten::scaled_dot_product_attention.*four dims"):
+        attend(*[q[None, None]] * 3)
+
+
 def test_leaving_undoes_it_all(one_rig):
     with one_rig.use(invariant=True):
         with opreg.use(force=False):

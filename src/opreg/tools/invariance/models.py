@@ -116,6 +116,8 @@ class Runs:
 
     def difference(self, way: str) -> str | None:
         """From each sequence alone, for one of `ways`."""
+        if not all(each.isfinite().all() for each in self.expected):
+            return "its logits are not finite, so their bits would prove nothing"
         with self._ambient():
             if way == GRADIENTS:
                 return self._gradients_difference()
@@ -138,10 +140,11 @@ class Runs:
 
     def _gradients_difference(self) -> str | None:
         """Between two runs, and then with a recomputed forward."""
-        expected = self.trained(False)[1]
+        expected = self.gradients()
         for checkpoints in (False, True):
-            for name, found in self.trained(checkpoints)[1].items():
-                if not torch.equal(bits(found), bits(expected[name])):
+            found = self.gradients(checkpoints)
+            for name, due in expected.items():
+                if name not in found or not torch.equal(bits(found[name]), bits(due)):
                     return f"that of {name} differs{' with checkpoints' * checkpoints}"
         return None
 
@@ -204,6 +207,9 @@ class Runs:
             if checkpoints:
                 model.gradient_checkpointing_disable()
 
+    def gradients(self, checkpoints: bool = False) -> dict[str, Tensor]:
+        return self.trained(checkpoints)[1]
+
     def generated(self, batch: int) -> Logits:
         inputs, steps = self._batch(self.sequences[:batch], "left"), self.scale.steps
         ids = inputs["input_ids"]
@@ -253,5 +259,5 @@ def ways(scale: Scale) -> dict[str, Callable[[Runs], Any]]:
         **{f"generated, {n} at once": partial(Runs.generated, batch=n) for n in scale.batches},
         "trained": lambda runs: runs.trained(False)[0],
         "trained with checkpoints": lambda runs: runs.trained(True)[0],
-        GRADIENTS: lambda runs: runs.trained(False)[1],
+        GRADIENTS: Runs.gradients,
     }

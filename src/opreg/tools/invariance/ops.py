@@ -282,6 +282,8 @@ def difference(of: Property, dtype: torch.dtype, device: str, scale: Scale) -> s
         return [*map(bits, [result] if isinstance(result, Tensor) else result)]
 
     whole, random = results(*tensors), Random(0)
+    if (whole[0] == whole[0][:1]).all():
+        return "every token has one result, such as NaN, so its bits would prove nothing"
     trials = [(size, "dense") for size in scale.batches]
     trials += [(scale.batches[-1] // 2 | 1, name) for name in LAYOUTS if of.any_layout]
     verdicts = []  # on the device, which is waited for only once

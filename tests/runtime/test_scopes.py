@@ -189,6 +189,7 @@ def test_without_triton_direct_calls_work_and_the_error_names_the_extra():
         import opreg.distributed
         x = torch.ones(1, 4, requires_grad=True)
         opreg.fused.swiglu(opreg.fused.rms_norm(x, x[0])).sum().backward()
+        opreg.accelerate(torch.nn.LayerNorm(4))
         opreg.enable(simulate=True)
     """)
     assert "opreg[triton]" in result.stderr.splitlines()[-1]

@@ -18,7 +18,8 @@ from opreg.core.language import jit, tl
 from opreg.core.op import WARPS, Target, powers_of_two
 from opreg.core.plan import Config, Decline, TensorSpec
 
-RUN = tl.constexpr(8)  # elements that are aligned together
+_RUN = 8  # elements that are aligned together
+RUN = tl.constexpr(_RUN)
 LEAST_DEPTH = 16  # of a product of tiles
 PIECE = (16, 8)  # the weights and rows that a warp multiplies at once
 
@@ -30,7 +31,7 @@ SETTINGS = {
     "SPLIT": (1, 2, 4, 8),
     "lead": range(2**16 + 1),
 }
-FETCHING = SETTINGS | {"ahead": range(0, 2**16 + 1, RUN.value)}
+FETCHING = SETTINGS | {"ahead": range(0, 2**16 + 1, _RUN)}
 
 
 def need_rows(target: Target, x: TensorSpec, dtype: torch.dtype) -> None:

@@ -16,7 +16,7 @@ SCRIPTS = {
     and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
 }
 PRINTED = {
-    "README.md": r"softmax .*triton",
+    "README.md": r"(?s)stock: \d+ tokens a second.*opreg: \d+ tokens.*softmax .*triton",
     "getting-started.md": r"softmax .*triton",
     "adding-an-op.md": r"hardshrink .*triton",
     "generation.md": r"generate .*(replayed|no graphs for cpu)",

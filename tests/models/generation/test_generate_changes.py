@@ -20,7 +20,7 @@ from generating import (
     steps_in,
 )
 from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
@@ -365,6 +365,47 @@ def test_adapters():
     mixed = {"adapter_names": ["default", "other"]}
     [each.unmerge_adapter() for each in models]
     assert_ordinary(compare(*models, **SHORT, **mixed), "has a hook")
+
+
+class Meddling:
+    """A streamer that does something once it has had three tokens."""
+
+    def __init__(self, change):
+        self.change, self.calls = change, 0
+
+    def put(self, _):
+        self.calls += 1
+        if self.calls == 4:  # the first brings the prompt
+            self.change()
+
+    def end(self):
+        pass
+
+
+def _scale_values(_, cache):
+    cache.layers[0].values = cache.layers[0].values * 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, _: model.set_adapter("other"),
+        lambda model, _: model.lm_head.register_forward_hook(lambda *args: -args[2]),
+        _scale_values,
+    ],
+    ids=["adapter", "hook", "cache"],
+)
+def test_a_change_in_mid_call_is_seen(change):
+    models = pair(change=_with_adapters, num_hidden_layers=1)
+    turns = iter(models)
+
+    def fresh():
+        model = next(turns)
+        cache = DynamicCache(config=model.config)
+        return {"streamer": Meddling(lambda: change(model, cache)), "past_key_values": cache}
+
+    steps = compare(*models, fresh, min_new_tokens=5)
+    assert steps["replayed"] == steps["the model or its cache was changed during the call"] == 2
 
 
 def test_dropout_in_adapters_draws_as_the_ordinary_loop_does():

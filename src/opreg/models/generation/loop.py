@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
+from inspect import isroutine
 from typing import Any
 
 import torch
@@ -42,7 +44,8 @@ def sample(
     try:
         profile = _profile_for(input_ids)
         _need_plain_call(model, input_ids, generation_config, synced_gpus, kwargs)
-        steps = Steps(model, input_ids, kwargs, profile)
+        calls_user = any(map(_is_users, (streamer, *logits_processor, *stopping_criteria)))
+        steps = Steps(model, input_ids, kwargs, profile, calls_user)
     except (Unknown, Decline) as reason:
         note(len(input_ids), "native", str(reason))
     else:
@@ -71,16 +74,24 @@ def _loop(input_ids: Tensor, config: Any, steps: Steps, chooser: Chooser, ending
             logits = steps.forward(input_ids, is_certain=False)
         if is_over():
             break
-        if is_ahead:
-            steps.confirm()
-        else:
+        if steps.leave_if_stale() or not is_ahead:
             logits = steps.forward(input_ids, is_certain=True)
+        else:
+            steps.confirm()
     steps.close()
     ending.close()
     if not config.return_dict_in_generate:
         return input_ids
     cache = {CACHE: steps.kwargs[CACHE]}
     return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw, **cache)
+
+
+def _is_users(part: Any) -> bool:
+    """Whether a streamer, processor or criterion is the user's, or holds a function to call."""
+    if part is None:
+        return False
+    is_stock = type(part).__module__.startswith("transformers.generation.")
+    return not is_stock or any(isroutine(it) or type(it) is partial for it in vars(part).values())
 
 
 def _profile_for(input_ids: Tensor) -> Profile:

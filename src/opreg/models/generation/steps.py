@@ -7,7 +7,7 @@ it into buffers, and leaves it views of them. So a stretch can end anywhere, and
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from math import inf
 from typing import Any
@@ -32,8 +32,15 @@ MOST_FAILURES = 3  # another thread can spoil a capture, so one failure proves l
 
 class Steps:
     def __init__(
-        self, model: Any, input_ids: Tensor, kwargs: dict[str, Any], profile: Profile
+        self,
+        model: Any,
+        input_ids: Tensor,
+        kwargs: dict[str, Any],
+        profile: Profile,
+        calls_user: bool,
     ) -> None:
+        """If the loop `calls_user`, that code may change the model or the cache at any token."""
+        self._calls_user = calls_user
         self._model, self.kwargs, self._batch = model, kwargs, len(input_ids)
         self.device, self._ids_device = profile.device(input_ids.device), input_ids.device
         self._checks = not profile.backend.proven
@@ -52,6 +59,7 @@ class Steps:
         self._leaving.callback(kept.give_back, self._seat)
         self._state: Any = None
         self._step: CapturedStep | None = None
+        self._stored: list[Tensor] = []  # the views in the user's cache
         self._has_views = False  # of buffers, in transformers' cache
         self._why_ordinary = ""
 
@@ -70,7 +78,7 @@ class Steps:
             and input_ids.shape[1] < self._longest
             and self._length < min(self._full, self._last_position)
             and not self._state.draws
-            and not (self._step.shape.states and self._keeps_cache)
+            and not (self._step.shape.states and (self._keeps_cache or self._calls_user))
         )
 
     def forward(self, input_ids: Tensor, is_certain: bool) -> Tensor:
@@ -94,7 +102,27 @@ class Steps:
         self._length += 1
         if self._is_users_cache:  # which the user's processors and criteria may look at
             self._step.store(self.kwargs[CACHE], self._length)  # type: ignore[union-attr]
+            self._stored = self._cached()
         note(self._batch, "graph", "replayed")
+
+    def leave_if_stale(self) -> bool:
+        """Whether the user's code has just changed what the graph froze. The rest is ordinary."""
+        if self._step is None or not self._calls_user:
+            return False
+        is_edited = self._is_users_cache and [*map(id, self._cached())] != [*map(id, self._stored)]
+        with suppress(Unknown):
+            if not is_edited and state_of(self._model, self._ids_device)[0] is self._state:
+                return False
+        self.kwargs = catch_up(self._model, self.kwargs, self._length - self._first)
+        if is_edited:
+            self._step = None  # storing it would undo the edit
+        self._end_stretch()
+        self._go_ordinary("the model or its cache was changed during the call")
+        return True
+
+    def _cached(self) -> list[Tensor]:
+        layers = filter(has_keys, self.kwargs[CACHE].layers)
+        return [each for layer in layers for each in (layer.keys, layer.values)]
 
     def close(self) -> None:
         with self._leaving:
@@ -131,9 +159,12 @@ class Steps:
         try:
             self._find_step(input_ids)
         except Exception as error:
-            self._why_ordinary = self._explain(error)
-            decoding = getattr(self._model, "_optimize_model_for_decode", nullcontext)  # to 5.17
-            self._leaving.enter_context(decoding())
+            self._go_ordinary(self._explain(error))
+
+    def _go_ordinary(self, reason: str) -> None:
+        self._why_ordinary = reason
+        decoding = getattr(self._model, "_optimize_model_for_decode", nullcontext)  # to 5.17
+        self._leaving.enter_context(decoding())
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, Unknown | Decline):

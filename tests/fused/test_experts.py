@@ -212,7 +212,7 @@ def test_gradients_of_each_sample_with_its_own_routing():
 
 
 def test_experts_where_the_host_cannot_read_the_routing(monkeypatch):
-    monkeypatch.setattr(grouped, "_compute", grouped._masked)
+    monkeypatch.setattr(grouped, "_compute", lambda *args: grouped._masked(*args[:3]))
     inputs = layer("cpu", 9, 2, 4, 16, 8, FP32)
     assert_near(
         with_gradients(moe_experts, *inputs), with_gradients(by_hand, *in_fp64(inputs)), FP32

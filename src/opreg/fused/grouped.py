@@ -31,7 +31,7 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor, widens: bool = False) -> Tens
     If it `widens`, the result is in fp32.
     """
     if is_plain((a, b, ends), None) and not needs_grad((a, b)):
-        return run("grouped_mm", grouped_mm_natively, a, a, b, ends, widens)
+        return _compute(a, b, ends, widens)
     result = (_looped if is_transforming() else _registered)(a, b, ends)
     return result.float() if widens else result
 
@@ -62,8 +62,8 @@ def _is_aligned(matrix: Tensor) -> bool:
     return is_even and pitch >= length and 0 not in sizes
 
 
-def _compute(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return run("grouped_mm", grouped_mm_natively, a, a, b, ends)
+def _compute(a: Tensor, b: Tensor, ends: Tensor, widens: bool = False) -> Tensor:
+    return run("grouped_mm", grouped_mm_natively, a, a, b, ends, widens)
 
 
 def grouped_mm_natively(a: Tensor, b: Tensor, ends: Tensor, widens: bool = False) -> Tensor:

@@ -1,5 +1,7 @@
 """LoRA's thin products."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -51,7 +53,8 @@ def test_invariant_rows_have_the_bits_of_the_separate_ops(one_rig, sizes, dtype,
     with one_rig.use(invariant=True):
         expected = y + x @ down.to(dtype).T @ up.to(dtype).T * 0.7
         for rows in (slice(None), slice(-1, None)):
-            assert torch.equal(lora_add(x[rows], y[rows], down, up, 0.7, False)[0], expected[rows])
+            call = partial(lora_add, x[rows], y[rows], down, up, 0.7, False)
+            assert torch.equal(one_rig.run(call, invariant=True)[0], expected[rows])
 
 
 def test_a_large_rank_goes_to_pytorchs_matmul(one_rig):

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# FSDP and quantizers put subclasses of these in their place, which kernels cannot read.
+PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):

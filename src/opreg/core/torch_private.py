@@ -19,6 +19,8 @@ from torch.nn.modules import module as _modules
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from opreg.core.tensors import PLAIN
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 if torch.__version__ < "2.7":
@@ -168,7 +170,6 @@ _UNUSUAL_TENSOR = ~reduce(
     ),
 )
 _INTERCEPTED = ~_bits("BackendSelect", "ADInplaceOrView")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -183,7 +184,7 @@ def can_bypass_dispatcher(tensors: Iterable[Any]) -> bool:
     dispatch modes, tracing, `torch.func` or forward-mode autograd.
     """
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN:
             return False
         if _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_TENSOR:
             return False

@@ -13,10 +13,10 @@ from torch import Tensor
 from opreg import fused
 from opreg.blocks.references import matmul_dtype
 from opreg.core import torch_private
+from opreg.core.tensors import PLAIN
 from opreg.models.eager import formula_of
 from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own
-from opreg.models.swap import PLAIN
 from opreg.operators.attention.direct import MAX_SOFTCAP
 from opreg.runtime.direct.dispatch import device_with_kernel
 

@@ -13,10 +13,11 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from opreg import fused
 from opreg.blocks.references import FLOATS
+from opreg.core.tensors import PLAIN
 from opreg.models.contained import instructions_of
 from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own, names_in, rebound, undecorated
-from opreg.models.swap import PLAIN, Swap, autocast_dtype
+from opreg.models.swap import Swap, autocast_dtype
 from opreg.models.tracing import Reads
 from opreg.runtime import invariance, scopes
 from opreg.runtime.direct.dispatch import is_plain, run

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import children_of, is_bare, parameters_of
 from opreg.models.recompute import as_in_forward
 from opreg.models.stock import is_own, names_in
-from opreg.models.swap import PLAIN, autocast_dtype, is_bare_linear, swap_of, why_not_linear
+from opreg.models.swap import autocast_dtype, is_bare_linear, swap_of, why_not_linear
 
 LORA = "peft.tuners.lora.layer"
 # All that its `Linear.forward` mentions. A release that mentions more has a feature unknown here.

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from opreg import fused
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import parameters_of
 from opreg.models.experts_hook import INTERFACE
 from opreg.models.formula import Example, Random
 from opreg.models.stock import Unknown, is_own, names_in, need_contained
-from opreg.models.swap import PLAIN, Swap, arguments_of, swap_of, weight_of
+from opreg.models.swap import Swap, arguments_of, swap_of, weight_of
 from opreg.models.tracing import Reads, Tape
 
 # The ways to run experts that are known to compute what the class's own loop does.

@@ -15,15 +15,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import children_of, has_unknown_pack_hook, is_bare, parameters_of
 from opreg.models.formula import Formula
 from opreg.models.generation import kept
 from opreg.models.recompute import as_in_forward, was_stock
 from opreg.models.stock import file_of, is_own, need_traceable, watch, without_plumbing
 from opreg.models.tracing import PART, Reads, describe
-
-# FSDP and quantizers put subclasses of these in their place, which kernels cannot read.
-PLAIN = (Tensor, nn.Parameter)
 
 
 class Swap(Formula):

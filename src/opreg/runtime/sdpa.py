@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opreg.core.flags import flags
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import aten_overload, hide_from_dynamo
 from opreg.runtime import invariance
 from opreg.runtime.invariance.guard import is_in_forward, refusal
@@ -22,7 +23,6 @@ OVERLOAD = "scaled_dot_product_attention"
 OPS = frozenset({"attention", "flash_attention"})  # the scope has to have selected both
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_SIZE = 256
-PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def fits(

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import (
     buffers_of,
     children_of,
@@ -25,7 +26,7 @@ from opreg.core.torch_private import (
 )
 from opreg.models.generation.trust import need_harmless
 
-_PLAIN = {bool, int, float, str, bytes, type(None), torch.dtype, torch.device}
+_VALUES = {bool, int, float, str, bytes, type(None), torch.dtype, torch.device}
 _UNREAD = {
     *vars(nn.Module()).keys() - {"training"},
     # These change from call to call, and no step of decoding reads them.
@@ -51,11 +52,11 @@ def fingerprint_of(model: nn.Module) -> Fingerprint:
         marks += type(module), bool(hooks)
         for name, value in vars(module).items():
             if name not in _UNREAD:
-                marks += name, value if type(value) in _PLAIN else _mark(value, DEPTH, known)
+                marks += name, value if type(value) in _VALUES else _mark(value, DEPTH, known)
         for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
             if tensor is not None:
                 marks += name, _place(tensor)
-                if type(tensor) in (Tensor, nn.Parameter):
+                if type(tensor) in PLAIN:
                     memory.append(tensor.data)
         if children := children_of(module):
             marks += children
@@ -64,7 +65,7 @@ def fingerprint_of(model: nn.Module) -> Fingerprint:
 
 
 def _place(tensor: Tensor, is_setting: bool = False) -> Any:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+    if type(tensor) not in PLAIN or tensor.layout is not torch.strided:
         return type(tensor)
     # A kernel takes a number on the host as an argument, which the graph freezes.
     is_frozen = tensor.is_cpu and (is_setting or not tensor.dim()) and tensor.numel() <= LONGEST
@@ -76,7 +77,7 @@ def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
     """`known` has the marks of objects by id, as most layers share one config."""
     if id(value) in known:
         return known[id(value)]
-    if type(value) in _PLAIN or isinstance(value, Enum | Number | range | slice):
+    if type(value) in _VALUES or isinstance(value, Enum | Number | range | slice):
         return value
     if isinstance(value, np.ndarray | np.generic):
         return value.shape, value.dtype, hash(value.tobytes())
@@ -85,7 +86,7 @@ def _mark(value: Any, depth: int, known: dict[int, Any]) -> Any:
             return id(value), len(value)
         if isinstance(value, dict):
             value = [*value, *value.values()]
-        return [it if type(it) in _PLAIN else _mark(it, depth - 1, known) for it in value]
+        return [it if type(it) in _VALUES else _mark(it, depth - 1, known) for it in value]
     if isinstance(value, Tensor):
         return _place(value, is_setting=True)
     if isinstance(value, MethodType):

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import (
     buffers_of,
     forbids_compiling,
@@ -29,7 +30,7 @@ from opreg.models.attention import Attention
 from opreg.models.contained import instructions_of, outside_name
 from opreg.models.eager import EAGER, formula_of
 from opreg.models.stock import Unknown, Watched, file_of, names_in, watch
-from opreg.models.swap import PLAIN, swap_of
+from opreg.models.swap import swap_of
 
 _LIBRARIES = (
     *("torch.nn.", "torch.amp.", "torch.utils.", "torch.functional", "transformers.", "kernels."),

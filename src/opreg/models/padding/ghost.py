@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opreg.core.tensors import PLAIN
 from opreg.core.torch_private import children_of, fully_sharded_modules, parameters_of
 from opreg.models.contained import outside_name
 from opreg.models.interfaced import Interfaced
@@ -18,7 +19,7 @@ from opreg.models.moe import Experts
 from opreg.models.padding.rowwise import BATCH, LENGTH
 from opreg.models.padding.state import PLAIN_VALUES, is_config, need_unwatched
 from opreg.models.stock import Unknown, is_own, names_in, watch
-from opreg.models.swap import PLAIN, swap_of
+from opreg.models.swap import swap_of
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.")
 _UNRUNNABLE = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.jit")

@@ -15,7 +15,7 @@ from opreg.core.floats import float_bits
 from opreg.core.geometry import cdiv, dense_like, is_aligned, next_power_of_two
 from opreg.core.launching import launch
 from opreg.core.op import Target
-from opreg.core.plan import INT32_LIMIT, Decline, Launch, Plan, TensorSpec
+from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, Plan, TensorSpec
 from opreg.core.values import scaled
 from opreg.operators.matmul.thin_linear import reference
 from opreg.operators.matmul.thin_linear.kernels import thin_linear_kernel, thin_norm_kernel
@@ -60,7 +60,7 @@ def thin_linear(
     normed = _matrix(x, x.shape, a.dtype) if a.norms_x else None
     low = unnormed = None
     rest = a._replace(norm=norm if a.norms_x else None)
-    if normed is not None and (height > 1 or target.invariant):  # see `tiling`
+    if normed is not None and CLASSES[_tiling(target, a)[0]] > 1:
         launches.append(_norm(target, a, x, None, normed))
         rest = rest._replace(x=normed, norm=None)
     if adapters := _present(downs):
@@ -90,8 +90,7 @@ def _product(
 ) -> tuple[str, Launch]:
     """With its class. `is_low` says that the weights are LoRA's first factors."""
     (height, depth), folds = a.x.shape, a.norm is not None
-    width = sum([each.shape[0] for each in a.weights])
-    shape_class, config = tiling(target, height, width, depth, a.weights[0].dtype.itemsize)
+    shape_class, config = _tiling(target, a)
     if is_low:
         config = {**config, "COLUMNS": config["LOW_COLUMNS"]}
     columns = config["COLUMNS"] // 2 if a.activation else config["COLUMNS"]
@@ -109,6 +108,11 @@ def _product(
         FIXED=target.invariant,
         **thin.fetching(target, config, CLASSES[shape_class], depth, not target.invariant),
     )
+
+
+def _tiling(target: Target, a: Layers) -> tuple[str, Config]:
+    (height, depth), width = a.x.shape, sum([each.shape[0] for each in a.weights])
+    return tiling(target, height, width, depth, a.weights[0].dtype.itemsize)
 
 
 def _adapters(a: Layers, low: TensorSpec | None) -> tuple[Any, ...]:

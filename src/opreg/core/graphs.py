@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opreg.core.generators import copy_to_claim, end_claim
 from opreg.core.locks import fork_safe_lock
 from opreg.core.plan import Decline
 from opreg.core.torch_private import Watching, abandon_capture, map_leaves, synchronizing_waits
 
-# PyTorch allows one capture at a time. Up to torch 2.11 it also fails a draw that another thread
+# PyTorch allows one capture at a time. Before torch 2.13 it also fails a draw that another thread
 # makes as a capture begins, so opreg's own draws take this too.
 CAPTURE_LOCK = fork_safe_lock()
 _spare_streams: dict[torch.device, list[Any]] = {}  # cuBLAS keeps memory for each that it meets
@@ -59,7 +60,7 @@ class DeviceCapturer(Capturer):
         with CAPTURE_LOCK, synchronizing_waits(), self._aside():
             pool = runtime.graph_pool_handle() if self._latest is None else self._latest.pool()
             reserved = runtime.memory_reserved(self._device)
-            with self._own_generator(not draws):
+            with nullcontext() if draws else copy_to_claim(self._device):
                 # In the stricter modes, loading a kernel or collecting garbage may end a capture.
                 graph.capture_begin(pool=pool, capture_error_mode="relaxed")
             try:
@@ -80,8 +81,8 @@ class DeviceCapturer(Capturer):
             self._latest = self._stream = None
             self._give_stream_back.detach()
             abandon_capture(self._device, pool)
-            if draws and (generator := self._generator()):  # which would stay in capture mode
-                generator.graphsafe_set_state(generator.clone_state())
+            if draws:
+                end_claim(self._device)
             raise
         self._latest = graph
 
@@ -105,24 +106,6 @@ class DeviceCapturer(Capturer):
         # PyTorch hands streams out in turn. Few programs use those of this priority.
         self._stream = spare.pop() if spare else self._runtime.Stream(self._device, priority=-1)
         self._give_stream_back = weakref.finalize(self, spare.append, self._stream)
-
-    @contextmanager
-    def _own_generator(self, is_wanted: bool) -> Iterator[None]:
-        """A capture claims the default generator until it ends. Give it a copy to claim."""
-        if not (is_wanted and (generator := self._generator())):
-            yield
-            return
-        usual = generator.graphsafe_get_state()
-        generator.graphsafe_set_state(generator.clone_state())
-        try:
-            yield
-        finally:
-            generator.graphsafe_set_state(usual)
-
-    def _generator(self) -> Any:
-        """Other vendors' generators may lack the methods."""
-        is_cuda = self._device.type == "cuda"
-        return torch.cuda.default_generators[self._device.index] if is_cuda else None
 
 
 class SimulatedCapturer(Capturer):

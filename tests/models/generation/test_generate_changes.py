@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import threading
 
 import numpy as np
 import peft
@@ -25,7 +26,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import opreg
-from opreg.models.generation import sizes
+from opreg.models.generation import captured, sizes
 
 SHORT = {"max_new_tokens": 3}
 REUSED, RECAPTURED = {"replayed": 2}, {"captured": 1, "replayed": 2}
@@ -419,6 +420,26 @@ def test_dropout_in_adapters_draws_as_the_ordinary_loop_does():
     assert 0 < steps_in(log)["replayed"] < 11, steps_in(log)
     assert_alike(found, expected)
     assert torch.equal(its_state, state)
+
+
+def test_other_threads_draws_do_not_repeat_over_the_trials_of_a_step_with_dropout(monkeypatch):
+    model = pair(change=lambda it: _with_adapters(it, lora_dropout=0.5), num_hidden_layers=1)[1]
+    forward, drawn = captured.CapturedStep._forward, []
+
+    def draw():
+        drawn.append(torch.rand(2, device=DEVICE).tolist())
+
+    def beside_a_draw(step, model):
+        if len(drawn) < 2:  # the run under watch, and the one that loads the kernels
+            (thread := threading.Thread(target=draw)).start()
+            thread.join()
+        return forward(step, model)
+
+    monkeypatch.setattr(captured.CapturedStep, "_forward", beside_a_draw)
+    with scope(), opreg.record() as log:
+        generated(model.train(), max_new_tokens=2)
+    assert_captured(steps_in(log))
+    assert drawn[0] != drawn[1]
 
 
 @pytest.mark.parametrize(

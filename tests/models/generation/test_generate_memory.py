@@ -203,6 +203,21 @@ def test_another_thread_may_draw_during_a_capture(llamas, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_draw_just_before_a_capture_begins_does_not_repeat():
+    drawn, x = [], torch.ones(1, device=DEVICE)
+
+    class LateGraph(torch.cuda.CUDAGraph):
+        def capture_begin(self, **options):
+            drawn.append(torch.rand(4, device=DEVICE))
+            super().capture_begin(**options)
+
+    graphs.DeviceCapturer(x.device, LateGraph).capture(x.neg, draws=False)
+    drawn.append(torch.rand(4, device=DEVICE))
+    torch.manual_seed(0)
+    assert all(torch.equal(each, torch.rand(4, device=DEVICE)) for each in drawn)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("module", [torch.cuda, torch.accelerator], ids=["cuda", "accelerator"])
 def test_another_thread_may_synchronize_during_a_capture(llamas, monkeypatch, module):
     forward, waits = captured.CapturedStep._forward, []

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from math import prod
+from secrets import randbits
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opreg.core.generators import throwaway_numbers
 from opreg.core.graphs import Capturer, Graph
 from opreg.models.generation import recurrent
 from opreg.models.generation.buffers import Extent, StepCache
@@ -127,9 +129,8 @@ class CapturedStep:
         """After `load`. A trial run leaves only keys, which the real step will write again."""
         counters, tokens, device = self._counters.clone(), self._tokens.clone(), self._tokens.device
 
-        def attempt(how: Callable[[Callable[[], Tensor]], Any]) -> Any:
-            others = [] if device.type == "cpu" else [device]
-            with torch.random.fork_rng(others, device_type=device.type) if draws else nullcontext():
+        def attempt(how: Callable[[Callable[[], Tensor]], Any], seed: int) -> Any:
+            with throwaway_numbers(device, seed) if draws else nullcontext():
                 # Autocast's copies of the weights would be freed under the graph, or go stale.
                 torch.clear_autocast_cache()
                 try:
@@ -141,14 +142,14 @@ class CapturedStep:
                     self._states.load(cache)
 
         for trial in trials:
-            attempt(trial)
+            attempt(trial, randbits(63))
         if checks:
-            expected = attempt(lambda forward: forward())
+            expected = attempt(lambda forward: forward(), seed := randbits(63))
             self._tokens.copy_(tokens == 0)  # a graph that has frozen its inputs must not pass
-        self.graph = attempt(lambda forward: capturer.capture(forward, draws))
+        self.graph = attempt(lambda forward: capturer.capture(forward, draws), randbits(63))
         if checks:
             self.graph.result.fill_(torch.nan)
-            attempt(lambda _: self.graph.replay())
+            attempt(lambda _: self.graph.replay(), seed)
             _need_close(self.graph.result, expected)
 
     def _forward(self, model: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from opreg.fused import attention
 from opreg.operators.attention import planner
 
-pytestmark = [pytest.mark.only("attention"), pytest.mark.backends("nvidia")]
+pytestmark = [pytest.mark.only("attention"), pytest.mark.backends("nvidia", "ascend")]
 
 TOKENS, PADDING = 300, 37
 

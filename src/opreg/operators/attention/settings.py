@@ -112,7 +112,8 @@ def forward_tile(target: Target, problem: Problem, shape_class: str, decodes: bo
     tile = configured_tile(target, problem, shape_class)
     has_few_cores = target.device.limits.has_few_cores
     if has_fixed_order(target, shape_class):
-        rows, keys = (16, 32) if has_few_cores else FIXED_TILE
+        # On few cores a mask leaves room for the least tile only, and must not change the order.
+        rows, keys = (LEAST_TILE, LEAST_TILE) if has_few_cores else FIXED_TILE
         registers = tile.registers and max(tile.registers, FIXED_REGISTERS)
         return Tile(rows, keys, 4, tile.stages, registers).fitted(target, problem, ROW_BYTES)
     if decodes and problem.row_bytes < ROW_BYTES and not has_few_cores:

@@ -64,6 +64,7 @@ ops:
       candidates: [{num_stages: [4, 6]}, {COLUMNS: 32, DEPTH: 256, SPLIT: [1, 4], num_stages: 4}]
     some: &wider {config: {COLUMNS: 32, DEPTH: 256, SPLIT: 1}}
     some_narrow: *wider
+    one_unsplit: *wider
     some_deep: {config: {DEPTH: 256}}
     many: &many
       use: native

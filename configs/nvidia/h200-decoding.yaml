@@ -12,6 +12,7 @@ ops:
     one_short: {config: {COLUMNS: 32, ahead: 512}}
     one_narrow: {config: {num_stages: 6}}
     one_tiny: {config: {COLUMNS: 4, DEPTH: 2048, SPLIT: 8, num_warps: 8, ahead: 2048, lead: 4096}}
+    one_unsplit: {config: {COLUMNS: 16, DEPTH: 2048, num_stages: 1, ahead: 2048}}
     few: {config: {num_stages: 5}}
     some: {config: {COLUMNS: 64, DEPTH: 128, num_stages: 5, lead: 1024}}
     some_narrow: {config: {DEPTH: 512, num_stages: 4}}

@@ -49,14 +49,16 @@ def streaming(target: Target, config: Config, rows: int, may_split: bool) -> dic
     """The arguments of `products`, and the options of a launch, that a config gives."""
     split = min(config["SPLIT"], config["DEPTH"] // LEAST_DEPTH) if may_split else 1
     # With no sum to share, a warp that has no piece of the result would repeat another's work.
+    # That pays only where nothing is loaded ahead, as all warps then share the loads.
     pieces = cdiv(config["COLUMNS"], PIECE[0]) * cdiv(rows, PIECE[1])
+    uses_all = split > 1 or config["num_stages"] == 1
     is_early = target.device.looks_ahead and config["lead"] > 0
     return {
         "lead": config["lead"] if is_early else None,
         "COLUMNS": config["COLUMNS"],
         "DEPTH": config["DEPTH"] // split,
         "SPLIT": split,
-        "num_warps": config["num_warps"] if split > 1 else min(config["num_warps"], pieces),
+        "num_warps": config["num_warps"] if uses_all else min(config["num_warps"], pieces),
         "num_stages": config["num_stages"],
         **({"launch_pdl": True} if is_early else {}),
     }

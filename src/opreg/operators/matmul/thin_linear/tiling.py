@@ -8,7 +8,7 @@ from opreg.core.plan import Config
 
 # The most rows of each class.
 CLASSES = {
-    **dict.fromkeys(("one", "one_short", "one_narrow", "one_tiny"), 1),
+    **dict.fromkeys(("one", "one_short", "one_narrow", "one_tiny", "one_unsplit"), 1),
     "few": 8,
     **dict.fromkeys(("some", "some_narrow", "some_deep"), 16),
     **dict.fromkeys(("many", "many_deep"), 64),
@@ -36,6 +36,9 @@ def _class_of(target: Target, height: int, width: int, depth: int) -> str:
     is_deep = is_narrow and depth >= DEEP * width
     if height > CLASSES["some"]:
         return "many_deep" if is_deep else "many"
+    is_tiny = width <= TINY * cores
+    if target.invariant and height == 1 and is_tiny:
+        return "one_unsplit"
     # Only these tiles keep up with no sum split, so they then take fewer rows too.
     if height > CLASSES["few"] or target.invariant:
         if is_deep and 2 * width <= NARROW * cores and not target.invariant:
@@ -44,5 +47,5 @@ def _class_of(target: Target, height: int, width: int, depth: int) -> str:
     if height > 1:
         return "few"
     if is_narrow:
-        return "one_tiny" if width <= TINY * cores else "one_narrow"
+        return "one_tiny" if is_tiny else "one_narrow"
     return "one_short" if width >= WIDE * cores and depth <= SHORT else "one"

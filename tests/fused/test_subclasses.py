@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opreg
 from opreg import fused
+from opreg.runtime.direct.shards import HAS_SECOND_DERIVATIVES
 
 TARGET = torch.tensor([[1, -100, 4], [0, 2, 2], [-100, -100, -100]])
 IDS = torch.tensor([[0, 2], [1, -1], [2, 3]])
@@ -152,7 +153,11 @@ def check_the_rest(mesh):
     def penalty(x, weight):
         return torch.autograd.grad(fused.rms_norm(x, weight).sin().sum(), x, create_graph=True)
 
-    assert_close(step(penalty, (rows, copies), full), step(penalty, (x, weight)))
+    if HAS_SECOND_DERIVATIVES:
+        assert_close(step(penalty, (rows, copies), full), step(penalty, (x, weight)))
+    else:
+        with all_raise(RuntimeError, "needs torch 2.12 or later for create_graph"):
+            step(penalty, (rows, copies), full)
 
     def both(x, weight, target):
         return fused.cross_entropy(fused.rms_norm(x, weight), target)

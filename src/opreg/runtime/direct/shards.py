@@ -17,6 +17,9 @@ from opreg.core.torch_private import replicates_implicitly
 
 Labels = list[str]
 
+# Before, the backward pass of `to_local` cuts the graph, and second derivatives are silently lost.
+HAS_SECOND_DERIVATIVES = torch.__version__ >= "2.12"
+
 
 def on_shards(
     op: str,
@@ -62,6 +65,8 @@ def on_shards(
         if part is None:
             results.append(None)
             continue
+        if not HAS_SECOND_DERIVATIVES and part.requires_grad and not torch.compiler.is_compiling():
+            part.register_hook(_refuse_to_create_graph)
         own = _labels(gives, n, whole)
         layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
         final = placements(own, Replicate())
@@ -79,6 +84,11 @@ def numbered(args: Sequence[Any], count: int) -> Tensor:
 
     first = next(iter([arg for arg in args if isinstance(arg, DTensor)]))
     return DTensor.from_local(torch.arange(count, device=first.device), first.device_mesh)
+
+
+def _refuse_to_create_graph(_: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("on DTensors, opreg.fused needs torch 2.12 or later for create_graph")
 
 
 def _meta(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import every_family
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from tiny_models import assert_close, assert_same, build, is_unread, ops_in, tokens
 from torch import nn
 from torch.nn import functional
@@ -209,6 +210,9 @@ GETS = {
     "lara_mini": {"norms", "rotary"},  # some layers get no tables
     "gpt_neox": {"no padding", "rotary", "no logits"},
 }
+if Version(transformers.__version__) < Version("5.27"):  # whose rotary tables come of a matmul
+    for family in "qwen2_vl", "qwen3_vl":
+        GETS[family].remove("no padding")
 SAMPLE = random.Random(0).sample(sorted(every_family.CAUSAL.keys() - GETS.keys()), 12)
 
 

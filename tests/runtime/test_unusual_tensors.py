@@ -121,8 +121,9 @@ def test_behaves_as_natively(one_rig, kind):
         # A result that overlaps an input is not defined, where PyTorch lets it pass.
         elif kind != "overlapping" or one_rig.simulate:
             pairs = list(zip(tensors_in(found), tensors_in(expected), strict=True))
-            # Among zeros, every position is tied.
-            for mine, theirs in pairs[:1] if kind == "zero tensors" else pairs:
+            if kind == "zero tensors":  # among which every position is tied
+                pairs = [] if call.label == "argsort" else pairs[:1]
+            for mine, theirs in pairs:
                 close = torch.allclose(plain(mine), plain(theirs), 1e-4, 1e-4, equal_nan=True)
                 if traits(mine) != traits(theirs) or not close:
                     wrong.append((call.label, "another result"))

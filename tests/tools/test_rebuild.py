@@ -16,6 +16,7 @@ from opreg.core.tensors import tensors_in
 from opreg.formats.workload.calls import RecordedCall
 from opreg.operators.moe.permute import permute_rows
 from opreg.operators.moe.unpermute import unpermute_rows
+from opreg.runtime.decide import COMPILING
 from opreg.runtime.detect import known_backends
 from opreg.runtime.planned import plan_specs
 from opreg.runtime.profile import profile_for
@@ -37,7 +38,11 @@ def record(profile, op, function):
     """Unforced, and a custom op left out, so that nothing is interpreted."""
     with scope_of(profile, op.name if op.overloads else None), opreg.record() as log:
         result = function()
-    return next(call for call in log.calls if call.op == op.name), result
+    call = next(call for call in log.calls if call.op == op.name)
+    if call.reason == COMPILING:
+        opreg.wait_for_kernels()
+        return record(profile, op, function)
+    return call, result
 
 
 def assert_rebuilds(profile, op, function, device):

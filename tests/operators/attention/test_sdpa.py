@@ -205,7 +205,11 @@ def plan_of(op, args):
 @pytest.mark.parametrize("op", OVERLOADS, ids=lambda op: op.name)
 def test_results_are_laid_out_as_torch_compile_expects(op):
     args = overload_arguments(op.name, 75, 90)
-    plan, results = plan_of(op, args), aten_overload(op.overloads[0])(*args)
+    try:
+        results = aten_overload(op.overloads[0])(*args)
+    except NotImplementedError:
+        pytest.skip("this torch has no shapes for the op, so cannot compile it")
+    plan = plan_of(op, args)
     assert list(plan.integers) == [each for each in results if isinstance(each, int)]
     specs = [each and tuple(each[:3]) for each in (plan.result, *plan.extras[: plan.returned])]
     tensors = [each for each in results if not isinstance(each, int)]

@@ -190,8 +190,11 @@ def test_no_sample_raises_an_alarm(card, family):
         args = case.arguments(card.device)
         with card.use(include=[case.op], verify=True):
             entry_point(case)(*args)
-    assert tally.checked
-    assert not tally.skipped
+    if family in ("random", "multinomial"):
+        assert list(tally.skipped) == ["the call draws random numbers"]
+    else:
+        assert tally.checked
+        assert not tally.skipped
 
 
 @pytest.mark.parametrize(("dtype", "outlier"), [(torch.bfloat16, 3001), (torch.float32, 1e7)])

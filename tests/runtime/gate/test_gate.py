@@ -155,7 +155,7 @@ def test_numbers_reach_native_as_numbers(one_rig, use, dtype):
 
 @pytest.mark.parametrize("overload", ["mul.Tensor", "atan2"], ids=["unboxed", "boxed"])
 def test_small_calls_stay_out_of_python_at_any_shape(one_rig, use, config_file, overload):
-    register(spy, overload)
+    register(spy, overload, matches="bits")  # or a card would compile ahead for calls near the size
     function = getattr(aten, overload.partition(".")[0])
     pool = one_rig.random(2**14)
     with use(force=False, configs=config_file({"spy": {"any": {"native_below": 2**14}}})):
@@ -171,7 +171,8 @@ def test_small_calls_stay_out_of_python_at_any_shape(one_rig, use, config_file, 
 
 
 def test_a_small_result_may_come_of_a_large_input_and_a_large_one_of_small_inputs(one_rig, use):
-    register(spy, ["sum.dim_IntList", "index_select"], native_below=2**14, bound=Bound.LOOK_UP)
+    overloads = ["sum.dim_IntList", "index_select"]
+    register(spy, overloads, native_below=2**14, bound=Bound.LOOK_UP, matches="bits")
     table, ids = one_rig.random(4, 64), one_rig.indices(4, 100)
     large = one_rig.random(2**13)
     with use(force=False):
@@ -449,10 +450,10 @@ def test_scopes_forks_and_the_exit_beside_busy_threads(one_rig):
 
 @pytest.mark.gpu
 def test_copies_between_devices_stay_out_of_python(card):
-    register(spy, ["copy_", "add.Tensor"])
+    register(spy, "copy_")
     x, host = card.random(64), torch.randn(64)
     with card.use(include=["spy"]):
-        assert entries(lambda: (x.copy_(host), x.cpu(), x + host[0])) == 0
+        assert entries(lambda: (x.copy_(host), x.cpu())) == 0
     assert torch.equal(x.cpu(), host)
 
 

@@ -57,6 +57,9 @@ def on_shards(
     local = list(args)
     for n, tensor in tensors.items():
         moved = tensor.redistribute(mesh, placements(labels[n], Replicate()))
+        if any(each.is_partial() for each in tensor.placements):
+            # This sums the gradient. Before torch 2.11 the first one takes a term for the sum.
+            moved = moved.redistribute(mesh, moved.placements)
         local[n] = moved.to_local(grad_placements=placements(labels[n], Partial()))
     found = function(*local)
 

@@ -61,8 +61,7 @@ class Criterion(NamedTuple):
             factor = factor * self.divisor() / self.counted()
         return self._replace(z_factor=factor)
 
-    @property
-    def is_plain(self) -> bool:
+    def is_plain(self) -> bool:  # torch 2.10 cannot compile a property of a named tuple
         return self.class_weight is None and self.z_factor is None and not self.label_smoothing
 
     def counted(self) -> Tensor:
@@ -80,7 +79,7 @@ class Criterion(NamedTuple):
         return losses.sum() / self.divisor() if reduction == "mean" else losses.sum()
 
     def loss(self, call: Call, logits: Tensor, reduction: str) -> Tensor:
-        if self.is_plain:
+        if self.is_plain():
             options = self.ignore_index, reduction, self.softcap
             return call(cross_entropy, logits, self.target, *options)[0]
         scores = Scores(*call(score_logits, logits, self.target, *self._scoring)[0].unbind())
@@ -89,7 +88,7 @@ class Criterion(NamedTuple):
     def with_gradient(self, call: Call, logits: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss, and the gradient of those times `scale`, in the logits' place."""
         rows, classes = (logits, self.target), logits.shape[-1]
-        if self.is_plain:
+        if self.is_plain():
             ignored, cap = self.ignore_index, self.softcap
             losses, statistics, _ = call(cross_entropy, *rows, ignored, "none", cap)
             grad = call(cross_entropy_backward, *rows, statistics, scale, ignored, cap, out=logits)

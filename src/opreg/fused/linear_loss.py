@@ -67,7 +67,7 @@ def linear_cross_entropy(
     if is_subclass or (not torch.compiler.is_compiling() and is_transforming()):
         return criterion.loss(by_reference, linear(*head.operands()), reduction)
     # Only the plain loss keeps the logits' gradients within 1, as `FP16_SCALE` needs.
-    fits = head.dtype != torch.float16 or (criterion.is_plain and has_wide_matmul(hidden.device))
+    fits = head.dtype != torch.float16 or (criterion.is_plain() and has_wide_matmul(hidden.device))
     can_scale = fits and reduction != "none" and torch.is_grad_enabled()
     ahead = [can_scale and each is not None and each.requires_grad for each in head.leaves]
     return _forward_op(*head, *criterion, reduction, ahead)[0]

@@ -51,6 +51,14 @@ def copy(source, target, non_blocking=False):
     return target
 
 
+def new_storage(kind, *args, **options):
+    """`deepcopy` and `torch.load` ask PyTorch's allocator, which only C++ can give the chip."""
+    if torch.device(options.get("device") or "cpu").type != "toy":
+        return torch._C.StorageBase.__new__(kind, *args, **options)
+    return empty(args or [0], torch.uint8).untyped_storage()
+
+
+torch.UntypedStorage.__new__ = new_storage
 library = torch.library.Library("aten", "IMPL")
 library.impl("empty.memory_format", empty, "PrivateUse1")
 library.impl("empty_strided", empty_strided, "PrivateUse1")

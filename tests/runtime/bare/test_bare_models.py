@@ -1,12 +1,13 @@
 """Whole models on a chip with no kernels of its own."""
 
 import copy
+import io
 from functools import partial
 
 import pytest
 import torch
 import transformers
-from toy_chip import TOY, assert_as_on_cpu, on_chip
+from toy_chip import TOY, assert_as_on_cpu, moved, on_chip
 
 import opreg
 from opreg.plugin import Limits
@@ -92,3 +93,47 @@ def test_generation_gives_the_cpus_tokens(family):
     greedy = generate(on_cpu)
     assert torch.equal(generate(model), greedy)
     assert torch.equal(generate(model, do_sample=True, top_p=1e-3), greedy)
+    opreg.accelerate(model)
+    assert torch.equal(generate(model), greedy)
+
+
+@on_chip
+def test_the_invariant_mode_takes_a_mask():
+    (on_cpu, model), inputs = pair("llama"), batch("llama")
+    with opreg.use(invariant=True):
+        loss = model(**moved(inputs)).loss
+        assert moved(inputs["attention_mask"]).sum().item() == 10
+    assert loss.item() == pytest.approx(on_cpu(**inputs).loss.item(), rel=1e-3)
+
+
+@on_chip
+def test_a_model_can_be_copied_saved_and_loaded():
+    on_cpu, file = torch.nn.Linear(3, 2), io.BytesIO()
+    model = copy.deepcopy(on_cpu).to(TOY)
+    twin = copy.deepcopy(model)
+    torch.save(model.state_dict(), file)
+    torch.nn.init.zeros_(model.weight)
+    for weight in twin.weight, torch.load(io.BytesIO(file.getvalue()))["weight"]:
+        assert weight.device.type == TOY
+        assert torch.equal(weight.cpu(), on_cpu.weight)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@on_chip
+def test_recurrent_layers_train(kind):
+    on_cpu, x = getattr(torch.nn, kind)(4, 3), torch.randn(2, 2, 4)
+
+    def gradients(layer, x):
+        loss = layer(x)[0].square().sum()
+        return [each.cpu() for each in torch.autograd.grad(loss, layer.parameters())]
+
+    found = gradients(copy.deepcopy(on_cpu).to(TOY), moved(x))
+    torch.testing.assert_close(found, gradients(on_cpu, x))
+
+
+@on_chip
+@torch.no_grad()
+def test_an_encoder_layer_evaluates():
+    on_cpu = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    x = torch.randn(2, 3, 16)
+    torch.testing.assert_close(copy.deepcopy(on_cpu).to(TOY)(moved(x)).cpu(), on_cpu(x))

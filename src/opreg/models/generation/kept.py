@@ -26,8 +26,8 @@ class Seat:
     """Graphs that share scratch memory, and so serve one call at a time, on one stream."""
 
     def __init__(self, device: Device) -> None:
+        self.capturer = device.capturer()  # first, as a chip with no graphs may have no streams
         self.device, self.stream = device, device.stream()
-        self.capturer = device.capturer()
         self.budget = int(SHARE * device.total_memory())
         # By the number of the model's state, and by shape. The last was used last.
         self.steps: dict[tuple[int, Hashable], Any] = {}

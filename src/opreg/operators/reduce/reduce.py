@@ -22,7 +22,7 @@ from opreg.blocks.rows.layout import (
 )
 from opreg.blocks.scratch import need_room
 from opreg.core.chain import chained
-from opreg.core.device import follows_cpu
+from opreg.core.device import BARE_TYPES, follows_cpu
 from opreg.core.geometry import Dim, dense_strides, merge_dims, wrap_dim
 from opreg.core.op import Bound, Op, Target, op
 from opreg.core.plan import OUT, Decline, Plan, TensorSpec, destination, extra
@@ -60,7 +60,7 @@ def _plan(
     with_values: bool = False,
 ) -> Plan:
     require(input, FLOATS + INTEGERS)
-    if target.invariant and not term.is_floating_point:
+    if target.invariant and not term.is_floating_point and input.device.type not in BARE_TYPES:
         raise Decline("integers have one sum in any order")
     rank = len(input.shape)
     gone = {wrap_dim(dim, input) for dim in dims} if dims else set(range(rank))

@@ -47,6 +47,7 @@ def install(backend: Backend) -> None:
         )
     BARE_TYPES.add(backend.device_type)
     _share_the_cpus_generator(torch.get_device_module(backend.device_type))
+    torch.backends.mha.set_fastpath_enabled(False)  # whose ops have no decomposition
     key = backend.dispatch_key
     served = [
         overload

@@ -80,6 +80,16 @@ def test_a_model_whose_stack_stays_stock_derives_its_positions_too(one_rig):
         assert torch.equal(model(ids, (ids > 0).long()).logits[:, 2:], model(ids[:, 2:]).logits)
 
 
+def test_a_model_that_counts_past_its_padding_keeps_its_own_positions(one_rig):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 32}
+    config = transformers.RobertaConfig(intermediate_size=32, is_decoder=True, **sizes)
+    model = transformers.RobertaForCausalLM(config).to(one_rig.device).eval()
+    opreg.accelerate(model)
+    ids = torch.tensor([[1, 1, 5, 9, 7]], device=one_rig.device)
+    with one_rig.use(invariant=True), torch.no_grad():
+        assert torch.equal(model(ids, (ids > 1).long()).logits[:, 2:], model(ids[:, 2:]).logits)
+
+
 def test_results_that_are_all_nan_prove_nothing(one_rig):
     runs = Runs(Subject("llama", accelerated=False), one_rig.device, models.SIMULATED)
     runs.expected[0].fill_(torch.nan)

@@ -58,9 +58,12 @@ def _call(call: Any, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
 def _lacks_stack(model: Any) -> bool:
     """Whether it is an accelerated causal LM, such as Falcon, whose layers' holder is left stock.
 
-    Otherwise that derives the positions. A model with images has its own way of counting them.
+    Otherwise that derives the positions. A model with images has its own way of counting them, and
+    RoBERTa's kin count past their padding already, and not from zero.
     """
     if swap_of(type(model)) is None or swap_of(type(model.base_model)) is not None:
+        return False
+    if hasattr(getattr(model.base_model, "embeddings", None), "create_position_ids_from_input_ids"):
         return False
     config = model.config
     is_text = config.get_text_config() is config and not config.is_encoder_decoder

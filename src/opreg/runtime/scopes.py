@@ -23,6 +23,7 @@ from opreg.runtime import environment, gate, invariance, patch, registry, report
 from opreg.runtime.checks.verifier import Verifier
 from opreg.runtime.decide import Decider
 from opreg.runtime.detect import choose_backend, known_backends, real_or_simulated
+from opreg.runtime.invariance.fast_path import avoid_fast_path
 from opreg.runtime.invariance.guard import Suspect
 from opreg.runtime.profile import Profile, profile_for, user_files
 
@@ -74,7 +75,7 @@ _scopes: tuple[Scope, ...] = ()
 _enabled: Scope | None = None
 _modules_seen = 0
 on_accelerate: list[Callable[[bool], None]] = []  # told whether any scope has that option
-on_invariant: list[Callable[[bool], None]] = []
+on_invariant: list[Callable[[bool], None]] = [avoid_fast_path]
 
 
 def enable(**options: Unpack[Options]) -> None:

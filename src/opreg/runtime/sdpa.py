@@ -48,6 +48,15 @@ def fits(
     )
 
 
+def _broadcast(*tensors: Tensor, dims: int) -> list[Tensor]:
+    """Along their first `dims`."""
+    leading = {each.shape[:dims] for each in tensors}
+    if len(leading) == 1:
+        return [*tensors]
+    shape = torch.broadcast_shapes(*leading)
+    return [each.expand(*shape, *each.shape[dims:]) for each in tensors]
+
+
 @hide_from_dynamo
 def attend(
     ours: Callable[..., Any],
@@ -68,6 +77,8 @@ def attend(
             return attend(ours, *one_head, mask, dropout, causal, scale=scale)[:, 0]
         if is_in_forward():
             raise refusal(f"aten::{OVERLOAD}", "give it four dims, (batch, heads, length, size)")
+    elif invariance.is_on and k.dim() == v.dim() == 4:
+        q, k, v = _broadcast(q, k, v, dims=1 if enable_gqa else 2)
     is_wanted = invariance.is_on or (dropout and not flags().chooses_attention)
     if is_wanted and type(q) in PLAIN and fits(q, k, v, mask, dropout, causal, enable_gqa):
         if causal and q.shape[2] < k.shape[2]:  # ours aligns the last query and key
@@ -75,6 +86,7 @@ def attend(
         if not causal or q.shape[2] == k.shape[2]:
             seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
             options = causal, None, scale, None, float(dropout)
-            return ours(q, k, v, mask, None, seed, *[None] * 4, *options)[0]
+            out = ours(q, k, v, mask, None, seed, *[None] * 4, *options)[0]
+            return out.contiguous() if q.is_contiguous() else out  # as callers may `view` it
     native = aten_overload(OVERLOAD).decompose
     return native(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)

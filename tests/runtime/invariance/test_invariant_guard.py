@@ -42,6 +42,7 @@ BREAKING = {
     "conv": lambda x: functional.conv1d(x[None], x[None, :, :3]),
     "aten::mm.*float64": lambda x: x.double() @ x.double().T,
     "aten::_softmax.*sdpa": lambda x: x[None, None].softmax(-1),
+    "aten::_softmax.*attention": lambda x: x[None, None, None].softmax(-1),
     "opreg::swiglu": lambda x: fused.swiglu(x.double()),
 }
 
@@ -150,6 +151,26 @@ def test_sdpa_with_no_heads_takes_our_kernel_and_other_ranks_are_refused(x):
         torch.testing.assert_close(found, attend(q, q, q, mask))
     with pytest.raises(RuntimeError, match=r"aten::scaled_dot_product_attention.*four dims"):
         attend(*[q[None, None]] * 3)
+
+
+@pytest.mark.parametrize("shared", [(2, 1), (1, 2), (2, 2)], ids=str)
+def test_sdpa_broadcasts_and_lays_its_result_out_as_its_queries(x, shared):
+    attend, q = Calls(functional.scaled_dot_product_attention), x.view(2, 2, 2, 16)
+    k = q[: shared[0], : shared[1]]
+    found = attend(q, k, k)
+    assert found.is_contiguous()
+    with opreg.use(invariant=False):
+        torch.testing.assert_close(found, attend(q, k, k))
+
+
+def test_an_encoder_layer_has_the_same_bits_in_evaluation(one_rig):
+    layer = nn.TransformerEncoderLayer(32, 2, 32, 0, batch_first=True, device=one_rig.device)
+    x = one_rig.random(2, 3, 32)
+    with one_rig.use(invariant=True):
+        trained = layer(x)
+        with torch.no_grad():
+            assert torch.equal(layer.eval()(x[:1]), trained[:1])
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_leaving_undoes_it_all(one_rig):

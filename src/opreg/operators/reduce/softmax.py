@@ -29,7 +29,7 @@ from opreg.runtime.samples import (
 
 SPELLED_OUT = (
     "it looks like attention, whose sums padding would shift. Use scaled_dot_product_attention, or "
-    'attn_implementation="sdpa"'
+    'attn_implementation="sdpa", or opreg.accelerate for a model that has soft caps or sinks'
 )
 
 _softmax = partial(
@@ -56,7 +56,7 @@ def _forward(kind: str) -> Op:
         out: TensorSpec | None = None,
     ) -> Plan:
         require(input, FLOATS)
-        if target.invariant and kind == "softmax" and len(input.shape) == 4:
+        if target.invariant and kind == "softmax" and len(input.shape) >= 4:
             raise Decline(SPELLED_OUT)
         if half_to_float:
             _check_half_to_float(input.dtype, input)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from threading import Lock
 
 import torch
 
 # Before then a capture claims the generator, and draws outside the capture fail until it ends.
 _CAPTURES_CLAIM = torch.__version__ < "2.13"
+_throwing_away = Lock()  # or one thread would put back another's throwaway numbers
 
 
 @contextmanager
@@ -20,12 +22,14 @@ def throwaway_numbers(device: torch.device, seed: int) -> Iterator[None]:
         runtime = torch.get_device_module(device)
         get = partial(runtime.get_rng_state, device)
         put = partial(runtime.set_rng_state, device=device)
-    state = get()
-    put(torch.Generator(device).manual_seed(seed).get_state())
-    try:
-        yield
-    finally:
-        put(state)
+    with _throwing_away:
+        state, throwaway = get(), torch.Generator(device).manual_seed(seed)
+        put(throwaway.get_state())
+        try:
+            yield
+        finally:
+            if throwaway.set_state(get()).initial_seed() == seed:  # else another thread has seeded
+                put(state)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def outside_name(function: Any, callers: tuple[Any, ...] = ()) -> str | None:
         if isinstance(value, FunctionType):
             if found := outside_name(value, (*callers, function)):
                 return found
-        elif name not in ("__class__", "ALL_ATTENTION_FUNCTIONS") and not _is_fixed(value):
+        elif name not in ("__class__", "ALL_ATTENTION_FUNCTIONS") and not is_fixed(value):
             return name
     return None
 
@@ -66,14 +66,16 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
-def _is_fixed(value: Any) -> bool:
+def is_fixed(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_fixed, value))
+        return all(map(is_fixed, value))
     if isinstance(value, ModuleType):
         return _is_library(value.__name__)
     if isinstance(value, type):  # a model's output is a dict or a tuple
         return _is_library(value.__module__) or issubclass(value, dict | tuple | Exception)
     if inspect.isbuiltin(value):
         return _is_library(value.__module__)
-    is_hub_function = isinstance(value, nn.Module) and _is_library(type(value).__module__)
+    # The `kernels` package wraps a model's functions as modules of this name.
+    is_hub_function = isinstance(value, nn.Module) and type(value).__name__ == "Func"
+    is_hub_function &= _is_library(type(value).__module__)
     return is_hub_function or isinstance(value, (*_CONSTANTS, Logger))

@@ -26,6 +26,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import opreg
+from opreg.core.generators import throwaway_numbers
 from opreg.models.generation import captured, sizes
 
 SHORT = {"max_new_tokens": 3}
@@ -266,6 +267,31 @@ class Noisy(nn.Module):
         return x + torch.rand_like(x)
 
 
+SETTINGS = {"level": 2.0}
+PROBE = nn.Identity()
+
+
+class Configured(nn.Module):
+    @property
+    def level(self):
+        return SETTINGS["level"]
+
+    def forward(self, x):
+        return x * self.level
+
+
+class Sharing(nn.Module):
+    shared = SETTINGS
+
+    def forward(self, x):
+        return x * self.shared["level"]
+
+
+class Probing(nn.Module):
+    def forward(self, x):
+        return PROBE(x)
+
+
 def _activated_by(kind):
     return lambda model: setattr(mlp_of(model), "act_fn", kind())
 
@@ -278,6 +304,9 @@ def _activated_by(kind):
         (Fading, "changes a weight or a buffer"),
         (Collecting, "may change seen"),
         (Tallying, "is a Tally"),
+        (Configured, "uses SETTINGS"),
+        (Sharing, "its class has a shared"),
+        (Probing, "uses PROBE"),
         (Branching, "reads the device"),
         (Selecting, "reads the device"),
         (Noisy, "draws random numbers"),
@@ -338,6 +367,19 @@ def test_a_users_layer_that_reads_the_length_from_a_shape():
         model.model.layers[0].self_attn.__class__ = LengthScaled
 
     assert_ordinary(after(change), "may read the length from a shape")
+
+
+class OwnPositions(modeling_llama.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, position_ids=None, **kwargs):
+        counted = (torch.cumsum(attention_mask, -1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+        return super().forward(input_ids, attention_mask, counted, **kwargs)
+
+
+def test_a_users_model_that_reads_its_mask():
+    stock = pair(num_hidden_layers=1)[0]
+    stock.__class__ = OwnPositions
+    opreg.accelerate(model := copy.deepcopy(stock))
+    assert_ordinary(compare(stock, model), "your own code may take the length")
 
 
 def test_attention_dropout_in_training():
@@ -420,6 +462,28 @@ def test_dropout_in_adapters_draws_as_the_ordinary_loop_does():
     assert 0 < steps_in(log)["replayed"] < 11, steps_in(log)
     assert_alike(found, expected)
     assert torch.equal(its_state, state)
+
+
+def test_throwaway_numbers_lose_no_seed():
+    device, inside = torch.empty(0, device=DEVICE).device, threading.Event()
+    seed_of = (torch.get_device_module(device) if device.type != "cpu" else torch).initial_seed
+
+    def outlast():
+        with throwaway_numbers(device, 2):
+            inside.set()
+            left.wait()
+
+    torch.manual_seed(7)
+    left = threading.Event()
+    with throwaway_numbers(device, 1):
+        (thread := threading.Thread(target=outlast)).start()
+        inside.wait(0.2)
+    left.set()
+    thread.join()
+    assert seed_of() == 7
+    with throwaway_numbers(device, 1):
+        torch.manual_seed(8)
+    assert seed_of() == 8
 
 
 def test_other_threads_draws_do_not_repeat_over_the_trials_of_a_step_with_dropout(monkeypatch):

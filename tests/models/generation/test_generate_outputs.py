@@ -221,6 +221,32 @@ def test_a_warper_that_changes_within_a_call(llamas):
     assert_captured(compare(*llamas, fresh, do_sample=True))
 
 
+@pytest.mark.parametrize("limit", [11, 19])
+def test_a_limit_that_changes_within_a_call(llamas, limit):
+    def fresh():
+        criterion = transformers.MaxLengthCriteria(14)
+
+        def move(ids, scores):
+            if ids.shape[1] == 10:
+                criterion.max_length = limit
+            return scores
+
+        return {"stopping_criteria": [criterion], "logits_processor": [move]}
+
+    assert_captured(compare(*llamas, fresh, eos_token_id=None))
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.double, lambda scores: scores.mean(0, True)])
+def test_scores_of_another_dtype_or_shape(llamas, change):
+    options = {"logits_processor": [lambda _, scores: change(scores)], "do_sample": True}
+    assert_captured(compare(*llamas, eos_token_id=95, **options))
+
+
+def test_an_older_transformers_takes_the_ordinary_loop(llamas, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.16.0")
+    assert_ordinary(compare(*llamas), "needs transformers 5.17")
+
+
 def test_a_users_cache_keeps_up_within_a_call(llamas):
     def fresh():
         cache = DynamicCache()

@@ -30,7 +30,7 @@ _DRAW_BY_EXPONENTIALS = ("cuda", "cpu")  # the devices whose `multinomial` is kn
 class Chooser:
     def __init__(self, processors: Any, config: Any) -> None:
         self._samples = bool(config.do_sample)
-        self._all, rest = processors, [*processors]
+        rest = [*processors]
         # For each setting, a processor and its attribute, which a program may change in mid-call.
         self._sources: dict[str, tuple[Any, str]] = {}
         self._ban: Tensor | None = None
@@ -40,6 +40,7 @@ class Chooser:
             if rest and type(rest[-1]) is kind and self._cover(rest[-1]):
                 rest.pop()
         self._first = stock.LogitsProcessorList(rest)
+        self._covered = stock.LogitsProcessorList(processors[len(rest) :])
 
     def banned(self, input_ids: Tensor) -> frozenset[int]:
         """Ids that cannot come next."""
@@ -50,13 +51,12 @@ class Chooser:
 
         A processor may change that copy, which then shows in the logits that `generate` returns.
         """
-        if self._samples and logits.device.type not in _DRAW_BY_EXPONENTIALS:
-            scores = self._all(input_ids, copy := logits.to(torch.float32, copy=True))
-            with CAPTURE_LOCK:
-                return torch.multinomial(scores.softmax(-1), 1).squeeze(1), scores, copy
-        copy = None  # type: ignore[assignment]
-        if self._first:
+        copy, is_plain = None, not self._samples or logits.device.type in _DRAW_BY_EXPONENTIALS
+        if self._first or not is_plain:
             logits = self._first(input_ids, copy := logits.to(torch.float32, copy=True))
+            if not is_plain or (logits.dtype, logits.shape) != (copy.dtype, copy.shape):
+                scores = self._covered(input_ids, logits)
+                return self._as_stock_chooses(scores), scores, copy
         ban = (
             self._ban.to(logits.device)
             if self._ban is not None and self.banned(input_ids)
@@ -68,6 +68,12 @@ class Chooser:
             chosen = fused.sample(logits, input_ids=input_ids, banned=ban, **settings)
         tokens, scores = chosen if with_scores else (chosen, None)
         return tokens, scores, copy
+
+    def _as_stock_chooses(self, scores: Tensor) -> Tensor:
+        if not self._samples:
+            return scores.argmax(-1)
+        with CAPTURE_LOCK:
+            return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
 
     def _cover(self, processor: Any) -> bool:
         """Take its settings, if `fused.sample` can do what it does."""

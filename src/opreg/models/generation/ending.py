@@ -26,7 +26,7 @@ class Ending:
     ) -> None:
         self._streamer, self._device = streamer, device
         self._limits = [each for each in criteria if type(each) is MaxLengthCriteria]
-        self.longest = min((each.max_length for each in self._limits), default=inf)
+        self._has_warned = False
         ends = [each.eos_token_id for each in criteria if type(each) is EosTokenCriteria]
         self._ends = {token for each in ends for token in each.flatten().tolist()}
         self._others = StoppingCriteriaList(
@@ -38,10 +38,16 @@ class Ending:
         self._pad: Any = config._pad_token_tensor.to(input_ids.device) if pads else None
         self._stopped: Tensor | None = None  # for each row, once one has
 
+    @property
+    def longest(self) -> float:
+        return min((each.max_length for each in self._limits), default=inf)
+
     def append(
         self, input_ids: Tensor, tokens: Tensor, scores: Any, banned: frozenset[int]
     ) -> tuple[Tensor, Callable[[], bool]]:
         """The longer ids, and a function that waits for the tokens and says if they end it."""
+        if len(tokens) != len(input_ids):  # a processor has merged the rows' scores
+            tokens = tokens.expand(len(input_ids))
         if self._stopped is not None:
             tokens = torch.where(self._stopped, self._pad, tokens)
         input_ids = torch.cat((input_ids, tokens[:, None]), -1)
@@ -75,7 +81,7 @@ class Ending:
 
     def _warn_of_length(self, input_ids: Tensor) -> None:
         """The criterion logs a warning once the model's positions are used up."""
-        for limit in self._limits:
+        for limit in () if self._has_warned else self._limits:
             if input_ids.shape[1] > (limit.max_position_embeddings or inf):
                 limit(input_ids, None)
-                self._limits = []
+                self._has_warned = True

@@ -14,6 +14,7 @@ from opreg.models.generation import kept
 from opreg.models.generation.notes import note
 from opreg.models.stock import is_own
 
+LEAST_VERSION = 5, 17  # which marks the caches that users pass in, so that they get copies
 _LOOPS = "transformers.generation.utils"
 _ORDINARY = {
     "_beam_search": "beams reorder the cache",
@@ -34,6 +35,9 @@ def methods_for(kind: Any) -> dict[str, Callable[..., Any]]:
     def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not can_generate(kind):  # it has been patched since
             return kind._sample(model, *args, **kwargs)
+        if _version_of_transformers() < LEAST_VERSION:
+            note(len(args[0]), "native", "a graph needs transformers 5.17 or later")
+            return kind._sample(model, *args, **kwargs)
         loop = import_module("opreg.models.generation.loop")  # which needs transformers
         return loop.sample(kind._sample, model, *args, **kwargs)
 
@@ -45,6 +49,10 @@ def methods_for(kind: Any) -> dict[str, Callable[..., Any]]:
 
     others = {name: _noting(kind, name) for name in _ORDINARY if hasattr(kind, name)}
     return {"_sample": sample, "train": train, **others}
+
+
+def _version_of_transformers() -> tuple[int, ...]:
+    return tuple(map(int, import_module("transformers").__version__.split(".")[:2]))
 
 
 def _noting(kind: type, name: str) -> Callable[..., Any]:

@@ -90,6 +90,8 @@ def _is_users(part: Any) -> bool:
     """Whether a streamer, processor or criterion is the user's, or holds a function to call."""
     if part is None:
         return False
+    if isinstance(part, list) and any(map(_is_users, part)):
+        return True
     is_stock = type(part).__module__.startswith("transformers.generation.")
     return not is_stock or any(isroutine(it) or type(it) is partial for it in vars(part).values())
 

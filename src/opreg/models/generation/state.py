@@ -15,7 +15,7 @@ from opreg.core.flags import flags
 from opreg.core.locks import fork_safe_lock
 from opreg.models.generation import kept
 from opreg.models.generation.fingerprint import fingerprint_of
-from opreg.models.generation.trust import is_library_code, need_steady
+from opreg.models.generation.trust import handles_mask, is_library_code, need_steady
 from opreg.models.stock import Unknown, is_unpatched
 from opreg.models.table import short_positions
 from opreg.runtime.direct.dispatch import deciding_scope
@@ -31,6 +31,7 @@ class State:
     def __init__(self, model: Any, marks: list[Any], device: torch.device) -> None:
         self.number, self.marks = next(_numbers), marks
         self.watched = need_steady(model, device)
+        self.handles_mask = handles_mask(self.watched)
         dropouts = (each for each in model.modules() if isinstance(each, nn.Dropout))
         self.draws = any(each.training and each.p for each in dropouts)
         self.short_positions = short_positions(model)

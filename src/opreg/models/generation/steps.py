@@ -189,7 +189,7 @@ class Steps:
             raise Unknown("the mask is not as long as the cache")
         # Spare rows would change what dropout draws, and other inputs may have a row each.
         rows = self._batch if state.draws or inputs.tensors else sizes.rounded(self._batch)
-        steps = self._longest - input_ids.shape[1]
+        steps = max(1, self._longest - input_ids.shape[1])  # a program may have raised its limit
         slot_bytes = rows * sum(form.token_bytes for form in layers if form)
         capacity = sizes.capacity_for(length, length + steps, slot_bytes)
         # Phi-3 starts its cache anew at a certain length.
@@ -212,6 +212,8 @@ class Steps:
             self._load(step, inputs)
             self._step = step
             return None
+        if shape.is_masked and state.handles_mask:
+            return "it needs a mask, from which your own code may take the length"
         if not (
             form in state.findings or shape.is_masked or windows_tell_masks(model, shape.layers)
         ):

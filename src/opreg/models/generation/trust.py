@@ -27,7 +27,7 @@ from opreg.core.torch_private import (
     parameters_of,
 )
 from opreg.models.attention import Attention
-from opreg.models.contained import instructions_of, outside_name
+from opreg.models.contained import instructions_of, is_fixed, outside_name
 from opreg.models.eager import EAGER, formula_of
 from opreg.models.stock import Unknown, Watched, file_of, names_in, watch
 from opreg.models.swap import swap_of
@@ -40,7 +40,7 @@ _LIBRARIES = (
 _OWN_TYPES = (*_LIBRARIES, "builtins.", "torch.", "numpy.", "collections.", "functools.")
 # The hooks that the libraries leave on a model, and that do nothing in decoding.
 _HARMLESS = {"output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad"}
-_LENGTHS = re.compile(r"mask\w*\W+(shape|size)$|(cache|past)\w*\W+(update|layers)$")
+_LENGTHS = re.compile(r"mask\w*\W+(shape|size|dim|ndim)$|(cache|past)\w*\W+(update|layers)$")
 _WRITES = {"append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "clear", "add"}
 _WRITES |= {"update", "setdefault", "rotate", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _ONCE = {"__init__", "_init_weights", "reset_parameters", "post_init"}  # no forward calls these
@@ -86,6 +86,13 @@ def need_steady(model: Any, device: torch.device) -> Watched:
     return watched
 
 
+def handles_mask(watched: Watched) -> bool:
+    """Whether the user's code may read the mask, which in a graph is longer than the text."""
+    functions = (each for *_, value in watched for each in _foreign_functions(value))
+    code = (each for function in functions for each in instructions_of(function.__code__))
+    return any("mask" in str(each.argval) for each in code)
+
+
 def _need_plain(module: nn.Module, device: torch.device) -> None:
     own = vars(module)
     if "_hf_hook" in own:
@@ -111,9 +118,14 @@ def _code_of(kind: type) -> Watched:
                     watched += watch(base, name)
                 elif not inspect.ismethod(value):
                     watched.append((base, name, value))
-    for *_, value in watched:
-        for function in _foreign_functions(value):
-            _need_contained(function, is_traced=isinstance(swap, Attention))
+    functions = [each for *_, value in watched for each in _foreign_functions(value)]
+    for function in functions:
+        _need_contained(function, is_traced=isinstance(swap, Attention))
+    mentioned = {name for function in functions for name in names_in(function)}
+    for _, name, value in watched:
+        is_code = callable(value) or isinstance(value, property)
+        if name in mentioned and not (is_code or is_fixed(value)):
+            raise Unknown(f"its class has a {name}, which may change unseen")
     return watched
 
 
@@ -185,6 +197,7 @@ def _need_contained(function: Any, is_traced: bool) -> None:
 
 def _functions_in(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
     seen = set() if seen is None else seen
+    value = value.fget if isinstance(value, property) else value
     value = value.func if isinstance(value, partial) else getattr(value, "__func__", value)
     if id(value) in seen or isinstance(value, nn.Module | type) or not callable(value):
         return

@@ -152,9 +152,10 @@ def test_experts_whose_loop_differs_from_what_they_declare_are_left():
     @transformers.integrations.use_experts_implementation
     class Experts(transformers.models.mixtral.modeling_mixtral.MixtralExperts):
         def forward(self, *args):
-            return type(stock).forward.__wrapped__(self, *args) * 1.01
+            return loop(self, *args) * 1.01
 
     stock = build("mixtral").model.layers[0].mlp.experts
+    loop = type(stock).forward.__wrapped__
     assert "differ" in opreg.accelerate(Experts(stock.config)).left[""]
 
 

@@ -53,9 +53,12 @@ def sample_plans(backend, family, card=None):
     return plans
 
 
+ONLY_INVARIANT = {"one_unsplit"}  # samples are planned in the default mode
+
+
 def unreached(backend, family, plans):
     classes = {shape_class for op in members(backend, family) for shape_class in op.classes}
-    return classes - {shape_class for _, shape_class in plans}
+    return classes - ONLY_INVARIANT - {shape_class for _, shape_class in plans}
 
 
 def distinct(plans):

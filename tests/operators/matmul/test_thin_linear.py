@@ -147,6 +147,16 @@ def test_the_fullest_launches_fit_a_card(rows, has):
     assert "cp.async" in ptx_of(plan.launches[-1])
 
 
+@pytest.mark.parametrize("has", ["", "autocast"])
+def test_the_invariant_modes_own_tile_fits_a_card(has):
+    a = layers("meta", 1, (64, 64), f"norm bias lora silu residual {has}".split(), rank=128)
+    op = thin_linear.op
+    target = target_of("nvidia", op)._replace(invariant=True)
+    plan = plan_specs(op, target, specs_of(a, []), {}, False).plan
+    assert plan.shape_class == "one_unsplit"
+    assert all("mma" in ptx_of(each) for each in plan.launches)
+
+
 def test_a_new_batch_or_width_compiles_nothing_within_its_class():
     plans = [
         plan_for("thin_linear", *Layers.plain(meta(rows, 2048), [meta(width, 2048)]))

@@ -138,7 +138,8 @@ def test_a_terminated_job_saves_and_dies_of_the_signal(prepare):
         import os, signal, time, torch
         torch.ones(5, device=DEVICE).neg()
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        assert signal.signal(signal.SIGHUP, lambda *_: None) is signal.SIG_DFL
+        before = signal.signal(signal.SIGHUP, lambda *_: None)
+        assert before is signal.SIG_DFL or before is signal.SIG_IGN  # the second under nohup
         os.kill(os.getpid(), signal.SIGHUP)  # which a handler of the program's takes
         from opreg.runtime.ending import uninterrupted
         with uninterrupted():  # as in the middle of a save

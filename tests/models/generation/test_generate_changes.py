@@ -451,6 +451,25 @@ def test_a_change_in_mid_call_is_seen(change):
     assert steps["replayed"] == steps["the model or its cache was changed during the call"] == 2
 
 
+def test_a_streamer_that_changes_a_weight_in_place():
+    class Flipping:
+        def __init__(self, model):
+            self.weight = model.lm_head.weight
+
+        def put(self, _):
+            self.weight.data.neg_()
+
+        def end(self):
+            pass
+
+    stock, model = pair(num_hidden_layers=1)
+    expected, _ = generated(stock, streamer=Flipping(stock))
+    with scope(), opreg.record() as log:
+        found, _ = generated(model, streamer=Flipping(model))
+    assert_alike(found, expected)
+    assert_captured(steps_in(log))
+
+
 def test_dropout_in_adapters_draws_as_the_ordinary_loop_does():
     model = pair(change=lambda it: _with_adapters(it, lora_dropout=0.5), num_hidden_layers=1)[1]
     options = {"do_sample": True, "eos_token_id": list(range(1, 40)), "max_new_tokens": 12}

@@ -52,12 +52,16 @@ def sample(
         ending = Ending(stopping_criteria, generation_config, streamer, steps.device, input_ids)
         chooser = Chooser(logits_processor, generation_config)
         with steps.device.guard(), closing(steps):
-            return _loop(input_ids, generation_config, steps, chooser, ending)
+            # A streamer is called after the wait, and the user's may edit what a pass reads.
+            may_lead = not _is_users(streamer)
+            return _loop(input_ids, generation_config, steps, chooser, ending, may_lead)
     given = input_ids, logits_processor, stopping_criteria, generation_config
     return stock(model, *given, synced_gpus=synced_gpus, streamer=streamer, **kwargs)
 
 
-def _loop(input_ids: Tensor, config: Any, steps: Steps, chooser: Chooser, ending: Ending) -> Any:
+def _loop(
+    input_ids: Tensor, config: Any, steps: Steps, chooser: Chooser, ending: Ending, may_lead: bool
+) -> Any:
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     raw: Any = () if config.return_dict_in_generate and config.output_logits else None
     logits = steps.prefill(input_ids, config, ending.longest)
@@ -69,7 +73,7 @@ def _loop(input_ids: Tensor, config: Any, steps: Steps, chooser: Chooser, ending
         if raw is not None:
             raw += (logits.to(torch.float32, copy=True) if its_logits is None else its_logits,)
         input_ids, is_over = ending.append(input_ids, tokens, scores, banned)
-        is_ahead = steps.can_run_ahead(input_ids)
+        is_ahead = may_lead and steps.can_run_ahead(input_ids)
         if is_ahead:
             logits = steps.forward(input_ids, is_certain=False)
         if is_over():

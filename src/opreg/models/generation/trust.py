@@ -72,10 +72,7 @@ def need_steady(model: Any, device: torch.device) -> Watched:
             if (kind := type(module)) not in classes:
                 watched += (code := _code_of(kind))
                 mentioned = {name for *_, function in code for name in names_in(function)}
-                classes[kind] = (
-                    mentioned,
-                    [it for *_, its in code for it in _foreign_functions(its)],
-                )
+                classes[kind] = mentioned, _users_code(code)
             mentioned, foreign = classes[kind]
             for function in (*foreign, *_held_functions(module, mentioned)):
                 _need_no_writes(function, module)
@@ -88,8 +85,7 @@ def need_steady(model: Any, device: torch.device) -> Watched:
 
 def handles_mask(watched: Watched) -> bool:
     """Whether the user's code may read the mask, which in a graph is longer than the text."""
-    functions = (each for *_, value in watched for each in _foreign_functions(value))
-    code = (each for function in functions for each in instructions_of(function.__code__))
+    code = (each for it in _users_code(watched) for each in instructions_of(it.__code__))
     return any("mask" in str(each.argval) for each in code)
 
 
@@ -118,7 +114,7 @@ def _code_of(kind: type) -> Watched:
                     watched += watch(base, name)
                 elif not inspect.ismethod(value):
                     watched.append((base, name, value))
-    functions = [each for *_, value in watched for each in _foreign_functions(value)]
+    functions = _users_code(watched)
     for function in functions:
         _need_contained(function, is_traced=isinstance(swap, Attention))
     mentioned = {name for function in functions for name in names_in(function)}
@@ -174,6 +170,10 @@ def _need_steady_eager(module: Any, mentioned: set[str]) -> None:
         eager = getattr(sys.modules.get(type(module).__module__), EAGER, None)
         if _foreign_functions(eager) and not formula_of(eager):
             raise Unknown(f"its {EAGER} may read the length from a shape")
+
+
+def _users_code(watched: Watched) -> list[Any]:
+    return [each for *_, value in watched for each in _foreign_functions(value)]
 
 
 def _foreign_functions(value: Any) -> list[Any]:

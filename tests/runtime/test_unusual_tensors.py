@@ -121,11 +121,11 @@ def test_behaves_as_natively(one_rig, kind):
         # A result that overlaps an input is not defined, where PyTorch lets it pass.
         elif kind != "overlapping" or one_rig.simulate:
             pairs = list(zip(tensors_in(found), tensors_in(expected), strict=True))
-            if kind == "zero tensors":  # among which every position is tied
-                pairs = [] if call.label == "argsort" else pairs[:1]
-            for mine, theirs in pairs:
+            # Among zeros, every position is tied, and a card's own sort is not stable.
+            any_order = (kind, call.label) == ("zero tensors", "argsort") and not one_rig.simulate
+            for mine, theirs in pairs[:1] if kind == "zero tensors" else pairs:
                 close = torch.allclose(plain(mine), plain(theirs), 1e-4, 1e-4, equal_nan=True)
-                if traits(mine) != traits(theirs) or not close:
+                if traits(mine) != traits(theirs) or not (close or any_order):
                     wrong.append((call.label, "another result"))
     assert wrong == []
 

@@ -204,12 +204,10 @@ def plan_of(op, args):
 
 @pytest.mark.parametrize("op", OVERLOADS, ids=lambda op: op.name)
 def test_results_are_laid_out_as_torch_compile_expects(op):
+    if op.name == "overrideable_attention_backward" and torch.__version__ < "2.13":
+        pytest.skip("torch 2.11 has no shapes for the op, so cannot compile it")
     args = overload_arguments(op.name, 75, 90)
-    try:
-        results = aten_overload(op.overloads[0])(*args)
-    except NotImplementedError:
-        pytest.skip("this torch has no shapes for the op, so cannot compile it")
-    plan = plan_of(op, args)
+    plan, results = plan_of(op, args), aten_overload(op.overloads[0])(*args)
     assert list(plan.integers) == [each for each in results if isinstance(each, int)]
     specs = [each and tuple(each[:3]) for each in (plan.result, *plan.extras[: plan.returned])]
     tensors = [each for each in results if not isinstance(each, int)]

@@ -157,7 +157,9 @@ def test_sdpa_with_no_heads_takes_our_kernel_and_other_ranks_are_refused(x):
 def test_sdpa_broadcasts_and_lays_its_result_out_as_its_queries(x, shared):
     attend, q = Calls(functional.scaled_dot_product_attention), x.view(2, 2, 2, 16)
     k = q[: shared[0], : shared[1]]
-    found = attend(q, k, k)
+    with opreg.record() as log:
+        found = attend(q, k, k)
+    assert {row.path for row in log.rows if row.op == "attention"} == {"triton"}
     assert found.is_contiguous()
     with opreg.use(invariant=False):
         torch.testing.assert_close(found, attend(q, k, k))
@@ -168,8 +170,9 @@ def test_an_encoder_layer_has_the_same_bits_in_evaluation(one_rig):
     x = one_rig.random(2, 3, 32)
     with one_rig.use(invariant=True):
         trained = layer(x)
-        with torch.no_grad():
+        with torch.no_grad(), opreg.record() as log:
             assert torch.equal(layer.eval()(x[:1]), trained[:1])
+    assert {row.path for row in log.rows if row.op == "attention"} == {"triton"}
     assert torch.backends.mha.get_fastpath_enabled()
 
 

@@ -54,7 +54,8 @@ ops:
     "*":
       config:
         COLUMNS: 16
-        LOW_COLUMNS: 16
+        LOW_COLUMNS: 8
+        UP_COLUMNS: 64
         DEPTH: 512
         SPLIT: 4
         num_warps: 4

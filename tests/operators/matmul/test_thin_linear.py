@@ -19,7 +19,9 @@ DEPTH = 296
 
 
 def layers(device, rows, widths, has, dtype=BF16, rank=6):
-    """`has` names the options. With "autocast", all that may be is in fp32."""
+    """`has` names the options. With "autocast", all that may be is in fp32. "not_1" leaves the
+    second weight without LoRA.
+    """
 
     def random(*shape, dtype=FP32 if "autocast" in has else dtype):
         return (torch.randn(shape, device=device) * shape[-1] ** -(len(shape) / 2 - 0.5)).to(dtype)
@@ -31,8 +33,8 @@ def layers(device, rows, widths, has, dtype=BF16, rank=6):
     a = a._replace(activation=next((each for each in ("silu", "gelu_tanh") if each in has), None))
     if "bias" in has:
         a = a._replace(biases=[random(each) for each in widths])
-    if "lora" in has:  # but not on the second of three
-        adapted = [len(widths) < 3 or place != 1 for place in range(len(widths))]
+    if "lora" in has:
+        adapted = [f"not_{place}" not in has for place in range(len(widths))]
         downs = [random(rank, DEPTH, dtype=FP32) if each else None for each in adapted]
         ups = [random(n, rank, dtype=FP32) if each else None for n, each in zip(widths, adapted)]
         a = a._replace(downs=downs, ups=ups, scale=0.7)
@@ -62,7 +64,10 @@ def separately(a):
 
 
 CASES = [
-    (1, (40, 13, 13), "norm bias lora", BF16),
+    (1, (40, 13, 13), "norm bias lora not_1", BF16),
+    (5, (70, 130, 66), "lora not_0 residual", FP16),
+    (1, (70, 70), "lora not_0 silu", BF16),
+    (2, (70, 70), "lora not_1 silu residual", FP16),
     (3, (24, 9, 35), "norm bias", FP16),
     (1, (21, 21), "norm silu", FP16),
     (11, (21, 21), "norm bias lora gelu_tanh", BF16),
@@ -144,7 +149,8 @@ def test_the_fullest_launches_fit_a_card(rows, has):
     a = layers("meta", rows, (8192, 8192), f"norm bias lora silu residual {has}".split(), rank=128)
     op = thin_linear.op
     plan = plan_specs(op, target_of("nvidia", op), specs_of(a, []), {}, False).plan
-    assert "cp.async" in ptx_of(plan.launches[-1])
+    *_, product, lora = map(ptx_of, plan.launches)
+    assert "cp.async" in product and "mma" in lora
 
 
 @pytest.mark.parametrize("has", ["", "autocast"])

@@ -18,20 +18,49 @@ def thin_linear_kernel(
     x: tl.tensor, norm: tl.tensor, kept: tl.tensor, residual: tl.tensor, out: tl.tensor,
     weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
     width0: int, width1: int, width2: int, bias0: tl.tensor, bias1: tl.tensor, bias2: tl.tensor,
-    low: tl.tensor, up0: tl.tensor, up1: tl.tensor, up2: tl.tensor,
-    from0: int, from1: int, from2: int, rank: int, low_pitch: int, scale: float,
+    down0: tl.tensor, down1: tl.tensor, down2: tl.tensor,
+    rank0: int, rank1: int, rank2: int, low_bands: int, low_from: int,
     eps: int, offset: float, height: int, depth: int, x_pitch: int, out_pitch: int,
     ahead: int, lead: int,
-    DTYPE: tl.constexpr, ACTIVATION: tl.constexpr, LENGTH: tl.constexpr, RANK: tl.constexpr,
+    DTYPE: tl.constexpr, ACTIVATION: tl.constexpr, LENGTH: tl.constexpr, LOW_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
     WARPS: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:
-    """With a `norm` there is one row, whose scale each program works out for itself.
+    """The first `low_bands` programs multiply by LoRA's `down`s, for the columns from `low_from`.
 
-    `low` holds what LoRA's `down`s made of the rows. A weight's part begins at its `from`, which is
-    negative if it has none.
+    Those sums are as long as the weights', and too few to fill the chip in a launch of their own.
     """
-    band, row, depth = tl.program_id(0), tl.arange(0, ROWS), whole_runs(depth, RUN)
+    band = tl.program_id(0)
+    if down0 is not None:
+        if band < low_bands:
+            _multiply(
+                band, x, norm, kept, None, out + low_from, down0, down1, down2, rank0, rank1, rank2,
+                None, None, None, eps, offset, height, depth, x_pitch, out_pitch, ahead, lead,
+                DTYPE, None, LENGTH, ROWS, LOW_COLUMNS, DEPTH, SPLIT, WARPS, FIXED,
+            )
+            return
+        band -= low_bands.to(tl.int32)
+    _multiply(
+        band, x, norm, kept, residual, out, weight0, weight1, weight2, width0, width1, width2,
+        bias0, bias1, bias2, eps, offset, height, depth, x_pitch, out_pitch, ahead, lead,
+        DTYPE, ACTIVATION, LENGTH, ROWS, COLUMNS, DEPTH, SPLIT, WARPS, FIXED,
+    )
+
+
+@jit
+def _multiply(
+    band: tl.tensor,
+    x: tl.tensor, norm: tl.tensor, kept: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
+    width0: int, width1: int, width2: int, bias0: tl.tensor, bias1: tl.tensor, bias2: tl.tensor,
+    eps: int, offset: float, height: int, depth: int, x_pitch: int, out_pitch: int,
+    ahead: int, lead: int,
+    DTYPE: tl.constexpr, ACTIVATION: tl.constexpr, LENGTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
+    WARPS: tl.constexpr, FIXED: tl.constexpr,
+) -> None:
+    """With a `norm` there is one row, whose scale each program works out for itself."""
+    row, depth = tl.arange(0, ROWS), whole_runs(depth, RUN)
     if ACTIVATION is not None:
         column, is_up = in_halves(band, COLUMNS)
         which, width = is_up.to(tl.int32), width0
@@ -53,11 +82,6 @@ def thin_linear_kernel(
         before = tl.load(residual + place, written)
     if bias0 is not None:
         bias = tl.load(_pick(which, bias0, bias1, bias2) + column)
-    if low is not None:
-        first, lanes = _pick(which, from0, from1, from2), tl.arange(0, RANK)[None, :]
-        ups = _pick(which, up0, up1, up2) + column * rank
-        is_adapted = (column * 0 + first >= 0)[:, None]
-        up = tl.load(ups[:, None] + lanes, is_adapted & (lanes < rank), 0.0)
     size = None
     if norm is not None:
         writes = tl.program_id(0) == 0
@@ -70,19 +94,64 @@ def thin_linear_kernel(
     if bias0 is not None:
         result = as_stored(result, DTYPE, FIXED) + as_stored(bias, DTYPE, True)[:, None]
     result = as_stored(result, DTYPE, True)
-    if low is not None:
-        low += row * low_pitch
-        if ACTIVATION is not None:
-            of_gate = _adapted(up, low, row < height, from0, rank)
-            term = tl.where(is_up[:, None], _adapted(up, low, row < height, from1, rank), of_gate)
-        else:
-            term = _adapted(up, low, row < height, first, rank)
-        result = as_stored(result + scaled(term, scale, DTYPE, FIXED), DTYPE, True)
     if ACTIVATION is not None:
         result = as_stored(gated(result, ACTIVATION), DTYPE, True)
     if residual is not None:
         result += before.to(tl.float32)
     tl.store(out + place, result.to(out.dtype.element_ty), written)
+
+
+@for_any_size
+def thin_lora_kernel(
+    joined: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    up0: tl.tensor, up1: tl.tensor, up2: tl.tensor, width0: int, width1: int, width2: int,
+    from0: int, from1: int, from2: int, rank: int, scale: float,
+    height: int, joined_pitch: int, out_pitch: int,
+    ACTIVATION: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FIXED: tl.constexpr, EARLY: tl.constexpr,
+) -> None:
+    """Adds LoRA's terms to the products in `joined`, and takes the steps that follow them.
+
+    What a weight's `down` made of the rows begins at column `from`, which is negative for none.
+    """
+    which, left, band = _weight_of(tl.program_id(0), width0, width1, width2, COLUMNS)
+    up, first = _pick(which, up0, up1, up2), _pick(which, from0, from1, from2)
+    width = _pick(which, width0, width1, width2)
+    if EARLY:
+        if first >= 0:
+            prefetch(up, band, COLUMNS * rank, width * rank)
+        if ACTIVATION is not None:
+            prefetch(up1, band, COLUMNS * rank, width * rank)
+        wait()
+        signal()
+
+    row, column = tl.arange(0, ROWS)[None, :], band * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    place, wanted, live = row * out_pitch + left + column, column < width, row < height
+    joined += row * joined_pitch
+    if residual is not None:
+        before = tl.load(residual + place, wanted & live)
+    result = _adapted(joined, live, left, column, wanted, up, first, rank, scale, RANK, FIXED)
+    if ACTIVATION is not None:
+        other = _adapted(joined, live, width, column, wanted, up1, from1, rank, scale, RANK, FIXED)
+        result = as_stored(ACTIVATION(result) * other, joined.dtype.element_ty, True)
+    if residual is not None:
+        result += before.to(tl.float32)
+    tl.store(out + place, result.to(out.dtype.element_ty), wanted & live)
+
+
+@jit
+def _adapted(
+    rows: tl.tensor, live: tl.tensor, left: int, column: tl.tensor, wanted: tl.tensor,
+    up: tl.tensor, first: int, rank: int, scale: float, RANK: tl.constexpr, FIXED: tl.constexpr,
+) -> tl.tensor:
+    DTYPE: tl.constexpr = rows.dtype.element_ty
+    lanes = tl.arange(0, RANK)
+    is_used = (lanes < rank) & (first >= 0)
+    base = tl.load(rows + left + column, wanted & live)
+    low = tl.load(rows + first + lanes[:, None], is_used[:, None] & live, 0.0)
+    factor = tl.load(up + column * rank + lanes[None, :], wanted & is_used[None, :], 0.0)
+    term = scaled(tl.dot(factor.to(DTYPE), low), scale, DTYPE, FIXED)
+    return as_stored(base.to(tl.float32) + term, DTYPE, True)
 
 
 @jit
@@ -109,13 +178,6 @@ def _pick(which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tenso
     if third is not None:
         first = tl.where(which == 2, third, first)
     return first
-
-
-@jit
-def _adapted(up: tl.tensor, low: tl.tensor, live: tl.tensor, first: int, rank: int) -> tl.tensor:
-    lanes = tl.arange(0, up.shape[1])[:, None]
-    rows = tl.load(low[None, :] + first + lanes, live[None, :] & (lanes < rank) & (first >= 0), 0.0)
-    return tl.dot(up.to(rows.dtype), rows)
 
 
 @for_any_size

@@ -1,4 +1,4 @@
-"""One launch for the product. A norm of several rows and LoRA's first factor come before it."""
+"""One launch for the products. A norm of several rows comes before it, and LoRA's `up`s after."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from opreg.core.op import Target
 from opreg.core.plan import INT32_LIMIT, Config, Decline, Launch, Plan, TensorSpec
 from opreg.core.values import scaled
 from opreg.operators.matmul.thin_linear import reference
-from opreg.operators.matmul.thin_linear.kernels import thin_linear_kernel, thin_norm_kernel
+from opreg.operators.matmul.thin_linear.kernels import (
+    thin_linear_kernel,
+    thin_lora_kernel,
+    thin_norm_kernel,
+)
 from opreg.operators.matmul.thin_linear.reference import Layers
 from opreg.operators.matmul.thin_linear.tiling import CLASSES, MOST_ROWS, tiling
 from opreg.runtime.custom_op import custom_op
@@ -37,7 +41,7 @@ def _scaled(factors: list[Any], arguments: Any) -> None:
     reference.thin_linear,
     reference.fake,
     classes=CLASSES,
-    settings=thin.FETCHING | {"LOW_COLUMNS": thin.SETTINGS["COLUMNS"]},
+    settings=thin.FETCHING | dict.fromkeys(("LOW_COLUMNS", "UP_COLUMNS"), thin.SETTINGS["COLUMNS"]),
     rounds_midway=True,
     invariant=True,
     valid=dict.fromkeys(("weights", "downs", "ups"), _scaled),
@@ -58,78 +62,81 @@ def thin_linear(
     height, launches = x.shape[0], []
     out = _matrix(x, (height, sum(a.widths)), a.result_dtype)
     normed = _matrix(x, x.shape, a.dtype) if a.norms_x else None
-    low = unnormed = None
+    joined = unnormed = None
     rest = a._replace(norm=norm if a.norms_x else None)
-    if normed is not None and CLASSES[_tiling(target, a)[0]] > 1:
+    width = sum([each.shape[0] for each in weights])
+    shape_class, config = tiling(target, height, width, x.shape[1], weights[0].dtype.itemsize)
+    rows = CLASSES[shape_class]
+    if normed is not None and rows > 1:
         launches.append(_norm(target, a, x, None, normed))
         rest = rest._replace(x=normed, norm=None)
-    if adapters := _present(downs):
-        low = _matrix(x, (height, len(adapters) * adapters[0].shape[0]), a.dtype)
-        fields = {"norm": rest.norm, "eps": eps, "offset": offset, "autocast": a.dtype}
-        first = Layers.plain(rest.x, adapters, **fields)
-        launches.append(_product(target, first, normed, None, low, is_low=True)[1])
-        rest = rest._replace(x=normed or x, norm=None)
     if norm is not None and norms_result:
         unnormed, rest = _matrix(x, out.shape, a.dtype), rest._replace(residual=None)
-    shape_class, product = _product(target, rest, normed, low, unnormed or out)
-    launches.append(product)
+    if adapters := _present(downs):
+        joined = _matrix(x, (height, width + len(adapters) * adapters[0].shape[0]), a.dtype)
+        plain = rest._replace(activation=None, residual=None)
+        launches.append(_product(target, config, rows, plain, normed, joined))
+        launches.append(_lora(target, config, rows, rest, joined, unnormed or out))
+    else:
+        launches.append(_product(target, config, rows, rest, normed, unnormed or out))
     if unnormed is not None:
         launches.append(_norm(target, a, unnormed, residual, out))
     size = sum([each.numel * each.dtype.itemsize for each in weights])
-    return Plan(out, tuple(launches), shape_class, size, None, (normed, low, unnormed), 1)
+    return Plan(out, tuple(launches), shape_class, size, None, (normed, joined, unnormed), 1)
 # fmt: on
 
 
 def _product(
-    target: Target,
-    a: Layers,
-    normed: TensorSpec | None,
-    low: TensorSpec | None,
-    out: TensorSpec,
-    is_low: bool = False,
-) -> tuple[str, Launch]:
-    """With its class. `is_low` says that the weights are LoRA's first factors."""
-    (height, depth), folds = a.x.shape, a.norm is not None
-    shape_class, config = _tiling(target, a)
-    if is_low:
-        config = {**config, "COLUMNS": config["LOW_COLUMNS"]}
+    target: Target, config: Config, rows: int, a: Layers, normed: TensorSpec | None, out: TensorSpec
+) -> Launch:
+    """By the weights, and then by any `down`s."""
+    (height, depth), folds, downs = a.x.shape, a.norm is not None, _present(a.downs)
     columns = config["COLUMNS"] // 2 if a.activation else config["COLUMNS"]
-    return shape_class, launch(
+    ranks = [each.shape[0] for each in downs]
+    # Half as many at most, so that `down`s in fp32 need no more shared memory than the weights.
+    low_columns = min(config["LOW_COLUMNS"], config["COLUMNS"] // 2)
+    low_bands = sum([cdiv(each, low_columns) for each in ranks])
+    return launch(
         thin_linear_kernel,
-        sum([cdiv(each, columns) for each in a.widths]),
+        low_bands + sum([cdiv(each, columns) for each in a.widths]),
         *(a.x, a.norm, normed if folds else None, a.residual, out),
-        *(*_three(a.weights), *_three(a.widths), *_three(a.biases), *_adapters(a, low)),
+        *(*_three(a.weights), *_three(a.widths), *_three(a.biases), *_three(downs), *_three(ranks)),
+        *((low_bands, sum(a.widths)) if downs else (None, None)),
         *((float_bits(a.eps), float(a.offset)) if folds else (None, None)),
         *(height, depth, a.x.strides[0], out.shape[1]),
         DTYPE=a.dtype,
-        ACTIVATION=a.activation and activation_named(a.activation)[0],
+        ACTIVATION=_activation(a),
         LENGTH=next_power_of_two(depth) if folds else None,
-        RANK=low and max(thin.LEAST_DEPTH, next_power_of_two(_present(a.ups)[0].shape[1])),
+        LOW_COLUMNS=low_columns if downs else None,
         FIXED=target.invariant,
-        **thin.fetching(target, config, CLASSES[shape_class], depth, not target.invariant),
+        **thin.fetching(target, config, rows, depth, not target.invariant),
     )
 
 
-def _tiling(target: Target, a: Layers) -> tuple[str, Config]:
-    (height, depth), width = a.x.shape, sum([each.shape[0] for each in a.weights])
-    return tiling(target, height, width, depth, a.weights[0].dtype.itemsize)
-
-
-def _adapters(a: Layers, low: TensorSpec | None) -> tuple[Any, ...]:
-    """The kernel's arguments from `low` to `scale`."""
-    if low is None:
-        return (None,) * (4 + 2 * MOST_WEIGHTS)
-    some = _present(a.ups)[0]
+def _lora(
+    target: Target, config: Config, rows: int, a: Layers, joined: TensorSpec, out: TensorSpec
+) -> Launch:
+    some, width = _present(a.ups)[0], sum([each.shape[0] for each in a.weights])
     rank = some.shape[1]
-    starts = [len(_present(a.ups[:n])) * rank if up else -1 for n, up in enumerate(a.ups)]
-    ups = [each or some for each in a.ups]
-    return low, *_three(ups), *_three(starts), rank, low.shape[1], float(a.scale)
+    starts = [width + len(_present(a.ups[:n])) * rank if up else -1 for n, up in enumerate(a.ups)]
+    return launch(
+        thin_lora_kernel,
+        sum([cdiv(each, config["UP_COLUMNS"]) for each in a.widths]),
+        *(joined, a.residual, out, *_three([each or some for each in a.ups]), *_three(a.widths)),
+        *(*_three(starts), rank, float(a.scale), *joined.shape, out.shape[1]),
+        ACTIVATION=_activation(a),
+        RANK=max(thin.LEAST_DEPTH, next_power_of_two(rank)),
+        ROWS=rows,
+        COLUMNS=config["UP_COLUMNS"],
+        FIXED=target.invariant,
+        num_warps=4,
+        **_early(target),
+    )
 
 
 def _norm(
     target: Target, a: Layers, x: TensorSpec, residual: TensorSpec | None, out: TensorSpec
 ) -> Launch:
-    is_early = target.device.looks_ahead
     return launch(
         thin_norm_kernel,
         x.shape[0],
@@ -137,11 +144,18 @@ def _norm(
         DTYPE=a.dtype,
         LENGTH=next_power_of_two(x.shape[1]),
         FIXED=target.invariant,
-        EARLY=is_early,
         LAST=a.norms_result,
         num_warps=8,
-        **({"launch_pdl": True} if is_early else {}),
+        **_early(target),
     )
+
+
+def _early(target: Target) -> dict[str, bool]:
+    return {"EARLY": True, "launch_pdl": True} if target.device.looks_ahead else {"EARLY": False}
+
+
+def _activation(a: Layers) -> Any:
+    return a.activation and activation_named(a.activation)[0]
 
 
 def _need_layers(target: Target, a: Layers) -> None:

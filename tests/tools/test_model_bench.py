@@ -70,6 +70,16 @@ def test_decoding_checks_tokens_and_counts_the_bytes_that_a_step_reads(monkeypat
     assert row.get("eager", "bytes") == 2 * (attention + router + norms + experts + head + cache)
 
 
+def test_decoding_with_lora_counts_its_fp32_adapters(monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(decoding, "LONG", decoding.SHORT + 1)
+    job = next(each for each in decoding.JOBS if each.architecture.lora_rank)
+    row = measured(team_in_process(monkeypatch), small(job, context=20, sides=job.sides[:2]), [])
+    assert row.trouble("eager") == row.trouble("opreg") == ""
+    weights, adapters = 16 * (48 + 48 + 2 + 1024), 16 * (7 * 16 + 48 + 48)
+    assert row.get("eager", "bytes") == 2 * (weights + 20 * 2 * 8) + 4 * adapters
+
+
 def test_other_tokens_than_the_models_fall_short():
     model = small(decoding.JOBS[0]).architecture.build(CPU, torch.float32)
     text = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6, min_new_tokens=6)[0]

@@ -150,7 +150,8 @@ def test_the_fullest_launches_fit_a_card(rows, has):
     op = thin_linear.op
     plan = plan_specs(op, target_of("nvidia", op), specs_of(a, []), {}, False).plan
     *_, product, lora = map(ptx_of, plan.launches)
-    assert "cp.async" in product and "mma" in lora
+    assert "cp.async" in product
+    assert "mma" in lora
 
 
 @pytest.mark.parametrize("has", ["", "autocast"])

@@ -14,6 +14,7 @@ class Architecture:
     model_type: str
     depth: int  # as published
     config: dict[str, Any] = field(hash=False)
+    lora_rank: int = 0
 
     def changed(self, **config: Any) -> Architecture:
         return replace(self, config=self.config | config)
@@ -21,12 +22,16 @@ class Architecture:
     def cut_to(self, layers: int) -> Architecture:
         return self.changed(num_hidden_layers=layers)
 
+    def with_lora(self, rank: int) -> Architecture:
+        return replace(self, lora_rank=rank)
+
     @property
     def layers(self) -> int:
         return self.config.get("num_hidden_layers", self.depth)
 
     def __str__(self) -> str:
-        return self.name + f", {self.layers} of {self.depth} layers" * (self.layers < self.depth)
+        cut = f", {self.layers} of {self.depth} layers" * (self.layers < self.depth)
+        return self.name + cut + f", LoRA {self.lora_rank}" * bool(self.lora_rank)
 
     def configured(self) -> Any:
         from transformers import AutoConfig
@@ -39,7 +44,15 @@ class Architecture:
 
         torch.manual_seed(0)
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(self.configured(), dtype=dtype)
+            model = AutoModelForCausalLM.from_config(self.configured(), dtype=dtype)
+            return _adapted(model, self.lora_rank) if self.lora_rank else model
+
+
+def _adapted(model: Any, rank: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    options = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
 
 
 def _shape(hidden: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:

@@ -183,7 +183,7 @@ class Decoding:
         config = model.config
         weights = model.lm_head.weight.nbytes + sum(
             weight.nbytes * (experts / len(weight) if ".experts." in name else 1)
-            for name, weight in model.base_model.layers.named_parameters()
+            for name, weight in model.get_decoder().layers.named_parameters()
         )
         token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
         return weights + self.batch * self.context * token * model.dtype.itemsize
@@ -227,10 +227,10 @@ def _experts_chosen(model: nn.Module) -> Iterator[list[Tensor]]:
 @cache
 def _without_weights(architecture: Architecture, device: torch.device) -> Any:
     """A process keeps its model, and what was compiled for it, while others use the card."""
-    by_shape: dict[torch.Size, Tensor] = {}
+    alike: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
 
     def share(_module: nn.Module, _name: str, weight: nn.Parameter) -> None:
-        weight.data = by_shape.setdefault(weight.shape, weight.data)
+        weight.data = alike.setdefault((weight.shape, weight.dtype), weight.data)
 
     with nn.modules.module.register_module_parameter_registration_hook(share):
         model = architecture.build(device).eval()
@@ -247,8 +247,8 @@ def _drop_weights(model: Any) -> None:
 def _weights(model: Any, device: torch.device, shared: bool = False) -> Iterator[None]:
     """If `shared`, those of one shape have one storage, so that many models fit on the card."""
 
-    def new(shape: torch.Size) -> Tensor:
-        weight = torch.empty(shape, dtype=model.dtype, device=device)
+    def new(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        weight = torch.empty(shape, dtype=dtype, device=device)
         return (
             weight.normal_(0, model.config.initializer_range) if len(shape) > 1 else weight.fill_(1)
         )
@@ -257,7 +257,7 @@ def _weights(model: Any, device: torch.device, shared: bool = False) -> Iterator
     make = cache(new) if shared else new
     try:
         for weight in model.parameters():
-            weight.data = make(weight.shape)
+            weight.data = make(weight.shape, weight.dtype)
         yield
     finally:
         _drop_weights(model)
@@ -274,6 +274,8 @@ def _jobs() -> Iterator[Decoding]:
         yield Decoding(model, 16, 300, False, with_rivals, 1.45 if model == LLAMA_8B else None)
     yield from (Decoding(model, 1, 300, is_sampled=True) for model in goals)
     yield from (Decoding(model, 64, 300, sides=in_both_modes) for model in goals)
+    adapted = LLAMA_1B.with_lora(16)
+    yield from (Decoding(adapted, batch, 300, sides=in_both_modes) for batch in (1, 16, 64))
     for batch, context, is_sampled in ((128, 300, False), (1, 32_000, False), (16, 300, True)):
         yield from (Decoding(model, batch, context, is_sampled) for model in goals)
     yield from (Decoding(model, 16, 4000, sides=(EAGER, OPREG)) for model in goals)

@@ -77,14 +77,11 @@ def step(model: Any, optimizer: torch.optim.Optimizer, batch: Batch) -> float:
 class FineTuning:
     architecture: Architecture
     goal: float  # times eager's speed
-    lora_rank: int = 0
     is_headline: bool = False
     lengths: tuple[int, ...] = LENGTHS
 
     def __str__(self) -> str:
-        return (
-            f"{self.architecture}, {f'LoRA {self.lora_rank}' if self.lora_rank else 'all weights'}"
-        )
+        return str(self.architecture) + ", all weights" * (not self.architecture.lora_rank)
 
     @property
     def sides(self) -> tuple[str, ...]:
@@ -96,19 +93,7 @@ class FineTuning:
         return str(self) if self.is_headline else "other families"
 
     def build(self, device: torch.device | str) -> Any:
-        model = self.architecture.build(device)
-        if self.lora_rank:
-            from peft import LoraConfig, get_peft_model
-
-            lora = LoraConfig(
-                task_type="CAUSAL_LM",
-                r=self.lora_rank,
-                lora_alpha=2 * self.lora_rank,
-                target_modules="all-linear",
-            )
-            with torch.device(device):
-                model = get_peft_model(model, lora)
-        return model.train()
+        return self.architecture.build(device).train()
 
     def rehearse(self, device: torch.device, side: str) -> None:
         shallow = replace(self, architecture=self.architecture.cut_to(2))
@@ -184,7 +169,7 @@ def apply_liger(model: Any) -> None:
 # Depths are cut so that eager fits a card of 80 GB.
 JOBS = (
     FineTuning(LLAMA_1B, goal=2.0, is_headline=True),
-    FineTuning(LLAMA_1B, goal=2.2, lora_rank=16, is_headline=True),
+    FineTuning(LLAMA_1B.with_lora(16), goal=2.2, is_headline=True),
     FineTuning(QWEN_MOE.cut_to(4), goal=1.7, is_headline=True),
     FineTuning(SMOLLM.cut_to(16), goal=1.5),
     FineTuning(PHI.cut_to(16), goal=1.5),

@@ -3,9 +3,12 @@
 import pytest
 import torch
 from rig import CARD
+from sampled import distinct, meta, target_of
 from torch.nn import functional
 
 import opreg
+from opreg.core.describe import specs_of
+from opreg.runtime.planned import plan_specs
 from opreg.runtime.registry import portable_ops
 from opreg.tools.invariance import ops
 
@@ -85,6 +88,15 @@ def test_long_rows_come_out_right(one_rig, length):
         found = x.sum(1), x.mean(), x.log_softmax(1), functional.layer_norm(x, [length])
     expected = x.sum(1), x.mean(), x.log_softmax(1), functional.layer_norm(x, [length])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_loss_over_a_new_number_of_tokens_compiles_nothing():
+    op = portable_ops()["sum"]
+    target = target_of("nvidia", op)._replace(invariant=True)
+    calls = [
+        specs_of((meta(length, dtype=torch.float32), [0]), []) for length in range(2, 40_000, 61)
+    ]
+    assert len(distinct([plan_specs(op, target, each, {}, False).plan for each in calls])) == 1
 
 
 def test_addmm_rounds_as_its_steps_do(one_rig):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.blocks.division import widen
-from opreg.blocks.ordered import tile_sum
+from opreg.blocks.ordered import WIDEST, tile_sum
 from opreg.blocks.rows.keys import beats, highest, key_of, lowest, value_of, worst
 from opreg.blocks.rows.layout import (
     Rows,
@@ -208,11 +208,16 @@ def fold_launches(
     acc = accumulator(fold.term)
     place_type = torch.int64 if fold.wide else torch.int32
     loaded = [source.spec] if source.places is None else [source.spec] * 2
+    # The mode has no native kernel to run while a new one compiles, and a loss is summed over a new
+    # length in each step. So one row takes one kernel at any length, as zeros add nothing.
+    is_lone = target.invariant and len(folded) == 1 and result.spec.numel == 1
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
         working = acc.itemsize * (14 if fold.kind == "place" else 6)
         if target.invariant:
-            tiling = tile(target, layout, config, loaded, working, fixed=True)
+            nominal = layout._replace(length=max(layout.length, WIDEST)) if is_lone else layout
+            tiling = tile(target, nominal, config, loaded, working, fixed=True)
+            tiling = tiling._replace(layout=layout, tiles=cdiv(layout.length, tiling.columns))
             return tiling, cdiv(tiling.tiles, FIXED_STEPS), FIXED_STEPS
         nominal = layout._replace(length=max(layout.length, longest))
         own = config if first else _for_partials(target, nominal, config)
@@ -264,6 +269,7 @@ def fold_launches(
             "OUT_RUN": tiling.run_of_results(written.spec, out_strides),
             "FIXED": target.invariant,
             **tiling.constants(fold.wide),
+            **({"UNIT": 1} if is_lone else {}),
         },
         fold.wide,
         tiling.buffer_bytes,

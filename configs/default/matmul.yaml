@@ -69,7 +69,8 @@ ops:
     some_deep: {config: {DEPTH: 256}}
     many: &many
       use: native
-      config: {COLUMNS: 64, DEPTH: 64, SPLIT: 1}
+      # For Blackwell, Triton cannot compile a loop over tiles this large that signals.
+      config: {COLUMNS: 64, DEPTH: 64, SPLIT: 1, lead: 0}
       candidates: [{DEPTH: 128, num_stages: [3, 5]}, {COLUMNS: 128}]
     many_deep: *many
   lora:

@@ -17,7 +17,7 @@ ops:
     some: {config: {COLUMNS: 64, DEPTH: 128, num_stages: 5, lead: 1024}}
     some_narrow: {config: {DEPTH: 512, num_stages: 4}}
     some_deep: {config: {DEPTH: 1024, SPLIT: 8, num_warps: 8}}
-    many: {use: kernel, config: &many {DEPTH: 128, num_stages: 6, ahead: 256}}
+    many: {use: kernel, config: &many {DEPTH: 128, num_stages: 6, ahead: 256, lead: 2048}}
     many_deep: {use: native, config: *many}
   routed_experts:
     one: {config: {DOWN_DEPTH: 2048}}

@@ -10,6 +10,7 @@ from sampled import FAMILIES, affordable, distinct, meta, sample_plans, unreache
 from triton.backends.compiler import GPUTarget
 
 from opreg.core.compiler import compile_launch
+from opreg.core.device import Device
 
 # Back end, target, and bytes of shared memory. No file is tuned for these, so defaults apply.
 OTHER_GPUS = {
@@ -84,6 +85,16 @@ def test_the_compiler_keeps_both_roundings_on_the_way_to_bf16():
 
 def tile_size(launch):
     return prod(value for value in launch.constants.values() if type(value) is int and value > 0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_that_start_early_compile_for_sm_100(family, monkeypatch):
+    """Blackwell pipelines a loop of large tiles otherwise than Hopper does."""
+    _, gpu_target, shared_memory = OTHER_GPUS["sm_100"]
+    monkeypatch.setattr(Device, "looks_ahead", True)
+    for _, launch in distinct(sample_plans.__wrapped__("nvidia", family, "sm_100").values()):
+        if launch.constants.get("launch_pdl"):
+            assert compile_launch(launch, gpu_target).metadata.shared <= shared_memory
 
 
 @pytest.mark.parametrize("gpu", OTHER_GPUS)

@@ -45,6 +45,10 @@ def need_rows(target: Target, x: TensorSpec, dtype: torch.dtype) -> None:
         raise Decline("the rows are empty, strided or unaligned")
 
 
+def starts_early(target: Target, config: Config) -> bool:
+    return target.device.looks_ahead and config["lead"] > 0
+
+
 def streaming(target: Target, config: Config, rows: int, may_split: bool) -> dict[str, Any]:
     """The arguments of `products`, and the options of a launch, that a config gives."""
     split = min(config["SPLIT"], config["DEPTH"] // LEAST_DEPTH) if may_split else 1
@@ -52,7 +56,7 @@ def streaming(target: Target, config: Config, rows: int, may_split: bool) -> dic
     # That pays only where nothing is loaded ahead, as all warps then share the loads.
     pieces = cdiv(config["COLUMNS"], PIECE[0]) * cdiv(rows, PIECE[1])
     uses_all = split > 1 or config["num_stages"] == 1
-    is_early = target.device.looks_ahead and config["lead"] > 0
+    is_early = starts_early(target, config)
     return {
         "lead": config["lead"] if is_early else None,
         "COLUMNS": config["COLUMNS"],

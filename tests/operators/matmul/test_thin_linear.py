@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 import opreg
 from opreg import fused
 from opreg.core.describe import specs_of
+from opreg.core.device import Device
 from opreg.operators.matmul.thin_linear.op import thin_linear
 from opreg.operators.matmul.thin_linear.reference import Layers
 from opreg.runtime.direct.dispatch import has_kernel
@@ -145,13 +146,14 @@ def test_a_weight_gets_its_gradient(one_rig):
 
 
 @pytest.mark.parametrize(("rows", "has"), [(1, "autocast"), (40, "")])
-def test_the_fullest_launches_fit_a_card(rows, has):
+def test_the_fullest_launches_fit_a_card(rows, has, monkeypatch):
+    monkeypatch.setattr(Device, "looks_ahead", True)
     a = layers("meta", rows, (8192, 8192), f"norm bias lora silu residual {has}".split(), rank=128)
     op = thin_linear.op
     plan = plan_specs(op, target_of("nvidia", op), specs_of(a, []), {}, False).plan
     *_, product, lora = map(ptx_of, plan.launches)
     assert "cp.async" in product
-    assert "mma" in lora
+    assert "griddepcontrol.wait" in lora
 
 
 @pytest.mark.parametrize("has", ["", "autocast"])

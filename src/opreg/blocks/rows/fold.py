@@ -209,7 +209,7 @@ def fold_launches(
     place_type = torch.int64 if fold.wide else torch.int32
     loaded = [source.spec] if source.places is None else [source.spec] * 2
     # The mode has no native kernel to run while a new one compiles, and a loss is summed over a new
-    # length in each step. So one row takes one kernel at any length, as zeros add nothing.
+    # length in each step. So a lone row takes the widest tile, as zeros add nothing.
     is_lone = target.invariant and len(folded) == 1 and result.spec.numel == 1
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:

@@ -51,8 +51,10 @@ class Architecture:
 def _adapted(model: Any, rank: int) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    options = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
+    lora = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+    )
+    return get_peft_model(model, lora)
 
 
 def _shape(hidden: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:

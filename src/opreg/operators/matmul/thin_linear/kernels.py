@@ -39,7 +39,7 @@ def thin_linear_kernel(
                 DTYPE, None, LENGTH, ROWS, LOW_COLUMNS, DEPTH, SPLIT, WARPS, FIXED,
             )
             return
-        band -= low_bands.to(tl.int32)
+        band -= tl.cast(low_bands, tl.int32)
     _multiply(
         band, x, norm, kept, residual, out, weight0, weight1, weight2, width0, width1, width2,
         bias0, bias1, bias2, eps, offset, height, depth, x_pitch, out_pitch, ahead, lead,

@@ -68,7 +68,7 @@ def thin_linear(
     shape_class, config = tiling(target, height, width, x.shape[1], weights[0].dtype.itemsize)
     rows = CLASSES[shape_class]
     if normed is not None and rows > 1:
-        launches.append(_norm(target, a, x, None, normed))
+        launches.append(_norm(target, config, a, x, None, normed))
         rest = rest._replace(x=normed, norm=None)
     if norm is not None and norms_result:
         unnormed, rest = _matrix(x, out.shape, a.dtype), rest._replace(residual=None)
@@ -80,7 +80,7 @@ def thin_linear(
     else:
         launches.append(_product(target, config, rows, rest, normed, unnormed or out))
     if unnormed is not None:
-        launches.append(_norm(target, a, unnormed, residual, out))
+        launches.append(_norm(target, config, a, unnormed, residual, out))
     size = sum([each.numel * each.dtype.itemsize for each in weights])
     return Plan(out, tuple(launches), shape_class, size, None, (normed, joined, unnormed), 1)
 # fmt: on
@@ -130,12 +130,17 @@ def _lora(
         COLUMNS=config["UP_COLUMNS"],
         FIXED=target.invariant,
         num_warps=4,
-        **_early(target),
+        **_early(target, config),
     )
 
 
 def _norm(
-    target: Target, a: Layers, x: TensorSpec, residual: TensorSpec | None, out: TensorSpec
+    target: Target,
+    config: Config,
+    a: Layers,
+    x: TensorSpec,
+    residual: TensorSpec | None,
+    out: TensorSpec,
 ) -> Launch:
     return launch(
         thin_norm_kernel,
@@ -146,12 +151,13 @@ def _norm(
         FIXED=target.invariant,
         LAST=a.norms_result,
         num_warps=8,
-        **_early(target),
+        **_early(target, config),
     )
 
 
-def _early(target: Target) -> dict[str, bool]:
-    return {"EARLY": True, "launch_pdl": True} if target.device.looks_ahead else {"EARLY": False}
+def _early(target: Target, config: Config) -> dict[str, bool]:
+    is_early = thin.starts_early(target, config)
+    return {"EARLY": True, "launch_pdl": True} if is_early else {"EARLY": False}
 
 
 def _activation(a: Layers) -> Any:

@@ -108,9 +108,8 @@ def test_a_library_that_is_imported_later_is_watched_too(one_rig, monkeypatch):
     model = build().to(one_rig.device)
     with one_rig.use(invariant=True):
         monkeypatch.setitem(sys.modules, "later", ModuleType("later"))
-        library = torch.library.Library("later", "DEF")
-        library.define("twice(Tensor x) -> Tensor")
-        library.impl("twice", lambda x: x + x, "CompositeExplicitAutograd")
+        torch.library.define("later::twice", "(Tensor x) -> Tensor")
+        torch.library.impl("later::twice", "default", lambda x: x + x)
         model.model.embed_tokens.register_forward_hook(lambda *it: torch.ops.later.twice(it[2]))
         with pytest.raises(RuntimeError, match="later::twice"):
             model(tokens().to(one_rig.device))

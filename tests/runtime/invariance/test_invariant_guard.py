@@ -81,9 +81,9 @@ def test_what_has_one_result_in_any_order_is_let_through(x, function):
 
 
 def test_another_librarys_op_is_refused(one_rig):
-    library = torch.library.Library("elsewhere", "DEF")
-    library.define("twice(Tensor x) -> Tensor")
-    library.impl("twice", lambda x: x + x, "CompositeExplicitAutograd")
+    # For good: on torch 2.11, an op whose `Library` is freed breaks a later `torch.compile`.
+    torch.library.define("elsewhere::twice", "(Tensor x) -> Tensor")
+    torch.library.impl("elsewhere::twice", "default", lambda x: x + x)
     module, x = Calls(torch.ops.elsewhere.twice), one_rig.random(3)
     with one_rig.use(invariant=True), pytest.raises(RuntimeError, match="elsewhere::twice"):
         module(x)

@@ -7,7 +7,7 @@ architecture: sm_90
 measured: {torch: 2.11.0+cu130, triton: 3.6.0, date: '2026-12-31'}
 ops:
   thin_linear:
-    "*": {config: {LOW_COLUMNS: 4}}  # measured for one row
+    "*": {config: {LOW_COLUMNS: 4}}  # measured for 1 and 16 rows
     one: {config: {num_stages: 4}}
     one_short: {config: {COLUMNS: 32, ahead: 512}}
     one_narrow: {config: {num_stages: 6}}

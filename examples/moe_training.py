@@ -92,6 +92,7 @@ def main():
             print(f"step {step}: loss {loss:.6f}, in one process {expected:.6f}")
         assert torch.isclose(loss, expected, rtol=1e-4)
     if dist.is_initialized():
+        del mine  # if DDP is the last to hold the group, ending gloo's threads can deadlock
         dist.destroy_process_group()
 
 

@@ -208,25 +208,25 @@ def fold_launches(
     acc = accumulator(fold.term)
     place_type = torch.int64 if fold.wide else torch.int32
     loaded = [source.spec] if source.places is None else [source.spec] * 2
-    # The mode has no native kernel to run while a new one compiles, and a loss is summed over a new
-    # length in each step. So a lone row takes the widest tile, as zeros add nothing.
+    # Under `invariant` no native kernel runs while a new one compiles, and a loss is summed over a
+    # new length in each step. So a lone row takes the widest tile, as zeros add nothing.
     is_lone = target.invariant and len(folded) == 1 and result.spec.numel == 1
+    if target.invariant:
+        longest = WIDEST if is_lone else 0
 
     def cut(layout: Rows) -> tuple[Tiling, int, int]:
         working = acc.itemsize * (14 if fold.kind == "place" else 6)
-        if target.invariant:
-            nominal = layout._replace(length=max(layout.length, WIDEST)) if is_lone else layout
-            tiling = tile(target, nominal, config, loaded, working, fixed=True)
-            tiling = tiling._replace(layout=layout, tiles=cdiv(layout.length, tiling.columns))
-            return tiling, cdiv(tiling.tiles, FIXED_STEPS), FIXED_STEPS
         nominal = layout._replace(length=max(layout.length, longest))
+        if target.invariant:
+            tiling = tile(target, nominal, config, loaded, working, fixed=True).over(layout)
+            return tiling, cdiv(tiling.tiles, FIXED_STEPS), FIXED_STEPS
         own = config if first else _for_partials(target, nominal, config)
         tiling = tile(target, nominal, own, loaded, working, may_skew=first)
         if first and layout.outer and tiling.warps > FEW_WARPS:
             if tiling.all_bands * tiling.warps > RESIDENT_WARPS * target.device.limits.cores:
                 tiling = tiling._replace(warps=FEW_WARPS)
         if longest:
-            tiling = tiling._replace(layout=layout, tiles=cdiv(layout.length, tiling.columns))
+            tiling = tiling.over(layout)
         parts, steps = split(target, tiling, own, tiling.tiles)
         if tiling.tiles - steps < SAVED_STEPS:
             return tiling, 1, tiling.tiles

@@ -85,6 +85,10 @@ class Tiling(NamedTuple):
     def scalars(self) -> tuple[int, ...]:
         return self.bands, self.layout.batches[0], self.layout.rows, self.layout.length
 
+    def over(self, layout: Rows) -> Tiling:
+        """The same tiles, on rows of another length that are not skewed."""
+        return self._replace(layout=layout, tiles=cdiv(layout.length, self.columns))
+
     def constants(self, wide: bool) -> dict[str, Any]:
         return {
             "ROWS": self.rows,

@@ -63,7 +63,7 @@ def test_no_back_end_imports_another_and_no_op_names_one():
             "core/interpreter.py core/interpreter_memos.py",
         ),
         (r"triton\.runtime\.cache", "core/compiler.py core/triton_cache.py"),
-        (r"threading\.R?Lock\(", "core/locks.py runtime/checks/findings.py"),
+        (r"\bR?Lock\(", "core/locks.py core/generators.py runtime/checks/findings.py"),
         (r'Library\("aten"', "runtime/patch.py runtime/bare/fallback.py"),
     ],
 )

@@ -87,14 +87,16 @@ def tile_size(launch):
     return prod(value for value in launch.constants.values() if type(value) is int and value > 0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_kernels_that_start_early_compile_for_sm_100(family, monkeypatch):
+def test_kernels_that_start_early_compile_for_sm_100(monkeypatch):
     """Blackwell pipelines a loop of large tiles otherwise than Hopper does."""
     _, gpu_target, shared_memory = OTHER_GPUS["sm_100"]
     monkeypatch.setattr(Device, "looks_ahead", True)
-    for _, launch in distinct(sample_plans.__wrapped__("nvidia", family, "sm_100").values()):
-        if launch.constants.get("launch_pdl"):
-            assert compile_launch(launch, gpu_target).metadata.shared <= shared_memory
+    uncached = (sample_plans.__wrapped__("nvidia", family, "sm_100") for family in FAMILIES)
+    launches = distinct([plan for plans in uncached for plan in plans.values()])
+    early = [launch for _, launch in launches if launch.constants.get("launch_pdl")]
+    assert "thin_linear_kernel" in {launch.kernel.fn.__name__ for launch in early}
+    for launch in early:
+        assert compile_launch(launch, gpu_target).metadata.shared <= shared_memory
 
 
 @pytest.mark.parametrize("gpu", OTHER_GPUS)

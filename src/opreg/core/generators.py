@@ -11,7 +11,9 @@ import torch
 
 # Before then a capture claims the generator, and draws outside the capture fail until it ends.
 _CAPTURES_CLAIM = torch.__version__ < "2.13"
-_throwing_away = Lock()  # or one thread would put back another's throwaway numbers
+# Or one thread would put back another's throwaway numbers. No `fork_safe_lock`: it is held around
+# captures, whose lock a fork takes first, so the two could wait for each other.
+_throwing_away = Lock()
 
 
 @contextmanager

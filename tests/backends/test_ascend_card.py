@@ -25,7 +25,9 @@ def test_every_op_loads_and_launches(tmp_path):
     *noise, answer = done.stdout.splitlines()
     card = json.loads(answer)
     assert set(card["unplanned"]) == NEVER_ON_FEW_CORES
-    assert not [(row["op"], row["error"]) for row in card["launches"] if row["error"]]
+    errors = [f"{row['op']}: {row['error']}" for row in card["launches"] if row["error"]]
+    assert not errors, "\n".join(errors)
+    assert not card["crashes_left"]
     for row in card["launches"]:
         (arrived,) = row["arrived"]
         assert (arrived["grid"], arrived["stream"]) == ([row["programs"], 1, 1], 0x57AEA)

@@ -25,11 +25,12 @@ STREAM = 0x57AEA
 TOOLS = {
     "bisheng": "echo hiipu64",
     "bishengir-compile": 'for last; do :; done; [ "$1" = --help ] || cp "$1" "$last"_reloc.o',
+    "abort": "ulimit -c 0; kill -ABRT $$",
 }
 C_TYPES = {"i": ctypes.c_int32, "L": ctypes.c_int64, "K": ctypes.c_uint64, "O": ctypes.py_object}
 C_TYPES["f"] = ctypes.c_float
 
-card = SimpleNamespace(launched=[], loaded=[], raises_flag=False, has_headers=True)
+card = SimpleNamespace(launched=[], loaded=[], raises_flag=False, has_headers=True, crashes=[])
 
 
 def launch(format, *args):
@@ -77,6 +78,13 @@ def stand_in_for_cann(folder):
     sys.modules["torch_npu._C"] = SimpleNamespace(_npu_getCurrentRawStream=lambda _: STREAM)
 
 
+def crash_on_request():
+    """The step to Linalg runs each of `card.crashes` in place of its real program."""
+    names = backends["ascend"].compiler.__init__.__globals__
+    real = names["_get_triton_adapter_opt_path"]()
+    names["_get_triton_adapter_opt_path"] = lambda: card.crashes.pop() if card.crashes else real
+
+
 def error_of(call):
     try:
         call()
@@ -101,6 +109,10 @@ def main():
     def run(launch):
         run_launch(device, launch, addresses)
 
+    # The first kernel meets these.
+    crash_on_request()
+    card.crashes = ["abort", "abort"]
+
     # An op's first plan, and any other that has a kernel not yet seen.
     seen, rows = set(), []
     for (op, _), plan in plans.items():
@@ -117,7 +129,7 @@ def main():
     card.raises_flag, card.has_headers = False, False
     unbuilt = error_of(lambda: device.load(gather))
     found = {"launches": rows, "loaded": card.loaded, "fault": fault, "unbuilt": unbuilt}
-    return found | {"unplanned": sorted(unplanned(profile, plans))}
+    return found | {"unplanned": sorted(unplanned(profile, plans)), "crashes_left": card.crashes}
 
 
 if __name__ == "__main__":

@@ -63,8 +63,10 @@ def resolved(entry):
 
 
 def answer(job):
+    from opreg.core.crashes import despite_crashes  # once torch is mocked
+
     try:
-        return {"ir": to_hivm(*job)}
+        return {"ir": despite_crashes(lambda: to_hivm(*job))}
     except Exception as error:
         return {"error": f"{error!r}\n{error.__cause__}"[-3000:]}
 

@@ -24,6 +24,7 @@ from triton.compiler import ASTSource, make_backend
 
 from opreg.core.arguments import Grid, by_name, map_leaves, reader_of
 from opreg.core.chain import link_kernel
+from opreg.core.crashes import despite_crashes
 from opreg.core.device import TRITON_LOCK, Launcher
 from opreg.core.faults import can_fault
 from opreg.core.kernel_names import kernel_name
@@ -230,7 +231,7 @@ def load_through_driver(
     # A fork may raise on an option that it does not know, and its releases know different ones.
     known = {*known_options(), *launch.kernel.arg_names}
     launch = launch._replace(constants={n: v for n, v in launch.constants.items() if n in known})
-    compiled = compile_launch(launch, current_target(), flagged)
+    compiled = despite_crashes(partial(compile_launch, launch, current_target(), flagged))
     compiled[1, 1, 1]  # builds the launcher and loads the binary, so that either fails now
     arguments_of = _arguments_of(launch, as_pointer)
     return lambda grid, words, **flag: compiled[grid](*arguments_of(words, **flag))

@@ -29,5 +29,6 @@ def despite_crashes(build: Callable[[], Result]) -> Result:
 def _is_crash(error: BaseException | None) -> bool:
     """Triton raises an error of its own while it handles the program's."""
     if isinstance(error, CalledProcessError):
+        # A kill is someone's wish or a lack of memory, which another attempt would only repeat.
         return -error.returncode in (SIGABRT, SIGSEGV)
     return error is not None and _is_crash(error.__context__)

@@ -138,8 +138,7 @@ def test_a_terminated_job_saves_and_dies_of_the_signal(prepare):
         import os, signal, time, torch
         torch.ones(5, device=DEVICE).neg()
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        before = signal.signal(signal.SIGHUP, lambda *_: None)
-        assert before is signal.SIG_DFL or before is signal.SIG_IGN  # the second under nohup
+        assert signal.signal(signal.SIGHUP, lambda *_: None) is signal.SIG_DFL
         os.kill(os.getpid(), signal.SIGHUP)  # which a handler of the program's takes
         from opreg.runtime.ending import uninterrupted
         with uninterrupted():  # as in the middle of a save
@@ -151,7 +150,8 @@ def test_a_terminated_job_saves_and_dies_of_the_signal(prepare):
     os.environ |= {"RANK": "1", "WORLD_SIZE": "2"}
     for earlier in ("w.yaml", "w.rank1.yaml", "w.rank2.yaml"):
         write(earlier, "{version: 1, calls: [{op: abs, args: []}]}")
-    done = execute(*prepare(*FLAGS, "--include=neg", "--verify", "--record=w.yaml", "job.py"))
+    command = prepare(*FLAGS, "--include=neg", "--verify", "--record=w.yaml", "job.py")
+    done = execute("env", "--default-signal=HUP", *command)  # under nohup it would be ignored
     assert "rank 1): verified 2 calls" in done.stderr
     assert done.returncode == -signal.SIGTERM, done.stderr
     assert counts("w.rank1.yaml") == counts("w.yaml") == {("neg", "triton"): 2}

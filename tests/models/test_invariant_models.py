@@ -80,14 +80,31 @@ def test_a_model_whose_stack_stays_stock_derives_its_positions_too(one_rig):
         assert torch.equal(model(ids, (ids > 0).long()).logits[:, 2:], model(ids[:, 2:]).logits)
 
 
-def test_a_model_that_counts_past_its_padding_keeps_its_own_positions(one_rig):
+def accelerated_roberta(device):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 32}
     config = transformers.RobertaConfig(intermediate_size=32, is_decoder=True, **sizes)
-    model = transformers.RobertaForCausalLM(config).to(one_rig.device).eval()
+    model = transformers.RobertaForCausalLM(config).to(device).eval()
     opreg.accelerate(model)
+    return model
+
+
+def test_a_model_that_counts_past_its_padding_keeps_its_own_positions(one_rig):
+    model = accelerated_roberta(one_rig.device)
     ids = torch.tensor([[1, 1, 5, 9, 7]], device=one_rig.device)
     with one_rig.use(invariant=True), torch.no_grad():
         assert torch.equal(model(ids, (ids > 1).long()).logits[:, 2:], model(ids[:, 2:]).logits)
+
+
+def test_roberta_generates_the_bits_of_its_forward_if_given_the_same_positions(one_rig):
+    model = accelerated_roberta(one_rig.device)
+    ids = torch.tensor([[5, 9, 7]], device=one_rig.device)
+    positions = torch.tensor([[2, 3, 4, 5]], device=one_rig.device)
+    options = {"min_new_tokens": 2, "max_new_tokens": 2, "suppress_tokens": [1]}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    with one_rig.use(invariant=True), torch.no_grad():
+        made = model.generate(ids, position_ids=positions[:, :3], **options)
+        expected = model(made.sequences[:, :-1], position_ids=positions).logits[:, 2:]
+    assert torch.equal(torch.stack(made.logits, 1), expected)
 
 
 def test_results_that_are_all_nan_prove_nothing(one_rig):

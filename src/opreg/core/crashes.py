@@ -13,7 +13,7 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-ATTEMPTS = 5  # the worst kernel crashes it once in 60 runs
+ATTEMPTS = 5  # attention crashes it about once in 60 runs
 
 
 def despite_crashes(build: Callable[[], Result]) -> Result:
